@@ -1,0 +1,18 @@
+"""Self-supervised pretraining of vision transformers. Only `__all__` is public."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from sslvit.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from sslvit.api import embed, load, score_knn, train
+
+__all__ = ["InputError", "RunError", "embed", "load", "score_knn", "train"]
+
+
+def __getattr__(name: str) -> Any:
+    # Importing torch takes seconds, which `sslvit --help` must not.
+    if name in __all__:
+        return getattr(importlib.import_module("sslvit.api"), name)
+    raise AttributeError(f"module 'sslvit' has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""From files on disk to batches. Knows no model and no objective."""

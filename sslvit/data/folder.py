@@ -1,0 +1,75 @@
+"""A plain folder of images, labelled by its first level of subfolders."""
+
+import hashlib
+import json
+import os
+import unicodedata
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sslvit.data import images
+from sslvit.data.source import UNLABELLED, Source
+from sslvit.errors import InputError
+
+
+class Folder(Source):
+    def __init__(self, root: Path) -> None:
+        self.name, self.root = str(root), root
+        found = sorted(_walk(root))
+        self.files = [name for name in found if images.is_image_name(name)]
+        self.other_files = [name for name in found if not images.is_image_name(name)]
+        self.shard_sizes = [len(self.files)]  # one shard: the order is a full shuffle
+
+        names = [class_of(file) for file in self.files]
+        self.classes = sorted({name for name in names if name is not None})
+        number: dict[str | None, int] = {name: i for i, name in enumerate(self.classes)}
+        self._labels = np.array([number.get(name, UNLABELLED) for name in names], dtype=np.int64)
+
+    def read(self, samples: Sequence[int]) -> list[tuple[bytes, int]]:
+        try:
+            return [
+                ((self.root / self.files[sample]).read_bytes(), int(self._labels[sample]))
+                for sample in samples
+            ]
+        except OSError as error:
+            raise InputError(
+                f"Cannot read {error.filename}: {error.strerror}. Restore or remove it."
+            ) from None
+
+    def fingerprint(self) -> str:
+        listing = list(zip(self.files, self.file_sizes(), strict=True))
+        return hashlib.sha256(json.dumps(listing).encode()).hexdigest()
+
+    def file_sizes(self) -> list[int]:
+        paths = (self.root / file for file in self.files)
+        return [path.stat().st_size if path.exists() else 0 for path in paths]
+
+    def keys(self) -> list[str]:
+        return self.files
+
+    def labels(self) -> NDArray[np.int64]:
+        return self._labels
+
+
+def class_of(file: str) -> str | None:
+    subfolder, nested, _ = file.partition("/")
+    # macOS and Linux spell accented names differently, and classes are matched by name.
+    return unicodedata.normalize("NFC", subfolder) if nested else None
+
+
+def _walk(folder: Path, prefix: str = "", above: frozenset[Path] = frozenset()) -> Iterator[str]:
+    real = folder.resolve()
+    if real in above:  # a link that leads back up
+        return
+    try:
+        entries = [entry for entry in os.scandir(folder) if not images.is_clutter(entry.name)]
+    except OSError as error:
+        raise InputError(f"Cannot list {folder}: {error.strerror}. Check its rights.") from None
+    for entry in entries:
+        if entry.is_dir():
+            yield from _walk(Path(entry.path), f"{prefix}{entry.name}/", above | {real})
+        else:
+            yield prefix + entry.name

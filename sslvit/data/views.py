@@ -1,0 +1,47 @@
+"""Random views of an image. They stay uint8 until they reach the device."""
+
+import math
+import random
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+_ASPECT = 4 / 3  # widest crop; its inverse is the tallest
+_TRIES = 10
+
+
+@dataclass(frozen=True)
+class RandomCrop:
+    """The papers' random resized crop, bicubic, and a horizontal flip."""
+
+    size: tuple[int, int]  # height, width
+    area: tuple[float, float]  # least and greatest share of the image
+    flip: bool = True
+
+    def __call__(self, image: Image.Image) -> Tensor:  # [3, H, W] uint8
+        pixels = torch.from_numpy(np.array(image.crop(self.box(*image.size))))
+        # torch resizes channels-last uint8 with vector instructions, to Pillow's formula.
+        view = F.interpolate(
+            pixels[None].permute(0, 3, 1, 2), self.size, mode="bicubic", antialias=True
+        )[0]
+        return view.flip(2) if self.flip and random.random() < 0.5 else view
+
+    def box(self, width: int, height: int) -> tuple[int, int, int, int]:
+        """Left, top, right and bottom of a crop."""
+        shape = self.size[1] / self.size[0]  # so that a wide view is cut wide, not stretched
+        for _ in range(_TRIES):
+            area = width * height * random.uniform(*self.area)
+            aspect = shape * _ASPECT ** random.uniform(-1, 1)
+            w, h = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+            if 0 < w <= width and 0 < h <= height:
+                left, top = random.randint(0, width - w), random.randint(0, height - h)
+                return left, top, left + w, top + h
+        # Nothing fitted: take the largest central crop of an allowed aspect.
+        w = max(1, min(width, round(height * shape * _ASPECT)))
+        h = max(1, min(height, round(width / shape * _ASPECT)))
+        left, top = (width - w) // 2, (height - h) // 2
+        return left, top, left + w, top + h

@@ -1,0 +1,58 @@
+"""Joining the processes that a launcher started, and agreeing between them."""
+
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from accelerate import Accelerator, DistributedDataParallelKwargs
+from accelerate.utils import broadcast_object_list
+
+from sslvit import hardware
+from sslvit.errors import InputError, require
+
+T = TypeVar("T")
+
+
+def start(threads: int | None = None, **options: Any) -> Accelerator:
+    for plugin in ("FSDP", "DEEPSPEED", "MEGATRON_LM"):
+        require(
+            os.environ.get(f"ACCELERATE_USE_{plugin}", "false").lower() != "true",
+            f"Your Accelerate settings turn on {plugin}, and sslvit trains with DDP. "
+            "Launch with --multi_gpu, or run `accelerate config` again.",
+        )
+    # Accelerate fixes its precision once per process, so sslvit applies autocast itself.
+    accelerator = Accelerator(
+        cpu=not torch.accelerator.is_available(),  # or CPU ranks never connect
+        mixed_precision="no",
+        dynamo_backend="no",
+        kwargs_handlers=[DistributedDataParallelKwargs(gradient_as_bucket_view=True)],
+        **options,
+    )
+    launched = int(os.environ.get("WORLD_SIZE", "1"))
+    require(
+        launched == accelerator.num_processes,
+        f"{launched} processes were launched, but they did not connect. "
+        "Start them with `accelerate launch --multi_gpu` or torchrun.",
+    )
+    hardware.use_threads(threads)
+    return accelerator
+
+
+def stop() -> None:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+
+
+def on_main(accelerator: Accelerator, action: Callable[[], T]) -> T:
+    """Runs `action` on the main process. Every rank gets its result or its InputError."""
+    outcome: Any = None
+    if accelerator.is_main_process:
+        try:
+            outcome = action()
+        except InputError as error:
+            outcome = error
+    (outcome,) = broadcast_object_list([outcome])
+    if isinstance(outcome, InputError):
+        raise outcome
+    return outcome

@@ -1,0 +1,28 @@
+"""The two failures that reach users as one message rather than a traceback."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+
+class InputError(Exception):
+    """The user's input is wrong. The message names the cause and the cure."""
+
+
+class RunError(Exception):
+    """Work that started from good input could not go on."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise InputError(message)
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence to append to a message, or nothing when no known word is close."""
+    close = difflib.get_close_matches(word.lower(), list(known), n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def some_of(names: Sequence[str], most: int = 5) -> str:
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest

@@ -1,0 +1,137 @@
+"""Masked autoencoder (He et al., 2022): encode a few patches, predict the pixels of the rest."""
+
+from dataclasses import dataclass, field
+
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from timm.models import checkpoint_seq
+from timm.models.vision_transformer import Block
+from torch import Tensor, nn
+
+from sslvit.backbones.patches import take_patches
+from sslvit.backbones.positions import sincos_table
+from sslvit.backbones.vit import ViT
+from sslvit.data.stream import Batch, Transform
+from sslvit.data.views import RandomCrop
+from sslvit.errors import require
+from sslvit.objectives.base import Objective, ObjectiveConfig
+from sslvit.schedules import Step
+
+
+@dataclass
+class MAEConfig(ObjectiveConfig):
+    mask_ratio: float = 0.75
+    normalize_pixels: bool = True
+    decoder_width: int = 512
+    decoder_depth: int = 8
+    decoder_heads: int = 16
+    crop_area: list[float] = field(default_factory=lambda: [0.2, 1.0])
+    flip: bool = True
+
+    def __post_init__(self) -> None:
+        require(0 < self.mask_ratio < 1, "objective.mask_ratio must lie between 0 and 1.")
+        for key in ("decoder_width", "decoder_depth", "decoder_heads"):
+            require(getattr(self, key) > 0, f"objective.{key} must be at least 1.")
+        require(
+            self.decoder_width % self.decoder_heads == 0 and self.decoder_width % 4 == 0,
+            "objective.decoder_width must divide by objective.decoder_heads and by 4.",
+        )
+        require(
+            len(self.crop_area) == 2 and 0 < self.crop_area[0] <= self.crop_area[1] <= 1,
+            "objective.crop_area must be [least, greatest], above 0 and at most 1.",
+        )
+
+
+class MAE(Objective):
+    Config = MAEConfig
+    config: MAEConfig
+
+    def __init__(self, config: MAEConfig, backbone: ViT) -> None:
+        super().__init__(config, backbone)
+        self.kept = int(backbone.num_patches * (1 - config.mask_ratio))
+        require(
+            0 < self.kept < backbone.num_patches,
+            f"objective.mask_ratio {config.mask_ratio} keeps {self.kept} of "
+            f"{backbone.num_patches} patches. Change it, or use a smaller backbone.patch_size.",
+        )
+        self.decoder = Decoder(config, backbone)
+        if not backbone.pretrained:
+            _init_encoder(backbone)
+        backbone.net.pos_embed.requires_grad_(False)
+
+    def transform(self) -> Transform:
+        least, greatest = self.config.crop_area
+        crop = RandomCrop(self.backbone.spec.image_size, (least, greatest), self.config.flip)
+        return MaskedView(crop, self.backbone.num_patches)
+
+    def forward(self, batch: Batch, step: Step) -> dict[str, Tensor]:
+        images = self.backbone.normalize(batch["images"])
+        keep, masked = batch["shuffle"][:, : self.kept], batch["shuffle"][:, self.kept :]
+        latent = self.backbone(images, keep).tokens  # [B, P + K, D]
+        predicted = self.decoder(latent, keep, masked)  # [B, M, p·p·C]
+        return {"loss": F.mse_loss(predicted.float(), self.target(images, masked))}
+
+    def target(self, images: Tensor, masked: Tensor) -> Tensor:  # [B, M, p·p·C]
+        pixels = take_patches(images, self.backbone.patch_size, masked).movedim(2, -1).flatten(2)
+        if not self.config.normalize_pixels:
+            return pixels
+        variance, mean = torch.var_mean(pixels, dim=-1, keepdim=True)  # unbiased, as published
+        return (pixels - mean) * torch.rsqrt(variance + 1e-6)
+
+
+@dataclass(frozen=True)
+class MaskedView:
+    """A crop, and its patches in a random order: the first are kept, the rest masked."""
+
+    crop: RandomCrop
+    patches: int
+
+    def __call__(self, image: Image.Image) -> Batch:
+        return {"images": self.crop(image), "shuffle": torch.randperm(self.patches)}
+
+
+class Decoder(nn.Module):
+    positions: Tensor
+
+    def __init__(self, config: MAEConfig, backbone: ViT) -> None:
+        super().__init__()
+        dim, heads = config.decoder_width, config.decoder_heads
+        self.grad_checkpointing = False
+        self.embed = nn.Linear(backbone.dim, dim)
+        self.mask_token = nn.Parameter(0.02 * torch.randn(1, 1, dim))
+        self.register_buffer("positions", sincos_table(backbone.grid, dim), persistent=False)
+        self.blocks = nn.Sequential(
+            *(Block(dim, heads, qkv_bias=True) for _ in range(config.decoder_depth))
+        )
+        self.norm = nn.LayerNorm(dim, eps=1e-6)
+        self.predict = nn.Linear(dim, backbone.patch_size**2 * len(backbone.spec.mean))
+        _init_linears(self)
+
+    def forward(self, latent: Tensor, keep: Tensor, masked: Tensor) -> Tensor:
+        # Attention sees positions, not order, so the tokens need not be put back in place.
+        prefix = latent.shape[1] - keep.shape[1]
+        visible = self.embed(latent) + F.pad(self.positions[keep], (0, 0, prefix, 0))
+        x = torch.cat([visible, self.mask_token + self.positions[masked]], dim=1)
+        x = checkpoint_seq(self.blocks, x) if self.grad_checkpointing else self.blocks(x)
+        return self.predict(self.norm(x[:, latent.shape[1] :]))
+
+
+@torch.no_grad()
+def _init_encoder(backbone: ViT) -> None:
+    require(backbone.dim % 4 == 0, "MAE's sin-cos table needs a backbone.width that divides by 4.")
+    net = backbone.net
+    net.pos_embed.zero_()
+    net.pos_embed[0, -backbone.num_patches :] = sincos_table(backbone.grid, backbone.dim)
+    nn.init.xavier_uniform_(net.patch_embed.proj.weight.view(backbone.dim, -1))
+    if net.cls_token is not None:
+        nn.init.normal_(net.cls_token, std=0.02)
+    _init_linears(net)
+
+
+def _init_linears(root: nn.Module) -> None:
+    for module in root.modules():
+        if isinstance(module, nn.Linear):
+            nn.init.xavier_uniform_(module.weight)
+            if module.bias is not None:
+                nn.init.zeros_(module.bias)

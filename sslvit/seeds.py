@@ -1,0 +1,27 @@
+"""All randomness is derived from the run's seed and a position, so none has to be saved."""
+
+import hashlib
+import random
+
+import numpy as np
+import torch
+
+
+def derive(*parts: int | str) -> int:
+    """A 64-bit seed that depends on every part, the same on every platform and version."""
+    text = "/".join(map(str, parts)).encode()
+    return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little")
+
+
+def seed_host(*parts: int | str) -> None:
+    """Seeds the global generators that torchvision's and timm's transforms draw from."""
+    seed = derive(*parts)
+    random.seed(seed)
+    np.random.seed(seed >> 32)  # NumPy and torch share an algorithm: give each half of the seed
+    torch.default_generator.manual_seed(seed)
+
+
+def seed_all(*parts: int | str) -> None:
+    """Also seeds the accelerator, which is too slow to do for every sample."""
+    torch.manual_seed(derive(*parts))
+    seed_host(*parts)

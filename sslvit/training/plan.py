@@ -1,0 +1,140 @@
+"""Fits a run to the machine: turns each `auto` into a choice.
+
+The choices depend on the settings and the hardware, never on timing or free memory, so that a
+restarted run makes the same ones and stays bit-identical.
+"""
+
+import math
+import os
+from dataclasses import dataclass
+
+import torch
+from accelerate import Accelerator
+from PIL import Image
+from torch import Tensor, nn
+from torch.utils.data import default_collate
+
+from sslvit import hardware
+from sslvit.data.stream import Split
+from sslvit.errors import require
+from sslvit.objectives.base import Objective
+from sslvit.schedules import Step
+from sslvit.training.settings import TrainConfig
+
+_BYTES_PER_PARAMETER = 18  # weight, gradient, two moments and a half-precision copy
+_ACTIVATION_SHARE = 0.6  # of what is left; the rest covers backward's scratch space
+_CPU_ACTIVATIONS = 3 << 30  # a larger micro-batch is no faster on a CPU
+# Compiling fuses memory-bound work, so it pays once a rank has this many bytes of activations
+# ahead of it: about ten minutes of training.
+_WORTH_COMPILING = {"cpu": 2e11, "cuda": 5e13}
+
+
+@dataclass(frozen=True)
+class Plan:
+    steps: int
+    split: Split
+    precision: str
+    compile: bool
+
+    def describe(self, device: torch.device) -> str:
+        split = self.split
+        where = f"{device.type}, {self.precision}" + (", compiled" if self.compile else "")
+        if device.type == "cpu":
+            where += f", threads: {torch.get_num_threads()}"
+        return (
+            f"{self.steps:,} steps of {split.batch_size:,} images (processes: {split.ranks}, "
+            f"accumulation: {split.accumulation}, micro-batch: {split.micro_batch_size}) on {where}"
+        )
+
+
+def choose_precision(config: TrainConfig, device: torch.device) -> str:
+    launcher = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")  # "no" is also its default
+    from_launcher = config.precision == "auto" and launcher != "no"
+    return hardware.choose_precision(launcher if from_launcher else config.precision, device)
+
+
+def prepare(
+    objective: Objective, config: TrainConfig, steps: int, accelerator: Accelerator
+) -> Plan:
+    """Moves the objective to the device and sets it up as the returned plan says."""
+    device, ranks = accelerator.device, accelerator.num_processes
+    objective.to(device).train()
+    for module in objective.modules():
+        if hasattr(module, "grad_checkpointing"):  # timm's switch
+            module.grad_checkpointing = config.gradient_checkpointing  # type: ignore[assignment]
+    if device.type == "cpu":
+        hardware.keep_freed_memory()
+
+    precision = choose_precision(config, device)
+    per_image = activation_bytes(objective, device, precision)
+    fitting = torch.tensor([_images_that_fit(objective, device, per_image)], device=device)
+    limit = config.micro_batch_size or int(accelerator.gather(fitting).min())
+    accumulation = _accumulation(config, ranks, limit)
+
+    work = per_image * steps * config.batch_size / ranks
+    pays = work > _WORTH_COMPILING.get(device.type, math.inf) and hardware.can_compile(device)
+    compiled = pays if config.compile == "auto" else config.compile
+    if compiled:
+        require(
+            hardware.can_compile(device),
+            "train.compile=true needs a CPU with g++, or a CUDA GPU with gcc and Triton, and "
+            "Python's headers. Install them or set train.compile=false.",
+        )
+        for block in blocks(objective):  # alike blocks share one compiled graph
+            block.compile(dynamic=False)
+    split = Split(config.batch_size, accelerator.process_index, ranks, accumulation)
+    return Plan(steps, split, precision, compiled)
+
+
+def blocks(objective: Objective) -> list[nn.Module]:
+    stacks = (stack for name, stack in objective.named_modules() if name.endswith("blocks"))
+    return [block for stack in stacks for block in stack.children()]
+
+
+def activation_bytes(objective: Objective, device: torch.device, precision: str) -> int:
+    """What one more image adds to the tensors kept for backward, whatever the objective."""
+    view = {**objective.transform()(Image.new("RGB", (256, 256))), "labels": 0}
+
+    def kept(images: int) -> int:
+        saved: dict[int, Tensor] = {}
+
+        def note(tensor: Tensor) -> None:
+            saved[tensor.untyped_storage().data_ptr()] = tensor.detach()
+
+        batch = {key: value.to(device) for key, value in default_collate([view] * images).items()}
+        with (
+            torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)),
+            hardware.autocast(device, precision),
+        ):
+            objective(batch, Step(0, 1))
+        return sum(tensor.untyped_storage().nbytes() for tensor in saved.values())
+
+    buffers = [buffer.clone() for buffer in objective.buffers()]
+    per_image = kept(3) - kept(2)
+    for buffer, before in zip(objective.buffers(), buffers, strict=True):
+        buffer.copy_(before)  # the trial must leave no trace in running statistics
+    return max(per_image, 1)
+
+
+def _images_that_fit(objective: Objective, device: torch.device, per_image: int) -> int:
+    weights = _BYTES_PER_PARAMETER * sum(tensor.numel() for tensor in objective.parameters())
+    room = _ACTIVATION_SHARE * (hardware.memory(device) - weights)
+    if device.type == "cpu":
+        room = min(room, _CPU_ACTIVATIONS)
+    if any(getattr(module, "grad_checkpointing", False) for module in objective.modules()):
+        room /= 2  # one block's activations come back during backward, unseen by the trial
+    return max(2, int(room / per_image))
+
+
+def _accumulation(config: TrainConfig, ranks: int, limit: int) -> int:
+    per_rank = math.ceil(config.batch_size / ranks)
+    fewest = math.ceil(per_rank / limit)
+    require(
+        ranks * fewest <= config.batch_size,
+        f"train.batch_size {config.batch_size} leaves some of the {ranks} processes without an "
+        f"image in a micro-batch. Make it a multiple of {ranks}.",
+    )
+    if config.micro_batch_size is not None:
+        return fewest
+    # Equal micro-batches have one shape, which compiles once.
+    return next((n for n in range(fewest, 2 * fewest) if per_rank % n == 0), fewest)
