@@ -75,5 +75,5 @@ def score_knn(
     precision = hardware.choose_precision(precision, accelerator.device)
     backbone = load_backbone(model, image_size, pool)
     with accelerator.local_main_process_first():
-        sets = labels.match(open_data(train), open_data(val))
+        sets = labels.match(open_data(train, "--train"), open_data(val, "--val"))
     return knn.score(backbone, *sets, accelerator, precision, ks)

@@ -49,7 +49,7 @@ def pack(
     from sslvit.data import pack as packing
 
     packed = packing.pack(src.expanduser(), out.expanduser())
-    print(f"Packed {packed.samples:,} images into {out} (shards: {len(packed.shards):,}).")
+    print(f"Packed {packed.samples:,} images into {out} (shards: {packed.shards:,}).")
     print(f"Classes: {some_of(packed.classes, 10) or 'none'}")
     if packed.unreadable:
         print(f"Unreadable and left out: {len(packed.unreadable):,}, listed in {out}/index.json")

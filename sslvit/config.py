@@ -1,6 +1,7 @@
 """Typed settings from a YAML file and dotted overrides. Each schema lives beside its reader."""
 
 import dataclasses
+import re
 import typing
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -16,6 +17,7 @@ T = TypeVar("T")
 Settings = dict[str, Any]  # by dotted key
 
 MAX_CONFIG_BYTES = 1 << 20
+_TEXT = (str, str | None)
 _PACKAGE = Path(__file__).parent
 # A wheel carries the recipes inside the package; a checkout has them beside it.
 RECIPES = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
@@ -80,8 +82,13 @@ def build(defaults: T, settings: Settings) -> T:
             continue
         require(not inside, f"{key} is a section. Set its keys: {', '.join(inside)}.")
         require(key in types, f"Unknown key {key}.{_advice(key, types)}")
+        require(
+            types[key] not in _TEXT or value is None or isinstance(value, str),
+            f"{key} must be text, and YAML reads it as {value!r}. Put it in quotes.",
+        )
         try:
             OmegaConf.update(node, key, _escape(_read_as(types[key], value)), merge=False)
+            OmegaConf.select(node, key, throw_on_missing=True)
         except (OmegaConfBaseException, yaml.YAMLError, TypeError):
             raise InputError(f"{key} must be {_describe(types[key])}, not {value!r}.") from None
     return typing.cast(T, OmegaConf.to_object(node))
@@ -98,7 +105,9 @@ def to_yaml(config: Any) -> str:
 def _leaves(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in tree.items():
         key = prefix + str(name).strip().lower()
-        if isinstance(value, Mapping):
+        if value == {}:
+            yield key, None
+        elif isinstance(value, Mapping):
             yield from _leaves(value, f"{key}.")
         else:
             yield key, value
@@ -116,7 +125,7 @@ def _types(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 def _read_as(hint: Any, value: Any) -> Any:
     if isinstance(value, Typed):
-        if hint is str or (hint == str | None and value not in ("", "null")):
+        if hint is str or (hint in _TEXT and value not in ("", "null")):
             return str(value)  # a path stays as typed, whatever YAML would make of it
         value = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={value}"]))
         value = value["value"]
@@ -133,7 +142,7 @@ def _escape(value: Any) -> Any:
     """Keeps OmegaConf from taking `${` in finished text for an interpolation."""
     if isinstance(value, dict):
         return {key: _escape(item) for key, item in value.items()}
-    return value.replace("${", r"\${") if isinstance(value, str) else value
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def _advice(key: str, known: Iterable[str]) -> str:

@@ -1,4 +1,8 @@
-"""Notes and progress on standard error, from the main process only."""
+"""Notes, warnings and progress, from the main process only.
+
+Progress goes to standard output because `accelerate launch` pipes standard error, which then
+never looks like a terminal.
+"""
 
 import os
 import sys
@@ -7,7 +11,6 @@ from datetime import timedelta
 from typing import Self
 
 import rich.progress
-from rich.console import Console
 
 
 def is_main() -> bool:
@@ -16,11 +19,12 @@ def is_main() -> bool:
 
 def say(message: str) -> None:
     if is_main():
-        print(message, file=sys.stderr, flush=True)
+        print(message, flush=True)
 
 
 def warn(message: str) -> None:
-    say(f"Warning: {message}")
+    if is_main():
+        print(f"Warning: {message}", file=sys.stderr, flush=True)
 
 
 class Progress:
@@ -30,16 +34,15 @@ class Progress:
 
     def __init__(self, title: str, total: int, done: int = 0) -> None:
         self.title, self.total, self.done, self.note = title, total, done, ""
-        self._done_at_start = done
         self._started = self._printed = time.monotonic()
+        self._marks = [(self._started, done)]  # the start, then the first advance
         self._bar = rich.progress.Progress(
             rich.progress.TextColumn(title, markup=False),
-            rich.progress.BarColumn(),
+            rich.progress.BarColumn(bar_width=20),
             rich.progress.TextColumn("{task.description}", markup=False),
-            console=Console(stderr=True),
             refresh_per_second=2,
-            redirect_stdout=False,
-            disable=not (is_main() and sys.stderr.isatty()),
+            redirect_stderr=False,
+            disable=not (is_main() and sys.stdout.isatty()),
         )
         self._task = self._bar.add_task("", total=total, completed=done)
 
@@ -52,21 +55,24 @@ class Progress:
         if not self._bar.disable:
             self._bar.update(self._task, description=self._status())
             self._bar.stop()
-        elif error is None:
+        elif error is None and (self.note or time.monotonic() - self._started > 2):
             say(f"{self.title} {self._status()}")
 
     def advance(self, amount: int) -> None:
         self.done += amount
+        now = time.monotonic()
         if not self._bar.disable:
             self._bar.update(self._task, completed=self.done, description=self._status())
-        elif time.monotonic() - self._printed >= self.SECONDS_BETWEEN_LINES:
-            self._printed = time.monotonic()
+        elif now - self._printed >= self.SECONDS_BETWEEN_LINES and self.done < self.total:
+            self._printed = now
             say(f"{self.title} {self._status()}")
+        if len(self._marks) == 1:  # start-up and compiling would distort the estimate
+            self._marks.append((now, self.done))
 
     def _status(self) -> str:
-        elapsed = time.monotonic() - self._started
-        left = elapsed * (self.total - self.done) / max(self.done - self._done_at_start, 1)
-        word, seconds = ("ETA", left) if self.done < self.total else ("took", elapsed)
+        now, (since, done_then) = time.monotonic(), self._marks[-1]
+        left = (now - since) * (self.total - self.done) / max(self.done - done_then, 1)
+        word, seconds = ("ETA", left) if self.done < self.total else ("took", now - self._started)
         share = f"{100 * self.done // max(self.total, 1)}%"
         clock = f"{word} {timedelta(seconds=round(seconds))}"
         return "  ".join(part for part in (share, self.note, clock) if part)

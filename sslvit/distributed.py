@@ -9,7 +9,7 @@ from accelerate import Accelerator, DistributedDataParallelKwargs
 from accelerate.utils import broadcast_object_list
 
 from sslvit import hardware
-from sslvit.errors import InputError, require
+from sslvit.errors import InputError, RunError, require
 
 T = TypeVar("T")
 
@@ -45,14 +45,14 @@ def stop() -> None:
 
 
 def on_main(accelerator: Accelerator, action: Callable[[], T]) -> T:
-    """Runs `action` on the main process. Every rank gets its result or its InputError."""
+    """Runs `action` on the main process. Every rank gets its result or its message."""
     outcome: Any = None
     if accelerator.is_main_process:
         try:
             outcome = action()
-        except InputError as error:
+        except (InputError, RunError) as error:
             outcome = error
     (outcome,) = broadcast_object_list([outcome])
-    if isinstance(outcome, InputError):
+    if isinstance(outcome, InputError | RunError):
         raise outcome
     return outcome

@@ -55,7 +55,6 @@ class DataConfig:
     lanes: int = 128
 
     def __post_init__(self) -> None:
-        require(self.train, "data.train is empty. Give the path of your data.")
         require(self.workers is None or self.workers >= 0, "data.workers must be 0 or more.")
         require(self.lanes > 0, "data.lanes must be at least 1.")
 
@@ -102,12 +101,13 @@ def run(config: RunConfig) -> Path:
     folder = RunFolder(Path(config.output_dir).expanduser())
     check_trackers(config.train.trackers)
     accelerator = distributed.start(
-        config.train.threads, log_with=list(config.train.trackers), project_dir=folder.tensorboard
+        config.train.threads, log_with=config.train.trackers or None, project_dir=folder.tensorboard
     )
     precision = plan.choose_precision(config.train, accelerator.device)
     with accelerator.local_main_process_first():  # it fills the index cache for the others
-        source = open_data(config.data.train)
-        scored = labels.match(source, open_data(config.data.val)) if config.data.val else None
+        source = open_data(config.data.train, "data.train")
+        val = open_data(config.data.val, "data.val") if config.data.val else None
+    scored = labels.match(source, val) if val else None
     identity = checkpoint.Identity(
         configs.flatten(config), precision, source.fingerprint(), len(source)
     )

@@ -11,7 +11,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from sslvit.errors import InputError, require
+from sslvit.errors import InputError, RunError, require
 
 PARTIAL = ".sslvit-partial"
 
@@ -91,6 +91,8 @@ def new_file(path: Path) -> Iterator[Path]:
         yield partial
         _flush(partial)
         partial.replace(path)
+    except OSError as error:
+        raise _unwritten(path, error) from None
     finally:
         partial.unlink(missing_ok=True)
 
@@ -116,6 +118,8 @@ def new_folder(path: Path) -> Iterator[Path]:
                 _flush(written)
             partial.replace(path)
             _flush(path.parent)
+        except OSError as error:
+            raise _unwritten(path, error) from None
         finally:
             shutil.rmtree(partial, ignore_errors=True)
             lock.unlink(missing_ok=True)
@@ -138,6 +142,10 @@ def exclusive(path: Path, refusal: str, patience: float = 0.0) -> Iterator[None]
         yield
     finally:
         lock.release()
+
+
+def _unwritten(path: Path, error: OSError) -> RunError:
+    return RunError(f"Could not write {path}: {error.strerror or error}. Mend that and run again.")
 
 
 def _flush(path: Path) -> None:

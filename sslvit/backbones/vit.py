@@ -90,7 +90,7 @@ class ViT(nn.Module):
         return other
 
 
-def _create(spec: BackboneSpec, drop_path: float) -> nn.Module:
+def _create(spec: BackboneSpec, drop_path: float) -> Any:
     def create() -> nn.Module:
         args = spec.model_args()
         return timm.create_model(spec.architecture, num_classes=0, drop_path_rate=drop_path, **args)

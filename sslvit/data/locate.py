@@ -1,15 +1,17 @@
 """From what the user calls DATA to a source of samples."""
 
 import glob
+import math
+import re
 import shlex
 from pathlib import Path
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from sslvit.console import Progress
 from sslvit.data import index
 from sslvit.data.folder import Folder
-from sslvit.data.images import EXTENSIONS
+from sslvit.data.images import EXTENSIONS, is_image_name
 from sslvit.data.shards import Shards
 from sslvit.data.source import Source
 from sslvit.errors import InputError, require, some_of
@@ -17,14 +19,16 @@ from sslvit.errors import InputError, require, some_of
 MAX_SHARDS = 1_000_000
 
 
-def open_data(data: str | Path) -> Source:
+def open_data(data: str | Path, given_as: str = "DATA") -> Source:
+    """`given_as` is the key or flag that held the path, for messages."""
     name = str(data)
+    require(name, f"{given_as} is empty. Give the path of your data.")
     require("://" not in name, "sslvit reads local data only. Download the shards first.")
     path = Path(name).expanduser()
     if path.is_dir():
         source = _open_folder(path)
     else:
-        source = _open_tars(name, [path] if path.exists() else _expand(str(path)))
+        source = _open_tars(name, [path] if path.exists() else _expand(str(path), given_as))
     require(len(source), f"No images in {name}. sslvit reads {', '.join(sorted(EXTENSIONS))}.")
     return source
 
@@ -48,27 +52,32 @@ def _open_folder(path: Path) -> Source:
     return _open_tars(str(path), [path / name for name in at_top]) if at_top else folder
 
 
-def _expand(pattern: str) -> list[Path]:
-    paths: list[Path] = []
+def _expand(pattern: str, given_as: str) -> list[Path]:
+    # Counted first, because braceexpand lists each range in memory.
+    ranges = re.findall(r"\{(\d+)\.\.(\d+)", pattern)
+    count = math.prod(abs(int(last) - int(first)) + 1 for first, last in ranges)
+    require(count <= MAX_SHARDS, f"{pattern} names over {MAX_SHARDS:,} shards. Check its range.")
     try:
-        for part in braceexpand(pattern):
-            matches = sorted(glob.glob(part, recursive=True))  # noqa: PTH207 (it may be absolute)
-            require(
-                matches,
-                f"No data at {part}. Pack a folder of images there:\n"
-                f"  sslvit pack IMAGE_FOLDER {shlex.quote(part)}\n"
-                "or give the path of packed data, WebDataset tars or a folder of images."
-                if part == pattern and not glob.has_magic(part)
-                else f"No file matches {part}. Check the pattern, or make shards with `sslvit pack`.",
-            )
-            paths += map(Path, matches)
-            require(len(paths) <= MAX_SHARDS, f"{pattern} names over {MAX_SHARDS:,} shards.")
-    except UnbalancedBracesError:
+        parts = list(braceexpand(pattern, escape=False))
+    except ValueError:
         raise InputError(f"No data at {pattern}, and its braces do not match.") from None
+    require(
+        parts != [pattern] or glob.has_magic(pattern),
+        f"No data at {pattern}. Pack a folder of images there:\n"
+        f"  sslvit pack IMAGE_FOLDER {shlex.quote(pattern)}\n"
+        f"or point {given_as} at packed data, WebDataset tars or a folder of images.",
+    )
+    paths: list[Path] = []
+    for part in parts:
+        matches = sorted(glob.glob(part, recursive=True))  # noqa: PTH207 (it may be absolute)
+        require(matches, f"No file matches {part}. Check the pattern in {given_as}.")
+        paths += map(Path, matches)
     return list(dict.fromkeys(paths))
 
 
 def _open_tars(name: str, tars: list[Path]) -> Source:
+    strays = [str(tar) for tar in tars if tar.is_dir() or is_image_name(tar.name)]
+    require(not strays, f"{some_of(strays, 2)}: not a tar. Give tars, or one folder of images.")
     # Part of a packed set keeps that set's class and file names.
     if len({tar.parent for tar in tars}) == 1 and (packed := index.read_index(tars[0].parent)):
         known = {shard.path: shard for shard in packed[0]}

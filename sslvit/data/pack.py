@@ -2,12 +2,13 @@
 
 import json
 import math
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+import os
+import shutil
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+from joblib import Parallel, delayed
 from webdataset import TarWriter
 
 from sslvit import hardware, storage
@@ -15,24 +16,20 @@ from sslvit.console import Progress, warn
 from sslvit.data import images, index
 from sslvit.data.folder import Folder, class_of
 from sslvit.data.order import Order
-from sslvit.data.source import UNLABELLED
-from sslvit.errors import InputError, require, some_of
+from sslvit.errors import require, some_of
 
 SHARD_BYTES = 256 << 20
-SHARD_SAMPLES = 10_000
+SHARD_SAMPLES = 5000
 _SPLITS = {"train", "training", "val", "valid", "validation", "test"}
 _NEEDS_CONVERTING = {"heic", "heif", "avif", "jxl", "jp2", "dcm", "dng", "cr2", "cr3", "nef", "arw"}
 
 
-@dataclass
+@dataclass(frozen=True)
 class Packed:
     classes: list[str]
-    shards: list[index.Shard] = field(default_factory=list)
-    unreadable: dict[str, str] = field(default_factory=dict)  # file name: why
-
-    @property
-    def samples(self) -> int:
-        return sum(shard.samples for shard in self.shards)
+    samples: int
+    shards: int
+    unreadable: dict[str, str]  # file name: why
 
 
 def pack(src: Path, out: Path, shard_samples: int = SHARD_SAMPLES) -> Packed:
@@ -40,31 +37,32 @@ def pack(src: Path, out: Path, shard_samples: int = SHARD_SAMPLES) -> Packed:
     storage.check_unused(out)
     folder = Folder(src)
     _review(folder)
+    parts = _deal(folder, shard_samples)
 
-    count = len(folder)
-    shards = max(
-        math.ceil(count / shard_samples), math.ceil(sum(folder.file_sizes()) / SHARD_BYTES)
-    )
-    shuffled = Order([count], seed=0, lanes=1).samples_at(np.arange(count))
-    packed = Packed(folder.classes)
-    with (
-        storage.new_folder(out) as partial,
-        Progress("Packing", count) as progress,
-        ThreadPoolExecutor(hardware.cores()) as pool,  # Pillow decodes without the GIL
-    ):
-        for part in np.array_split(shuffled, min(shards, count)):
-            samples = part.tolist()
-            contents = pool.map(lambda sample: _read_checked(folder, sample), samples)
-            try:
-                _write_shard(partial, folder, zip(samples, contents, strict=True), packed, progress)
-            except BaseException:
-                pool.shutdown(cancel_futures=True)
-                raise
-        for name, why in sorted(packed.unreadable.items()):
+    shards: list[index.Shard] = []
+    unreadable: dict[str, str] = {}
+    with storage.new_folder(out) as partial, Progress("Packing", len(folder)) as progress:
+        # A name of its own, so that workers left over from a killed pack cannot write into it.
+        scratch = partial / f"writing-{os.getpid()}"
+        scratch.mkdir()
+        (partial / index.TABLES).mkdir()
+        jobs = (
+            delayed(_write_shard)(scratch / f"{i}.tar", src.resolve(), files, folder.classes)
+            for i, files in enumerate(parts)
+        )
+        workers = min(hardware.cores(), len(parts))
+        for shard, left_out in Parallel(workers, return_as="generator", batch_size=1)(jobs):
+            unreadable |= left_out
+            if shard.samples:
+                shards.append(_move(shard, partial / f"shard-{len(shards):06d}.tar"))
+            progress.advance(shard.samples + len(left_out))
+        shutil.rmtree(scratch)
+
+        for name, why in sorted(unreadable.items()):
             warn(f"Left out {name}: {why}.")
-        require(packed.shards, f"None of the {count:,} images in {src} can be read.")
-        index.write_index(partial, packed.shards, packed.classes, unreadable=packed.unreadable)
-    return packed
+        require(shards, f"None of the {len(folder):,} images in {src} can be read.")
+        index.write_index(partial, shards, folder.classes, unreadable=unreadable)
+    return Packed(folder.classes, sum(shard.samples for shard in shards), len(shards), unreadable)
 
 
 def _review(folder: Folder) -> None:
@@ -86,44 +84,40 @@ def _review(folder: Folder) -> None:
         warn(f"Images outside the class subfolders get no label: {some_of(loose)}.")
 
 
-def _read_checked(folder: Folder, sample: int) -> tuple[bytes, int] | Exception:
-    try:
-        ((data, label),) = folder.read([sample])
-        images.decode(data)
-    except InputError:
-        return images.UnreadableImage("cannot be opened")
-    except images.UnreadableImage as error:
-        return error
-    return data, label
+def _deal(folder: Folder, shard_samples: int) -> list[dict[int, str]]:
+    """Each shard's files by their number, shuffled the same way on every machine."""
+    count = len(folder)
+    shards = math.ceil(max(count / shard_samples, sum(folder.file_sizes()) / SHARD_BYTES))
+    shuffled = Order([count], seed=0, lanes=1).samples_at(np.arange(count))
+    parts = np.array_split(np.arange(count), min(shards, count))
+    return [{number: folder.files[shuffled[number]] for number in part.tolist()} for part in parts]
 
 
 def _write_shard(
-    out: Path,
-    folder: Folder,
-    samples: Iterable[tuple[int, tuple[bytes, int] | Exception]],
-    packed: Packed,
-    progress: Progress,
-) -> None:
-    tar, first = out / f"shard-{len(packed.shards):06d}.tar", packed.samples
-    names: list[str] = []
+    tar: Path, root: Path, files: dict[int, str], classes: list[str]
+) -> tuple[index.Shard, dict[str, str]]:
+    label = {name: b"%d" % number for number, name in enumerate(classes)}
+    written, unreadable = [], {}
     with tar.open("wb") as stream, TarWriter(stream, encoder=False, mtime=0) as writer:
-        for sample, content in samples:
-            name = folder.files[sample]
-            progress.advance(1)
-            if isinstance(content, Exception):
-                packed.unreadable[name] = str(content)
+        for number, name in files.items():
+            try:
+                data = (root / name).read_bytes()
+                images.decode(data)
+            except (OSError, images.UnreadableImage) as error:
+                unreadable[name] = getattr(error, "strerror", None) or str(error)
                 continue
-            data, label = content
-            suffix = images.extension(name)
+            suffix, its_class = images.extension(name), class_of(name)
             # WebDataset ends a key at its first dot, so the file's name travels in the JSON.
             members = {
-                "__key__": f"{first + len(names):09d}",
+                "__key__": f"{number:09d}",
                 "jpg" if suffix in ("jpeg", "jfif") else suffix: data,
-                "json": json.dumps({"file": name, "class": class_of(name)}).encode(),
+                "json": json.dumps({"file": name, "class": its_class}).encode(),
             }
-            writer.write(members if label == UNLABELLED else members | {"cls": b"%d" % label})
-            names.append(name)
-    if names:
-        packed.shards.append(index.scan(tar, index.table_of(tar), names))
-    else:
-        tar.unlink()
+            writer.write(members if its_class is None else members | {"cls": label[its_class]})
+            written.append(name)
+    return index.scan(tar, tar.with_suffix(".npz"), written), unreadable
+
+
+def _move(shard: index.Shard, tar: Path) -> index.Shard:
+    table = shard.table.replace(index.table_of(tar))
+    return replace(shard, path=shard.path.replace(tar), table=table)

@@ -64,7 +64,10 @@ def read(folder: Path) -> ViT:
 
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
     plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    save_file(plain, path, metadata={"format": "pt"})
+    try:
+        save_file(plain, path, metadata={"format": "pt"})
+    except SafetensorError as error:  # its name for a full disk
+        raise OSError(str(error)) from None
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors may leave it owner-only
 
 

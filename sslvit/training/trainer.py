@@ -3,7 +3,7 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 
 import torch
@@ -44,11 +44,12 @@ class Trainer:
     ) -> None:
         config, total = self.config, self.plan.steps
         window = _Window(self.accelerator, config.batch_size)
-        with Progress("Training", total, done=start) as progress:
-            latest = ""
+        each, latest = self.plan.split.accumulation, ""
+        with Progress("Training", total * each, done=start * each) as progress:
             for index in range(start, total):
                 step, done = Step(index, total), index + 1
-                window.add(self.step(batches, step))
+                progress.note = f"step {done:,}/{total:,}{latest}"
+                window.add(self.step(batches, step, lambda: progress.advance(1)))
 
                 saving = done % config.checkpoint_every == 0 or done == total
                 # A line at every checkpoint keeps the log of a resumed run the same.
@@ -59,10 +60,11 @@ class Trainer:
                     latest = "  loss {loss:.4f}  {images_per_second:,.1f} images/s".format(**values)
                 if saving:
                     self._save(done, checkpoints)
-                progress.note = f"step {done:,}/{total:,}{latest}"
-                progress.advance(1)
+            progress.note = f"step {total:,}/{total:,}{latest}"
 
-    def step(self, batches: Iterator[Batch], step: Step) -> dict[str, Tensor]:
+    def step(
+        self, batches: Iterator[Batch], step: Step, tick: Callable[[], None] = lambda: None
+    ) -> dict[str, Tensor]:
         """One optimizer step. Its scalars stay on the device: reading one would stall it."""
         split, accelerator = self.plan.split, self.accelerator
         scalars: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=accelerator.device))
@@ -78,6 +80,7 @@ class Trainer:
                 self.optimizer.scaler.scale(outputs["loss"] * weight).backward()
             for name, value in outputs.items():
                 scalars[name] += value.detach() * weight
+            tick()  # a step of many micro-batches can take minutes
         self.optimizer.step(step)
         self.objective.after_step(step)
         return scalars
