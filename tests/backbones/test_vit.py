@@ -1,0 +1,77 @@
+import math
+
+import pytest
+import torch
+from torchvision.transforms.functional import normalize
+
+from sslvit import InputError
+from sslvit.backbones.positions import resize_table, sincos_table
+from sslvit.backbones.spec import BackboneConfig
+from sslvit.backbones.vit import ViT
+
+
+def small(**settings):
+    shape = {"image_size": [16, 24], "patch_size": 4, "width": 24, "depth": 2, "heads": 3}
+    torch.manual_seed(0)
+    return ViT(BackboneConfig(**shape | settings).spec()).eval()
+
+
+@pytest.mark.parametrize(
+    ("name", "pool"),
+    [
+        ("vit_base_patch16_224", "cls"),
+        ("vit_base_patch16_224", "mean"),
+        ("vit_small_patch14_reg4_dinov2", "cls"),  # registers, and no position rows for them
+        ("vit_base_patch16_clip_224", "cls"),  # a norm before the blocks
+        ("vit_medium_patch16_gap_256", "mean"),  # no class token
+    ],
+)
+def test_leaving_patches_out_equals_timm_with_those_tokens_dropped(name, pool):
+    vit = small(name=name, pool=pool)
+    images, keep = torch.randn(3, 3, 16, 24), torch.rand(3, 24).argsort()[:, :7]
+    net, prefix = vit.net, vit.net.num_prefix_tokens
+    tokens = net._pos_embed(net.patch_embed(images))
+    kept = torch.stack([tokens[i, [*range(prefix), *(keep[i] + prefix)]] for i in range(3)])
+    expected = net.norm(net.blocks(net.norm_pre(kept)))
+
+    features = vit(images, keep)
+    torch.testing.assert_close(features.tokens, expected)
+    pooled = expected[:, 0] if pool == "cls" else expected[:, prefix:].mean(dim=1)
+    torch.testing.assert_close(features.pooled, pooled)
+    torch.testing.assert_close(vit(images).pooled, net(images))
+
+
+def test_normalising_equals_torchvision():
+    vit, images = small(), torch.randint(256, (2, 3, 16, 24), dtype=torch.uint8)
+    expected = normalize(images / 255, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+    torch.testing.assert_close(vit.normalize(images), expected)
+
+
+def test_the_sincos_table_has_the_column_first():
+    row, column, omega = 1, 2, (1, 0.01)
+    expected = [f(at * w) for at in (column, row) for f in (math.sin, math.cos) for w in omega]
+    torch.testing.assert_close(sincos_table((2, 3), 8)[row * 3 + column], torch.tensor(expected))
+
+
+def test_positions_are_resized_in_two_dimensions_and_the_class_row_is_kept():
+    rows = torch.arange(3.0).repeat_interleave(5)  # a value that depends on the row alone
+    table = torch.cat([torch.tensor([99.0]), rows])[None, :, None]
+    resized = resize_table(table, (3, 5), (3, 8)).flatten()
+    assert resized[0] == 99
+    torch.testing.assert_close(resized[1:], torch.arange(3.0).repeat_interleave(8))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"image_size": 18}, "Use 16 or 20"),
+        ({"image_size": 2}, r"Use 4\."),
+        ({"heads": 5}, "width must divide by the heads"),
+        ({"name": "vit_base_patch16_22"}, "Did you mean vit_base_patch16_224"),
+        ({"name": "resnet50"}, "not one of timm's ViTs"),
+        ({"name": "vit_medium_patch16_gap_256"}, "needs mean pooling"),
+    ],
+)
+def test_a_backbone_that_cannot_work_is_refused(settings, message):
+    with pytest.raises(InputError, match=message):
+        small(**settings)

@@ -1,0 +1,43 @@
+import os
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run side by side
+
+import pytest
+import torch
+
+import sslvit
+from sslvit.data.pack import pack
+from support import tiny, write_images
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+@pytest.fixture(autouse=True)
+def own_index_cache(tmp_path_factory, monkeypatch):
+    import huggingface_hub.constants  # noqa: F401 (it must fix its own cache's place first)
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(scope="session")
+def images(tmp_path_factory):
+    """53 images in 3 classes: no batch size or number of ranks in the tests divides that."""
+    counts = {"ant": 20, "bee": 17, "cat": 16}
+    return write_images(tmp_path_factory.mktemp("images"), counts)
+
+
+@pytest.fixture(scope="session")
+def shards(images, tmp_path_factory):
+    out = tmp_path_factory.mktemp("shards") / "packed"
+    pack(images, out, shard_samples=12)
+    return out
+
+
+@pytest.fixture(scope="session")
+def trained(shards, tmp_path_factory):
+    """A finished tiny run. Do not write into it."""
+    return sslvit.train("cifar/mae_vit", tiny(shards, tmp_path_factory.mktemp("trained")))

@@ -1,0 +1,116 @@
+import json
+import shutil
+
+import pytest
+
+from sslvit import InputError
+from sslvit.data import index
+from sslvit.data.locate import open_data
+from support import picture, write_tar
+
+
+def contents(source):
+    read = source.read(range(len(source)))
+    assert [label for _, label in read] == source.labels().tolist()
+    return {
+        key: (data, source.classes[label] if label >= 0 else None)
+        for key, (data, label) in zip(source.keys(), read, strict=True)
+    }
+
+
+@pytest.fixture
+def foreign(tmp_path):
+    for shard, labels in enumerate([[7, 7, 7], [2], [10, 2]]):
+        members = {}
+        for i, label in enumerate(labels):
+            stem = f"d/s{shard}_{i}"
+            members[f"{stem}.cls"] = b"%d\n" % label
+            members[f"d/._s{shard}_{i}.cls"] = b"macOS"
+            members[f"{stem}.JPEG"] = picture([shard, i])
+            members[f"{stem}.pkl"] = b"never opened"
+        write_tar(tmp_path / "tars" / f"{shard:02d}.tar", members)
+    return tmp_path / "tars"
+
+
+def test_a_folder_its_pack_and_a_pattern_over_that_hold_the_same(images, shards):
+    expected = contents(open_data(images))
+    assert expected["bee/3.png"] == ((images / "bee/3.png").read_bytes(), "bee")
+    assert contents(open_data(shards)) == expected
+    assert contents(open_data(shards / "*.tar")) == expected
+    assert contents(open_data(shards / "shard-{000001..000002}.tar")).items() < expected.items()
+
+
+@pytest.mark.parametrize("form", ["", "*.tar", "{00..02}.tar", "{00,0[12]}.tar"])
+def test_other_peoples_tars_work_as_they_are(foreign, form):
+    source = open_data(foreign / form)
+    assert (source.classes, source.shard_sizes) == (["2", "7", "10"], [3, 1, 2])
+    assert contents(source)["d/s2_0"] == (picture([2, 0]), "10")
+    assert len(list(foreign.iterdir())) == 3
+
+
+def test_a_foreign_tar_is_scanned_once_until_it_changes(foreign, monkeypatch):
+    before = open_data(foreign).fingerprint()
+    write_tar(foreign / "01.tar", {"x.png": picture(9)})
+    scanned, scan = [], index.scan
+    monkeypatch.setattr(index, "scan", lambda tar, table: scanned.append(tar) or scan(tar, table))
+    assert open_data(foreign).fingerprint() != before
+    assert scanned == [foreign / "01.tar"]
+
+
+@pytest.mark.parametrize("length", [0, 1024, 1100, 1540])
+def test_a_cut_tar_is_refused_wherever_the_cut_is(foreign, length):
+    tar = foreign / "00.tar"
+    tar.write_bytes(tar.read_bytes()[:length])
+    with pytest.raises(InputError, match=r"00\.tar"):
+        open_data(foreign)
+
+
+def test_moving_data_keeps_its_fingerprint(images, shards, tmp_path):
+    for data in (images, shards):
+        moved = shutil.copytree(data, tmp_path / data.name)
+        assert open_data(moved).fingerprint() == open_data(data).fingerprint()
+
+
+def test_damage_to_a_packed_set_is_named(shards, tmp_path):
+    copy = shutil.copytree(shards, tmp_path / "copy")
+    tar = copy / "shard-000001.tar"
+    whole = tar.read_bytes()
+
+    tar.write_bytes(whole.replace(b"IDAT", b"IDAX"))
+    with pytest.raises(InputError, match=r"shard-000001\.tar has changed"):
+        contents(open_data(copy))
+    tar.write_bytes(whole[:-512])
+    with pytest.raises(InputError, match=r"shard-000001\.tar has [\d,]+ bytes"):
+        open_data(copy)
+    tar.unlink()
+    with pytest.raises(InputError, match=r"shard-000001\.tar is missing"):
+        open_data(copy)
+
+    listing = json.loads((copy / "index.json").read_text())
+    (copy / "index.json").write_text(json.dumps(listing | {"version": 2}))
+    with pytest.raises(InputError, match="Upgrade sslvit"):
+        open_data(copy)
+    (copy / "index.json").unlink()
+    with pytest.raises(InputError, match=r"without its index\.json"):
+        open_data(copy)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ("nothing", "sslvit pack IMAGE_FOLDER"),
+        ("tars/{00..03}.tar", r"No file matches .*03\.tar"),
+        ("tars/{0..9999999}.tar", "over 1,000,000 shards"),
+        ("tars/{00.tar", "braces do not match"),
+        (".", "shards in subfolders"),
+    ],
+)
+def test_wrong_paths_say_what_to_do(foreign, data, message):
+    with pytest.raises(InputError, match=message):
+        open_data(foreign.parent / data)
+
+
+def test_images_beside_tars_are_ambiguous(foreign):
+    (foreign / "a.png").write_bytes(picture(0))
+    with pytest.raises(InputError, match="both images and tars"):
+        open_data(foreign)

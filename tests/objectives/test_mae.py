@@ -1,0 +1,141 @@
+import math
+import re
+
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+from transformers import ViTMAEConfig, ViTMAEForPreTraining
+
+from sslvit import InputError, run
+from sslvit.schedules import Step
+from support import SHRUNK, hub, shared
+
+RENAMED = {
+    "vit.embeddings.cls_token": "backbone.net.cls_token",
+    "vit.embeddings.position_embeddings": "backbone.net.pos_embed",
+    "vit.embeddings.patch_embeddings.projection": "backbone.net.patch_embed.proj",
+    "vit.encoder.layer": "backbone.net.blocks",
+    "vit.layernorm": "backbone.net.norm",
+    "decoder_embed": "embed",
+    "decoder_layers": "blocks",
+    "decoder_encoder.layer": "blocks",  # the name in files that transformers writes today
+    "decoder_norm": "norm",
+    "decoder_pred": "predict",
+    "layernorm_before": "norm1",
+    "layernorm_after": "norm2",
+    "attention.output.dense": "attn.proj",
+    "intermediate.dense": "mlp.fc1",
+    "output.dense": "mlp.fc2",
+}
+
+
+def build(recipe, *overrides):
+    return run.build_objective(run.load_config(recipe, overrides))
+
+
+def in_our_names(folder):
+    weights = {}
+    for name, tensor in load_file(folder / "model.safetensors").items():
+        for theirs, ours in RENAMED.items():
+            name = name.replace(theirs, ours)
+        weights[name] = tensor
+    for name in [name for name in weights if ".query." in name]:
+        parts = [weights.pop(name.replace("query", part)) for part in ("query", "key", "value")]
+        weights[re.sub(r"attention\.attention\.query", "attn.qkv", name)] = torch.cat(parts)
+    return weights
+
+
+def both_losses(mae, peer, images):
+    noise = torch.rand(len(images), mae.backbone.num_patches)
+    ours = mae({"images": images, "shuffle": noise.argsort()}, Step(0, 1))["loss"]
+    return ours, peer(mae.backbone.normalize(images), noise=noise).loss
+
+
+@torch.no_grad()
+def test_the_loss_equals_transformers_on_the_published_weights():
+    folder, mae = hub("facebook/vit-mae-base"), build("mae_vit_b")
+    weights = in_our_names(folder)
+    # Our own sin-cos tables must be the published ones.
+    torch.testing.assert_close(mae.backbone.net.pos_embed, weights["backbone.net.pos_embed"])
+    published = weights.pop("decoder.decoder_pos_embed")
+    torch.testing.assert_close(mae.decoder.positions, published[0, 1:])
+    mae.load_state_dict(weights)
+
+    photos = sorted(shared("photos").iterdir())[:3]
+    images = torch.stack([mae.transform()(Image.open(p).convert("RGB"))["images"] for p in photos])
+    peer = ViTMAEForPreTraining.from_pretrained(folder)
+    for normalized in (False, True):
+        mae.config.normalize_pixels = peer.config.norm_pix_loss = normalized
+        ours, theirs = both_losses(mae, peer, images)
+        assert abs(ours - theirs) < 1e-4
+        assert ours < 1.5
+
+
+@pytest.mark.parametrize("normalized", [True, False])
+def test_loss_and_gradients_equal_transformers_on_random_weights(tmp_path, normalized):
+    mae = build("mae_vit_b", *SHRUNK, f"objective.normalize_pixels={normalized}")
+    config = ViTMAEConfig(
+        image_size=16,
+        patch_size=4,
+        hidden_size=32,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        intermediate_size=128,
+        decoder_hidden_size=16,
+        decoder_num_hidden_layers=1,
+        decoder_num_attention_heads=2,
+        decoder_intermediate_size=64,
+        layer_norm_eps=1e-6,
+        initializer_range=0.3,
+        norm_pix_loss=normalized,
+    )
+    peer = ViTMAEForPreTraining(config)
+    peer.decoder.decoder_pos_embed.zero_()[0, 1:] = mae.decoder.positions
+    peer.save_pretrained(tmp_path)
+    weights = in_our_names(tmp_path)
+    del weights["decoder.decoder_pos_embed"]
+    mae.load_state_dict(weights)
+
+    ours, theirs = both_losses(mae, peer, torch.randint(256, (5, 3, 16, 16), dtype=torch.uint8))
+    torch.testing.assert_close(ours, theirs)
+    (ours + theirs).backward()
+    embeddings = peer.vit.embeddings
+    for mine, other in [
+        (mae.backbone.net.patch_embed.proj.weight, embeddings.patch_embeddings.projection.weight),
+        (mae.backbone.net.cls_token, embeddings.cls_token),
+        (mae.decoder.mask_token, peer.decoder.mask_token),
+    ]:
+        assert other.grad.abs().max() > 1e-3
+        torch.testing.assert_close(mine.grad, other.grad, rtol=1e-4, atol=1e-4)
+
+
+def test_initialisation_and_weight_decay_follow_the_paper():
+    mae = build("cifar/mae_vit")
+    net = mae.backbone.net
+    for weight in (net.patch_embed.proj.weight, net.blocks[2].attn.qkv.weight):
+        xavier = math.sqrt(6 / (len(weight) + weight[0].numel()))
+        assert weight.abs().max().item() == pytest.approx(xavier, rel=0.01)
+    assert not mae.decoder.predict.bias.any()
+    assert not net.pos_embed[0, 0].any()
+    assert not net.pos_embed.requires_grad
+    for token in (net.cls_token, mae.decoder.mask_token):
+        assert token.std().item() == pytest.approx(0.02, rel=0.25)
+
+    decayed, exempt = mae.param_groups()
+    assert {id(net.cls_token), id(mae.decoder.mask_token)} <= set(map(id, decayed["params"]))
+    assert exempt["weight_decay"] == 0
+    assert {parameter.ndim for parameter in exempt["params"]} == {1}
+
+
+def test_every_patch_is_as_likely_to_be_kept():
+    mae = build("mae_vit_b", *SHRUNK)
+    view, image = mae.transform(), Image.new("RGB", (16, 16))
+    kept = torch.stack([view(image)["shuffle"][: mae.kept] for _ in range(2000)])
+    assert mae.kept == 4
+    assert (kept.flatten().bincount() / 2000 - 0.25).abs().max() < 0.04
+
+
+def test_a_mask_that_keeps_nothing_is_refused():
+    with pytest.raises(InputError, match="keeps 0 of 16 patches"):
+        build("mae_vit_b", *SHRUNK, "objective.mask_ratio=0.99")

@@ -1,0 +1,158 @@
+"""Tiny data, tiny runs and real processes for the tests."""
+
+import io
+import json
+import os
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+from sslvit.run_folder import RunFolder
+
+ROOT = Path(__file__).parent.parent
+SHRUNK = [
+    "backbone.image_size=16",
+    "backbone.patch_size=4",
+    "backbone.width=32",
+    "backbone.depth=2",
+    "backbone.heads=2",
+    "objective.decoder_width=16",
+    "objective.decoder_depth=1",
+    "objective.decoder_heads=2",
+]
+ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "ACCELERATE_USE_CPU": "true"}
+
+
+def tiny(data, out, *more):
+    return [
+        *SHRUNK,
+        f"data.train={data}",
+        f"output_dir={out}",
+        "data.workers=0",
+        "optim.lr=3e-3",
+        "optim.lr_batch_size=null",
+        "train.steps=12",
+        "train.batch_size=10",
+        "train.precision=fp32",
+        "train.log_every=1",
+        "train.checkpoint_every=4",
+        "train.trackers=[]",
+        *more,
+    ]
+
+
+def unavailable(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def shared(name):
+    path = ROOT.parent / "shared" / "data" / name
+    if not path.exists():
+        unavailable(f"needs the sample data in {path}")
+    return path
+
+
+def hub(name):
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors"]))
+    except Exception as error:
+        unavailable(f"needs {name} from the Hugging Face hub: {error}")
+
+
+def picture(seed, tint=0):
+    """PNG bytes of smooth noise, with a colour cast that tells classes apart, but not always."""
+    rng = np.random.default_rng(seed)
+    pixels = rng.integers(0, 200, (4, 4, 3))
+    pixels[..., tint % 3] += 20
+    size = tuple(rng.integers(18, 30, 2).tolist())
+    stream = io.BytesIO()
+    Image.fromarray(pixels.astype(np.uint8)).resize(size).save(stream, "png")
+    return stream.getvalue()
+
+
+def write_images(root, counts, seed=0):
+    for name, count in counts.items():
+        (root / name).mkdir(parents=True, exist_ok=True)
+        tint = sum(name.encode()[:1])
+        for i in range(count):
+            (root / name / f"{i}.png").write_bytes(picture([seed, tint, i], tint))
+    return root
+
+
+def write_tar(path, members):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(path, "w", format=tarfile.GNU_FORMAT) as tar:
+        for name, data in members.items():
+            info = tarfile.TarInfo(name)
+            info.size = len(data)
+            tar.addfile(info, io.BytesIO(data))
+    return path
+
+
+def metrics(run):
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def losses(run):
+    return [line["loss"] for line in metrics(run)]
+
+
+def assert_bit_identical(run, other):
+    ours, theirs = RunFolder(run).latest_checkpoint(), RunFolder(other).latest_checkpoint()
+    files = [path.relative_to(ours) for path in ours.rglob("*.safetensors")]
+    assert len(files) == 3
+    for file in files:
+        torch.testing.assert_close(load_file(ours / file), load_file(theirs / file), rtol=0, atol=0)
+    untimed = [[line | {"images_per_second": 0} for line in metrics(each)] for each in (run, other)]
+    assert untimed[0] == untimed[1]
+
+
+def execute(*command, env=None, status=0, **options):
+    merged = {key: value for key, value in (os.environ | (env or {})).items() if value is not None}
+    done = subprocess.run(
+        [sys.executable, *map(str, command)],
+        env=merged,
+        capture_output=True,
+        text=True,
+        timeout=600,
+        **options,
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def launch(ranks, module, *arguments, env=ON_CPU, **options):
+    """`accelerate launch -m module`, with real processes that talk over gloo."""
+    several = ["--multi_gpu", "--main_process_port", 0] if ranks > 1 else []
+    launcher = ["-m", "accelerate.commands.launch", "--num_processes", ranks, *several]
+    return execute(*launcher, "-m", module, *arguments, env=env, **options)
+
+
+class Killed(BaseException):
+    pass
+
+
+def train_until(step, recipe, overrides):
+    """Trains, and breaks off just before taking optimizer step number `step` + 1."""
+    import sslvit
+    from sslvit.training.trainer import Trainer
+
+    whole = Trainer.step
+
+    def broken(self, batches, at, *rest):
+        if at.index == step:
+            raise Killed
+        return whole(self, batches, at, *rest)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(Trainer, "step", broken)
+        sslvit.train(recipe, overrides)

@@ -1,0 +1,91 @@
+import json
+import os
+import re
+import shutil
+import sys
+import zipfile
+
+import numpy as np
+import pytest
+import timm
+
+from sslvit import cli, config, hardware
+from support import ON_CPU, ROOT, execute, launch, losses, shared, tiny
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    def call(*words, status=0):
+        monkeypatch.setattr(sys, "argv", ["sslvit", *map(str, words)])
+        with pytest.raises(SystemExit) as ended:
+            cli.main()
+        assert ended.value.code == status
+        return capsys.readouterr()
+
+    return call
+
+
+def test_the_demo_learns_when_run_from_a_wheel_outside_the_checkout(tmp_path):
+    execute("-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=ROOT)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+    there = {"cwd": tmp_path, "env": {"PYTHONPATH": str(tmp_path / "site"), "HF_HUB_OFFLINE": "1"}}
+    listing = "from sslvit import config; print(*config.recipes().values(), sep='\\n')"
+    shipped = execute("-c", listing, **there).stdout.splitlines()
+    assert shipped == [str(tmp_path / f"site/sslvit/configs/{n}.yaml") for n in config.recipes()]
+
+    said = execute("-m", "sslvit", "demo", **there).stdout
+    pixels, before, after = map(float, re.findall(r"^  \w.* ([\d.]+)%$", said, re.MULTILINE))
+    assert after > max(pixels + 10, before + 25)
+    assert timm.create_model(f"local-dir:{tmp_path}/sslvit-demo/export", pretrained=True)
+
+
+def test_the_main_command_trains_vit_b_on_photos_with_all_cores(tmp_path):
+    overrides = [f"data.train={shared('photos')}", "train.steps=2", "train.batch_size=4"]
+    recipe, env = ROOT / "configs" / "mae_vit_b.yaml", ON_CPU | {"OMP_NUM_THREADS": None}
+    env["ACCELERATE_USE_CPU"] = None
+    said = launch(
+        1, "sslvit.pretrain", "--config", recipe, *overrides, cwd=tmp_path, env=env
+    ).stdout
+    assert "85.8M parameters" in said
+    assert f"threads: {hardware.cores(physical=True)}" in said
+    assert 0.5 < losses(tmp_path / "runs" / "mae_vit_b")[-1] < 3
+    shutil.rmtree(tmp_path / "runs")  # over a gigabyte
+
+
+def test_from_a_folder_to_features_a_score_and_an_export(command, images, tmp_path):
+    data, run, npz = tmp_path / "data", tmp_path / "run", tmp_path / "new" / "features"
+    assert "Packed 53 images" in command("pack", images, data).out
+    command("pretrain", "--config", "mae_vit_b", *tiny(data, run))
+
+    command("embed", run, data, npz, "--pool", "mean")
+    arrays = np.load(npz, allow_pickle=False)
+    assert arrays["features"].shape == (53, 32)
+    assert all((images / key).is_file() for key in arrays["keys"])
+    assert [key[:3] for key in arrays["keys"]] == arrays["classes"][arrays["labels"]].tolist()
+    command("embed", run, images / "ant", npz)
+    assert set(np.load(npz)) == {"features", "keys"}
+
+    command("export", run, tmp_path / "out", "--format", "timm")
+    flags = ["--train", data, "--val", images, "--k", 1, "--k", 3, "--json", tmp_path / "knn.json"]
+    assert "k=3" in command("knn", tmp_path / "out", *flags, "--precision", "fp32").out
+    result = json.loads((tmp_path / "knn.json").read_text())
+    assert (result["top1"], result["samples"]) == (100, 53)  # each image finds itself
+
+
+def test_without_data_the_main_command_says_how_to_pack_some(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    said = command("pretrain", "--config", "configs/mae_vit_b.yaml", status=2).err
+    assert "sslvit pack IMAGE_FOLDER data/train" in said
+    assert "data.train" in said
+    assert os.listdir(tmp_path) == []  # noqa: PTH208
+
+
+def test_a_bad_output_is_refused_before_any_work(command, tmp_path):
+    assert "is a folder" in command("embed", "no-model", "no-data", tmp_path, status=2).err
+
+
+def test_help_imports_nothing_heavy():
+    done = execute("-X", "importtime", "-m", "sslvit", "--help")
+    assert "pretrain" in done.stdout
+    assert not re.search(r"\| +(torch|numpy|omegaconf|PIL)$", done.stderr, re.MULTILINE)

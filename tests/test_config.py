@@ -1,0 +1,109 @@
+import pytest
+
+from sslvit import InputError, config
+from sslvit.run import load_config
+
+
+def test_a_recipe_is_found_by_name_or_by_its_path_in_a_checkout(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert load_config("configs/cifar/mae_vit.yaml") == load_config("cifar/mae_vit")
+    with pytest.raises(InputError, match="Did you mean mae_vit_l"):
+        load_config("mae_vit_large")
+
+
+@pytest.mark.parametrize(
+    ("override", "value"),
+    [
+        ("optim.lr=1e-4", 1e-4),
+        ("optim.betas=0.8,0.9", [0.8, 0.9]),
+        ("train.steps=1e5", 100_000),
+        ("train.steps=null", None),
+        ("train.compile=false", False),
+        ("train.compile=True", True),
+        ("train.compile=auto", "auto"),
+        ("train.precision=BF16", "bf16"),
+        ("backbone.image_size=[32, 64]", [32, 64]),
+        ("data.val=null", None),
+        ("output_dir=007", "007"),
+        ("data.train={a,b}/x-{00..09}.tar", "{a,b}/x-{00..09}.tar"),
+        ("data.train=photos #1: ${a}=b", "photos #1: ${a}=b"),
+        (r"data.train=a\${b}", r"a\${b}"),
+    ],
+)
+def test_overrides_are_read_by_their_keys_type_and_survive_saving(tmp_path, override, value):
+    loaded = load_config("mae_vit_b", [override])
+    found = config.flatten(loaded)[override.partition("=")[0]]
+    assert (found, type(found)) == (value, type(value))
+    (tmp_path / "saved.yaml").write_text(config.to_yaml(loaded))
+    assert load_config(tmp_path / "saved.yaml") == loaded
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("optim.weight_decy=0.1", r"Did you mean optim\.weight_decay"),
+        ("batch_size=8", r"Did you mean train\.batch_size"),
+        ("train.lr=8", r"Did you mean optim\.lr"),
+        ("objective.name=mea", "must be one of mae"),
+        ("train.steps=many", r"train\.steps must be a whole number, not 'many'"),
+        ("train.steps=2.5", "must be a whole number"),
+        ("train.steps=true", "must be a whole number"),
+        ("train.batch_size=", "must be a whole number"),
+        ("train.batch_size=0", "at least 1"),
+        ("train.batch_size=???", "must be a whole number"),
+        ("train.batch_size=${nothing}", "must be a whole number"),
+        ("train.precision=half", "one of auto, fp32, bf16, fp16"),
+        ("optim.lr=0,001", "must be a number"),
+        ("optim.lr=nan", "above 0"),
+        ("optim.warmup=40", "share of the run"),
+        ("optim.betas=[0.9", "a list"),
+        ("optim.betas=[[1], [2]]", "a list"),
+        ("backbone.mean=[124,116,104]", "from 0 to 1"),
+        ("train=5", "is a section"),
+        ("train.steps", "key=value"),
+    ],
+)
+def test_a_wrong_override_names_the_cause(override, message):
+    with pytest.raises(InputError, match=message):
+        load_config("mae_vit_b", [override])
+
+
+CLEAN = "objective:\n  name: mae\ndata:\n  train: café\noptim:\n  lr: 1e-3\n"
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        ("---\n# title\n\n" + CLEAN + "train:\n  # steps: 1\n").encode(),
+        CLEAN.replace("optim", "Optim").replace("lr", "LR").replace("mae", "MAE").encode(),
+        "objective.name: mae\ndata.train: café\noptim.lr: 0.001".encode(),
+    ],
+)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, saved):
+    (tmp_path / "mine.yaml").write_bytes(saved)
+    loaded = load_config(tmp_path / "mine.yaml")
+    assert (loaded.data.train, loaded.optim.lr, loaded.output_dir) == ("café", 1e-3, "runs/mine")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CLEAN.replace("  lr", "\tlr"), "line 6"),
+        (CLEAN + "optim:\n  lr: 1\n", "duplicate key"),
+        (CLEAN + "optim.lr: 1\n", "twice"),
+        (CLEAN + "seed: !!python/object/apply:os.getpid []\n", "Cannot read"),
+        (CLEAN + "seed: ${nothing}\n", "nothing"),
+        (CLEAN + "trian: {}\n", "Unknown key trian"),
+        (CLEAN + "output_dir: 2026.10\n", "Put it in quotes"),
+        ("- a\n- b\n", "key: value"),
+        ("", r"objective\.name"),
+        ("#" * 2**21, "too big"),
+    ],
+    ids=lambda text: text[-16:],
+)
+def test_a_wrong_file_names_the_cause(tmp_path, text, message):
+    (tmp_path / "mine.yaml").write_text(text, encoding="utf-8")
+    with pytest.raises(InputError, match=message):
+        load_config(tmp_path / "mine.yaml")

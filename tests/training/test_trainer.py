@@ -1,0 +1,144 @@
+import math
+
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import sslvit
+from sslvit import config, distributed, hardware, run
+from sslvit.data.locate import open_data
+from sslvit.data.order import Order
+from sslvit.data.stream import Split, TrainingBatches
+from sslvit.run_folder import RunFolder
+from sslvit.schedules import Step
+from sslvit.training import plan
+from sslvit.training.trainer import Trainer
+from support import losses, metrics, tiny, train_until
+
+RECIPE = "cifar/mae_vit"
+
+
+def parts(shards, tmp_path, *more):
+    settings = run.load_config(RECIPE, tiny(shards, tmp_path, *more))
+    objective, source = run.build_objective(settings), open_data(shards)
+    order = Order(source.shard_sizes, settings.seed, settings.data.lanes)
+    return settings, objective, TrainingBatches(source, objective.transform(), order, Split(10))
+
+
+@pytest.mark.parametrize("clip", [None, 0.1])
+def test_the_trainer_equals_a_plain_loop(shards, tmp_path, clip):
+    more = ["optim.warmup=0.25", "optim.min_lr=1e-4", "optim.lr_batch_size=20"]
+    more += ["optim.weight_decay=2", f"optim.clip_norm={clip or 'null'}"]
+    logged = metrics(sslvit.train(RECIPE, tiny(shards, tmp_path, *more)))
+
+    _, mae, batches = parts(shards, tmp_path, *more)
+    adamw = torch.optim.AdamW(mae.param_groups(), betas=(0.9, 0.95), weight_decay=2)
+    peak = 3e-3 * 10 / 20
+    for step, line in enumerate(logged):
+        falling = 1e-4 + (peak - 1e-4) * (1 + math.cos(math.pi * (step - 3) / 9)) / 2
+        lr = peak * step / 3 if step < 3 else falling
+        for group in adamw.param_groups:
+            group["lr"] = lr
+        loss = mae(batches[step], None)["loss"]
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(mae.parameters(), clip or math.inf)
+        adamw.step()
+        adamw.zero_grad()
+        assert (line["step"], line["lr"]) == (step + 1, pytest.approx(lr))
+        assert line["loss"] == pytest.approx(loss.item(), abs=1e-4)
+        assert line["images_per_second"] > 0
+    assert len(logged) == 12
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "train.micro_batch_size=5",
+        "train.micro_batch_size=4",  # 4 + 3 + 3
+        "train.gradient_checkpointing=true",
+        "train.compile=true",
+    ],
+)
+def test_speed_settings_leave_the_loss_curve_alone(shards, trained, tmp_path, setting):
+    if "compile" in setting and not hardware.can_compile(distributed.start().device):
+        pytest.skip("needs a compiler")
+    other = sslvit.train(RECIPE, tiny(shards, tmp_path, setting))
+    assert losses(other) == pytest.approx(losses(trained), abs=1e-4)
+
+
+def test_bf16_is_really_used_and_stays_close(shards, trained, tmp_path):
+    half = losses(sslvit.train(RECIPE, tiny(shards, tmp_path, "train.precision=bf16")))
+    assert half != pytest.approx(losses(trained), abs=1e-5)
+    assert half == pytest.approx(losses(trained), abs=0.03)
+
+
+def test_a_log_line_is_the_mean_since_the_last(shards, trained, tmp_path):
+    more = ["train.log_every=5", "train.checkpoint_every=100"]
+    sparse, each = metrics(sslvit.train(RECIPE, tiny(shards, tmp_path, *more))), losses(trained)
+    assert [line["step"] for line in sparse] == [5, 10, 12]
+    assert sparse[1]["loss"] == pytest.approx(sum(each[5:10]) / 5, abs=1e-4)
+
+
+def test_epochs_become_steps(shards, tmp_path):
+    done = sslvit.train(RECIPE, tiny(shards, tmp_path, "train.steps=null", "train.epochs=2"))
+    assert len(losses(done)) == 11  # 106 images in batches of 10
+
+
+def test_the_step_reads_nothing_back_from_the_device(shards, tmp_path):
+    """Meta tensors have no values, so a read or a data-dependent shape would raise."""
+    _, mae, batches = parts(shards, tmp_path)
+    loss = mae.to("meta")({name: t.to("meta") for name, t in batches[0].items()}, Step(0, 1))[
+        "loss"
+    ]
+    loss.backward()
+    assert all(p.grad is not None for p in mae.parameters() if p.requires_grad)
+
+
+def test_checkpointing_saves_memory_and_the_micro_batch_fits_the_machine(
+    shards, tmp_path, monkeypatch
+):
+    accelerator = distributed.start()
+
+    def planned(*more):
+        settings, mae, _ = parts(shards, tmp_path, "train.batch_size=600", *more)
+        split = Trainer(mae, accelerator, settings.train, settings.optim, 1, 0).plan.split
+        return split, plan.activation_bytes(mae, accelerator.device, "fp32")
+
+    roomy, per_image = planned()
+    assert roomy.micro_batch_size == 600
+    assert planned("train.gradient_checkpointing=true")[1] < per_image / 3
+    monkeypatch.setattr(hardware, "memory", lambda _: 200 * per_image)
+    tight, _ = planned()
+    assert 50 <= tight.micro_batch_size < 200
+    assert tight.micro_batch_size * tight.accumulation == 600
+
+
+def test_tensorboard_gets_each_step_once_across_a_resume(shards, tmp_path):
+    overrides = tiny(shards, tmp_path, "train.trackers=tensorboard")
+    train_until(7, RECIPE, overrides)
+    sslvit.train(RECIPE, overrides)
+    events = EventAccumulator(str(tmp_path / "tensorboard" / "sslvit")).Reload().Scalars("loss")
+    assert [event.step for event in events] == list(range(1, 13))
+    assert [event.value for event in events] == pytest.approx(losses(tmp_path))
+
+
+@pytest.mark.parametrize(("name", "message"), [("wanbd", "mean wandb"), ("aim", "install it")])
+def test_a_tracker_that_would_not_record_is_refused(shards, tmp_path, name, message):
+    with pytest.raises(sslvit.InputError, match=message):
+        sslvit.train(RECIPE, tiny(shards, tmp_path, f"train.trackers=[{name}]"))
+
+
+def test_a_diverged_run_stops_and_saves_nothing_broken(shards, tmp_path):
+    with pytest.raises(sslvit.RunError, match=r"lower optim\.lr"):
+        sslvit.train(RECIPE, tiny(shards, tmp_path, "optim.lr=1e30", "train.checkpoint_every=1"))
+    model, _ = sslvit.load(tmp_path)
+    assert all(parameter.isfinite().all() for parameter in model.parameters())
+    assert all(map(math.isfinite, losses(tmp_path)))
+
+
+@pytest.mark.parametrize("recipe", config.recipes())
+def test_every_shipped_recipe_steps_and_its_saved_config_reads_back(shards, tmp_path, recipe):
+    overrides = tiny(shards, tmp_path, "train.steps=3")
+    folder = RunFolder(sslvit.train(recipe, overrides))
+    assert len(losses(tmp_path)) == 3
+    assert run.load_config(folder.config) == run.load_config(recipe, overrides)
