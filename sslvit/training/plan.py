@@ -62,10 +62,11 @@ def prepare(
     for module in objective.modules():
         if hasattr(module, "grad_checkpointing"):  # timm's switch
             module.grad_checkpointing = config.gradient_checkpointing  # type: ignore[assignment]
-    if device.type == "cpu":
-        hardware.keep_freed_memory()
 
     precision = choose_precision(config, device)
+    if device.type == "cpu":
+        hardware.keep_freed_memory()
+        _choose_attention(objective, precision)
     per_image = activation_bytes(objective, device, precision)
     fitting = torch.tensor([_images_that_fit(objective, device, per_image)], device=device)
     limit = config.micro_batch_size or int(accelerator.gather(fitting).min())
@@ -84,6 +85,13 @@ def prepare(
             block.compile(dynamic=False)
     split = Split(config.batch_size, accelerator.process_index, ranks, accumulation)
     return Plan(steps, split, precision, compiled)
+
+
+def _choose_attention(objective: Objective, precision: str) -> None:
+    """On a CPU in bf16, the fused kernel's backward is several times slower than two matmuls."""
+    for module in objective.modules():
+        if hasattr(module, "fused_attn") and next(module.parameters()).requires_grad:  # timm's
+            module.fused_attn = precision != "bf16"  # type: ignore[assignment]
 
 
 def blocks(objective: Objective) -> list[nn.Module]:
