@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from sslvit.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from sslvit.api import embed, load, score_knn, train
+    from sslvit.api import Objective, embed, load, score_knn, train
 
-__all__ = ["InputError", "RunError", "embed", "load", "score_knn", "train"]
+__all__ = ["InputError", "Objective", "RunError", "embed", "load", "score_knn", "train"]
 
 
 def __getattr__(name: str) -> Any:

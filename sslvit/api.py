@@ -17,6 +17,7 @@ from sslvit.errors import require
 from sslvit.evaluation import knn, labels
 from sslvit.evaluation.features import extract
 from sslvit.interchange.load import load_backbone
+from sslvit.objectives.base import Objective as Objective
 
 
 def load(
@@ -26,7 +27,7 @@ def load(
     backbone = load_backbone(model, image_size, pool)
     transform = timm.data.create_transform(**backbone.spec.preprocessing())
     transform.transforms.insert(0, upright_rgb)
-    return backbone.net.eval(), transform
+    return backbone.plain(), transform
 
 
 def train(config: str | Path, overrides: Iterable[str] = ()) -> Path:

@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
 from accelerate.utils import broadcast_object_list
+from torch import Tensor
 
 from sslvit import hardware
 from sslvit.errors import InputError, RunError, require
@@ -42,6 +43,13 @@ def start(threads: int | None = None, **options: Any) -> Accelerator:
 def stop() -> None:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
+
+
+def over_ranks(tensor: Tensor, how: Literal["sum", "max"]) -> Tensor:
+    """Reduces in place, without gradient. Every rank must call it."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        torch.distributed.all_reduce(tensor, getattr(torch.distributed.ReduceOp, how.upper()))
+    return tensor
 
 
 def on_main(accelerator: Accelerator, action: Callable[[], T]) -> T:

@@ -10,8 +10,8 @@ from accelerate import Accelerator
 
 from sslvit import config as configs
 from sslvit import distributed, hardware, objectives, seeds, storage
-from sslvit.backbones.spec import BackboneConfig
-from sslvit.backbones.vit import ViT
+from sslvit.backbones.build import create
+from sslvit.backbones.settings import BackboneConfig
 from sslvit.console import say, warn
 from sslvit.data.locate import open_data
 from sslvit.data.order import Order
@@ -23,8 +23,7 @@ from sslvit.interchange.load import load_backbone
 from sslvit.objectives.base import Objective, ObjectiveConfig
 from sslvit.run_folder import RunFolder
 from sslvit.training import checkpoint, plan
-from sslvit.training.optimizer import OptimConfig
-from sslvit.training.settings import TrainConfig
+from sslvit.training.settings import OptimConfig, TrainConfig
 from sslvit.training.tracking import Tracker, check_trackers
 from sslvit.training.trainer import Trainer
 
@@ -80,7 +79,8 @@ def load_config(config: str | Path, overrides: Iterable[str] = ()) -> RunConfig:
 
 
 def _typed(settings: configs.Settings) -> RunConfig:
-    name = str(settings.get("objective.name") or "").strip().lower()
+    name = str(settings.get("objective.name") or "").strip()
+    name = name if "." in name else name.lower()  # Python's own names keep their case
     defaults = RunConfig(objective=objectives.find(name).Config())
     return configs.build(defaults, settings | {"objective.name": name})
 
@@ -90,9 +90,10 @@ def build_objective(config: RunConfig, resumed: Path | None = None) -> Objective
     asked = config.backbone
     # A resumed run needs nothing but its checkpoint: the starting weights may be gone.
     if model := resumed or asked.weights:
-        backbone = load_backbone(model, asked.image_size, asked.pool, asked.drop_path)
+        backbone = load_backbone(model, asked.image_size, asked.pool, asked.position_resize)
     else:
-        backbone = ViT(asked.spec(), asked.drop_path)
+        backbone = create(asked.spec())
+    backbone.set_drop_path(asked.drop_path, uniform=asked.drop_path_rule == "uniform")
     return objectives.find(config.objective.name)(config.objective, backbone)
 
 
@@ -146,10 +147,15 @@ def _train(
 
     backbone = objective.encoder()
     parameters = sum(parameter.numel() for parameter in backbone.parameters())
-    origin = f" from {config.backbone.weights}" if config.backbone.weights else ""
+    origin = ""
+    if config.backbone.weights:
+        origin = (
+            f"Weights, architecture and preprocessing are those of {config.backbone.weights}, "
+            "whatever backbone.name and its shape keys say.\n"
+        )
     say(
-        f"{config.objective.name} on a ViT{origin} ({parameters / 1e6:.1f}M parameters), "
-        f"{len(source):,} images from {source.name}\n{trainer.plan.describe(device)}"
+        f"{config.objective.name} on a {backbone.family} of {parameters / 1e6:.1f}M parameters, "
+        f"{len(source):,} images from {source.name}\n{origin}{trainer.plan.describe(device)}"
     )
     if start:
         say(f"Resuming from step {start:,}.")
@@ -172,8 +178,10 @@ def _train(
 
 
 def _check_same_run(was: checkpoint.Identity, now: checkpoint.Identity, folder: RunFolder) -> None:
-    # Through today's schema, so that a key newer than the checkpoint has its default.
-    old, new = configs.flatten(_typed(was.settings)), now.settings
+    old, new = was.settings, now.settings
+    # Only then: a name that was read from a checkpoint must never be imported.
+    if old["objective.name"] == new["objective.name"]:
+        old = configs.flatten(_typed(old))  # a key newer than the checkpoint gets its default
     free = set(FREE_KEYS)
     if new["train.steps"] is not None:
         free.add("train.epochs")

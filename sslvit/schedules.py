@@ -18,8 +18,13 @@ def cosine(start: float, end: float, progress: float) -> float:
     return end + (start - end) * (1 + math.cos(math.pi * progress)) / 2
 
 
-def warmup_cosine(peak: float, end: float, warmup: float, progress: float) -> float:
-    """Rises linearly from 0 over the first `warmup` share of the run, then falls to `end`."""
-    if progress < warmup:
-        return peak * progress / warmup
-    return cosine(peak, end, (progress - warmup) / (1 - warmup))
+def ramp(
+    start: float, end: float, share: float, progress: float, stairs: int | None = None
+) -> float:
+    """Rises over the first `share` of the run and then holds: linearly, or in equal stairs."""
+    if progress >= share:
+        return end
+    done = progress / share
+    if stairs is not None:
+        done = min(math.floor(done * stairs + 1e-9) / (stairs - 1), 1)
+    return start + (end - start) * done

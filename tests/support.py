@@ -13,26 +13,55 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
+from torch.utils.data import default_collate
 
+from sslvit.data.images import decode
+from sslvit.run import build_objective, load_config
 from sslvit.run_folder import RunFolder
 
 ROOT = Path(__file__).parent.parent
-SHRUNK = [
-    "backbone.image_size=16",
-    "backbone.patch_size=4",
-    "backbone.width=32",
-    "backbone.depth=2",
-    "backbone.heads=2",
-    "objective.decoder_width=16",
-    "objective.decoder_depth=1",
-    "objective.decoder_heads=2",
-]
 ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "ACCELERATE_USE_CPU": "true"}
+on_cpu_only = pytest.mark.skipif(
+    torch.accelerator.is_available(), reason="only CPU kernels repeat bit for bit"
+)
+_VIT = {"image_size": 16, "patch_size": 4, "width": 32, "depth": 2, "heads": 2}
+_SWIN = {"image_size": 16, "patch_size": 2, "width": 16, "depth": [2, 2], "heads": [1, 2]}
+_OBJECTIVE = {
+    "decoder_width": 16,
+    "decoder_depth": 1,
+    "decoder_heads": 2,
+    "mask_size": 4,
+    "prototypes": 24,
+    "head_width": 32,
+    "bottleneck": 8,
+    "local_size": 8,
+    "local_crops": 2,
+}
 
 
-def tiny(data, out, *more):
+def shrunk(recipe):
+    """Overrides that make any recipe tiny."""
+    settings = load_config(recipe)
+    shape = _SWIN if "swin" in settings.backbone.name else _VIT
+    return [f"backbone.{key}={value}" for key, value in shape.items()] + [
+        f"objective.{key}={value}"
+        for key, value in _OBJECTIVE.items()
+        if getattr(settings.objective, key, None)
+    ]
+
+
+def build(recipe, *overrides, shrink=True):
+    return build_objective(load_config(recipe, [*(shrunk(recipe) if shrink else ()), *overrides]))
+
+
+def batch_of(objective, count):
+    transform = objective.transform()
+    return default_collate([{**transform(decode(picture(i))), "labels": 0} for i in range(count)])
+
+
+def tiny(data, out, *more, recipe="cifar/mae_vit"):
     return [
-        *SHRUNK,
+        *shrunk(recipe),
         f"data.train={data}",
         f"output_dir={out}",
         "data.workers=0",

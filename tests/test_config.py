@@ -44,7 +44,7 @@ def test_overrides_are_read_by_their_keys_type_and_survive_saving(tmp_path, over
         ("optim.weight_decy=0.1", r"Did you mean optim\.weight_decay"),
         ("batch_size=8", r"Did you mean train\.batch_size"),
         ("train.lr=8", r"Did you mean optim\.lr"),
-        ("objective.name=mea", "must be one of mae"),
+        ("objective.name=mea", "Did you mean mae"),
         ("train.steps=many", r"train\.steps must be a whole number, not 'many'"),
         ("train.steps=2.5", "must be a whole number"),
         ("train.steps=true", "must be a whole number"),

@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,23 +11,26 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from sslvit.errors import require
+
 _ASPECT = 4 / 3  # widest crop; its inverse is the tallest
 _TRIES = 10
 
 
 @dataclass(frozen=True)
 class RandomCrop:
-    """The papers' random resized crop, bicubic, and a horizontal flip."""
+    """The papers' random resized crop, and a horizontal flip."""
 
     size: tuple[int, int]  # height, width
-    area: tuple[float, float]  # least and greatest share of the image
+    area: Sequence[float]  # least and greatest share of the image
     flip: bool = True
+    resampling: str = "bicubic"
 
     def __call__(self, image: Image.Image) -> Tensor:  # [3, H, W] uint8
         pixels = torch.from_numpy(np.array(image.crop(self.box(*image.size))))
         # torch resizes channels-last uint8 with vector instructions, to Pillow's formula.
         view = F.interpolate(
-            pixels[None].permute(0, 3, 1, 2), self.size, mode="bicubic", antialias=True
+            pixels[None].permute(0, 3, 1, 2), self.size, mode=self.resampling, antialias=True
         )[0]
         return view.flip(2) if self.flip and random.random() < 0.5 else view
 
@@ -45,3 +49,10 @@ class RandomCrop:
         h = max(1, min(height, round(width / shape * _ASPECT)))
         left, top = (width - w) // 2, (height - h) // 2
         return left, top, left + w, top + h
+
+
+def check_area(key: str, area: Sequence[float]) -> None:
+    require(
+        len(area) == 2 and 0 < area[0] <= area[1] <= 1,
+        f"{key} must be [least, greatest], above 0 and at most 1.",
+    )

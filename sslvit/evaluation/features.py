@@ -1,5 +1,7 @@
 """Pooled features of every sample, exactly once and in order, on any number of ranks."""
 
+import math
+
 import numpy as np
 import timm.data
 import torch
@@ -7,7 +9,7 @@ from accelerate import Accelerator
 from torch import Tensor
 
 from sslvit import hardware
-from sslvit.backbones.vit import ViT
+from sslvit.backbones.base import Backbone
 from sslvit.console import Progress
 from sslvit.data import stream
 from sslvit.data.order import Ints
@@ -19,7 +21,7 @@ _TOKENS_PER_BATCH = {"cpu": 4096, "cuda": 65536}
 
 @torch.no_grad()
 def extract(
-    backbone: ViT,
+    backbone: Backbone,
     source: Source,
     accelerator: Accelerator,
     precision: str,
@@ -28,7 +30,11 @@ def extract(
     device, rank, ranks = accelerator.device, accelerator.process_index, accelerator.num_processes
     backbone.to(device).eval()
     samples = np.arange(len(source)) if samples is None else samples
-    size = max(1, _TOKENS_PER_BATCH.get(device.type, 8192) // backbone.num_patches)
+    size = max(
+        1,
+        _TOKENS_PER_BATCH.get(device.type, 8192)
+        // (math.prod(backbone.image_size) // backbone.patch_size**2),
+    )
     view = timm.data.create_transform(**backbone.spec.preprocessing(), normalize=False)
     batches = stream.EvaluationBatches(source, view, samples, size)
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from accelerate import Accelerator
 from torch import Tensor
 
-from sslvit.backbones.vit import ViT
+from sslvit.backbones.base import Backbone
 from sslvit.console import Progress, warn
 from sslvit.evaluation.features import extract
 from sslvit.evaluation.labels import Labelled
@@ -20,7 +20,7 @@ QUERY_CHUNK = 1024  # with BANK_CHUNK, 128 MB of similarities at a time
 
 
 def score(
-    backbone: ViT,
+    backbone: Backbone,
     train: Labelled,
     val: Labelled,
     accelerator: Accelerator,

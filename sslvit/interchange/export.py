@@ -6,14 +6,14 @@ import timm
 import torch
 
 from sslvit import storage
-from sslvit.backbones.vit import ViT
+from sslvit.backbones.base import Backbone
 from sslvit.errors import RunError
 from sslvit.interchange import timm_folder
 
 TOLERANCE = 1e-5
 
 
-def export_timm(backbone: ViT, out: Path) -> float:
+def export_timm(backbone: Backbone, out: Path) -> float:
     """Returns the largest difference between our features and those of the reloaded export."""
     with storage.new_folder(out) as partial:
         timm_folder.write(backbone, partial)

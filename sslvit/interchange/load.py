@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import cast, get_args
 
-from sslvit.backbones.spec import Pool, height_and_width
-from sslvit.backbones.vit import ViT
+from sslvit.backbones.base import Backbone
+from sslvit.backbones.build import adapt
+from sslvit.backbones.spec import Pool, PositionResize, height_and_width
 from sslvit.errors import InputError, require
 from sslvit.interchange import timm_folder
 from sslvit.run_folder import CHECKPOINT, CHECKPOINT_BACKBONE, CHECKPOINT_STATE, RunFolder
@@ -14,12 +15,12 @@ def load_backbone(
     model: str | Path,
     image_size: int | list[int] | tuple[int, int] | None = None,
     pool: str | None = None,
-    drop_path: float = 0.0,
-) -> ViT:
+    position_resize: PositionResize | None = None,
+) -> Backbone:
     require(pool in (None, *get_args(Pool)), f"Unknown pooling {pool}. Use cls or mean.")
     size = None if image_size is None else height_and_width(image_size)
     backbone = timm_folder.read(_locate(Path(model).expanduser()))
-    return backbone.adapted(size, cast(Pool | None, pool), drop_path)
+    return adapt(backbone, size, cast(Pool | None, pool), position_resize)
 
 
 def _locate(path: Path) -> Path:

@@ -7,8 +7,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from sslvit import storage
+from sslvit.backbones.base import Backbone
+from sslvit.backbones.build import create
 from sslvit.backbones.spec import BackboneSpec
-from sslvit.backbones.vit import ViT
 from sslvit.errors import InputError, require
 
 BACKBONE = storage.Format("sslvit-backbone", 1)
@@ -16,7 +17,7 @@ CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 
 
-def write(backbone: ViT, folder: Path) -> None:
+def write(backbone: Backbone, folder: Path) -> None:
     spec = backbone.spec
     args = spec.model_args()
     # Written in full, so that nothing is inherited from the architecture's stock weights.
@@ -31,20 +32,20 @@ def write(backbone: ViT, folder: Path) -> None:
             "fixed_input_size": True,
             "num_classes": 0,
             "first_conv": "patch_embed.proj",
-            "classifier": "head",
+            "classifier": "head.fc" if spec.is_swin else "head",
         },
-        "sslvit": BACKBONE.stamp(),
+        "sslvit": BACKBONE.stamp() | {"position_resize": spec.position_resize},
     }
     storage.write_json(folder / CONFIG, config)
     write_tensors(folder / WEIGHTS, backbone.net.state_dict())
 
 
-def read(folder: Path) -> ViT:
+def read(folder: Path) -> Backbone:
     config = storage.read_json(folder / CONFIG)
     require("sslvit" in config, f"{folder} was not written by sslvit, which loads only its own.")
     BACKBONE.check(config["sslvit"], folder / CONFIG)
     args, view = config["model_args"], config["pretrained_cfg"]
-    size, pool, _ = args.pop("img_size"), args.pop("global_pool"), args.pop("fc_norm")
+    size, pool, _ = args.pop("img_size"), args.pop("global_pool"), args.pop("fc_norm", None)
     spec = BackboneSpec(
         architecture=config["architecture"],
         args=args,
@@ -53,8 +54,9 @@ def read(folder: Path) -> ViT:
         mean=tuple(view["mean"]),
         std=tuple(view["std"]),
         crop_pct=view["crop_pct"],
+        position_resize=config["sslvit"]["position_resize"],
     )
-    backbone = ViT(spec)
+    backbone = create(spec)
     try:
         backbone.load_weights(read_tensors(folder / WEIGHTS))
     except RuntimeError as error:

@@ -1,26 +1,61 @@
 """What is learned. `objective.name: mae` means the Objective defined in `mae.py`."""
 
 import importlib
+import inspect
 import pkgutil
+import sys
+from pathlib import Path
 
-from sslvit.errors import require, suggestion
+from sslvit.errors import InputError, require, suggestion
 from sslvit.objectives.base import Objective
+
+_OWN = "An objective of your own is named as module.Class, for module.py in the current folder."
 
 
 def available() -> dict[str, type[Objective]]:
     found = {}
     for entry in pkgutil.iter_modules(__path__):
         module = importlib.import_module(f"{__name__}.{entry.name}")
-        for kind in Objective.__subclasses__():
-            if kind.__module__ == module.__name__:
+        for kind in vars(module).values():
+            if _is_objective(kind) and kind.__module__ == module.__name__:
                 found[entry.name] = kind
     return found
 
 
 def find(name: str) -> type[Objective]:
+    if "." in name:
+        return _find_own(name)
     known = available()
     require(
         name in known,
-        f"objective.name must be one of {', '.join(known)}, not {name!r}.{suggestion(name, known)}",
+        f"objective.name must be one of {', '.join(known)}, not {name!r}."
+        f"{suggestion(name, known)} {_OWN}",
     )
     return known[name]
+
+
+def _find_own(name: str) -> type[Objective]:
+    module_name, _, class_name = name.rpartition(".")
+    require(
+        all(part.isidentifier() for part in name.split(".")) and class_name != "py",
+        f"Cannot read objective.name {name}. {_OWN}",
+    )
+    if str(Path.cwd()) not in sys.path:  # `python -m` puts it there; the sslvit script does not
+        sys.path.append(str(Path.cwd()))
+    try:
+        module = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        if not f"{module_name}.".startswith(f"{error.name}."):
+            raise  # an import inside the user's module, whose traceback they need
+        raise InputError(f"objective.name {name}: no module {error.name}. {_OWN}") from None
+    known = {key: kind for key, kind in vars(module).items() if _is_objective(kind)}
+    require(
+        class_name in known,
+        f"objective.name {name}: {module.__file__} has no subclass of sslvit.Objective called "
+        f"{class_name} that defines transform and forward.{suggestion(class_name, known)}",
+    )
+    return known[class_name]
+
+
+def _is_objective(kind: object) -> bool:
+    return isinstance(kind, type) and issubclass(kind, Objective) and not inspect.isabstract(kind)

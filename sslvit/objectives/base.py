@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from sslvit.backbones.vit import ViT
+from sslvit.backbones.base import Backbone
 from sslvit.data.stream import Batch, Transform
 from sslvit.schedules import Step
 
@@ -25,7 +25,7 @@ class Objective(nn.Module, ABC):
 
     Config: ClassVar[type[ObjectiveConfig]] = ObjectiveConfig
 
-    def __init__(self, config: Any, backbone: ViT) -> None:
+    def __init__(self, config: Any, backbone: Backbone) -> None:
         super().__init__()
         self.config = config
         self.backbone = backbone
@@ -39,22 +39,25 @@ class Objective(nn.Module, ABC):
 
     @abstractmethod
     def forward(self, batch: Batch, step: Step) -> dict[str, Tensor]:
-        """`loss` and any other scalars to log, each a mean over the micro-batch's images."""
+        """`loss` and anything else, each a mean over the micro-batch's images.
 
-    def param_groups(self) -> list[dict[str, Any]]:
-        """For AdamW. A group may scale the learning rate with `lr_scale`."""
-        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
-        return [
-            {"params": [parameter for parameter in trained if parameter.ndim > 1]},
-            {
-                "params": [parameter for parameter in trained if parameter.ndim <= 1],
-                "weight_decay": 0.0,
-            },
-        ]
+        Scalars are logged. Tensors with dimensions reach `after_step`.
+        """
 
-    def after_step(self, step: Step) -> None:
-        """Runs after each optimizer step, for whatever is updated without gradients."""
+    def after_step(self, step: Step, means: dict[str, Tensor]) -> None:
+        """Runs after each optimizer step, for whatever is updated without gradients.
 
-    def encoder(self) -> ViT:
+        `means` holds `forward`'s tensors with dimensions, averaged over the global batch.
+        """
+
+    def param_options(self, name: str, parameter: nn.Parameter) -> dict[str, Any]:
+        """How one parameter is trained, where that differs from the `optim` section.
+
+        `decay`: false exempts it from weight decay. `lr_scale` multiplies its learning rate.
+        `frozen_until` leaves it and its moments untouched for that share of the run.
+        """
+        return {"decay": parameter.ndim > 1}
+
+    def encoder(self) -> Backbone:
         """The submodule that is scored and exported."""
         return self.backbone

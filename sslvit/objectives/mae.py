@@ -9,12 +9,13 @@ from timm.models import checkpoint_seq
 from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 
+from sslvit.backbones.base import Backbone, Features
 from sslvit.backbones.patches import take_patches
 from sslvit.backbones.positions import sincos_table
 from sslvit.backbones.vit import ViT
 from sslvit.data.stream import Batch, Transform
-from sslvit.data.views import RandomCrop
-from sslvit.errors import require
+from sslvit.data.views import RandomCrop, check_area
+from sslvit.errors import InputError, require
 from sslvit.objectives.base import Objective, ObjectiveConfig
 from sslvit.schedules import Step
 
@@ -37,17 +38,20 @@ class MAEConfig(ObjectiveConfig):
             self.decoder_width % self.decoder_heads == 0 and self.decoder_width % 4 == 0,
             "objective.decoder_width must divide by objective.decoder_heads and by 4.",
         )
-        require(
-            len(self.crop_area) == 2 and 0 < self.crop_area[0] <= self.crop_area[1] <= 1,
-            "objective.crop_area must be [least, greatest], above 0 and at most 1.",
-        )
+        check_area("objective.crop_area", self.crop_area)
 
 
 class MAE(Objective):
     Config = MAEConfig
     config: MAEConfig
+    backbone: ViT
 
-    def __init__(self, config: MAEConfig, backbone: ViT) -> None:
+    def __init__(self, config: MAEConfig, backbone: Backbone) -> None:
+        if not isinstance(backbone, ViT):
+            raise InputError(
+                "MAE leaves patches out, and a Swin's windows need them all. Use SimMIM, which "
+                "masks them instead: --config simmim_swin_b or cifar/simmim_swin."
+            )
         super().__init__(config, backbone)
         self.kept = int(backbone.num_patches * (1 - config.mask_ratio))
         require(
@@ -61,14 +65,13 @@ class MAE(Objective):
         backbone.net.pos_embed.requires_grad_(False)
 
     def transform(self) -> Transform:
-        least, greatest = self.config.crop_area
-        crop = RandomCrop(self.backbone.spec.image_size, (least, greatest), self.config.flip)
+        crop = RandomCrop(self.backbone.image_size, self.config.crop_area, self.config.flip)
         return MaskedView(crop, self.backbone.num_patches)
 
     def forward(self, batch: Batch, step: Step) -> dict[str, Tensor]:
         images = self.backbone.normalize(batch["images"])
         keep, masked = batch["shuffle"][:, : self.kept], batch["shuffle"][:, self.kept :]
-        latent = self.backbone(images, keep).tokens  # [B, P + K, D]
+        latent = self.backbone.forward_kept(images, keep)
         predicted = self.decoder(latent, keep, masked)  # [B, M, p·p·C]
         return {"loss": F.mse_loss(predicted.float(), self.target(images, masked))}
 
@@ -108,13 +111,13 @@ class Decoder(nn.Module):
         self.predict = nn.Linear(dim, backbone.patch_size**2 * len(backbone.spec.mean))
         _init_linears(self)
 
-    def forward(self, latent: Tensor, keep: Tensor, masked: Tensor) -> Tensor:
+    def forward(self, latent: Features, keep: Tensor, masked: Tensor) -> Tensor:
         # Attention sees positions, not order, so the tokens need not be put back in place.
-        prefix = latent.shape[1] - keep.shape[1]
-        visible = self.embed(latent) + F.pad(self.positions[keep], (0, 0, prefix, 0))
-        x = torch.cat([visible, self.mask_token + self.positions[masked]], dim=1)
+        visible = self.embed(latent.patches) + self.positions[keep]
+        hidden = self.mask_token + self.positions[masked]
+        x = torch.cat([self.embed(latent.prefix), visible, hidden], dim=1)
         x = checkpoint_seq(self.blocks, x) if self.grad_checkpointing else self.blocks(x)
-        return self.predict(self.norm(x[:, latent.shape[1] :]))
+        return self.predict(self.norm(x[:, -masked.shape[1] :]))
 
 
 @torch.no_grad()
@@ -124,8 +127,7 @@ def _init_encoder(backbone: ViT) -> None:
     net.pos_embed.zero_()
     net.pos_embed[0, -backbone.num_patches :] = sincos_table(backbone.grid, backbone.dim)
     nn.init.xavier_uniform_(net.patch_embed.proj.weight.view(backbone.dim, -1))
-    if net.cls_token is not None:
-        nn.init.normal_(net.cls_token, std=0.02)
+    backbone.init_class_token(std=0.02)
     _init_linears(net)
 
 

@@ -1,37 +1,25 @@
-"""Fused AdamW, with its learning rate set from the step number."""
+"""Fused AdamW, with its learning rate and weight decay set from the step number."""
 
-import math
-from dataclasses import dataclass, field
+from collections import defaultdict
+from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from sslvit.errors import require
 from sslvit.objectives.base import Objective
-from sslvit.schedules import Step, warmup_cosine
+from sslvit.schedules import Step, cosine, ramp
+from sslvit.training.settings import OptimConfig
+
+_DROP = 0.1  # the factor at each of `optim.lr_drops`
 
 
-@dataclass
-class OptimConfig:
-    lr: float = 1.5e-4
-    lr_batch_size: int | None = 256
-    min_lr: float = 0.0
-    warmup: float = 0.05
-    weight_decay: float = 0.05
-    betas: list[float] = field(default_factory=lambda: [0.9, 0.95])
-    clip_norm: float | None = None
+@dataclass(frozen=True)
+class Options:
+    """See `Objective.param_options`."""
 
-    def __post_init__(self) -> None:
-        for key in ("lr", "lr_batch_size", "clip_norm"):
-            value = getattr(self, key)
-            require(value is None or 0 < value < math.inf, f"optim.{key} must be above 0.")
-        for key in ("min_lr", "weight_decay"):
-            require(0 <= getattr(self, key) < math.inf, f"optim.{key} must be 0 or more.")
-        require(0 <= self.warmup < 1, "optim.warmup is a share of the run: at least 0, below 1.")
-        require(
-            len(self.betas) == 2 and all(0 <= beta < 1 for beta in self.betas),
-            "optim.betas must be two numbers, at least 0 and below 1.",
-        )
+    decay: bool = True
+    lr_scale: float = 1.0
+    frozen_until: float = 0.0
 
 
 class Optimizer:
@@ -39,31 +27,62 @@ class Optimizer:
         self, config: OptimConfig, objective: Objective, batch_size: int, precision: str
     ) -> None:
         self.config = config
-        self.peak_lr = config.lr * batch_size / (config.lr_batch_size or batch_size)
+        self.peak_lr = config.peak_lr(batch_size)
         self.parameters = {
             name: tensor for name, tensor in objective.named_parameters() if tensor.requires_grad
         }
+        groups: dict[Options, list[nn.Parameter]] = defaultdict(list)
+        self.networks: dict[str, list[nn.Parameter]] = defaultdict(list)
+        for name, parameter in self.parameters.items():
+            options = Options(**objective.param_options(name, parameter))
+            scale = options.lr_scale * _layer_scale(config, objective, name)
+            groups[replace(options, lr_scale=scale)].append(parameter)
+            self.networks[_network_of(objective, name)].append(parameter)
         self.adamw = torch.optim.AdamW(
-            objective.param_groups(),
+            [{"params": members, "options": options} for options, members in groups.items()],
             betas=(config.betas[0], config.betas[1]),
-            weight_decay=config.weight_decay,
             fused=True,
         )
         device = next(objective.parameters()).device
         self.scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
 
     def lr(self, step: Step) -> float:
-        return warmup_cosine(self.peak_lr, self.config.min_lr, self.config.warmup, step.progress)
+        config, peak, progress = self.config, self.peak_lr, step.progress
+        if progress < config.warmup:
+            return peak * ramp(config.warmup_from, 1, config.warmup, progress)
+        if config.lr_drops is not None:
+            return peak * _DROP ** sum(progress >= share for share in config.lr_drops)
+        return cosine(peak, config.min_lr, (progress - config.warmup) / (1 - config.warmup))
+
+    def weight_decay(self, step: Step) -> float:
+        first, last = self.config.weight_decay, self.config.final_weight_decay
+        return first if last is None else cosine(first, last, step.progress)
 
     def step(self, step: Step) -> None:
-        for group in self.adamw.param_groups:
-            group["lr"] = self.lr(step) * group.get("lr_scale", 1.0)
+        self.scaler.unscale_(self.adamw)
         if self.config.clip_norm is not None:
-            self.scaler.unscale_(self.adamw)
-            torch.nn.utils.clip_grad_norm_(self.parameters.values(), self.config.clip_norm)
+            self._clip(self.config.clip_norm)
+        for group in self.adamw.param_groups:
+            options = group["options"]
+            group["lr"] = self.lr(step) * options.lr_scale
+            group["weight_decay"] = self.weight_decay(step) if options.decay else 0.0
+            if step.progress < options.frozen_until:
+                for parameter in group["params"]:
+                    parameter.grad = None  # with zeros, AdamW would still decay it
         self.scaler.step(self.adamw)
         self.scaler.update()
         self.adamw.zero_grad()
+
+    def _clip(self, limit: float) -> None:
+        if self.config.clip_over == "all":
+            nn.utils.clip_grad_norm_(self.parameters.values(), limit)
+        elif self.config.clip_over == "network":
+            for network in self.networks.values():
+                nn.utils.clip_grad_norm_(network, limit)
+        else:
+            grads = [each.grad for each in self.parameters.values() if each.grad is not None]
+            factors = limit / (torch.stack(torch._foreach_norm(grads)) + 1e-6)
+            torch._foreach_mul_(grads, factors.clamp_max(1).unbind())
 
     def tensors(self) -> dict[str, Tensor]:
         """The moments by parameter name, which outlives any numbering or grouping."""
@@ -78,3 +97,21 @@ class Optimizer:
             name, _, moment = key.rpartition("/")
             parameter = self.parameters[name]
             self.adamw.state[parameter][moment] = value.to(parameter.device, copy=True)
+
+
+def _network_of(objective: Objective, name: str) -> str:
+    """The backbone or a head. The objective's own parameters, its tokens, go with the backbone."""
+    child, _, rest = name.partition(".")
+    if not rest:
+        return "backbone"
+    several = isinstance(objective.get_submodule(child), nn.ModuleDict)
+    return f"{child}.{rest.partition('.')[0]}" if several else child
+
+
+def _layer_scale(config: OptimConfig, objective: Objective, name: str) -> float:
+    if _network_of(objective, name) != "backbone":
+        return 1.0
+    backbone, inner = objective.backbone, name.removeprefix("backbone.net.")
+    layer = backbone.layer_of(inner) if "." in name else 0
+    scale = config.layer_decay ** (len(backbone.blocks()) + 1 - layer)
+    return scale * (config.stem_lr_scale if inner.startswith("patch_embed.") else 1.0)

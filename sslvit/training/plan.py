@@ -27,6 +27,7 @@ _CPU_ACTIVATIONS = 3 << 30  # a larger micro-batch is no faster on a CPU
 # Compiling fuses memory-bound work, so it pays once a rank has this many bytes of activations
 # ahead of it: about ten minutes of training.
 _WORTH_COMPILING = {"cpu": 2e11, "cuda": 5e13}
+_GRAPHS = 128  # a Swin needs one per stage, shift, view size and micro-batch size, and the teacher
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,7 @@ def prepare(
             "train.compile=true needs a CPU with g++, or a CUDA GPU with gcc and Triton, and "
             "Python's headers. Install them or set train.compile=false.",
         )
+        torch._dynamo.config.recompile_limit = _GRAPHS
         for block in blocks(objective):  # alike blocks share one compiled graph
             block.compile(dynamic=False)
     split = Split(config.batch_size, accelerator.process_index, ranks, accumulation)
@@ -145,4 +147,5 @@ def _accumulation(config: TrainConfig, ranks: int, limit: int) -> int:
     if config.micro_batch_size is not None:
         return fewest
     # Equal micro-batches have one shape, which compiles once.
-    return next((n for n in range(fewest, 2 * fewest) if per_rank % n == 0), fewest)
+    counts = range(fewest, min(2 * fewest, config.batch_size // ranks + 1))
+    return next((n for n in counts if per_rank % n == 0), fewest)

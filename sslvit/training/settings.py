@@ -1,4 +1,4 @@
-"""The `train` section of a config."""
+"""The `optim` and `train` sections of a config."""
 
 import math
 from dataclasses import dataclass, field
@@ -6,6 +6,46 @@ from typing import Literal
 
 from sslvit.errors import require
 from sslvit.hardware import Precision
+
+
+@dataclass
+class OptimConfig:
+    lr: float = 1.5e-4
+    lr_batch_size: int | None = 256
+    lr_scaling: Literal["linear", "sqrt"] = "linear"
+    min_lr: float = 0.0
+    warmup: float = 0.05
+    warmup_from: float = 0.0
+    lr_drops: list[float] | None = None
+    layer_decay: float = 1.0
+    stem_lr_scale: float = 1.0
+    weight_decay: float = 0.05
+    final_weight_decay: float | None = None
+    betas: list[float] = field(default_factory=lambda: [0.9, 0.95])
+    clip_norm: float | None = None
+    clip_over: Literal["all", "network", "tensor"] = "all"
+
+    def __post_init__(self) -> None:
+        for key in ("lr", "lr_batch_size", "clip_norm"):
+            value = getattr(self, key)
+            require(value is None or 0 < value < math.inf, f"optim.{key} must be above 0.")
+        for key in ("min_lr", "stem_lr_scale", "weight_decay", "final_weight_decay"):
+            require(0 <= (getattr(self, key) or 0) < math.inf, f"optim.{key} must be 0 or more.")
+        require(0 <= self.warmup < 1, "optim.warmup is a share of the run: at least 0, below 1.")
+        require(0 <= self.warmup_from <= 1, "optim.warmup_from is a share of the peak: 0 to 1.")
+        require(
+            all(0 < share < 1 for share in self.lr_drops or ()),
+            "optim.lr_drops are shares of the run, between 0 and 1.",
+        )
+        require(0 < self.layer_decay <= 1, "optim.layer_decay must be above 0 and at most 1.")
+        require(
+            len(self.betas) == 2 and all(0 <= beta < 1 for beta in self.betas),
+            "optim.betas must be two numbers, at least 0 and below 1.",
+        )
+
+    def peak_lr(self, batch_size: int) -> float:
+        ratio = batch_size / (self.lr_batch_size or batch_size)
+        return self.lr * (math.sqrt(ratio) if self.lr_scaling == "sqrt" else ratio)
 
 
 @dataclass

@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 
@@ -18,8 +17,8 @@ from sslvit.objectives.base import Objective
 from sslvit.schedules import Step
 from sslvit.training import plan
 from sslvit.training.checkpoint import Checkpoints
-from sslvit.training.optimizer import OptimConfig, Optimizer
-from sslvit.training.settings import TrainConfig
+from sslvit.training.optimizer import Optimizer
+from sslvit.training.settings import OptimConfig, TrainConfig
 from sslvit.training.tracking import Tracker
 
 
@@ -67,7 +66,7 @@ class Trainer:
     ) -> dict[str, Tensor]:
         """One optimizer step. Its scalars stay on the device: reading one would stall it."""
         split, accelerator = self.plan.split, self.accelerator
-        scalars: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=accelerator.device))
+        sums: dict[str, Tensor] = {}
         for micro in range(split.accumulation):
             batch = next(batches)
             seeds.seed_all(self.seed, "step", step.index, split.rank, micro)
@@ -79,11 +78,17 @@ class Trainer:
                     outputs = self.model(batch, step)
                 self.optimizer.scaler.scale(outputs["loss"] * weight).backward()
             for name, value in outputs.items():
-                scalars[name] += value.detach() * weight
+                sums[name] = sums.get(name, 0) + value.detach().float() * weight
             tick()  # a step of many micro-batches can take minutes
         self.optimizer.step(step)
-        self.objective.after_step(step)
-        return scalars
+        means = {
+            name: distributed.over_ranks(value, "sum") / split.ranks
+            for name, value in sums.items()
+            if value.ndim
+        }
+        with torch.no_grad():
+            self.objective.after_step(step, means)
+        return {name: value for name, value in sums.items() if not value.ndim}
 
     def _save(self, done: int, checkpoints: Checkpoints) -> None:
         # The last update may have broken the weights while its loss was still finite.

@@ -6,7 +6,7 @@ from torchvision.transforms.functional import normalize
 
 from sslvit import InputError
 from sslvit.backbones.positions import resize_table, sincos_table
-from sslvit.backbones.spec import BackboneConfig
+from sslvit.backbones.settings import BackboneConfig
 from sslvit.backbones.vit import ViT
 
 
@@ -34,11 +34,43 @@ def test_leaving_patches_out_equals_timm_with_those_tokens_dropped(name, pool):
     kept = torch.stack([tokens[i, [*range(prefix), *(keep[i] + prefix)]] for i in range(3)])
     expected = net.norm(net.blocks(net.norm_pre(kept)))
 
-    features = vit(images, keep)
-    torch.testing.assert_close(features.tokens, expected)
+    features = vit.forward_kept(images, keep)
+    torch.testing.assert_close(torch.cat([features.prefix, features.patches], dim=1), expected)
     pooled = expected[:, 0] if pool == "cls" else expected[:, prefix:].mean(dim=1)
     torch.testing.assert_close(features.pooled, pooled)
     torch.testing.assert_close(vit(images).pooled, net(images))
+
+
+@pytest.mark.parametrize(
+    ("rule", "how"),
+    [
+        ("bicubic", {"size": (2, 3)}),
+        ("offset", {"scale_factor": (2.1 / 4, 3.1 / 6)}),
+        ("antialias", {"size": (2, 3), "antialias": True}),
+    ],
+)
+def test_a_local_crop_gets_the_table_resized_by_the_models_rule(rule, how):
+    vit, images = small(position_resize=rule, registers=2), torch.randn(2, 3, 8, 12)
+    table = vit.net.pos_embed.mT.unflatten(2, (4, 6))
+    table = torch.nn.functional.interpolate(table, mode="bicubic", **how).flatten(2).mT
+    built = small(image_size=[8, 12], registers=2).net
+    built.load_state_dict(vit.net.state_dict() | {"pos_embed": table})
+    features = vit(images)
+    torch.testing.assert_close(features.pooled, built(images))
+    assert (features.prefix.shape[1], features.patches.shape[1]) == (3, 6)
+    features.patches[..., 0].sum().backward()
+    assert vit.net.pos_embed.grad.any()
+
+
+@pytest.mark.parametrize(("uniform", "rates"), [(False, [0, 0.2, 0.4]), (True, [0.4] * 3)])
+def test_drop_path_drops_whole_samples_and_scales_the_rest(uniform, rates):
+    vit = small(depth=3)
+    vit.set_drop_path(0.4, uniform)
+    for block, rate in zip(vit.train().blocks(), rates, strict=True):
+        x = block.drop_path2(torch.ones(4000, 2, 2)).flatten(1)
+        assert torch.equal(x.amin(dim=1), x.amax(dim=1))
+        assert (x == 0).float().mean().item() == pytest.approx(rate, abs=0.03)
+        assert x.max().item() == pytest.approx(1 / (1 - rate))
 
 
 def test_normalising_equals_torchvision():

@@ -7,9 +7,9 @@ from PIL import Image
 from safetensors.torch import load_file
 from transformers import ViTMAEConfig, ViTMAEForPreTraining
 
-from sslvit import InputError, run
+from sslvit import InputError
 from sslvit.schedules import Step
-from support import SHRUNK, hub, shared
+from support import build, hub, shared
 
 RENAMED = {
     "vit.embeddings.cls_token": "backbone.net.cls_token",
@@ -28,10 +28,6 @@ RENAMED = {
     "intermediate.dense": "mlp.fc1",
     "output.dense": "mlp.fc2",
 }
-
-
-def build(recipe, *overrides):
-    return run.build_objective(run.load_config(recipe, overrides))
 
 
 def in_our_names(folder):
@@ -54,7 +50,7 @@ def both_losses(mae, peer, images):
 
 @torch.no_grad()
 def test_the_loss_equals_transformers_on_the_published_weights():
-    folder, mae = hub("facebook/vit-mae-base"), build("mae_vit_b")
+    folder, mae = hub("facebook/vit-mae-base"), build("mae_vit_b", shrink=False)
     weights = in_our_names(folder)
     # Our own sin-cos tables must be the published ones.
     torch.testing.assert_close(mae.backbone.net.pos_embed, weights["backbone.net.pos_embed"])
@@ -74,7 +70,7 @@ def test_the_loss_equals_transformers_on_the_published_weights():
 
 @pytest.mark.parametrize("normalized", [True, False])
 def test_loss_and_gradients_equal_transformers_on_random_weights(tmp_path, normalized):
-    mae = build("mae_vit_b", *SHRUNK, f"objective.normalize_pixels={normalized}")
+    mae = build("mae_vit_b", f"objective.normalize_pixels={normalized}")
     config = ViTMAEConfig(
         image_size=16,
         patch_size=4,
@@ -111,7 +107,7 @@ def test_loss_and_gradients_equal_transformers_on_random_weights(tmp_path, norma
 
 
 def test_initialisation_and_weight_decay_follow_the_paper():
-    mae = build("cifar/mae_vit")
+    mae = build("cifar/mae_vit", shrink=False)
     net = mae.backbone.net
     for weight in (net.patch_embed.proj.weight, net.blocks[2].attn.qkv.weight):
         xavier = math.sqrt(6 / (len(weight) + weight[0].numel()))
@@ -122,14 +118,13 @@ def test_initialisation_and_weight_decay_follow_the_paper():
     for token in (net.cls_token, mae.decoder.mask_token):
         assert token.std().item() == pytest.approx(0.02, rel=0.25)
 
-    decayed, exempt = mae.param_groups()
-    assert {id(net.cls_token), id(mae.decoder.mask_token)} <= set(map(id, decayed["params"]))
-    assert exempt["weight_decay"] == 0
-    assert {parameter.ndim for parameter in exempt["params"]} == {1}
+    decayed = {name for name, p in mae.named_parameters() if mae.param_options(name, p)["decay"]}
+    assert {"backbone.net.cls_token", "decoder.mask_token"} <= decayed
+    assert not any(name.endswith("bias") or ".norm" in name for name in decayed)
 
 
 def test_every_patch_is_as_likely_to_be_kept():
-    mae = build("mae_vit_b", *SHRUNK)
+    mae = build("mae_vit_b")
     view, image = mae.transform(), Image.new("RGB", (16, 16))
     kept = torch.stack([view(image)["shuffle"][: mae.kept] for _ in range(2000)])
     assert mae.kept == 4
@@ -138,4 +133,4 @@ def test_every_patch_is_as_likely_to_be_kept():
 
 def test_a_mask_that_keeps_nothing_is_refused():
     with pytest.raises(InputError, match="keeps 0 of 16 patches"):
-        build("mae_vit_b", *SHRUNK, "objective.mask_ratio=0.99")
+        build("mae_vit_b", "objective.mask_ratio=0.99")

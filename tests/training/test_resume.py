@@ -20,15 +20,13 @@ from support import (
     launch,
     losses,
     metrics,
+    on_cpu_only,
     tiny,
     train_until,
     write_images,
 )
 
 RECIPE = "cifar/mae_vit"
-in_process_on_cpu = pytest.mark.skipif(
-    torch.accelerator.is_available(), reason="only CPU kernels repeat bit for bit"
-)
 
 
 def steps_saved(run):
@@ -79,7 +77,7 @@ def test_three_ranks_resume_one_process_with_a_batch_they_do_not_divide(shards, 
     assert losses(tmp_path) == pytest.approx(losses(trained), abs=1e-4)
 
 
-@in_process_on_cpu
+@on_cpu_only
 def test_what_does_not_alter_the_run_may_change(shards, trained, tmp_path):
     train_until(5, RECIPE, tiny(shards, tmp_path / "run"))
     moved = shutil.copytree(shards, tmp_path / "moved"), (tmp_path / "run").rename(tmp_path / "new")

@@ -5,12 +5,10 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import sslvit
-from sslvit import config, distributed, hardware, run
+from sslvit import distributed, hardware, run
 from sslvit.data.locate import open_data
 from sslvit.data.order import Order
 from sslvit.data.stream import Split, TrainingBatches
-from sslvit.run_folder import RunFolder
-from sslvit.schedules import Step
 from sslvit.training import plan
 from sslvit.training.trainer import Trainer
 from support import losses, metrics, tiny, train_until
@@ -32,7 +30,9 @@ def test_the_trainer_equals_a_plain_loop(shards, tmp_path, clip):
     logged = metrics(sslvit.train(RECIPE, tiny(shards, tmp_path, *more)))
 
     _, mae, batches = parts(shards, tmp_path, *more)
-    adamw = torch.optim.AdamW(mae.param_groups(), betas=(0.9, 0.95), weight_decay=2)
+    matrices, vectors = ([p for p in mae.parameters() if (p.ndim > 1) == x] for x in (True, False))
+    groups = [{"params": matrices}, {"params": vectors, "weight_decay": 0}]
+    adamw = torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=2)
     peak = 3e-3 * 10 / 20
     for step, line in enumerate(logged):
         falling = 1e-4 + (peak - 1e-4) * (1 + math.cos(math.pi * (step - 3) / 9)) / 2
@@ -84,16 +84,6 @@ def test_epochs_become_steps(shards, tmp_path):
     assert len(losses(done)) == 11  # 106 images in batches of 10
 
 
-def test_the_step_reads_nothing_back_from_the_device(shards, tmp_path):
-    """Meta tensors have no values, so a read or a data-dependent shape would raise."""
-    _, mae, batches = parts(shards, tmp_path)
-    loss = mae.to("meta")({name: t.to("meta") for name, t in batches[0].items()}, Step(0, 1))[
-        "loss"
-    ]
-    loss.backward()
-    assert all(p.grad is not None for p in mae.parameters() if p.requires_grad)
-
-
 def test_checkpointing_saves_memory_and_the_micro_batch_fits_the_machine(
     shards, tmp_path, monkeypatch
 ):
@@ -134,11 +124,3 @@ def test_a_diverged_run_stops_and_saves_nothing_broken(shards, tmp_path):
     model, _ = sslvit.load(tmp_path)
     assert all(parameter.isfinite().all() for parameter in model.parameters())
     assert all(map(math.isfinite, losses(tmp_path)))
-
-
-@pytest.mark.parametrize("recipe", config.recipes())
-def test_every_shipped_recipe_steps_and_its_saved_config_reads_back(shards, tmp_path, recipe):
-    overrides = tiny(shards, tmp_path, "train.steps=3")
-    folder = RunFolder(sslvit.train(recipe, overrides))
-    assert len(losses(tmp_path)) == 3
-    assert run.load_config(folder.config) == run.load_config(recipe, overrides)

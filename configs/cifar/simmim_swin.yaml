@@ -1,0 +1,37 @@
+# SimMIM on a small Swin for 32 px images, sized for a CPU. Measured in docs/results.md.
+#
+#   sslvit pretrain --config cifar/simmim_swin data.train=DATA
+
+output_dir: runs/cifar_simmim_swin
+
+data:
+  train: data/cifar10/train
+
+backbone:
+  name: swin_tiny_patch4_window7_224
+  image_size: 32
+  patch_size: 4
+  width: 64
+  depth: [2, 2]  # grids of 8 and 4, in windows of 4
+  heads: [2, 4]
+  crop_pct: 1.0  # score the whole image
+
+objective:
+  name: simmim
+  mask_ratio: 0.5
+  mask_size: 4
+  norm_window: 7
+  crop_area: [0.5, 1.0]
+
+optim:
+  lr: 2.0e-3
+  lr_batch_size: 128
+  warmup: 0.1
+  weight_decay: 0.05
+  betas: [0.9, 0.95]
+  clip_norm: 5.0
+
+train:
+  epochs: 4
+  batch_size: 128
+  checkpoint_every: 400

@@ -1,0 +1,38 @@
+# SimMIM on a small ViT for 32 px images, sized for a CPU. Measured in docs/results.md.
+#
+#   sslvit pretrain --config cifar/simmim_vit data.train=DATA
+
+output_dir: runs/cifar_simmim_vit
+
+data:
+  train: data/cifar10/train
+
+backbone:
+  name: vit_tiny_patch16_224
+  image_size: 32
+  patch_size: 4
+  width: 128
+  depth: 4
+  heads: 4
+  pool: mean
+  crop_pct: 1.0  # score the whole image
+
+objective:
+  name: simmim
+  mask_ratio: 0.5
+  mask_size: 4
+  norm_window: 7
+  crop_area: [0.5, 1.0]
+
+optim:
+  lr: 2.0e-3
+  lr_batch_size: 128
+  warmup: 0.1
+  weight_decay: 0.05
+  betas: [0.9, 0.95]
+  clip_norm: 5.0
+
+train:
+  epochs: 2
+  batch_size: 128
+  checkpoint_every: 400

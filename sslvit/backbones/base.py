@@ -1,0 +1,156 @@
+"""What objectives, scores and exports ask of a backbone."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+import timm
+import torch
+from torch import Tensor, nn
+
+from sslvit.backbones.spec import BackboneSpec, Size
+from sslvit.errors import InputError
+
+
+class Features(NamedTuple):
+    pooled: Tensor  # [B, D]
+    patches: Tensor  # [B, L, D] after the final norm, row-major, one for each `stride` pixels
+    prefix: Tensor  # [B, P, D] class and register tokens; Swin has none
+
+
+class Backbone(nn.Module, ABC):
+    """A timm model, as `net`, with the forward passes that pretraining needs."""
+
+    family: ClassVar[str]
+    net: Any
+    stride: int  # pixels along the side of an output patch
+    scale: Tensor
+    shift: Tensor
+
+    def __init__(self, spec: BackboneSpec) -> None:
+        super().__init__()
+        self.spec = spec
+        self.pretrained = False  # an objective initialises only a backbone that is not
+        self.net = create_net(spec)
+        self.dim: int = self.net.num_features
+        self.stem_dim: int = self.net.embed_dim  # the width of a mask token
+        self.patch_size: int = self.net.patch_embed.patch_size[0]
+        mean, std = torch.tensor(spec.mean)[:, None, None], torch.tensor(spec.std)[:, None, None]
+        self.register_buffer("scale", 1 / (255 * std), persistent=False)
+        self.register_buffer("shift", -mean / std, persistent=False)
+
+    @property
+    def image_size(self) -> Size:
+        return self.spec.image_size
+
+    @property
+    def grid(self) -> Size:
+        """Rows and columns of output patches at the backbone's own image size."""
+        return self.image_size[0] // self.stride, self.image_size[1] // self.stride
+
+    @property
+    def num_patches(self) -> int:
+        return self.grid[0] * self.grid[1]
+
+    def normalize(self, images: Tensor) -> Tensor:
+        """From [B, C, H, W] between 0 and 255 to what `forward` takes."""
+        return images.to(torch.float32, copy=True).mul_(self.scale).add_(self.shift)
+
+    @abstractmethod
+    def forward(
+        self, images: Tensor, mask: Tensor | None = None, mask_token: Tensor | None = None
+    ) -> Features:
+        """Takes any size that `stride` divides.
+
+        `mask` [B, h, w] cuts an image into equal cells. Where it is true, `mask_token` stands
+        in for the embedded pixels.
+        """
+
+    @abstractmethod
+    def blocks(self) -> list[Any]:
+        """The transformer blocks, first to last."""
+
+    @abstractmethod
+    def layer_of(self, name: str) -> int:
+        """For layer-wise decay of `net`'s parameter: 0 before the blocks, i + 1 in block i."""
+
+    @abstractmethod
+    def spec_at(self, size: Size) -> BackboneSpec:
+        """This architecture for another image size."""
+
+    @abstractmethod
+    def weights_for(self, other: Any) -> dict[str, Tensor]:
+        """These weights, with their positions resized for `other`."""
+
+    def load_weights(self, weights: dict[str, Tensor]) -> None:
+        """Strictly, by timm's names."""
+        self.net.load_state_dict(weights)
+        self.pretrained = True
+
+    def plain(self) -> nn.Module:
+        """A copy that is timm's model and nothing else, in eval mode."""
+        net = create_net(self.spec)
+        net.load_state_dict(self.net.state_dict())
+        return net.eval()
+
+    def set_drop_path(self, rate: float, uniform: bool = False) -> None:
+        """Stochastic depth, which rises from 0 in the first block unless `uniform`."""
+        blocks = self.blocks()
+        rates = torch.linspace(rate if uniform else 0, rate, len(blocks))
+        for block, its_rate in zip(blocks, rates, strict=True):
+            block.drop_path1 = block.drop_path2 = DropPath(its_rate) if rate else nn.Identity()
+
+    def _stem(self, images: Tensor, mask: Tensor | None, mask_token: Tensor | None) -> Tensor:
+        stem = self.net.patch_embed
+        x = stem.norm(stem.proj(images).permute(0, 2, 3, 1))  # [B, H/p, W/p, stem_dim]
+        if mask is None or mask_token is None:
+            return x
+        return torch.where(enlarge(mask, x.shape[1:3])[..., None], mask_token.flatten(), x)
+
+
+class DropPath(nn.Module):
+    """timm's keeps its rate as a Python number, for which every block would compile anew."""
+
+    survival: Tensor
+
+    def __init__(self, rate: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("survival", 1 - rate, persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training:
+            return x
+        draw = torch.rand(len(x), *[1] * (x.ndim - 1), device=x.device)
+        return x * ((draw < self.survival) / self.survival).to(x.dtype)
+
+
+def enlarge(mask: Tensor, size: tuple[int, ...]) -> Tensor:
+    """Repeats each cell of [B, h, w] to fill [B, *size]."""
+    rows = mask.repeat_interleave(size[0] // mask.shape[1], dim=1)
+    return rows.repeat_interleave(size[1] // mask.shape[2], dim=2)
+
+
+def create_net(spec: BackboneSpec) -> Any:
+    args = spec.model_args()
+    return timm.create_model(spec.architecture, num_classes=0, drop_path_rate=0.0, **args)
+
+
+def sketch(spec: BackboneSpec) -> Any:
+    """The timm model without memory behind it, to refuse a bad shape before any is spent."""
+    try:
+        with torch.device("meta"):
+            return create_net(spec)
+    except (AssertionError, IndexError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(
+            f"timm cannot build {spec.architecture} with {spec.model_args()}: {error}. The width "
+            "must divide by the heads, and a ViT without a class token needs mean pooling."
+        ) from None
+
+
+def check_side(side: int, works: Callable[[int], bool], why: str, cure: str = "") -> None:
+    """Refuses an image side that does not work, naming the nearest that do."""
+    if not works(side):
+        smaller, larger = range(side, 0, -1), range(side, side + 4096)
+        nearest = [next(filter(works, sides), None) for sides in (smaller, larger)]
+        choices = " or ".join(str(each) for each in nearest if each)
+        raise InputError(f"An image size of {side} {why}. Use {choices}{cure}.")

@@ -1,0 +1,104 @@
+"""The `backbone` section of a config."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import timm
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+
+from sslvit.backbones.spec import BackboneSpec, Pool, PositionResize, height_and_width, is_swin
+from sslvit.errors import require, suggestion
+
+
+@dataclass
+class BackboneConfig:
+    name: str = "vit_base_patch16_224"
+    weights: str | None = None
+    image_size: int | list[int] | None = None
+    pool: Pool | None = None
+    position_resize: PositionResize | None = None
+    drop_path: float = 0.0
+    drop_path_rule: Literal["linear", "uniform"] = "linear"
+    # The rest describes a fresh backbone. Given weights bring their own.
+    patch_size: int | None = None
+    width: int | None = None
+    depth: int | list[int] | None = None
+    heads: int | list[int] | None = None
+    window: int | None = None
+    layer_scale: float | None = None
+    registers: int | None = None
+    mean: list[float] = field(default_factory=lambda: list(IMAGENET_DEFAULT_MEAN))
+    std: list[float] = field(default_factory=lambda: list(IMAGENET_DEFAULT_STD))
+    crop_pct: float = 0.875
+
+    def __post_init__(self) -> None:
+        for key in ("patch_size", "width", "depth", "heads", "window", "layer_scale"):
+            value = getattr(self, key)
+            numbers = value if isinstance(value, list) else [value]
+            require(
+                value is None or min(numbers, default=0) > 0, f"backbone.{key} must be above 0."
+            )
+        require((self.registers or 0) >= 0, "backbone.registers must be 0 or more.")
+        require(
+            not isinstance(self.image_size, list) or len(self.image_size) == 2,
+            "backbone.image_size must be one number or [height, width].",
+        )
+        require(0 <= self.drop_path < 1, "backbone.drop_path must be at least 0 and below 1.")
+        require(0 < self.crop_pct <= 1, "backbone.crop_pct must be above 0 and at most 1.")
+        require(
+            len(self.mean) == 3 and all(0 <= value <= 1 for value in self.mean),
+            "backbone.mean must be three numbers from 0 to 1, one per channel.",
+        )
+        require(
+            len(self.std) == 3 and all(0 < value <= 1 for value in self.std),
+            "backbone.std must be three numbers above 0 and at most 1, one per channel.",
+        )
+
+    def spec(self) -> BackboneSpec:
+        known = timm.list_models(module=["vision_transformer", "swin_transformer"])
+        require(
+            self.name in known,
+            f"backbone.name {self.name} is not one of timm's ViTs or Swins."
+            f"{suggestion(self.name, known)} Start from one such as vit_base_patch16_224 or "
+            "swin_tiny_patch4_window7_224; pretrained ones go in backbone.weights.",
+        )
+        swin = is_swin(self.name)
+        args = {"patch_size": self.patch_size, "embed_dim": self.width, "num_heads": self.heads}
+        args |= self._swin_args() if swin else self._vit_args()
+        stock = timm.get_pretrained_cfg(self.name)
+        size = stock.input_size[-1] if stock else 224
+        return BackboneSpec(
+            architecture=self.name,
+            args={key: value for key, value in args.items() if value is not None},
+            image_size=height_and_width(size if self.image_size is None else self.image_size),
+            pool=self.pool or ("mean" if swin else "cls"),
+            mean=tuple(self.mean),
+            std=tuple(self.std),
+            crop_pct=self.crop_pct,
+            position_resize=self.position_resize or "bicubic",
+        )
+
+    def _vit_args(self) -> dict[str, Any]:
+        require(self.window is None, "A ViT has no windows. Set backbone.window=null.")
+        require(
+            not isinstance(self.depth, list) and not isinstance(self.heads, list),
+            "For a ViT, backbone.depth and backbone.heads are one number each.",
+        )
+        return {
+            "depth": self.depth,
+            "init_values": self.layer_scale,
+            "reg_tokens": self.registers,
+            "no_embed_class": True if self.registers else None,  # registers get no positions
+        }
+
+    def _swin_args(self) -> dict[str, Any]:
+        for key in ("layer_scale", "registers"):
+            require(not getattr(self, key), f"A Swin has no {key}. Set backbone.{key}=null.")
+        require(
+            not isinstance(self.depth, int) and not isinstance(self.heads, int),
+            "For a Swin, backbone.depth and backbone.heads have one number per stage, "
+            "such as [2,2,6,2].",
+        )
+        stages = {len(each) if isinstance(each, list) else 4 for each in (self.depth, self.heads)}
+        require(len(stages) == 1, "backbone.depth and backbone.heads must list the same stages.")
+        return {"depths": self.depth, "window_size": self.window}

@@ -1,0 +1,111 @@
+"""timm's Swin, with a forward pass that masks patches or takes another size."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from sslvit.backbones.base import Backbone, Features, check_side, sketch
+from sslvit.backbones.positions import resize_bias
+from sslvit.backbones.spec import BackboneSpec, Size
+from sslvit.backbones.windows import AnySizeBlock
+from sslvit.console import say
+from sslvit.errors import require
+
+
+class Swin(Backbone):
+    family = "Swin"
+
+    def __init__(self, spec: BackboneSpec) -> None:
+        super().__init__(_with_window(spec))
+        self.stride = _stride(self.net)
+        for block in self.blocks():
+            block.__class__ = AnySizeBlock  # it adds no state, and timm takes no block type
+            block.attn.fused_attn = True
+
+    def forward(
+        self, images: Tensor, mask: Tensor | None = None, mask_token: Tensor | None = None
+    ) -> Features:
+        x = self.net.layers(self._stem(images, mask, mask_token))
+        x = self.net.norm(x).flatten(1, 2)
+        return Features(x.mean(dim=1), x, x[:, :0])
+
+    def blocks(self) -> list[Any]:
+        return [block for stage in self.net.layers for block in stage.blocks]
+
+    def layer_of(self, name: str) -> int:
+        part, *rest = name.split(".")
+        if part != "layers":
+            return 0 if part == "patch_embed" else len(self.blocks()) + 1
+        before = sum(len(stage.blocks) for stage in self.net.layers[: int(rest[0])])
+        # timm opens a stage with patch merging; the paper counts it with the block before.
+        return before + int(rest[2]) + 1 if rest[1] == "blocks" else before
+
+    def spec_at(self, size: Size) -> BackboneSpec:
+        """The window grows with the image, as when the authors fine-tune at a larger size."""
+        sides = zip(_window(self.spec), self.image_size, size, strict=True)
+        window = [self._window_at(*each) for each in sides]
+        return replace(self.spec, image_size=size, args=self.spec.args | {"window_size": window})
+
+    def _window_at(self, window: int, old: int, new: int) -> int:
+        check_side(
+            new,
+            lambda side: side % self.stride == 0 and window * side % old == 0,
+            f"does not suit this Swin, whose window of {window} at {old} pixels grows with it",
+        )
+        return window * new // old
+
+    def weights_for(self, other: "Swin") -> dict[str, Tensor]:
+        weights, rule = self.net.state_dict(), other.spec.position_resize
+        for name, attention in self.net.named_modules():
+            if hasattr(attention, "relative_position_bias_table"):
+                key, new = f"{name}.relative_position_bias_table", other.net.get_submodule(name)
+                weights[key] = resize_bias(
+                    weights[key], attention.window_size, new.window_size, rule
+                )
+        if (old := _window(self.spec)) != (window := _window(other.spec)):
+            change = " to ".join("x".join(map(str, each)) for each in (old, window))
+            say(f"Resized the bias tables from windows of {change} ({rule}).")
+        return weights
+
+
+def _stride(net: Any) -> int:
+    return net.patch_embed.patch_size[0] * 2 ** (len(net.layers) - 1)
+
+
+def _window(spec: BackboneSpec) -> list[int]:
+    window = spec.args["window_size"]
+    return [window, window] if isinstance(window, int) else list(window)
+
+
+def _with_window(spec: BackboneSpec) -> BackboneSpec:
+    """Checks the spec. Without a window it gets the last stage's grid, as in the papers."""
+    require(spec.pool == "mean", "A Swin has no class token. Use mean pooling.")
+    require(
+        not spec.architecture.startswith("swin_s3"),
+        f"{spec.architecture} is not a plain Swin: its window changes by stage. Choose another.",
+    )
+    require(
+        spec.position_resize in ("bicubic", "geometric"),
+        "For a Swin, backbone.position_resize is bicubic or geometric.",
+    )
+    net = sketch(replace(spec, image_size=(1024, 1024)))  # at a size that leaves every stage a grid
+    require(
+        all(stage.blocks[0].dim % stage.blocks[0].attn.num_heads == 0 for stage in net.layers),
+        "Each stage's width must divide by its heads. The width doubles from stage to stage.",
+    )
+    stride, stages = _stride(net), len(net.layers)
+    for side in spec.image_size:
+        check_side(side, lambda n: n % stride == 0, f"does not divide by the stride of {stride}")
+    window = spec.args.get("window_size") or [side // stride for side in spec.image_size]
+    spec = replace(spec, args=spec.args | {"window_size": window})
+
+    for side, span in zip(spec.image_size, _window(spec), strict=True):
+
+        def tiles(n: int, span: int = span) -> bool:
+            grids = [n // stride << stage for stage in range(stages)]
+            return n % stride == 0 and all(grid <= span or grid % span == 0 for grid in grids)
+
+        why = f"gives grids that windows of {span} do not tile"
+        check_side(side, tiles, why, cure=", or set backbone.window=null")
+    return spec

@@ -1,0 +1,93 @@
+"""Colour jitter, grey, blur and solarising of a whole batch, on the device.
+
+A worker draws each view's random numbers, so they depend on the sample's position alone. Applying
+them is the same arithmetic for every view, with neutral values for what was not drawn.
+"""
+
+import math
+import random
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_LUMA = (0.2989, 0.587, 0.114)
+_NEUTRAL = (1.0, 0.0, 0.0)
+_BLENDS = 3  # brightness, contrast and saturation
+
+
+@dataclass(frozen=True)
+class Colour:
+    jitter: tuple[float, ...]  # brightness, contrast, saturation, hue
+    jitter_prob: float
+    grey_prob: float
+    blur_sigma: tuple[float, ...]  # least and greatest, in pixels
+
+    def draw(self, blur_prob: float, solarize_prob: float) -> list[float]:
+        """One view's numbers: the blends before and after the turn of hue, then four more."""
+        before, after, hue = [], [], 0.0
+        if random.random() < self.jitter_prob:
+            b, c, s = (random.uniform(max(0, 1 - by), 1 + by) for by in self.jitter[:_BLENDS])
+            # Each of the three is a weighted sum of a pixel, its grey and the image's mean grey.
+            blends = random.sample([(b, 0.0, 0.0), (c, 0.0, 1 - c), (s, 1 - s, 0.0)], _BLENDS)
+            place = random.randint(0, _BLENDS)
+            before, after = blends[:place], blends[place:]
+            hue = random.uniform(-self.jitter[3], self.jitter[3])
+        slots = [*before, *[_NEUTRAL] * (2 * _BLENDS - len(before) - len(after)), *after]
+        grey = random.random() < self.grey_prob
+        sigma = random.uniform(*self.blur_sigma) if random.random() < blur_prob else 0.0
+        solarize = random.random() < solarize_prob
+        return [*(weight for slot in slots for weight in slot), hue, grey, sigma, solarize]
+
+    def apply(self, images: Tensor, draws: Tensor, blur: bool = True) -> Tensor:
+        """[B, 3, H, W] uint8 and [B, 22] draws give floats between 0 and 255."""
+        *weights, hue, grey, sigma, solarize = draws.T[..., None, None, None]
+        x = images.to(torch.float32, memory_format=torch.contiguous_format)
+        for slot in range(2 * _BLENDS):
+            if slot == _BLENDS:
+                x = turn_hue(x, hue)
+            x = _blend(x, *weights[3 * slot : 3 * slot + 3])
+        x = torch.lerp(x, _grey(x), grey)
+        if blur:
+            x = gaussian_blur(x, sigma, radius=math.ceil(2 * self.blur_sigma[1]))
+        return torch.where((x >= 127.5) & (solarize > 0), 255 - x, x)
+
+
+def _grey(x: Tensor) -> Tensor:
+    return (_LUMA[0] * x[:, :1]).add_(x[:, 1:2], alpha=_LUMA[1]).add_(x[:, 2:], alpha=_LUMA[2])
+
+
+def _blend(x: Tensor, of_pixel: Tensor, of_grey: Tensor, of_mean: Tensor) -> Tensor:
+    grey = _grey(x)
+    other = torch.addcmul(of_mean * grey.mean(dim=(2, 3), keepdim=True), of_grey, grey)
+    return torch.addcmul(other, of_pixel, x).clamp_(0, 255)
+
+
+def turn_hue(x: Tensor, turn: Tensor) -> Tensor:
+    """Turning the hue keeps each pixel's largest and smallest channel value."""
+    red, green, blue = x.split(1, dim=1)
+    value = x.amax(dim=1, keepdim=True)
+    chroma = value - x.amin(dim=1, keepdim=True)
+    away_from_red = torch.where(value == green, 2 * chroma + blue - red, 4 * chroma + red - green)
+    sixths = torch.where(value == red, green - blue, away_from_red) / chroma.clamp_min(1e-6)
+    # A channel is full within one sixth of the circle from its own hue, and empty past two.
+    own_hue = torch.arange(0, 6, 2, device=x.device)[:, None, None]
+    around = (sixths + 6 * turn - own_hue) / 6
+    distance = 6 * (around - around.round()).abs()
+    return value - chroma * (distance - 1).clamp_(0, 1)
+
+
+def gaussian_blur(x: Tensor, sigma: Tensor, radius: int) -> Tensor:
+    """Each image with its own sigma [B, 1, 1, 1]; 0 leaves it as it is."""
+    height, width = x.shape[2:]
+    radius = min(radius, height - 1, width - 1)
+    taps = torch.arange(-radius, radius + 1, device=x.device)[:, None, None, None, None]
+    kernel = (-0.5 * (taps / sigma.clamp_min(1e-3)) ** 2).softmax(dim=0)
+    x = F.pad(x, [radius] * 4, mode="reflect")
+    for dim, length in ((2, height), (3, width)):
+        blurred = kernel[0] * x.narrow(dim, 0, length)
+        for tap in range(1, 2 * radius + 1):
+            blurred.addcmul_(kernel[tap], x.narrow(dim, tap, length))
+        x = blurred
+    return x

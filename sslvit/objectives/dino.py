@@ -1,0 +1,77 @@
+"""DINO (Caron et al., 2021): from any view, predict what a slow teacher sees in another.
+
+With `region_loss`, EsViT (Li et al., 2022) asks the same of each region of a view.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from sslvit.backbones.base import Backbone, Features
+from sslvit.backbones.vit import ViT
+from sslvit.data.stream import Batch
+from sslvit.objectives.parts.distillation import Distillation, DistillationConfig, by_image
+from sslvit.objectives.parts.losses import region_loss, view_loss
+from sslvit.objectives.parts.targets import Centre
+from sslvit.schedules import Step
+
+
+@dataclass
+class DINOConfig(DistillationConfig):
+    region_loss: bool = False
+
+
+class DINO(Distillation):
+    Config = DINOConfig
+    config: DINOConfig
+
+    def __init__(self, config: DINOConfig, backbone: Backbone) -> None:
+        if isinstance(backbone, ViT) and not backbone.pretrained:
+            backbone.init_class_token(std=0.02)
+        heads = ["view", "region"] if config.region_loss else ["view"]
+        super().__init__(config, backbone, heads)
+        self.centres = nn.ModuleDict(
+            {name: Centre(config.prototypes, config.centre_momentum) for name in heads}
+        )
+
+    def forward(self, batch: Batch, step: Step) -> dict[str, Tensor]:
+        views, images = self.views(batch), len(batch["global"])
+        teacher = self.teacher.backbone(views[0])
+        student = [self.backbone(same_size) for same_size in views]
+
+        targets, mean_logits = self._targets("view", by_image([teacher.pooled], images), step)
+        logits = self.heads["view"](by_image([each.pooled for each in student], images))
+        loss = view_loss(logits, targets, self.config.student_temp)
+        if not self.config.region_loss:
+            return {"loss": loss, "view": mean_logits}
+
+        regions, mean_regions = self._regions(student, teacher, images, step)
+        return {
+            "loss": (loss + regions) / 2,
+            "view_loss": loss,
+            "region_loss": regions,
+            "view": mean_logits,
+            "region": mean_regions,
+        }
+
+    def _targets(self, head: str, features: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+        logits = self.teacher.heads[head](features)
+        mean = logits.flatten(0, -2).mean(dim=0, dtype=torch.float32)
+        return self.centres[head](logits, self.teacher_temp(step)), mean
+
+    def _regions(
+        self, student: list[Features], teacher: Features, images: int, step: Step
+    ) -> tuple[Tensor, Tensor]:
+        theirs = by_image([teacher.patches], images)  # [B, 2, L, D]
+        targets, mean_logits = self._targets("region", theirs, step)
+        head, temperature = self.heads["region"], self.config.student_temp
+        ours = [by_image([each.patches], images) for each in student]
+        losses = [region_loss(head(each), each, targets, theirs, temperature) for each in ours]
+        pairs = torch.cat(losses, dim=1).mean(dim=0)  # [V, 2]
+        return (pairs.sum() - pairs.diagonal().sum()) / (pairs.numel() - 2), mean_logits
+
+    def after_step(self, step: Step, means: dict[str, Tensor]) -> None:
+        super().after_step(step, means)
+        for name, centre in self.centres.items():
+            centre.update(means[name])  # type: ignore[operator]

@@ -1,0 +1,121 @@
+"""DINOv2 (Oquab et al., 2024): DINO, iBOT's loss on masked patches, and KoLeo's spreading."""
+
+import random
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from sslvit.backbones.base import Backbone
+from sslvit.backbones.spec import Size
+from sslvit.data.stream import Batch, Transform
+from sslvit.data.views import check_area
+from sslvit.errors import require
+from sslvit.objectives.parts.distillation import Distillation, DistillationConfig, by_image
+from sslvit.objectives.parts.losses import koleo_loss, patch_loss, view_loss
+from sslvit.objectives.parts.masks import random_blocks, random_cells
+from sslvit.objectives.parts.targets import Centre, sinkhorn
+from sslvit.schedules import Step
+
+
+@dataclass
+class DINOv2Config(DistillationConfig):
+    train_gain: bool = True
+    targets: Literal["centring", "sinkhorn"] = "centring"
+    shared_head: bool = True
+    mask_ratio: list[float] = field(default_factory=lambda: [0.1, 0.5])
+    mask_shape: Literal["blocks", "cells"] = "blocks"
+    patch_weight: float = 1.0
+    koleo_weight: float = 0.1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_area("objective.mask_ratio", self.mask_ratio)
+        for key in ("patch_weight", "koleo_weight"):
+            require(getattr(self, key) >= 0, f"objective.{key} must be 0 or more.")
+
+
+class DINOv2(Distillation):
+    Config = DINOv2Config
+    config: DINOv2Config
+
+    def __init__(self, config: DINOv2Config, backbone: Backbone) -> None:
+        super().__init__(config, backbone, ["view"] if config.shared_head else ["view", "patch"])
+        self.patch_head = "view" if config.shared_head else "patch"
+        self.mask_token = nn.Parameter(torch.zeros(1, backbone.stem_dim))
+        self.view_centre = Centre(config.prototypes, config.centre_momentum)
+        self.patch_centre = Centre(config.prototypes, config.centre_momentum)
+        self.most_masked = int(backbone.num_patches * config.mask_ratio[1])
+        require(
+            self.most_masked > 0 and (min(backbone.grid) > 2 or config.mask_shape == "cells"),
+            "objective.mask_ratio and objective.mask_shape would mask nothing in a grid of "
+            f"{backbone.grid[0]}x{backbone.grid[1]} patches. Use a smaller backbone.patch_size.",
+        )
+
+    def transform(self) -> Transform:
+        return MaskedViews(self.multicrop, self.backbone.grid, self.config)
+
+    def forward(self, batch: Batch, step: Step) -> dict[str, Tensor]:
+        config, views, masks = self.config, self.views(batch), batch["masks"]
+        images = len(masks)
+        teacher = self.teacher.backbone(views[0])
+        student = [self.backbone(views[0], masks.flatten(0, 1), self.mask_token)]
+        student += [self.backbone(local) for local in views[1:]]
+
+        # The masked patches of an image, padded to one length so that no shape depends on data.
+        real, places = masks.flatten(1).byte().topk(self.most_masked)  # [B, M]
+        real = real.bool()
+        theirs, ours = (
+            each.patches.reshape(images, -1, self.backbone.dim).take_along_dim(places[..., None], 1)
+            for each in (teacher, student[0])
+        )
+        view_logits = self.teacher.heads["view"](by_image([teacher.pooled], images))  # [B, 2, K]
+        patch_logits = self.teacher.heads[self.patch_head](theirs)  # [B, M, K]
+        view_targets, patch_targets = self._targets(view_logits, patch_logits, real, step)
+
+        pooled = by_image([each.pooled for each in student], images)  # [B, V, D]
+        view = view_loss(self.heads["view"](pooled), view_targets, config.student_temp)
+        logits = self.heads[self.patch_head](ours)
+        # The mean is over both global views, of which the clean one adds nothing.
+        patch = patch_loss(logits, patch_targets, real, config.student_temp).mean() / 2
+        koleo = koleo_loss(pooled[:, 0]) + koleo_loss(pooled[:, 1])
+        return {
+            "loss": view + config.patch_weight * patch + config.koleo_weight * koleo,
+            "view_loss": view,
+            "patch_loss": patch,
+            "koleo_loss": koleo,
+            "view": view_logits.mean(dim=(0, 1), dtype=torch.float32),
+            "patch": (patch_logits * real[..., None]).mean(dim=(0, 1), dtype=torch.float32),
+            "real": real.float().mean()[None],
+        }
+
+    def _targets(
+        self, views: Tensor, patches: Tensor, real: Tensor, step: Step
+    ) -> tuple[Tensor, Tensor]:
+        temperature = self.teacher_temp(step)
+        if self.config.targets == "sinkhorn":
+            return sinkhorn(views, temperature), sinkhorn(patches, temperature, real)
+        return self.view_centre(views, temperature), self.patch_centre(patches, temperature)
+
+    def after_step(self, step: Step, means: dict[str, Tensor]) -> None:
+        super().after_step(step, means)
+        self.view_centre.update(means["view"])
+        self.patch_centre.update(means["patch"] / means["real"].clamp_min(1e-12))
+
+
+@dataclass(frozen=True)
+class MaskedViews:
+    """The crops, and a mask over one of the two global ones: half of them, in any batch."""
+
+    multicrop: Transform
+    grid: Size
+    config: DINOv2Config
+
+    def __call__(self, image: Image.Image) -> Batch:
+        draw = random_blocks if self.config.mask_shape == "blocks" else random_cells
+        count = int(self.grid[0] * self.grid[1] * random.uniform(*self.config.mask_ratio))
+        masks = torch.zeros(2, *self.grid, dtype=torch.bool)
+        masks[random.randrange(2)] = draw(self.grid, count)
+        return self.multicrop(image) | {"masks": masks}

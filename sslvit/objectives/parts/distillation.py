@@ -1,0 +1,90 @@
+"""What DINO and its successors share: views, heads, a teacher and their schedules."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sslvit.backbones.base import Backbone
+from sslvit.data.stream import Batch, Transform
+from sslvit.errors import require
+from sslvit.objectives.base import Objective, ObjectiveConfig
+from sslvit.objectives.parts.head import ProjectionHead
+from sslvit.objectives.parts.multicrop import MultiCrop, MultiCropConfig
+from sslvit.objectives.parts.teacher import Teacher
+from sslvit.schedules import Step, cosine, ramp
+
+
+@dataclass
+class DistillationConfig(MultiCropConfig, ObjectiveConfig):
+    prototypes: int = 65536
+    head_width: int = 2048
+    bottleneck: int = 256
+    train_gain: bool = False
+    freeze_last_layer: float = 0.01
+    student_temp: float = 0.1
+    teacher_temp: list[float] = field(default_factory=lambda: [0.04, 0.04])
+    temp_warmup: float = 0.3
+    temp_stairs: int | None = None
+    momentum: list[float] = field(default_factory=lambda: [0.996, 1.0])
+    centre_momentum: float = 0.9
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for key in ("prototypes", "head_width", "bottleneck", "student_temp"):
+            require(getattr(self, key) > 0, f"objective.{key} must be above 0.")
+        for key in ("freeze_last_layer", "temp_warmup"):
+            require(0 <= getattr(self, key) <= 1, f"objective.{key} is a share of the run: 0 to 1.")
+        require(
+            len(self.teacher_temp) == 2 and all(temp > 0 for temp in self.teacher_temp),
+            "objective.teacher_temp must be [first, last], both above 0.",
+        )
+        require(
+            self.temp_stairs is None or self.temp_stairs > 1,
+            "objective.temp_stairs must be at least 2.",
+        )
+        require(
+            len(self.momentum) == 2 and all(0 <= value <= 1 for value in self.momentum),
+            "objective.momentum must be [first, last], both from 0 to 1.",
+        )
+        require(0 <= self.centre_momentum <= 1, "objective.centre_momentum must be from 0 to 1.")
+
+
+class Distillation(Objective):
+    config: DistillationConfig
+
+    def __init__(self, config: DistillationConfig, backbone: Backbone, heads: list[str]) -> None:
+        super().__init__(config, backbone)
+        self.multicrop = MultiCrop(config, backbone)
+        shape = backbone.dim, config.head_width, config.bottleneck, config.prototypes
+        self.heads = nn.ModuleDict(
+            {name: ProjectionHead(*shape, config.train_gain) for name in heads}
+        )
+        self.teacher = Teacher(backbone, self.heads)
+
+    def transform(self) -> Transform:
+        return self.multicrop
+
+    def views(self, batch: Batch) -> list[Tensor]:
+        return [self.backbone.normalize(views) for views in self.multicrop.views(batch)]
+
+    def teacher_temp(self, step: Step) -> float:
+        first, last = self.config.teacher_temp
+        return ramp(first, last, self.config.temp_warmup, step.progress, self.config.temp_stairs)
+
+    def after_step(self, step: Step, means: dict[str, Tensor]) -> None:
+        first, last = self.config.momentum
+        self.teacher.follow(self.backbone, self.heads, cosine(first, last, step.progress))
+
+    def param_options(self, name: str, parameter: nn.Parameter) -> dict[str, Any]:
+        frozen = self.config.freeze_last_layer if ".last_layer." in name else 0.0
+        return super().param_options(name, parameter) | {"frozen_until": frozen}
+
+    def encoder(self) -> Backbone:
+        return self.teacher.backbone
+
+
+def by_image(parts: list[Tensor], images: int) -> Tensor:
+    """[B·2, ...] of the global views and [B·n, ...] of the local ones as [B, 2 + n, ...]."""
+    return torch.cat([part.unflatten(0, (images, -1)) for part in parts], dim=1)

@@ -1,0 +1,115 @@
+"""SimMIM (Xie et al., 2022): hide cells behind a token, and regress their pixels linearly."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor, nn
+
+from sslvit.backbones.base import Backbone, enlarge
+from sslvit.backbones.spec import Size
+from sslvit.backbones.vit import ViT
+from sslvit.data.stream import Batch, Transform
+from sslvit.data.views import RandomCrop, check_area
+from sslvit.errors import require
+from sslvit.objectives.base import Objective, ObjectiveConfig
+from sslvit.objectives.parts.masks import random_cells
+from sslvit.schedules import Step
+
+
+@dataclass
+class SimMIMConfig(ObjectiveConfig):
+    mask_ratio: float = 0.6
+    mask_size: int = 32
+    norm_window: int | None = None
+    crop_area: list[float] = field(default_factory=lambda: [0.67, 1.0])
+    flip: bool = True
+
+    def __post_init__(self) -> None:
+        require(0 < self.mask_ratio < 1, "objective.mask_ratio must lie between 0 and 1.")
+        require(self.mask_size > 0, "objective.mask_size must be at least 1.")
+        require(
+            self.norm_window is None or (self.norm_window > 1 and self.norm_window % 2 == 1),
+            "objective.norm_window must be an odd number of pixels, at least 3.",
+        )
+        check_area("objective.crop_area", self.crop_area)
+
+
+class SimMIM(Objective):
+    Config = SimMIMConfig
+    config: SimMIMConfig
+
+    def __init__(self, config: SimMIMConfig, backbone: Backbone) -> None:
+        super().__init__(config, backbone)
+        cell, (height, width) = config.mask_size, backbone.image_size
+        require(
+            cell % backbone.patch_size == 0 and height % cell == 0 and width % cell == 0,
+            f"objective.mask_size {cell} must be a multiple of the patch size, "
+            f"{backbone.patch_size}, and divide the image size, {height}x{width}.",
+        )
+        self.cells = height // cell, width // cell
+        self.masked = math.ceil(math.prod(self.cells) * config.mask_ratio)
+        require(
+            self.masked < math.prod(self.cells),
+            f"objective.mask_ratio {config.mask_ratio} hides all {self.masked} cells of an image. "
+            "Lower it or objective.mask_size.",
+        )
+        self.mask_token = nn.Parameter(0.02 * torch.randn(1, 1, backbone.stem_dim))
+        self.predict = nn.Linear(backbone.dim, len(backbone.spec.mean) * backbone.stride**2)
+        if isinstance(backbone, ViT):
+            nn.init.trunc_normal_(self.mask_token, std=0.02, a=-0.02, b=0.02)
+            if not backbone.pretrained:
+                _init_like_beit(backbone)
+
+    def transform(self) -> Transform:
+        config = self.config
+        crop = RandomCrop(self.backbone.image_size, config.crop_area, config.flip, "bilinear")
+        return MaskedView(crop, self.cells, self.masked)
+
+    def forward(self, batch: Batch, step: Step) -> dict[str, Tensor]:
+        images, mask = self.backbone.normalize(batch["images"]), batch["mask"]
+        patches = self.backbone(images, mask, self.mask_token).patches  # [B, L, D]
+        predicted = self.predict(patches).mT.unflatten(2, self.backbone.grid)
+        predicted = F.pixel_shuffle(predicted, self.backbone.stride)  # [B, C, H, W]
+
+        window = self.config.norm_window
+        target = images if window is None else standardize_locally(images, window)
+        hidden = enlarge(mask, images.shape[2:])
+        error = (predicted - target).abs().mean(dim=1)
+        return {"loss": (error * hidden).sum() / hidden.sum()}
+
+    def param_options(self, name: str, parameter: nn.Parameter) -> dict[str, Any]:
+        exempt = "backbone.net.cls_token" if isinstance(self.backbone, ViT) else "mask_token"
+        return {"decay": parameter.ndim > 1 and name != exempt}
+
+
+@dataclass(frozen=True)
+class MaskedView:
+    crop: RandomCrop
+    cells: Size
+    masked: int
+
+    def __call__(self, image: Image.Image) -> Batch:
+        return {"images": self.crop(image), "mask": random_cells(self.cells, self.masked)}
+
+
+def standardize_locally(images: Tensor, window: int) -> Tensor:
+    """Each pixel by the mean and deviation of its channel in the window around it."""
+
+    def total(x: Tensor) -> Tensor:
+        x = F.avg_pool2d(x, (window, 1), 1, (window // 2, 0), divisor_override=1)
+        return F.avg_pool2d(x, (1, window), 1, (0, window // 2), divisor_override=1)
+
+    count = total(torch.ones_like(images[:1, :1]))  # fewer at the borders
+    mean = total(images) / count
+    variance = (total(images.square()) - count * mean.square()) / (count - 1)
+    return (images - mean) * torch.rsqrt(variance.clamp_min(0) + 1e-6)
+
+
+def _init_like_beit(backbone: ViT) -> None:
+    backbone.init_class_token(std=0.02)
+    nn.init.normal_(backbone.net.patch_embed.proj.weight, std=0.02)
+    backbone.net.fix_init_weight()  # block l's output weights, over √(2l)

@@ -1,0 +1,62 @@
+"""What every shipped recipe, and so every objective, must do. New ones are found by themselves."""
+
+import itertools
+
+import pytest
+import torch
+
+import sslvit
+from sslvit import config, distributed, objectives, run
+from sslvit.interchange.export import export_timm
+from sslvit.interchange.load import load_backbone
+from sslvit.run_folder import RunFolder
+from sslvit.schedules import Step
+from sslvit.training.trainer import Trainer
+from support import assert_bit_identical, batch_of, build, losses, on_cpu_only, tiny, train_until
+
+RECIPES = list(config.recipes())
+
+
+def test_every_objective_has_a_recipe():
+    assert {run.load_config(each).objective.name for each in RECIPES} == set(objectives.available())
+
+
+@on_cpu_only
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_it_steps_resumes_bit_identically_and_exports(shards, tmp_path, recipe):
+    def overrides(name):
+        short = ["train.steps=5", "train.checkpoint_every=2", "train.micro_batch_size=5"]
+        return tiny(shards, tmp_path / name, *short, recipe=recipe)
+
+    whole = sslvit.train(recipe, overrides("whole"))
+    assert len(set(losses(whole))) == 5
+    assert run.load_config(RunFolder(whole).config) == run.load_config(recipe, overrides("whole"))
+    train_until(3, recipe, overrides("broken"))
+    assert_bit_identical(sslvit.train(recipe, overrides("broken")), whole)
+    assert export_timm(load_backbone(whole), tmp_path / "export") < 1e-5
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_it_builds_at_full_size(recipe):
+    with torch.device("meta"):
+        objective = build(recipe, shrink=False)
+    assert objective.encoder().image_size[0] == run.load_config(recipe).backbone.image_size
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_step_reaches_every_parameter_and_reads_nothing_back(shards, tmp_path, recipe):
+    """On a GPU, each of these operators would make the host wait. DDP needs every gradient."""
+    settings = run.load_config(recipe, tiny(shards, tmp_path, recipe=recipe))
+    objective, accelerator = run.build_objective(settings), distributed.start()
+    trainer = Trainer(objective, accelerator, settings.train, settings.optim, 12, 0)
+    batch = {name: each.to(accelerator.device) for name, each in batch_of(objective, 10).items()}
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        trainer.step(itertools.repeat(batch), Step(11, 12))
+
+    def inside_adamw(event):  # its CPU kernel reads the step counts
+        return event is not None and ("adamw" in event.name or inside_adamw(event.cpu_parent))
+
+    used = {event.name for event in profile.events() if not inside_adamw(event)}
+    assert "aten::addmm" in used
+    assert not used & {"aten::_local_scalar_dense", "aten::nonzero", "aten::masked_select"}
+    assert len(trainer.optimizer.adamw.state) == len(trainer.optimizer.parameters)
