@@ -15,7 +15,7 @@ from sslvit.data.images import upright_rgb
 from sslvit.data.locate import open_data
 from sslvit.errors import require
 from sslvit.evaluation import knn, labels
-from sslvit.evaluation.features import extract
+from sslvit.evaluation.features import Extractor
 from sslvit.interchange.load import load_backbone
 from sslvit.objectives.base import Objective as Objective
 
@@ -45,14 +45,12 @@ def embed(
     image_size: int | None = None,
     pool: str | None = None,
     precision: str = "auto",
+    workers: int | None = None,
 ) -> dict[str, NDArray[Any]]:
     """`features` [N, D] and `keys` [N]; for labelled data also `labels` [N] and `classes`."""
-    accelerator = distributed.start()
-    precision = hardware.choose_precision(precision, accelerator.device)
     backbone = load_backbone(model, image_size, pool)
-    with accelerator.local_main_process_first():
-        source = open_data(data)
-    features = extract(backbone, source, accelerator, precision)
+    source = open_data(data)
+    features = _extractor(precision, workers).features(backbone, source)
     arrays = {"features": features.numpy(), "keys": np.array(source.keys())}
     if source.classes:
         arrays |= {"labels": source.labels(), "classes": np.array(source.classes)}
@@ -68,13 +66,17 @@ def score_knn(
     image_size: int | None = None,
     pool: str | None = None,
     precision: str = "auto",
+    workers: int | None = None,
 ) -> dict[str, Any]:
     """The result of `sslvit knn --json`. Of several k, the first gives `top1`."""
     ks = [k] if isinstance(k, int) else list(k or ())
     require(all(each > 0 for each in ks), "k must be at least 1.")
-    accelerator = distributed.start()
-    precision = hardware.choose_precision(precision, accelerator.device)
     backbone = load_backbone(model, image_size, pool)
-    with accelerator.local_main_process_first():
-        sets = labels.match(open_data(train, "--train"), open_data(val, "--val"))
-    return knn.score(backbone, *sets, accelerator, precision, ks)
+    sets = labels.match(open_data(train, "--train"), open_data(val, "--val"))
+    return knn.score(backbone, *sets, _extractor(precision, workers), ks)
+
+
+def _extractor(precision: str, workers: int | None) -> Extractor:
+    require((workers or 0) >= 0, "The number of workers must be 0 or more.")
+    accelerator = distributed.start()
+    return Extractor(accelerator, hardware.choose_precision(precision, accelerator.device), workers)

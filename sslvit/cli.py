@@ -1,14 +1,16 @@
 """The `sslvit` command. Each command imports its own work, so that `--help` is instant."""
 
+import io
 import os
 import sys
+from collections import Counter
 from pathlib import Path
 from typing import Annotated, Literal, NoReturn
 
 import typer
 from typer import Argument, Option
 
-from sslvit.errors import InputError, RunError, some_of
+from sslvit.errors import InputError, RunError, require, some_of
 
 app = typer.Typer(
     help="Pretrain vision transformers without labels, score them and export them.",
@@ -28,6 +30,7 @@ Pool = Annotated[
     Option(help="Class token or mean of the patches.  [default: the model's]"),
 ]
 Precision = Annotated[Literal["auto", "fp32", "bf16", "fp16"], Option(help="Of the forward pass.")]
+Workers = Annotated[int | None, Option(help="Loader processes.  [default: by the cores]")]
 
 
 @app.command()
@@ -81,15 +84,23 @@ def knn(
     image_size: ImageSize = None,
     pool: Pool = None,
     precision: Precision = "auto",
+    workers: Workers = None,
 ) -> None:
     """Score a backbone by a weighted nearest-neighbour vote."""
     from sslvit import api, storage
     from sslvit.console import is_main
 
     if json:
-        storage.check_writable(json)
+        storage.check_output(json, ".json")
     result = api.score_knn(
-        model, train, val, k=k, image_size=image_size, pool=pool, precision=precision
+        model,
+        train,
+        val,
+        k=k,
+        image_size=image_size,
+        pool=pool,
+        precision=precision,
+        workers=workers,
     )
     if not is_main():
         return
@@ -108,6 +119,7 @@ def embed(
     image_size: ImageSize = None,
     pool: Pool = None,
     precision: Precision = "auto",
+    workers: Workers = None,
 ) -> None:
     """Write the features of every image."""
     import numpy as np
@@ -115,8 +127,10 @@ def embed(
     from sslvit import api, storage
     from sslvit.console import is_main
 
-    storage.check_writable(out)
-    arrays = api.embed(model, data, image_size=image_size, pool=pool, precision=precision)
+    storage.check_output(out, ".npz")
+    arrays = api.embed(
+        model, data, image_size=image_size, pool=pool, precision=precision, workers=workers
+    )
     if not is_main():
         return
     with storage.new_file(out) as partial, partial.open("wb") as stream:
@@ -142,7 +156,10 @@ def export(
 
 def main(command: str | None = None) -> None:
     """Runs the command line, or the one `command` that a launched module stands for."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # file names need not be valid in its encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        _refuse_expanded_patterns(sys.argv[1:])
         app([command, *sys.argv[1:]] if command else None, prog_name="sslvit")
     except InputError as error:
         _fail(error, status=2)
@@ -154,6 +171,16 @@ def main(command: str | None = None) -> None:
 
             distributed.stop()
         raise
+
+
+def _refuse_expanded_patterns(words: list[str]) -> None:
+    """A shell makes `key=a{0..9}.tar` into ten words, of which only the last would count."""
+    keys = Counter(word.partition("=")[0] for word in words if "=" in word and ".tar" in word)
+    for key, count in keys.items():
+        require(
+            count == 1,
+            f"{key} is given {count} times, as when a shell expands braces. Quote the pattern.",
+        )
 
 
 def _fail(error: Exception, status: int) -> NoReturn:

@@ -19,6 +19,7 @@ from sslvit.data.images import decode
 from sslvit.data.locate import open_data
 from sslvit.data.pack import pack
 from sslvit.evaluation import knn, labels
+from sslvit.evaluation.features import Extractor
 from sslvit.interchange.export import export_timm
 from sslvit.interchange.load import load_backbone
 
@@ -49,9 +50,10 @@ def run_demo(out: Path) -> None:
     say("3/4 Scoring by k-NN")
     sets = labels.match(open_data(train), open_data(val))
     untrained = run.build_objective(settings).encoder()
+    extractor = Extractor(distributed.start(), "fp32")
     scores = {
         "raw pixels": _score_pixels(*sets),
-        "before pretraining": knn.score(untrained, *sets, distributed.start(), "fp32")["top1"],
+        "before pretraining": knn.score(untrained, *sets, extractor)["top1"],
         "after pretraining": api.score_knn(trained, train, val, precision="fp32")["top1"],
     }
 

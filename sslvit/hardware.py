@@ -55,7 +55,10 @@ def memory(device: torch.device) -> int:
     """Bytes this process may count on. Not free memory: a restart must get the same answer."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    return psutil.virtual_memory().total // (2 * processes_here())
+    total, container = psutil.virtual_memory().total, Path("/sys/fs/cgroup/memory.max")
+    if container.exists() and (limit := container.read_text().strip()).isdigit():
+        total = min(total, int(limit))
+    return total // (2 * processes_here())
 
 
 def choose_precision(asked: str, device: torch.device) -> str:

@@ -1,5 +1,6 @@
 """A whole run: its schema, and the assembly of data, objective and trainer."""
 
+import os
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -19,10 +20,11 @@ from sslvit.data.source import Source
 from sslvit.data.stream import TrainingBatches
 from sslvit.errors import require
 from sslvit.evaluation import knn, labels
+from sslvit.evaluation.features import Extractor
 from sslvit.interchange.load import load_backbone
 from sslvit.objectives.base import Objective, ObjectiveConfig
 from sslvit.run_folder import RunFolder
-from sslvit.training import checkpoint, plan
+from sslvit.training import checkpoint
 from sslvit.training.settings import OptimConfig, TrainConfig
 from sslvit.training.tracking import Tracker, check_trackers
 from sslvit.training.trainer import Trainer
@@ -75,7 +77,11 @@ class RunConfig:
 def load_config(config: str | Path, overrides: Iterable[str] = ()) -> RunConfig:
     settings = configs.read(config, overrides)
     settings.setdefault("output_dir", f"runs/{Path(config).stem}")
-    return _typed(settings)
+    typed = _typed(settings)
+    launcher = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")  # "no" is also its default
+    if typed.train.precision == "auto" and launcher != "no":
+        return _typed(settings | {"train.precision": launcher})
+    return typed
 
 
 def _typed(settings: configs.Settings) -> RunConfig:
@@ -101,14 +107,14 @@ def run(config: RunConfig) -> Path:
     """Trains, or resumes, the run in `config.output_dir`."""
     folder = RunFolder(Path(config.output_dir).expanduser())
     check_trackers(config.train.trackers)
+    # Before the processes connect: indexing may take longer than they would wait for each other.
+    source = open_data(config.data.train, "data.train")
+    val = open_data(config.data.val, "data.val") if config.data.val else None
+    scored = labels.match(source, val) if val else None
     accelerator = distributed.start(
         config.train.threads, log_with=config.train.trackers or None, project_dir=folder.tensorboard
     )
-    precision = plan.choose_precision(config.train, accelerator.device)
-    with accelerator.local_main_process_first():  # it fills the index cache for the others
-        source = open_data(config.data.train, "data.train")
-        val = open_data(config.data.val, "data.val") if config.data.val else None
-    scored = labels.match(source, val) if val else None
+    precision = hardware.choose_precision(config.train.precision, accelerator.device)
     identity = checkpoint.Identity(
         configs.flatten(config), precision, source.fingerprint(), len(source)
     )
@@ -122,8 +128,9 @@ def run(config: RunConfig) -> Path:
         _train(config, objective, source, accelerator, folder, identity, latest)
 
         if scored is not None:
+            extractor = Extractor(accelerator, precision, config.data.workers)
             with torch.compiler.set_stance("force_eager"):  # one pass would not repay compiling
-                result = knn.score(objective.encoder(), *scored, accelerator, precision)
+                result = knn.score(objective.encoder(), *scored, extractor)
             distributed.on_main(accelerator, lambda: storage.write_json(folder.score, result))
             say(f"k-NN top-1 on {config.data.val}: {result['top1']:.2f}%")
     return folder.path
@@ -166,12 +173,10 @@ def _train(
         storage.write_text(folder.config, configs.to_yaml(config))
     order = Order(source.shard_sizes, config.seed, config.data.lanes)
     batches = TrainingBatches(source, objective.transform(), order, trainer.plan.split)
-    workers = config.data.workers
-    workers = hardware.default_workers(device) if workers is None else workers
     checkpoints = checkpoint.Checkpoints(folder, identity, config.train.keep_checkpoints)
     with (
         Tracker(accelerator, folder.metrics, start, identity.settings) as tracker,
-        batches.steps(start, steps, workers, device) as loaded,
+        batches.steps(start, steps, config.data.workers, device) as loaded,
     ):
         trainer.fit(loaded, start, tracker, checkpoints)
     say(f"Done. The backbone is in {folder.path}.")

@@ -75,6 +75,15 @@ def check_writable(path: Path) -> None:
     make_folder(path.parent)
 
 
+def check_output(path: Path, suffix: str) -> None:
+    """A result may replace an earlier one, but not a file of another kind named by mistake."""
+    check_writable(path)
+    require(
+        not path.exists() or path.suffix.lower() == suffix,
+        f"{path} exists and is no {suffix} file, so it is not replaced. Choose another name.",
+    )
+
+
 def check_unused(path: Path) -> None:
     require(
         not path.exists() or (path.is_dir() and not any(path.iterdir())),

@@ -54,7 +54,7 @@ def test_the_main_command_trains_vit_b_on_photos_with_all_cores(tmp_path):
 
 
 def test_from_a_folder_to_features_a_score_and_an_export(command, images, tmp_path):
-    data, run, npz = tmp_path / "data", tmp_path / "run", tmp_path / "new" / "features"
+    data, run, npz = tmp_path / "data", tmp_path / "run", tmp_path / "new" / "features.npz"
     assert "Packed 53 images" in command("pack", images, data).out
     command("pretrain", "--config", "mae_vit_b", *tiny(data, run))
 
@@ -83,6 +83,13 @@ def test_without_data_the_main_command_says_how_to_pack_some(command, tmp_path, 
 
 def test_a_bad_output_is_refused_before_any_work(command, tmp_path):
     assert "is a folder" in command("embed", "no-model", "no-data", tmp_path, status=2).err
+    (tmp_path / "0.tar").write_bytes(b"precious")
+    assert "not replaced" in command("embed", "model", "data", tmp_path / "0.tar", status=2).err
+
+
+def test_a_pattern_that_the_shell_expanded_is_refused(command):
+    words = [f"data.train=s/{i}.tar" for i in range(3)]
+    assert "Quote the pattern" in command("pretrain", "--config", "mae_vit_b", *words, status=2).err
 
 
 def test_help_imports_nothing_heavy():

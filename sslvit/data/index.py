@@ -7,21 +7,18 @@ in memory, so memory grows with the shards and not with the samples.
 import hashlib
 import os
 import tarfile
-import zlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
 
 import numpy as np
+from filelock import FileLock
 from numpy.typing import NDArray
-from webdataset.tariterators import group_by_keys
 
 from sslvit import storage
-from sslvit.console import warn
-from sslvit.data import images
-from sslvit.data.source import UNLABELLED
-from sslvit.errors import InputError, require, some_of
+from sslvit.data.tars import Findings, samples_in
+from sslvit.errors import InputError, require
 
 INDEX = storage.Format("sslvit-index", 1)
 INDEX_FILE = "index.json"
@@ -82,71 +79,49 @@ def table_of(tar: Path) -> Path:
     return tar.parent / TABLES / f"{tar.stem}.npz"
 
 
-def index_foreign(tar: Path) -> tuple[Shard, list[int]]:
-    """Someone else's tar and the labels in it, scanned once and then kept in the user's cache."""
+def index_foreign(tar: Path) -> tuple[Shard, Findings]:
+    """Someone else's tar, scanned once by one process and then kept in the user's cache."""
+    table = cached_table(tar)
+    summary = table.with_suffix(".json")
+    if not is_cached(tar):
+        storage.make_folder(table.parent)
+        with FileLock(table.with_suffix(".lock")):
+            if not is_cached(tar):
+                shard, findings = scan(tar, table)
+                INDEX.write(summary, _entry(shard) | {"findings": asdict(findings)})
+    entry = INDEX.read(summary)
+    return _shard(tar, table, entry), Findings(**entry["findings"])
+
+
+def cached_table(tar: Path) -> Path:
     status = tar.stat()
     identity = repr((str(tar.resolve()), status.st_size, status.st_mtime_ns, INDEX.version))
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "sslvit" / "index"
-    table = cache / f"{hashlib.sha256(identity.encode()).hexdigest()}.npz"
-    summary = table.with_suffix(".json")
-    if not (summary.exists() and table.exists()):
-        shard = scan(tar, table)
-        labels = sorted(set(shard.rows()["label"].tolist()) - {UNLABELLED})
-        INDEX.write(summary, _entry(shard) | {"labels": labels})
-    entry = INDEX.read(summary)
-    return _shard(tar, table, entry), entry["labels"]
+    return cache / f"{hashlib.sha256(identity.encode()).hexdigest()}.npz"
 
 
-def scan(tar: Path, table: Path, keys: Sequence[str] | None = None) -> Shard:
-    """Reads a tar once and writes its table. `keys` stand in for the tar's own."""
+def is_cached(tar: Path) -> bool:
+    table = cached_table(tar)
+    return table.exists() and table.with_suffix(".json").exists()
+
+
+def scan(tar: Path, table: Path) -> tuple[Shard, Findings]:
+    """Reads a tar once and writes its table."""
+    findings = Findings()
     try:
         with tar.open("rb") as stream:
-            found = list(_samples(stream, tar))
+            found = list(samples_in(stream, str(tar), findings))
     except (OSError, tarfile.TarError, ValueError) as error:
         raise InputError(
             f"Cannot read {tar} as an uncompressed WebDataset tar: {error}. "
             "Fetch it again, or decompress it."
         ) from None
     rows = np.array([row for _, row in found], dtype=ROW)
-    names = keys or [key for key, _ in found]
-    encoded = np.array([name.encode("utf-8", "surrogateescape") for name in names], dtype=bytes)
+    keys = np.array([key.encode("utf-8", "surrogateescape") for key, _ in found], dtype=bytes)
     with storage.new_file(table) as partial, partial.open("wb") as stream:
-        np.savez(stream, rows=rows, keys=encoded)
-    digest = hashlib.sha256(rows.tobytes() + encoded.tobytes()).hexdigest()
-    return Shard(tar, table, len(rows), tar.stat().st_size, digest)
-
-
-def _samples(stream: IO[bytes], tar: Path) -> Iterator[tuple[str, tuple[int, int, int, int]]]:
-    def content(member: tarfile.TarInfo) -> bytes:
-        return os.pread(stream.fileno(), member.size, member.offset_data)
-
-    with tarfile.open(fileobj=stream, mode="r:") as archive:
-        members = archive.getmembers()
-        # tarfile takes a cut or damaged header for the end of the archive.
-        if os.pread(stream.fileno(), tarfile.BLOCKSIZE, archive.offset) != bytes(tarfile.BLOCKSIZE):
-            raise ValueError(f"it is cut or damaged at byte {archive.offset:,}")
-
-    files = (
-        {"fname": member.name, "data": member, "__url__": str(tar)}
-        for member in members
-        if member.isreg() and not any(map(images.is_clutter, PurePosixPath(member.name).parts))
-    )
-    without_image = []
-    for sample in group_by_keys(files):
-        key = sample["__key__"]
-        fields = [field for field in sample if images.extension(field) in images.EXTENSIONS]
-        if not fields:
-            without_image.append(key)
-            continue
-        image = sample[min(fields, key=len)]  # `x.jpg` rather than `x.mask.png`
-        label = content(sample["cls"]).strip() if "cls" in sample else b"-1"
-        require(
-            label == b"-1" or (label.isdigit() and int(label) < 2**31),
-            f"The label of {key} in {tar} is {label[:20]!r}. A .cls member holds a class number.",
-        )
-        yield key, (image.offset_data, image.size, zlib.crc32(content(image)), int(label))
-    if without_image:
-        warn(f"{tar} has entries without an image, which are left out: {some_of(without_image)}.")
+        np.savez(stream, rows=rows, keys=keys)
+    digest = hashlib.sha256(rows.tobytes() + keys.tobytes()).hexdigest()
+    return Shard(tar, table, len(rows), tar.stat().st_size, digest), findings
 
 
 def _entry(shard: Shard) -> dict[str, Any]:

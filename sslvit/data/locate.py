@@ -2,13 +2,16 @@
 
 import glob
 import math
+import os
 import re
 import shlex
 from pathlib import Path
 
 from braceexpand import braceexpand
+from joblib import Parallel, delayed
 
-from sslvit.console import Progress
+from sslvit import hardware
+from sslvit.console import Progress, warn
 from sslvit.data import index
 from sslvit.data.folder import Folder
 from sslvit.data.images import EXTENSIONS, is_image_name
@@ -17,6 +20,7 @@ from sslvit.data.source import Source
 from sslvit.errors import InputError, require, some_of
 
 MAX_SHARDS = 1_000_000
+_SCAN_ALONE = 1 << 30  # bytes; for fewer, starting workers takes longer than the scan
 
 
 def open_data(data: str | Path, given_as: str = "DATA") -> Source:
@@ -36,7 +40,7 @@ def open_data(data: str | Path, given_as: str = "DATA") -> Source:
 def _open_folder(path: Path) -> Source:
     if packed := index.read_index(path):
         shards, classes = packed
-        return Shards(str(path), shards, dict(enumerate(classes)))
+        return Shards(str(path), shards, classes)
     folder = Folder(path)
     tars = [name for name in folder.other_files if name.lower().endswith((".tar", ".tar.gz"))]
     at_top = [name for name in tars if "/" not in name]
@@ -82,13 +86,38 @@ def _open_tars(name: str, tars: list[Path]) -> Source:
     if len({tar.parent for tar in tars}) == 1 and (packed := index.read_index(tars[0].parent)):
         known = {shard.path: shard for shard in packed[0]}
         if all(tar in known for tar in tars):
-            return Shards(name, [known[tar] for tar in tars], dict(enumerate(packed[1])))
+            return Shards(name, [known[tar] for tar in tars], packed[1])
 
-    shards, labels = [], set()
-    with Progress("Indexing", len(tars)) as progress:
-        for tar in tars:
-            shard, its_labels = index.index_foreign(tar)
-            shards.append(shard)
-            labels.update(its_labels)
+    _scan_new(tars)
+    shards: list[index.Shard] = []
+    names: list[dict[int, str]] = []
+    shared: dict[int, str] = {}
+    without_image, several_images = [], []
+    for tar in tars:
+        shard, findings = index.index_foreign(tar)
+        its = {int(label): text for label, text in findings.classes.items()}
+        if any(shared.get(label, text) != text for label, text in its.items()):
+            shared = {}  # from another packed set, with its own numbering
+        shared.update(its)
+        shards.append(shard)
+        names.append(shared)
+        without_image += findings.without_image
+        several_images += findings.several_images
+    if without_image:
+        warn(f"{name} has entries without an image, which are left out: {some_of(without_image)}.")
+    if several_images:
+        warn(f"{name} has keys with several images, each now a sample: {some_of(several_images)}.")
+    classes = {text for each in {id(n): n for n in names}.values() for text in each.values()}
+    by_number = all(text.isdecimal() for text in classes)
+    return Shards(name, shards, sorted(classes, key=int if by_number else None), names)
+
+
+def _scan_new(tars: list[Path]) -> None:
+    new = [tar for tar in tars if not index.is_cached(tar)]
+    # Ranks that share a cache start at different tars, and so share the work.
+    first = len(new) * int(os.environ.get("RANK", "0")) // int(os.environ.get("WORLD_SIZE", "1"))
+    jobs = (delayed(index.index_foreign)(tar) for tar in new[first:] + new[:first])
+    workers = hardware.cores() if sum(tar.stat().st_size for tar in new) > _SCAN_ALONE else 1
+    with Progress("Indexing", len(new)) as progress:
+        for _ in Parallel(workers, return_as="generator")(jobs):
             progress.advance(1)
-    return Shards(name, shards, {label: str(label) for label in sorted(labels)})

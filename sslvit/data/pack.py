@@ -97,7 +97,7 @@ def _write_shard(
     tar: Path, root: Path, files: dict[int, str], classes: list[str]
 ) -> tuple[index.Shard, dict[str, str]]:
     label = {name: b"%d" % number for number, name in enumerate(classes)}
-    written, unreadable = [], {}
+    unreadable = {}
     with tar.open("wb") as stream, TarWriter(stream, encoder=False, mtime=0) as writer:
         for number, name in files.items():
             try:
@@ -114,8 +114,7 @@ def _write_shard(
                 "json": json.dumps({"file": name, "class": its_class}).encode(),
             }
             writer.write(members if its_class is None else members | {"cls": label[its_class]})
-            written.append(name)
-    return index.scan(tar, tar.with_suffix(".npz"), written), unreadable
+    return index.scan(tar, tar.with_suffix(".npz"))[0], unreadable
 
 
 def _move(shard: index.Shard, tar: Path) -> index.Shard:

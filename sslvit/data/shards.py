@@ -1,6 +1,5 @@
 """Random access to the samples of indexed tars."""
 
-import functools
 import hashlib
 import json
 import os
@@ -8,6 +7,7 @@ import zlib
 from collections.abc import Sequence
 
 import numpy as np
+from cachetools import LRUCache
 from numpy.typing import NDArray
 
 from sslvit.data.index import Shard
@@ -15,16 +15,23 @@ from sslvit.data.source import UNLABELLED, Source
 from sslvit.errors import InputError, require
 
 _CURE = "Restore it, or pack the images again."
-_rows = functools.lru_cache(maxsize=256)(Shard.rows)  # twice the default number of lanes
+_TABLE_BYTES = 64 << 20  # per process: 2.8 million samples, or 560 shards from `pack`
 
 
 class Shards(Source):
-    def __init__(self, name: str, shards: Sequence[Shard], classes: dict[int, str]) -> None:
-        """`classes` names each label number that the shards store."""
-        self.name, self.shards = name, list(shards)
-        self.classes = list(classes.values())
+    def __init__(
+        self,
+        name: str,
+        shards: Sequence[Shard],
+        classes: list[str],
+        names: Sequence[dict[int, str]] | None = None,
+    ) -> None:
+        """`names` gives each shard's label numbers their class, unless they index `classes`."""
+        self.name, self.shards, self.classes = name, list(shards), classes
+        self._names = names or [dict(enumerate(classes))] * len(shards)
+        self._number = {text: number for number, text in enumerate(classes)}
+        self._tables: LRUCache[int, NDArray[np.void]] = LRUCache(_TABLE_BYTES, _weight)
         self.shard_sizes = [shard.samples for shard in shards]
-        self._label = {stored: i for i, stored in enumerate(classes)} | {UNLABELLED: UNLABELLED}
         self._first = np.cumsum([0, *self.shard_sizes])
         for shard in shards:
             for path in (shard.path, shard.table):
@@ -40,7 +47,7 @@ class Shards(Source):
         found: dict[int, tuple[bytes, int]] = {}
         for number in np.unique(numbers):
             slots = np.flatnonzero(numbers == number)
-            read = self._read_from(self.shards[number], inside[slots])
+            read = self._read_from(int(number), inside[slots])
             found.update(zip(slots.tolist(), read, strict=True))
         return [found[slot] for slot in range(len(samples))]
 
@@ -56,22 +63,36 @@ class Shards(Source):
         return self.shards[number].keys()[inside]
 
     def labels(self) -> NDArray[np.int64]:
-        stored = (label for shard in self.shards for label in shard.rows()["label"].tolist())
-        return np.fromiter(map(self._label.__getitem__, stored), dtype=np.int64)
+        labels = (
+            self._label(number, stored)
+            for number, shard in enumerate(self.shards)
+            for stored in shard.rows()["label"].tolist()
+        )
+        return np.fromiter(labels, dtype=np.int64)
+
+    def _label(self, shard: int, stored: int) -> int:
+        return stored if stored == UNLABELLED else self._number[self._names[shard][stored]]
 
     def _locate(self, samples: Sequence[int]) -> tuple[NDArray[np.intp], NDArray[np.int64]]:
         numbers = np.searchsorted(self._first, samples, side="right") - 1
         return numbers, np.asarray(samples) - self._first[numbers]
 
-    def _read_from(self, shard: Shard, inside: NDArray[np.int64]) -> list[tuple[bytes, int]]:
-        found = []
+    def _read_from(self, number: int, inside: NDArray[np.int64]) -> list[tuple[bytes, int]]:
+        shard, found = self.shards[number], []
+        if number not in self._tables:
+            self._tables[number] = shard.rows()
         try:
             with shard.path.open("rb", buffering=0) as tar:
-                for offset, size, crc32, label in _rows(shard)[inside].tolist():
+                for offset, size, crc32, label in self._tables[number][inside].tolist():
                     data = os.pread(tar.fileno(), size, offset)
                     if zlib.crc32(data) != crc32:
                         raise InputError(f"{shard.path} has changed since it was indexed. {_CURE}")
-                    found.append((data, self._label[label]))
+                    found.append((data, self._label(number, label)))
         except OSError as error:
             raise InputError(f"Cannot read {shard.path}: {error.strerror}. {_CURE}") from None
         return found
+
+
+def _weight(table: NDArray[np.void]) -> int:
+    """Capped, so that the lanes' tables stay in memory however large they are."""
+    return min(table.nbytes, _TABLE_BYTES // 256)

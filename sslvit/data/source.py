@@ -45,6 +45,7 @@ class Source(ABC):
             return images.decode(data)
         except images.UnreadableImage as error:
             raise InputError(
-                f"Cannot read the image {self.key(sample)} in {self.name}: {error}. Replace or "
-                "remove it; `sslvit pack` lists such files and leaves them out."
+                f"Cannot read the image {self.key(sample)} in {self.name}: {error}. "
+                "`sslvit pack` leaves such files out. A run on the mended data needs a new "
+                "output_dir."
             ) from None

@@ -12,7 +12,7 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from sslvit import seeds
+from sslvit import hardware, seeds
 from sslvit.data.order import Ints, Order
 from sslvit.data.source import Source
 from sslvit.errors import InputError
@@ -29,10 +29,13 @@ class Split:
     rank: int = 0
     ranks: int = 1
     accumulation: int = 1
+    node: range | None = None  # the ranks on this machine, if there are several
 
     def part(self, positions: Ints, micro: int) -> Ints:
-        mine = np.array_split(positions, self.ranks)[self.rank]
-        return np.array_split(mine, self.accumulation)[micro]
+        """A node takes one stretch, to need few shards, and deals it out in turn, to mix them."""
+        node = self.node or range(self.rank, self.rank + 1)
+        ours = np.concatenate(np.array_split(positions, self.ranks)[node.start : node.stop])
+        return ours[node.index(self.rank) :: len(node)][micro :: self.accumulation]
 
     @property
     def micro_batch_size(self) -> int:
@@ -63,7 +66,7 @@ class TrainingBatches(Dataset[Batch]):
             views.append({**self.transform(image), "labels": label})
         return default_collate(views)
 
-    def steps(self, start: int, stop: int, workers: int, device: torch.device) -> "Batches":
+    def steps(self, start: int, stop: int, workers: int | None, device: torch.device) -> "Batches":
         each = self.split.accumulation
         return load(self, range(start * each, stop * each), workers, device)
 
@@ -91,7 +94,7 @@ Batches = closing[Generator[Batch, None, None]]
 
 
 def load(
-    batches: Dataset[Batch], numbers: Sequence[int], workers: int, device: torch.device
+    batches: Dataset[Batch], numbers: Sequence[int], workers: int | None, device: torch.device
 ) -> Batches:
     """The numbered batches on the device, in order. Leaving the context stops the workers."""
 
@@ -100,7 +103,7 @@ def load(
             _ErrorsAsValues(batches),
             batch_size=None,
             sampler=numbers,
-            num_workers=workers,
+            num_workers=hardware.default_workers(device) if workers is None else workers,
             pin_memory=device.type == "cuda",
             generator=torch.Generator(),  # or starting would draw from the global one
         )

@@ -1,6 +1,7 @@
-"""Pooled features of every sample, exactly once and in order, on any number of ranks."""
+"""A frozen backbone's output for every sample, exactly once and in order, on any ranks."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 import timm.data
@@ -19,40 +20,39 @@ from sslvit.errors import RunError
 _TOKENS_PER_BATCH = {"cpu": 4096, "cuda": 65536}
 
 
-@torch.no_grad()
-def extract(
-    backbone: Backbone,
-    source: Source,
-    accelerator: Accelerator,
-    precision: str,
-    samples: Ints | None = None,
-) -> Tensor:  # [N, D] fp32, on the host of every rank
-    device, rank, ranks = accelerator.device, accelerator.process_index, accelerator.num_processes
-    backbone.to(device).eval()
-    samples = np.arange(len(source)) if samples is None else samples
-    size = max(
-        1,
-        _TOKENS_PER_BATCH.get(device.type, 8192)
-        // (math.prod(backbone.image_size) // backbone.patch_size**2),
-    )
-    view = timm.data.create_transform(**backbone.spec.preprocessing(), normalize=False)
-    batches = stream.EvaluationBatches(source, view, samples, size)
+@dataclass(frozen=True)
+class Extractor:
+    accelerator: Accelerator
+    precision: str
+    workers: int | None = None
 
-    # Ranks take whole batches in turn, so a sample's features do not depend on their number.
-    features = torch.empty(len(samples), backbone.dim)
-    mine = range(rank, len(batches), ranks)
-    with (
-        stream.load(batches, mine, hardware.default_workers(device), device) as loaded,
-        Progress("Embedding", len(samples)) as progress,
-    ):
-        for rows in features.split(size * ranks):
-            pooled = torch.zeros(size, backbone.dim, device=device)  # gathering needs one shape
-            if (batch := next(loaded, None)) is not None:
-                with hardware.autocast(device, precision):
-                    images = backbone.normalize(batch["images"])
-                    pooled[: len(images)] = backbone(images).pooled
-            rows.copy_(accelerator.gather(pooled)[: len(rows)])
-            if not rows.isfinite().all():
-                raise RunError(f"The model's features are not finite in {precision}.")
-            progress.advance(len(rows))
-    return features
+    @torch.no_grad()
+    def features(self, backbone: Backbone, source: Source, samples: Ints | None = None) -> Tensor:
+        """Pooled, [N, D] in fp32, on the host of every rank."""
+        accelerator = self.accelerator
+        device, ranks = accelerator.device, accelerator.num_processes
+        backbone.to(device).eval()
+        samples = np.arange(len(source)) if samples is None else samples
+        tokens = math.prod(backbone.image_size) // backbone.patch_size**2
+        size = max(1, _TOKENS_PER_BATCH.get(device.type, 8192) // tokens)
+        view = timm.data.create_transform(**backbone.spec.preprocessing(), normalize=False)
+        batches = stream.EvaluationBatches(source, view, samples, size)
+
+        # Ranks take whole batches in turn, so a sample's features do not depend on their number.
+        features = torch.empty(len(samples), backbone.dim)
+        mine = range(accelerator.process_index, len(batches), ranks)
+        with (
+            stream.load(batches, mine, self.workers, device) as loaded,
+            Progress("Embedding", len(samples)) as progress,
+        ):
+            for rows in features.split(size * ranks):
+                pooled = torch.zeros(size, backbone.dim, device=device)  # gathering needs one shape
+                if (batch := next(loaded, None)) is not None:
+                    with hardware.autocast(device, self.precision):
+                        images = backbone.normalize(batch["images"])
+                        pooled[: len(images)] = backbone(images).pooled
+                rows.copy_(accelerator.gather(pooled)[: len(rows)])
+                if not rows.isfinite().all():
+                    raise RunError(f"The model's features are not finite in {self.precision}.")
+                progress.advance(len(rows))
+        return features

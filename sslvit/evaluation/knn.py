@@ -5,12 +5,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from accelerate import Accelerator
 from torch import Tensor
 
 from sslvit.backbones.base import Backbone
 from sslvit.console import Progress, warn
-from sslvit.evaluation.features import extract
+from sslvit.evaluation.features import Extractor
 from sslvit.evaluation.labels import Labelled
 
 TEMPERATURE = 0.07
@@ -23,12 +22,12 @@ def score(
     backbone: Backbone,
     train: Labelled,
     val: Labelled,
-    accelerator: Accelerator,
-    precision: str,
+    extractor: Extractor,
     ks: Sequence[int] | None = None,
 ) -> dict[str, Any]:
-    bank = extract(backbone, train.source, accelerator, precision, train.samples)
-    queries = extract(backbone, val.source, accelerator, precision, val.samples)
+    accelerator = extractor.accelerator
+    bank = extractor.features(backbone, train.source, train.samples)
+    queries = extractor.features(backbone, val.source, val.samples)
     ks = ks or [k for k in DEFAULT_KS if k <= len(bank) or k == DEFAULT_KS[0]]
     if max(ks) > len(bank):
         warn(f"Only {len(bank):,} train images can vote, so k stops there.")
@@ -50,7 +49,7 @@ def score(
         "classes": len(train.source.classes),
         "pool": backbone.spec.pool,
         "image_size": list(backbone.spec.image_size),
-        "precision": precision,
+        "precision": extractor.precision,
         "by_k": by_k,
     }
 

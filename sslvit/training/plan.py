@@ -5,7 +5,6 @@ restarted run makes the same ones and stays bit-identical.
 """
 
 import math
-import os
 from dataclasses import dataclass
 
 import torch
@@ -48,12 +47,6 @@ class Plan:
         )
 
 
-def choose_precision(config: TrainConfig, device: torch.device) -> str:
-    launcher = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")  # "no" is also its default
-    from_launcher = config.precision == "auto" and launcher != "no"
-    return hardware.choose_precision(launcher if from_launcher else config.precision, device)
-
-
 def prepare(
     objective: Objective, config: TrainConfig, steps: int, accelerator: Accelerator
 ) -> Plan:
@@ -64,7 +57,7 @@ def prepare(
         if hasattr(module, "grad_checkpointing"):  # timm's switch
             module.grad_checkpointing = config.gradient_checkpointing  # type: ignore[assignment]
 
-    precision = choose_precision(config, device)
+    precision = hardware.choose_precision(config.precision, device)
     if device.type == "cpu":
         hardware.keep_freed_memory()
         _choose_attention(objective, precision)
@@ -85,7 +78,9 @@ def prepare(
         torch._dynamo.config.recompile_limit = _GRAPHS
         for block in blocks(objective):  # alike blocks share one compiled graph
             block.compile(dynamic=False)
-    split = Split(config.batch_size, accelerator.process_index, ranks, accumulation)
+    first = accelerator.process_index - accelerator.local_process_index
+    node = range(first, first + hardware.processes_here())
+    split = Split(config.batch_size, accelerator.process_index, ranks, accumulation, node)
     return Plan(steps, split, precision, compiled)
 
 

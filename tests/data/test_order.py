@@ -21,9 +21,13 @@ def test_every_sample_comes_once_per_epoch_for_any_shards_and_ranks(case):
     ranks, accumulation = int(rng.integers(1, 6)), int(rng.integers(1, 4))
     batch = ranks * accumulation + int(rng.integers(0, 30))
 
+    cut = int(rng.integers(ranks + 1))
+    nodes = range(cut), range(cut, ranks)  # of unequal size
     steps = -(-3 * order.samples // batch)
     parts = [
-        Split(batch, rank, ranks, accumulation).part(order.batch(step, batch), micro)
+        Split(batch, rank, ranks, accumulation, nodes[rank >= cut]).part(
+            order.batch(step, batch), micro
+        )
         for step in range(steps)
         for rank in range(ranks)
         for micro in range(accumulation)
@@ -71,6 +75,13 @@ def test_batches_are_mixed_when_shards_are_sorted_by_class(classes, shards, batc
     for step in range(0, 600, 7):
         labels = order.samples_at(order.batch(step, batch)) * classes // 70_000
         assert len(set(labels)) >= least
+
+
+def test_each_micro_batch_of_each_rank_on_a_node_is_mixed_too():
+    order = Order([700] * 100, 0, 128)  # a shard per class
+    for rank, micro in np.ndindex(4, 4):
+        part = Split(1024, rank, 4, 4, range(4)).part(order.batch(3, 1024), micro)
+        assert len(set(shards_at(order, part))) > 55  # of 64 images
 
 
 @pytest.mark.parametrize(("nodes", "batch"), [(2, 1024), (3, 1000), (8, 4096), (2, 48)])

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import pytest
@@ -6,7 +7,8 @@ import pytest
 from sslvit import InputError
 from sslvit.data import index
 from sslvit.data.locate import open_data
-from support import picture, write_tar
+from sslvit.data.pack import pack
+from support import picture, write_images, write_tar
 
 
 def contents(source):
@@ -108,6 +110,25 @@ def test_damage_to_a_packed_set_is_named(shards, tmp_path):
 def test_wrong_paths_say_what_to_do(foreign, data, message):
     with pytest.raises(InputError, match=message):
         open_data(foreign.parent / data)
+
+
+def test_packed_tars_keep_their_names_without_the_index_and_beside_another_set(
+    images, shards, tmp_path
+):
+    pack(write_images(tmp_path / "more", {"bee": 1, "dog": 2}, seed=1), tmp_path / "a")
+    shutil.copytree(shards, tmp_path / "b", ignore=shutil.ignore_patterns("index*"))
+    assert contents(open_data(tmp_path / "b")) == contents(open_data(images))
+    both = open_data(tmp_path / "{a,b}/*.tar")
+    assert both.classes == ["ant", "bee", "cat", "dog"]
+    assert all(key[:3] == name for key, (_, name) in contents(both).items())
+
+
+def test_file_names_with_dots_stay_separate_samples(tmp_path, capsys):
+    members = {"a.v1.png": picture(1), "a.v1.cls": b"1", "a.v2.png": picture(2), "a.v2.cls": b"2"}
+    members |= {"b.mask.png": picture(3), "b.png": picture(4), "c.txt": b""}
+    found = contents(open_data(write_tar(tmp_path / "0.tar", members)))
+    assert found == {"a.v1": (picture(1), "1"), "a.v2": (picture(2), "2"), "b": (picture(4), None)}
+    assert re.search("left out: c.*\n.*each now a sample: a", capsys.readouterr().err)
 
 
 def test_images_beside_tars_are_ambiguous(foreign):

@@ -28,13 +28,18 @@ def global_batches(data, ranks=1, accumulation=1, workers=0, start=0, seed=0):
         mine = batches(data, Split(11, rank, ranks, accumulation), seed=seed)
         with mine.steps(start, 12, workers, CPU) as loaded:
             by_rank.append(list(loaded))
-    ordered = [
-        micro
-        for step in range(12 - start)
-        for mine in by_rank
-        for micro in mine[step * accumulation : (step + 1) * accumulation]
-    ]
-    return {name: torch.cat([micro[name] for micro in ordered]) for name in ordered[0]}
+    micros = [micro for mine in by_rank for micro in mine]
+    steps = torch.cat(
+        [
+            torch.full([len(m["labels"])], i // accumulation)
+            for mine in by_rank
+            for i, m in enumerate(mine)
+        ]
+    )
+    joined = {name: torch.cat([micro[name] for micro in micros]) for name in micros[0]}
+    # By step, and within a step by mask, whichever rank and micro-batch it went to.
+    order = np.lexsort([*joined["shuffle"].T, steps])
+    return {name: tensor[order] for name, tensor in joined.items()}
 
 
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")

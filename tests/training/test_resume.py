@@ -55,13 +55,18 @@ def test_a_run_killed_mid_epoch_ends_bit_identical(shards, tmp_path):
     assert [line["step"] for line in metrics(tmp_path / "killed")] == list(range(1, 151))
 
 
-def test_two_ranks_give_the_same_curve_and_one_process_resumes_them(shards, trained, tmp_path):
+def test_two_ranks_give_the_same_curve_and_resume_as_two_or_as_one(shards, trained, tmp_path):
     more = ["train.micro_batch_size=3", "train.keep_checkpoints=3", f"data.val={shards}"]
     overrides = tiny(shards, tmp_path, *more)
     said = launch(2, "sslvit.pretrain", "--config", RECIPE, *overrides).stdout
     assert said.count("processes: 2, accumulation: 2") == 1
     assert losses(tmp_path) == pytest.approx(losses(trained), abs=1e-4)
     assert json.loads((tmp_path / "knn.json").read_text())["samples"] == 53
+
+    whole = shutil.copytree(tmp_path, tmp_path / "whole")
+    shutil.rmtree(RunFolder(tmp_path).latest_checkpoint())
+    launch(2, "sslvit.pretrain", "--config", RECIPE, *overrides)
+    assert_bit_identical(tmp_path, whole)
 
     for checkpoint in RunFolder(tmp_path).saved_checkpoints()[1:]:
         shutil.rmtree(checkpoint)
@@ -104,6 +109,13 @@ def test_a_change_that_would_alter_the_run_is_refused_by_name(shards, trained, t
         sslvit.train(RECIPE, tiny(shards, copy, change))
     for name in ("config.yaml", "metrics.jsonl"):
         assert (copy / name).read_bytes() == (trained / name).read_bytes()
+
+
+def test_the_launchers_precision_counts_as_a_change(shards, trained, tmp_path, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
+    copy = shutil.copytree(trained, tmp_path / "run")
+    with pytest.raises(InputError, match="precision was fp32, now bf16"):
+        sslvit.train(RECIPE, tiny(shards, copy, "train.precision=auto"))
 
 
 def test_other_data_at_the_same_path_is_refused(tmp_path):

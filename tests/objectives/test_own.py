@@ -1,0 +1,66 @@
+import json
+import re
+import sys
+
+import pytest
+
+import sslvit
+from sslvit import InputError
+from sslvit.run import load_config
+from sslvit.run_folder import RunFolder
+from support import ROOT, metrics
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """A folder with the files of the manual's example, as the current one."""
+    page = (ROOT / "docs" / "own-objective.md").read_text()
+    for name, text in re.findall(r"`(rotation\.\w+)`:\n\n```\w+\n(.*?)```", page, re.DOTALL):
+        (tmp_path / name).write_text(text)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    yield tmp_path
+    sys.modules.pop("rotation", None)
+
+
+def test_the_manuals_example_trains_and_its_run_loads_without_the_module(project, shards):
+    overrides = [f"data.train={shards}", "data.workers=1", "train.log_every=10"]
+    run = sslvit.train("rotation.yaml", overrides)
+    first, last = metrics(run)
+    assert last["loss"] < first["loss"]
+    assert 0 < last["right"] <= 1
+    assert sslvit.train("rotation.yaml", overrides) == run
+
+    (project / "rotation.py").unlink()
+    del sys.modules["rotation"]
+    assert sslvit.embed(run, shards)["features"].shape == (53, 192)
+
+
+def test_a_module_that_only_a_checkpoint_names_is_never_imported(project, shards):
+    overrides = [f"data.train={shards}", "train.steps=1"]
+    state = (
+        RunFolder(sslvit.train("rotation.yaml", overrides)).latest_checkpoint() / "checkpoint.json"
+    )
+    content = json.loads(state.read_text())
+    content["settings"]["objective.name"] = "other.Rotation"
+    state.write_text(json.dumps(content))
+    (project / "other.py").write_text("raise SystemExit")
+    with pytest.raises(InputError, match=r"objective\.name was other\.Rotation"):
+        sslvit.train("rotation.yaml", overrides)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("objective.name=rotaton.Rotation", "no module rotaton"),
+        ("objective.name=rotation.rotation", "Did you mean Rotation"),
+        ("objective.name=rotation.Turn", "no subclass"),
+        ("objective.name=rotation.py", "module.Class"),
+        ("objective.name=./rotation.py:Rotation", "module.Class"),
+        ("objective.name=rotation", "module.Class"),
+        ("objective.least_are=1", "Did you mean objective.least_area"),
+    ],
+)
+def test_mistakes_are_named(project, override, message):
+    with pytest.raises(InputError, match=message):
+        load_config("rotation.yaml", [override])
