@@ -19,6 +19,7 @@ from functools import partial
 import torch
 
 from sslvit import distributed, hardware, run
+from sslvit.run_config import load_config
 from sslvit.schedules import Step
 from sslvit.training.trainer import Trainer
 
@@ -29,7 +30,7 @@ _step: Callable[[], object]  # in a contender's process
 
 
 def ours(batch_size: int, precision: str, compiled: bool) -> Callable[[], object]:
-    config = run.load_config(
+    config = load_config(
         "mae_vit_b",
         [
             f"train.batch_size={batch_size}",

@@ -6,9 +6,19 @@ from typing import TYPE_CHECKING, Any
 from sslvit.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from sslvit.api import Objective, embed, load, score_knn, train
+    from sslvit.api import Objective, embed, load, predict, score_knn, score_probe, train
 
-__all__ = ["InputError", "Objective", "RunError", "embed", "load", "score_knn", "train"]
+__all__ = [
+    "InputError",
+    "Objective",
+    "RunError",
+    "embed",
+    "load",
+    "predict",
+    "score_knn",
+    "score_probe",
+    "train",
+]
 
 
 def __getattr__(name: str) -> Any:

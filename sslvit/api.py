@@ -5,29 +5,35 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import timm.data
+import torch
 from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor, nn
+from torchvision.transforms import Compose, ConvertImageDtype, Normalize
 
 from sslvit import distributed, hardware, run
+from sslvit.backbones.base import Backbone
+from sslvit.backbones.build import adapt
+from sslvit.backbones.spec import height_and_width
+from sslvit.backbones.view import evaluation_view
 from sslvit.data.images import upright_rgb
 from sslvit.data.locate import open_data
 from sslvit.errors import require
-from sslvit.evaluation import knn, labels
+from sslvit.evaluation import classifier, knn, labels, probe
 from sslvit.evaluation.features import Extractor
 from sslvit.interchange.load import load_backbone
 from sslvit.objectives.base import Objective as Objective
+from sslvit.run_config import load_config
 
 
 def load(
     model: str | Path, *, image_size: int | None = None, pool: str | None = None
 ) -> tuple[nn.Module, Callable[[Image.Image], Tensor]]:
     """A MODEL as a timm module in eval mode that gives pooled features, and its transform."""
-    backbone = load_backbone(model, image_size, pool)
-    transform = timm.data.create_transform(**backbone.spec.preprocessing())
-    transform.transforms.insert(0, upright_rgb)
-    return backbone.plain(), transform
+    backbone = adapt(_backbone(model, image_size, pool), classes=())
+    spec = backbone.spec
+    to_float = ConvertImageDtype(torch.float32), Normalize(spec.mean, spec.std)
+    return backbone.plain(), Compose([upright_rgb, evaluation_view(spec), *to_float])
 
 
 def train(config: str | Path, overrides: Iterable[str] = ()) -> Path:
@@ -35,7 +41,7 @@ def train(config: str | Path, overrides: Iterable[str] = ()) -> Path:
 
     `overrides` are as on the command line: `["data.train=shards", "train.epochs=10"]`.
     """
-    return run.run(run.load_config(config, overrides))
+    return run.run(load_config(config, overrides))
 
 
 def embed(
@@ -48,13 +54,30 @@ def embed(
     workers: int | None = None,
 ) -> dict[str, NDArray[Any]]:
     """`features` [N, D] and `keys` [N]; for labelled data also `labels` [N] and `classes`."""
-    backbone = load_backbone(model, image_size, pool)
-    source = open_data(data)
+    backbone, source = _backbone(model, image_size, pool), open_data(data)
     features = _extractor(precision, workers).features(backbone, source)
     arrays = {"features": features.numpy(), "keys": np.array(source.keys())}
     if source.classes:
         arrays |= {"labels": source.labels(), "classes": np.array(source.classes)}
     return arrays
+
+
+def predict(
+    model: str | Path,
+    data: str | Path,
+    *,
+    image_size: int | None = None,
+    precision: str = "auto",
+    workers: int | None = None,
+) -> list[tuple[str, str, float]]:
+    """Each image's key, class name and confidence, by a MODEL that has a classifier."""
+    backbone = _backbone(model, image_size, None)
+    require(
+        backbone.spec.classes,
+        f"{model} has no classifier. Train one with `sslvit finetune` and a finetune recipe.",
+    )
+    source = open_data(data)
+    return classifier.predict(backbone, source, _extractor(precision, workers))
 
 
 def score_knn(
@@ -63,6 +86,8 @@ def score_knn(
     val: str | Path,
     *,
     k: int | Sequence[int] | None = None,
+    label_fraction: float = 1.0,
+    seed: int = 0,
     image_size: int | None = None,
     pool: str | None = None,
     precision: str = "auto",
@@ -71,12 +96,56 @@ def score_knn(
     """The result of `sslvit knn --json`. Of several k, the first gives `top1`."""
     ks = [k] if isinstance(k, int) else list(k or ())
     require(all(each > 0 for each in ks), "k must be at least 1.")
-    backbone = load_backbone(model, image_size, pool)
-    sets = labels.match(open_data(train, "--train"), open_data(val, "--val"))
-    return knn.score(backbone, *sets, _extractor(precision, workers), ks)
+    backbone, sets = _backbone(model, image_size, pool), _sets(train, val, label_fraction, seed)
+    extractor = _extractor(precision, workers)
+    return knn.score(backbone, *sets, extractor, ks) | _conditions(backbone, sets[0], extractor)
+
+
+def score_probe(
+    model: str | Path,
+    train: str | Path,
+    val: str | Path,
+    *,
+    label_fraction: float = 1.0,
+    seed: int = 0,
+    image_size: int | None = None,
+    pool: str | None = None,
+    precision: str = "auto",
+    workers: int | None = None,
+) -> dict[str, Any]:
+    """The result of `sslvit probe --json`. With `pool`, no other pooling is tried."""
+    backbone, sets = _backbone(model, image_size, pool), _sets(train, val, label_fraction, seed)
+    extractor = _extractor(precision, workers)
+    result = probe.score(backbone, *sets, extractor, seed, other_poolings=pool is None)
+    return result | _conditions(backbone, sets[0], extractor)
+
+
+def _backbone(model: str | Path, image_size: int | None, pool: str | None) -> Backbone:
+    require(pool in (None, "cls", "mean"), f"Unknown pooling {pool}. Use cls or mean.")
+    changes = {} if image_size is None else {"image_size": height_and_width(image_size)}
+    backbone = load_backbone(model, **changes)
+    return backbone if backbone.spec.pool.startswith(pool or "") else adapt(backbone, pool=pool)
+
+
+def _sets(
+    train: str | Path, val: str | Path, fraction: float, seed: int
+) -> tuple[labels.Labelled, labels.Labelled]:
+    known, unseen = labels.match(open_data(train, "--train"), open_data(val, "--val"))
+    return known.fraction(fraction, seed), unseen
 
 
 def _extractor(precision: str, workers: int | None) -> Extractor:
+    """Call it last, so that no process waits for another that is still indexing data."""
     require((workers or 0) >= 0, "The number of workers must be 0 or more.")
     accelerator = distributed.start()
     return Extractor(accelerator, hardware.choose_precision(precision, accelerator.device), workers)
+
+
+def _conditions(backbone: Backbone, train: labels.Labelled, extractor: Extractor) -> dict[str, Any]:
+    return {
+        "train_samples": len(train.labels),
+        "classes": len(train.classes),
+        "pool": backbone.spec.pool,
+        "image_size": list(backbone.image_size),
+        "precision": extractor.precision,
+    }

@@ -4,12 +4,15 @@ import io
 import os
 import sys
 from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Literal, NoReturn
+from typing import Annotated, Any, Literal, NoReturn
 
 import typer
 from typer import Argument, Option
 
+from sslvit.console import is_main
 from sslvit.errors import InputError, RunError, require, some_of
 
 app = typer.Typer(
@@ -22,8 +25,17 @@ app = typer.Typer(
 
 _DATA = "A packed folder, WebDataset tars or a folder of images."
 Model = Annotated[
-    str, Argument(metavar="MODEL", help="A run folder, one checkpoint or an exported folder.")
+    str, Argument(metavar="MODEL", help="A run, a checkpoint, a model folder or a hub name.")
 ]
+Config = Annotated[str, Option(help="A YAML file, or a shipped recipe such as mae_vit_b.")]
+Overrides = Annotated[
+    list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as data.train=shards.")
+]
+Train = Annotated[str, Option(metavar="DATA", help=f"Labelled images to learn from. {_DATA}")]
+Val = Annotated[str, Option(metavar="DATA", help="Labelled images to classify.")]
+Json = Annotated[Path | None, Option(metavar="FILE", help="Also write the result here.")]
+LabelFraction = Annotated[float, Option(help="Use only this share of each class of --train.")]
+Seed = Annotated[int, Option(help="Decides which labels are used or held out.")]
 ImageSize = Annotated[int | None, Option(help="Use this size; positions are resized to fit.")]
 Pool = Annotated[
     Literal["cls", "mean"] | None,
@@ -59,56 +71,102 @@ def pack(
 
 
 @app.command()
-def pretrain(
-    config: Annotated[str, Option(help="A YAML file, or a shipped recipe such as mae_vit_b.")],
-    overrides: Annotated[
-        list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as data.train=shards.")
-    ] = None,
-) -> None:
+def pretrain(config: Config, overrides: Overrides = None) -> None:
     """Pretrain a backbone. The same command again resumes it."""
-    from sslvit import api
+    _train(config, overrides, supervised=False)
 
-    api.train(config, overrides or ())
+
+@app.command()
+def finetune(config: Config, overrides: Overrides = None) -> None:
+    """Train a classifier from backbone.weights=MODEL, or from scratch."""
+    _train(config, overrides, supervised=True)
+
+
+def _train(config: str, overrides: list[str] | None, supervised: bool) -> None:
+    from sslvit import run
+    from sslvit.run_config import load_config
+
+    settings = load_config(config, overrides or ())
+    other = "pretrain, or a recipe such as finetune/vit_b" if supervised else "finetune"
+    require(
+        run.is_supervised(settings) == supervised,
+        f"The objective {settings.objective.name} learns {'without' if supervised else 'from'} "
+        f"labels. Use sslvit {other}.",
+    )
+    run.run(settings)
 
 
 @app.command()
 def knn(
     model: Model,
-    train: Annotated[str, Option(metavar="DATA", help=f"Labelled images that vote. {_DATA}")],
-    val: Annotated[str, Option(metavar="DATA", help="Labelled images to classify.")],
+    train: Train,
+    val: Val,
     k: Annotated[
         list[int] | None,
-        Option(help="Neighbours; repeat it for several.  [default: 20, and 10, 100, 200 too]"),
+        Option(metavar="N", help="Neighbours; may repeat.  [default: 20, and 10, 100, 200 too]"),
     ] = None,
-    json: Annotated[Path | None, Option(metavar="FILE", help="Also write the result here.")] = None,
+    json: Json = None,
+    label_fraction: LabelFraction = 1.0,
+    seed: Seed = 0,
     image_size: ImageSize = None,
     pool: Pool = None,
     precision: Precision = "auto",
     workers: Workers = None,
 ) -> None:
     """Score a backbone by a weighted nearest-neighbour vote."""
-    from sslvit import api, storage
-    from sslvit.console import is_main
+    from sslvit import api
+
+    def describe(result: dict[str, Any]) -> str:
+        ks = ", ".join(f"k={k} {each['top1']:.2f}%" for k, each in result["by_k"].items())
+        return f"k-NN on {result['samples']:,} images, {result['train_samples']:,} voting: {ks}"
+
+    with _score(json, describe) as result:
+        result |= api.score_knn(
+            model, train, val, k=k, label_fraction=label_fraction, seed=seed,
+            image_size=image_size, pool=pool, precision=precision, workers=workers,
+        )  # fmt: skip
+
+
+@app.command()
+def probe(
+    model: Model,
+    train: Train,
+    val: Val,
+    json: Json = None,
+    label_fraction: LabelFraction = 1.0,
+    seed: Seed = 0,
+    image_size: ImageSize = None,
+    pool: Pool = None,
+    precision: Precision = "auto",
+    workers: Workers = None,
+) -> None:
+    """Score a backbone by a linear classifier on its frozen features."""
+    from sslvit import api
+
+    describe = (
+        "Linear probe on {samples:,} images, fitted to {train_samples:,} ({head}, C={c:.2g})"
+    ).format_map
+    with _score(json, describe) as result:
+        result |= api.score_probe(
+            model, train, val, label_fraction=label_fraction, seed=seed,
+            image_size=image_size, pool=pool, precision=precision, workers=workers,
+        )  # fmt: skip
+
+
+@contextmanager
+def _score(json: Path | None, describe: Callable[[Any], str]) -> Iterator[dict[str, Any]]:
+    """Checks the output before the work, and reports the result after it."""
+    from sslvit import storage
+    from sslvit.evaluation.metrics import summary
 
     if json:
         storage.check_output(json, ".json")
-    result = api.score_knn(
-        model,
-        train,
-        val,
-        k=k,
-        image_size=image_size,
-        pool=pool,
-        precision=precision,
-        workers=workers,
-    )
-    if not is_main():
-        return
-    print(f"k-NN on {result['samples']:,} images, {result['train_samples']:,} voting")
-    for each, scores in result["by_k"].items():
-        print(f"  k={each:<4} top-1 {scores['top1']:6.2f}%   top-5 {scores['top5']:6.2f}%")
-    if json:
-        storage.write_json(json, result)
+    result: dict[str, Any] = {}
+    yield result
+    if is_main():
+        print(describe(result), summary(result), sep="\n")
+        if json:
+            storage.write_json(json, result)
 
 
 @app.command()
@@ -125,7 +183,6 @@ def embed(
     import numpy as np
 
     from sslvit import api, storage
-    from sslvit.console import is_main
 
     storage.check_output(out, ".npz")
     arrays = api.embed(
@@ -139,19 +196,42 @@ def embed(
 
 
 @app.command()
+def predict(
+    model: Model,
+    data: Annotated[str, Argument(metavar="DATA", help=_DATA)],
+    out: Annotated[Path, Argument(metavar="OUT.csv", help="Gets key, class and confidence.")],
+    image_size: ImageSize = None,
+    precision: Precision = "auto",
+    workers: Workers = None,
+) -> None:
+    """Name the class of every image, with a fine-tuned model."""
+    from sslvit import api, storage
+    from sslvit.evaluation.classifier import write_csv
+
+    storage.check_output(out, ".csv")
+    rows = api.predict(model, data, image_size=image_size, precision=precision, workers=workers)
+    if is_main():
+        write_csv(out, rows)
+        print(f"Wrote {len(rows):,} predictions to {out}.")
+
+
+@app.command()
 def export(
     model: Model,
     out: Annotated[Path, Argument(metavar="OUT", help="A new folder.")],
-    format: Annotated[Literal["timm"], Option(help="The library that will load it.")] = "timm",
+    format: Annotated[
+        Literal["timm", "transformers", "onnx"], Option(help="The library that will load it.")
+    ] = "timm",
     image_size: ImageSize = None,
 ) -> None:
-    """Write a backbone as a folder that plain timm loads."""
-    from sslvit.interchange.export import export_timm
-    from sslvit.interchange.load import load_backbone
+    """Write a model for another library, and prove that it loads there unchanged."""
+    from sslvit.backbones.spec import height_and_width
+    from sslvit.interchange import export as exporting
 
-    error = export_timm(load_backbone(model, image_size), out.expanduser())
-    print(f"Exported to {out}. Reloaded in {format}, its features differ by {error:.1e}.")
-    print(f"  timm.create_model({f'local-dir:{out}'!r}, pretrained=True)")
+    changes = {} if image_size is None else {"image_size": height_and_width(image_size)}
+    error = exporting.export(model, out.expanduser(), format, **changes)
+    print(f"Exported to {out}. Reloaded in {format}, its outputs differ by {error:.1e}.")
+    print(f"{out / 'README.md'} shows how to load it.")
 
 
 def main(command: str | None = None) -> None:

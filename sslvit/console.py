@@ -32,7 +32,8 @@ class Progress:
 
     SECONDS_BETWEEN_LINES = 15.0
 
-    def __init__(self, title: str, total: int, done: int = 0) -> None:
+    def __init__(self, title: str, total: int, done: int = 0, quiet: bool = False) -> None:
+        self._quiet = quiet
         self.title, self.total, self.done, self.note = title, total, done, ""
         self._started = self._printed = time.monotonic()
         self._marks = [(self._started, done)]  # the start, then the first advance
@@ -42,7 +43,7 @@ class Progress:
             rich.progress.TextColumn("{task.description}", markup=False),
             refresh_per_second=2,
             redirect_stderr=False,
-            disable=not (is_main() and sys.stdout.isatty()),
+            disable=quiet or not (is_main() and sys.stdout.isatty()),
         )
         self._task = self._bar.add_task("", total=total, completed=done)
 
@@ -56,7 +57,7 @@ class Progress:
             self._bar.update(self._task, description=self._status())
             self._bar.stop()
         elif error is None and (self.note or time.monotonic() - self._started > 2):
-            say(f"{self.title} {self._status()}")
+            self._print()
 
     def advance(self, amount: int) -> None:
         self.done += amount
@@ -65,9 +66,13 @@ class Progress:
             self._bar.update(self._task, completed=self.done, description=self._status())
         elif now - self._printed >= self.SECONDS_BETWEEN_LINES and self.done < self.total:
             self._printed = now
-            say(f"{self.title} {self._status()}")
+            self._print()
         if len(self._marks) == 1:  # start-up and compiling would distort the estimate
             self._marks.append((now, self.done))
+
+    def _print(self) -> None:
+        if not self._quiet:
+            say(f"{self.title} {self._status()}")
 
     def _status(self) -> str:
         now, (since, done_then) = time.monotonic(), self._marks[-1]

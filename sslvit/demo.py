@@ -20,8 +20,8 @@ from sslvit.data.locate import open_data
 from sslvit.data.pack import pack
 from sslvit.evaluation import knn, labels
 from sslvit.evaluation.features import Extractor
-from sslvit.interchange.export import export_timm
-from sslvit.interchange.load import load_backbone
+from sslvit.interchange.export import export
+from sslvit.run_config import load_config
 
 DEMO = storage.Format("sslvit-demo", 1)
 INK = 0.12  # of the range from black to white
@@ -30,7 +30,7 @@ SHEETS = {"train": 3000, "val": 1000}
 
 
 def run_demo(out: Path) -> None:
-    marker, train, val, export = (out / name for name in ("demo.json", "train", "val", "export"))
+    marker, train, val, exported = (out / name for name in ("demo.json", "train", "val", "export"))
     if not marker.exists():  # the demo may go on in its own folder, and in no other
         storage.check_unused(out)
         DEMO.write(marker, {})
@@ -44,7 +44,7 @@ def run_demo(out: Path) -> None:
 
     say("2/4 Pretraining a small ViT with MAE, without the labels")
     recipe = config.recipes()["demo"]  # not a file named `demo` in the user's folder
-    settings = run.load_config(recipe, [f"data.train={train}", f"output_dir={out / 'run'}"])
+    settings = load_config(recipe, [f"data.train={train}", f"output_dir={out / 'run'}"])
     trained = run.run(settings)
 
     say("3/4 Scoring by k-NN")
@@ -58,14 +58,14 @@ def run_demo(out: Path) -> None:
     }
 
     say("4/4 Exporting")
-    if export.exists():
-        storage.remove_folder(export)
-    export_timm(load_backbone(trained), export)
+    if exported.exists():
+        storage.remove_folder(exported)
+    export(trained, exported)
 
     say(f"\nk-NN top-1 on {SHEETS['val']:,} sheets of unseen digits:")
     for name, top1 in scores.items():
         say(f"  {name:<20}{top1:5.1f}%")
-    say(f"\nLoad the backbone:  timm.create_model({f'local-dir:{export}'!r}, pretrained=True)")
+    say(f"\nLoad the backbone:  timm.create_model({f'local-dir:{exported}'!r}, pretrained=True)")
     say(f"See the curves:     tensorboard --logdir {shlex.quote(str(trained))}")
 
 
@@ -85,7 +85,7 @@ def _draw_sheets(split: str, folder: Path) -> None:
 
 def _score_pixels(train: labels.Labelled, val: labels.Labelled) -> float:
     def pixels(part: labels.Labelled) -> np.ndarray:
-        sheets = [decode(data) for data, _ in part.source.read(part.samples.tolist())]
+        sheets = [decode(data) for data, _ in part.source.read(range(len(part.source)))]
         return np.array(sheets).reshape(len(sheets), -1) / 255 - 0.5
 
     vote = KNeighborsClassifier(

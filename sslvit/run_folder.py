@@ -32,8 +32,17 @@ class RunFolder:
         return self.path / "metrics.jsonl"
 
     @property
-    def score(self) -> Path:
+    def knn_score(self) -> Path:
         return self.path / "knn.json"
+
+    @property
+    def val_score(self) -> Path:
+        return self.path / "val.json"
+
+    @property
+    def best(self) -> Path:
+        """A link to the checkpoint with the best validation score."""
+        return self.checkpoints / "best"
 
     @property
     def tensorboard(self) -> Path:
@@ -62,7 +71,13 @@ class RunFolder:
     def claim(self) -> Iterator[None]:
         """Makes this a run folder, and keeps other runs out of it."""
         if not self.marker.exists():
-            for path in (self.config, self.metrics, self.checkpoints, self.score):
+            for path in (
+                self.config,
+                self.metrics,
+                self.checkpoints,
+                self.knn_score,
+                self.val_score,
+            ):
                 require(
                     not path.exists(),
                     f"{path} was not written by sslvit, and the run would replace it. "

@@ -134,6 +134,19 @@ def new_folder(path: Path) -> Iterator[Path]:
             lock.unlink(missing_ok=True)
 
 
+def link(path: Path, name: str) -> None:
+    """Points `path` at its neighbour `name`, in one step."""
+    partial = path.with_name(f".{path.name}.link")
+    try:
+        partial.unlink(missing_ok=True)
+        partial.symlink_to(name)
+        if path.is_dir() and not path.is_symlink():  # copying the run turned the link into a folder
+            remove_folder(path)
+        partial.replace(path)
+    except OSError as error:
+        raise _unwritten(path, error) from None
+
+
 def remove_folder(path: Path) -> None:
     """Renames first, so that a kill cannot leave half a folder under its real name."""
     shutil.rmtree(path.replace(path.with_name(f".{path.name}{PARTIAL}")))

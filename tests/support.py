@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 import tarfile
@@ -16,7 +17,8 @@ from safetensors.torch import load_file
 from torch.utils.data import default_collate
 
 from sslvit.data.images import decode
-from sslvit.run import build_objective, load_config
+from sslvit.run import build_objective
+from sslvit.run_config import load_config
 from sslvit.run_folder import RunFolder
 
 ROOT = Path(__file__).parent.parent
@@ -24,6 +26,7 @@ ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "ACCELERATE_USE_CPU": "true"}
 on_cpu_only = pytest.mark.skipif(
     torch.accelerator.is_available(), reason="only CPU kernels repeat bit for bit"
 )
+CLASSES = ["ant", "bee", "cat"]
 _VIT = {"image_size": 16, "patch_size": 4, "width": 32, "depth": 2, "heads": 2}
 _SWIN = {"image_size": 16, "patch_size": 2, "width": 16, "depth": [2, 2], "heads": [1, 2]}
 _OBJECTIVE = {
@@ -36,6 +39,7 @@ _OBJECTIVE = {
     "bottleneck": 8,
     "local_size": 8,
     "local_crops": 2,
+    "last_blocks": 1,
 }
 
 
@@ -51,7 +55,8 @@ def shrunk(recipe):
 
 
 def build(recipe, *overrides, shrink=True):
-    return build_objective(load_config(recipe, [*(shrunk(recipe) if shrink else ()), *overrides]))
+    settings = load_config(recipe, [*(shrunk(recipe) if shrink else ()), *overrides])
+    return build_objective(settings, CLASSES)
 
 
 def batch_of(objective, count):
@@ -125,6 +130,12 @@ def write_tar(path, members):
             info.size = len(data)
             tar.addfile(info, io.BytesIO(data))
     return path
+
+
+def as_the_card_loads_it(folder):
+    names, card = {}, (folder / "README.md").read_text()
+    exec(re.search(r"```python\n(.*?)```", card, re.S)[1].replace("FOLDER", str(folder)), names)
+    return names
 
 
 def metrics(run):

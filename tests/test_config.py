@@ -1,7 +1,7 @@
 import pytest
 
 from sslvit import InputError, config
-from sslvit.run import load_config
+from sslvit.run_config import load_config
 
 
 def test_a_recipe_is_found_by_name_or_by_its_path_in_a_checkout(tmp_path, monkeypatch):

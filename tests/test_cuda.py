@@ -8,6 +8,7 @@ from sslvit.data.locate import open_data
 from sslvit.data.order import Order
 from sslvit.data.stream import TrainingBatches
 from sslvit.evaluation import knn
+from sslvit.run_config import load_config
 from sslvit.schedules import Step
 from sslvit.training.trainer import Trainer
 from support import ON_CPU, execute, launch, losses, tiny, train_until
@@ -33,7 +34,7 @@ def test_a_resumed_gpu_run_follows_the_cpu(shards, on_cpu, tmp_path, precision, 
 
 
 def test_a_step_never_waits_for_the_gpu(shards, tmp_path):
-    config = run.load_config(RECIPE, tiny(shards, tmp_path, "train.precision=auto"))
+    config = load_config(RECIPE, tiny(shards, tmp_path, "train.precision=auto"))
     mae, source, accelerator = run.build_objective(config), open_data(shards), distributed.start()
     trainer = Trainer(mae, accelerator, config.train, config.optim, 12, 0)
     order = Order(source.shard_sizes, 0, 4)

@@ -1,7 +1,14 @@
 import re
+import shlex
+
+import pytest
+import torch
+import typer
 
 import sslvit
-from sslvit import config, run
+from sslvit import cli, config
+from sslvit.interchange.export import export
+from sslvit.run_config import FREE_KEYS, load_config
 from support import ROOT, tiny, write_images
 
 DOCS = ROOT / "docs"
@@ -13,19 +20,69 @@ def test_the_config_reference_has_every_key_and_marks_the_free_ones():
         names = re.findall(r"`(.+?)`", row.split("|")[1])
         keys.update(names)
         free.update(names if "*Free*" in row else ())
-    assert keys == set(config.flatten(run.load_config("mae_vit_b")))
-    assert free == run.FREE_KEYS
+    assert keys == {key for each in config.recipes() for key in config.flatten(load_config(each))}
+    assert free == FREE_KEYS
 
 
 def test_the_python_example_runs_and_covers_the_public_names(tmp_path, monkeypatch):
-    page = (DOCS / "evaluation.md").read_text()
-    assert set(re.findall(r"(?<!-m )sslvit\.(\w+)", page)) == set(sslvit.__all__)
+    page = (DOCS / "python.md").read_text()
+    assert set(re.findall(r"sslvit\.(\w+)", page)) == set(sslvit.__all__)
 
     monkeypatch.chdir(tmp_path)
     for split in ("train", "val"):
         write_images(tmp_path / "data" / split, {"a": 3, "b": 3})
     (tmp_path / "photo.jpg").write_bytes((tmp_path / "data/val/a/0.png").read_bytes())
     example = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
-    names = {"shrunk": tiny("data/train", "run")}
-    exec(example.replace('"train.epochs=1"', "*shrunk"), names)
+    names = {
+        "a": tiny("data/train", "a"),
+        "b": tiny("data/train", "b", recipe="cifar/finetune_vit"),
+    }
+    exec(example.replace('"train.epochs=1"', "*a").replace('"train.epochs=5"', "*b"), names)
     assert names["features"].shape == (1, 32)
+
+
+@pytest.mark.parametrize("library", ["timm", "transformers"])
+def test_an_export_is_fine_tuned_without_sslvit(trained, images, tmp_path, monkeypatch, library):
+    monkeypatch.chdir(tmp_path)
+    export(trained, tmp_path / "my-backbone", library)
+    (tmp_path / "labelled").symlink_to(images)
+    examples = re.findall(r"```python\n(.*?)```", (DOCS / "export.md").read_text(), re.DOTALL)
+    (setup,) = (
+        each for each in examples if f"import {library}" in each or f"from {library}" in each
+    )
+    assert "sslvit" not in setup + examples[-1]
+    names = {}
+    exec(setup, names)
+    before = [parameter.clone() for parameter in names["model"].parameters()]
+    exec(examples[-1], names)
+    assert not any(map(torch.equal, before, names["model"].parameters()))
+    assert names["loss"].isfinite()
+
+
+def test_documented_commands_name_real_flags_recipes_and_keys():
+    commands = typer.main.get_command(cli.app).commands
+    seen = set()
+    for page in (ROOT / "README.md", *DOCS.glob("*.md"), *config.recipes().values()):
+        text = re.sub(r"\\\n#?", " ", page.read_text())
+        for name, rest in re.findall(
+            r"(?:^(?:#   )?sslvit |-m sslvit\.)(\w+) ?([^#`\n]*)", text, re.M
+        ):
+            if name not in commands:
+                assert f"sslvit.{name}" not in text, page  # prose that starts with the name
+                continue
+            words = shlex.split(rest)
+            flags = {flag for parameter in commands[name].params for flag in parameter.opts}
+            assert {word for word in words if word.startswith("--")} <= flags, (page, rest)
+            if "--config" in words and "rotation" not in rest:
+                load_config(words[words.index("--config") + 1], [w for w in words if "=" in w])
+            seen.add(name)
+    assert seen == set(commands)
+
+
+def test_links_lead_somewhere():
+    for page in (ROOT / "README.md", *DOCS.glob("*.md")):
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / (file or page.name)
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            anchors = {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+            assert not anchor or anchor in anchors, (page, file, anchor)

@@ -1,5 +1,6 @@
 """What objectives, scores and exports ask of a backbone."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
@@ -9,7 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from sslvit.backbones.spec import BackboneSpec, Size
-from sslvit.errors import InputError
+from sslvit.errors import InputError, require, some_of
+
+Weights = dict[str, Tensor]  # by timm's names
+_STEM_OR_MERGING = re.compile("patch_embed|downsample")
 
 
 class Features(NamedTuple):
@@ -27,11 +31,11 @@ class Backbone(nn.Module, ABC):
     scale: Tensor
     shift: Tensor
 
-    def __init__(self, spec: BackboneSpec) -> None:
+    def __init__(self, spec: BackboneSpec, weights: Weights | None = None) -> None:
         super().__init__()
         self.spec = spec
-        self.pretrained = False  # an objective initialises only a backbone that is not
-        self.net = create_net(spec)
+        self.pretrained = weights is not None  # an objective initialises only one that is not
+        self.net = create_net(spec, weights)
         self.dim: int = self.net.num_features
         self.stem_dim: int = self.net.embed_dim  # the width of a mask token
         self.patch_size: int = self.net.patch_embed.patch_size[0]
@@ -79,19 +83,19 @@ class Backbone(nn.Module, ABC):
         """This architecture for another image size."""
 
     @abstractmethod
-    def weights_for(self, other: Any) -> dict[str, Tensor]:
-        """These weights, with their positions resized for `other`."""
+    def weights_for(self, spec: BackboneSpec) -> Weights:
+        """These weights, with their positions resized for `spec`."""
 
-    def load_weights(self, weights: dict[str, Tensor]) -> None:
-        """Strictly, by timm's names."""
-        self.net.load_state_dict(weights)
-        self.pretrained = True
+    @abstractmethod
+    def pooled_by_block(self, images: Tensor, count: int) -> tuple[list[Tensor], Tensor]:
+        """The pooled output of each of the last blocks, and the last one's mean patch."""
 
-    def plain(self) -> nn.Module:
+    def logits(self, images: Tensor) -> Tensor:  # [B, classes]
+        return self.net.get_classifier()(self(images).pooled)
+
+    def plain(self) -> Any:
         """A copy that is timm's model and nothing else, in eval mode."""
-        net = create_net(self.spec)
-        net.load_state_dict(self.net.state_dict())
-        return net.eval()
+        return create_net(self.spec, self.net.state_dict()).eval()
 
     def set_drop_path(self, rate: float, uniform: bool = False) -> None:
         """Stochastic depth, which rises from 0 in the first block unless `uniform`."""
@@ -130,9 +134,29 @@ def enlarge(mask: Tensor, size: tuple[int, ...]) -> Tensor:
     return rows.repeat_interleave(size[1] // mask.shape[2], dim=2)
 
 
-def create_net(spec: BackboneSpec) -> Any:
-    args = spec.model_args()
-    return timm.create_model(spec.architecture, num_classes=0, drop_path_rate=0.0, **args)
+def create_net(spec: BackboneSpec, weights: Weights | None = None) -> Any:
+    args: Any = spec.model_args() | {"num_classes": len(spec.classes), "drop_path_rate": 0.0}
+    net = timm.create_model(spec.architecture, weight_init="skip" if weights else "", **args)
+    for name, module in net.named_modules():
+        # As in transformers, whose Swin keeps the default in its stem and merging layers.
+        if spec.eps and isinstance(module, nn.LayerNorm) and not _STEM_OR_MERGING.search(name):
+            module.eps = spec.eps
+    if weights is not None:
+        _check_fit(net.state_dict(), weights)
+        net.load_state_dict(weights)
+    return net
+
+
+def _check_fit(needed: Weights, given: Weights) -> None:
+    faults = {
+        "Missing": sorted(needed.keys() - given.keys()),
+        "Left over": sorted(given.keys() - needed.keys()),
+        "Of the wrong shape": [
+            n for n in needed if given.get(n, needed[n]).shape != needed[n].shape
+        ],
+    }
+    found = [f"{fault}: {some_of(names)}." for fault, names in faults.items() if names]
+    require(not found, " ".join(["The weights do not fit their architecture.", *found]))
 
 
 def sketch(spec: BackboneSpec) -> Any:

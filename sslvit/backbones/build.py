@@ -1,32 +1,31 @@
 """From a spec, or from another backbone, to a ViT or a Swin."""
 
 from dataclasses import replace
+from typing import Any
 
-from sslvit.backbones.base import Backbone
-from sslvit.backbones.spec import BackboneSpec, Pool, PositionResize, Size
+import torch
+
+from sslvit.backbones.base import Backbone, Weights
+from sslvit.backbones.spec import BackboneSpec
 from sslvit.backbones.swin import Swin
 from sslvit.backbones.vit import ViT
 
 
-def create(spec: BackboneSpec) -> Backbone:
-    return Swin(spec) if spec.is_swin else ViT(spec)
+def create(spec: BackboneSpec, weights: Weights | None = None) -> Backbone:
+    return Swin(spec, weights) if spec.is_swin else ViT(spec, weights)
 
 
-def adapt(
-    backbone: Backbone,
-    image_size: Size | None = None,
-    pool: Pool | None = None,
-    position_resize: PositionResize | None = None,
-) -> Backbone:
-    """The same weights at another image size or pooling."""
-    spec = backbone.spec
-    if image_size not in (None, spec.image_size):
-        spec = backbone.spec_at(image_size)
-    spec = replace(
-        spec, pool=pool or spec.pool, position_resize=position_resize or spec.position_resize
-    )
+def adapt(backbone: Backbone, **changes: Any) -> Backbone:
+    """The same weights under a changed spec. Other `classes` get a head of zeros."""
+    size = changes.get("image_size", backbone.image_size)
+    spec = backbone.spec if size == backbone.image_size else backbone.spec_at(size)
+    spec = replace(spec, **changes)
     if spec == backbone.spec:
         return backbone
-    other = create(spec)
-    other.load_weights(backbone.weights_for(other))
-    return other
+    weights = backbone.weights_for(spec)
+    if spec.classes != backbone.spec.classes:
+        weights = {name: each for name, each in weights.items() if not name.startswith("head.")}
+        if spec.classes:
+            weights[f"{spec.head}.weight"] = torch.zeros(len(spec.classes), backbone.dim)
+            weights[f"{spec.head}.bias"] = torch.zeros(len(spec.classes))
+    return create(spec, weights)

@@ -1,10 +1,9 @@
 """The `backbone` section of a config."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import timm
-from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
 from sslvit.backbones.spec import BackboneSpec, Pool, PositionResize, height_and_width, is_swin
 from sslvit.errors import require, suggestion
@@ -19,7 +18,10 @@ class BackboneConfig:
     position_resize: PositionResize | None = None
     drop_path: float = 0.0
     drop_path_rule: Literal["linear", "uniform"] = "linear"
-    # The rest describes a fresh backbone. Given weights bring their own.
+    mean: list[float] | None = None
+    std: list[float] | None = None
+    crop_pct: float | None = None
+    # The shape of a fresh backbone. Given weights bring their own.
     patch_size: int | None = None
     width: int | None = None
     depth: int | list[int] | None = None
@@ -27,9 +29,6 @@ class BackboneConfig:
     window: int | None = None
     layer_scale: float | None = None
     registers: int | None = None
-    mean: list[float] = field(default_factory=lambda: list(IMAGENET_DEFAULT_MEAN))
-    std: list[float] = field(default_factory=lambda: list(IMAGENET_DEFAULT_STD))
-    crop_pct: float = 0.875
 
     def __post_init__(self) -> None:
         for key in ("patch_size", "width", "depth", "heads", "window", "layer_scale"):
@@ -44,15 +43,31 @@ class BackboneConfig:
             "backbone.image_size must be one number or [height, width].",
         )
         require(0 <= self.drop_path < 1, "backbone.drop_path must be at least 0 and below 1.")
-        require(0 < self.crop_pct <= 1, "backbone.crop_pct must be above 0 and at most 1.")
         require(
-            len(self.mean) == 3 and all(0 <= value <= 1 for value in self.mean),
+            self.crop_pct is None or 0 < self.crop_pct <= 1,
+            "backbone.crop_pct must be above 0 and at most 1.",
+        )
+        require(
+            self.mean is None or (len(self.mean) == 3 and all(0 <= x <= 1 for x in self.mean)),
             "backbone.mean must be three numbers from 0 to 1, one per channel.",
         )
         require(
-            len(self.std) == 3 and all(0 < value <= 1 for value in self.std),
+            self.std is None or (len(self.std) == 3 and all(0 < x <= 1 for x in self.std)),
             "backbone.std must be three numbers above 0 and at most 1, one per channel.",
         )
+
+    def changes(self) -> dict[str, Any]:
+        """What is set of the keys that given weights allow, as fields of a spec."""
+        asked = {
+            "image_size": None if self.image_size is None else height_and_width(self.image_size),
+            "pool": self.pool,
+            "position_resize": self.position_resize,
+            "mean": self.mean and tuple(self.mean),
+            "std": self.std and tuple(self.std),
+            "crop_pct": self.crop_pct,
+            "crop_mode": self.crop_pct and "center",
+        }
+        return {key: value for key, value in asked.items() if value is not None}
 
     def spec(self) -> BackboneSpec:
         known = timm.list_models(module=["vision_transformer", "swin_transformer"])
@@ -67,16 +82,13 @@ class BackboneConfig:
         args |= self._swin_args() if swin else self._vit_args()
         stock = timm.get_pretrained_cfg(self.name)
         size = stock.input_size[-1] if stock else 224
-        return BackboneSpec(
+        spec = BackboneSpec(
             architecture=self.name,
             args={key: value for key, value in args.items() if value is not None},
-            image_size=height_and_width(size if self.image_size is None else self.image_size),
-            pool=self.pool or ("mean" if swin else "cls"),
-            mean=tuple(self.mean),
-            std=tuple(self.std),
-            crop_pct=self.crop_pct,
-            position_resize=self.position_resize or "bicubic",
+            image_size=(size, size),
+            pool="mean" if swin else "cls",
         )
+        return replace(spec, **self.changes())
 
     def _vit_args(self) -> dict[str, Any]:
         require(self.window is None, "A ViT has no windows. Set backbone.window=null.")

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import timm
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
 from sslvit.errors import require
 
 Size = tuple[int, int]  # height, width
-Pool = Literal["cls", "mean"]
+Pool = Literal["cls", "mean", "mean_norm"]  # the last has its final norm after the mean
 PositionResize = Literal["bicubic", "offset", "antialias", "geometric"]
 
 
@@ -18,28 +19,37 @@ class BackboneSpec:
     args: dict[str, Any]  # for timm's constructor, where they differ from the name's
     image_size: Size
     pool: Pool
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-    crop_pct: float
+    mean: tuple[float, ...] = IMAGENET_DEFAULT_MEAN
+    std: tuple[float, ...] = IMAGENET_DEFAULT_STD
+    crop_pct: float = 0.875
+    crop_mode: str = "center"
+    interpolation: str = "bicubic"
+    view_by: Literal["timm", "transformers"] = "timm"  # they round differently
     position_resize: PositionResize = "bicubic"
+    eps: float | None = None  # of the norms, where it is not the architecture's
+    classes: tuple[str, ...] = ()  # of the head, if it has one
 
     @property
     def is_swin(self) -> bool:
         return is_swin(self.architecture)
 
+    @property
+    def head(self) -> str:
+        """timm's name for the classifier."""
+        return "head.fc" if self.is_swin else "head"
+
     def model_args(self) -> dict[str, Any]:
         pool = "token" if self.pool == "cls" else "avg"
         args = self.args | {"img_size": self.image_size, "global_pool": pool}
-        # This keeps a ViT's final norm before the pooling, so both poolings share weights.
-        return args if self.is_swin else args | {"fc_norm": False}
+        return args if self.is_swin else args | {"fc_norm": self.pool == "mean_norm"}
 
     def preprocessing(self) -> dict[str, Any]:
         """The evaluation view, in the words of timm's `create_transform`."""
         return {
             "input_size": (len(self.mean), *self.image_size),
-            "interpolation": "bicubic",
+            "interpolation": self.interpolation,
             "crop_pct": self.crop_pct,
-            "crop_mode": "center",
+            "crop_mode": self.crop_mode,
             "mean": self.mean,
             "std": self.std,
         }

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from sslvit.backbones.base import Backbone, Features, check_side, sketch
+from sslvit.backbones.base import Backbone, Features, Weights, check_side, sketch
 from sslvit.backbones.positions import resize_bias
 from sslvit.backbones.spec import BackboneSpec, Size
 from sslvit.backbones.windows import AnySizeBlock
@@ -16,8 +16,8 @@ from sslvit.errors import require
 class Swin(Backbone):
     family = "Swin"
 
-    def __init__(self, spec: BackboneSpec) -> None:
-        super().__init__(_with_window(spec))
+    def __init__(self, spec: BackboneSpec, weights: Weights | None = None) -> None:
+        super().__init__(_with_window(spec), weights)
         self.stride = _stride(self.net)
         for block in self.blocks():
             block.__class__ = AnySizeBlock  # it adds no state, and timm takes no block type
@@ -29,6 +29,18 @@ class Swin(Backbone):
         x = self.net.layers(self._stem(images, mask, mask_token))
         x = self.net.norm(x).flatten(1, 2)
         return Features(x.mean(dim=1), x, x[:, :0])
+
+    def pooled_by_block(self, images: Tensor, count: int) -> tuple[list[Tensor], Tensor]:
+        x, pooled = self._stem(images, None, None), []
+        for stage in self.net.layers:
+            x = stage.downsample(x)
+            for block in stage.blocks:
+                x = block(x)
+                # As in EsViT: the final norm fits only the last stage's width.
+                pooled.append(
+                    (self.net.norm(x) if stage is self.net.layers[-1] else x).mean((1, 2))
+                )
+        return pooled[-count:], pooled[-1]
 
     def blocks(self) -> list[Any]:
         return [block for stage in self.net.layers for block in stage.blocks]
@@ -55,15 +67,15 @@ class Swin(Backbone):
         )
         return window * new // old
 
-    def weights_for(self, other: "Swin") -> dict[str, Tensor]:
-        weights, rule = self.net.state_dict(), other.spec.position_resize
+    def weights_for(self, spec: BackboneSpec) -> Weights:
+        weights, rule, other = self.net.state_dict(), spec.position_resize, sketch(spec)
         for name, attention in self.net.named_modules():
             if hasattr(attention, "relative_position_bias_table"):
-                key, new = f"{name}.relative_position_bias_table", other.net.get_submodule(name)
+                key, new = f"{name}.relative_position_bias_table", other.get_submodule(name)
                 weights[key] = resize_bias(
                     weights[key], attention.window_size, new.window_size, rule
                 )
-        if (old := _window(self.spec)) != (window := _window(other.spec)):
+        if (old := _window(self.spec)) != (window := _window(spec)):
             change = " to ".join("x".join(map(str, each)) for each in (old, window))
             say(f"Resized the bias tables from windows of {change} ({rule}).")
         return weights
@@ -80,7 +92,10 @@ def _window(spec: BackboneSpec) -> list[int]:
 
 def _with_window(spec: BackboneSpec) -> BackboneSpec:
     """Checks the spec. Without a window it gets the last stage's grid, as in the papers."""
-    require(spec.pool == "mean", "A Swin has no class token. Use mean pooling.")
+    require(
+        spec.pool == "mean",
+        "A Swin has no class token, and its norm comes before its mean. Use the pooling `mean`.",
+    )
     require(
         not spec.architecture.startswith("swin_s3"),
         f"{spec.architecture} is not a plain Swin: its window changes by stage. Choose another.",

@@ -9,7 +9,7 @@ from timm.layers import PatchEmbed
 from timm.models import VisionTransformer, checkpoint_seq
 from torch import Tensor, nn
 
-from sslvit.backbones.base import Backbone, Features, check_side, sketch
+from sslvit.backbones.base import Backbone, Features, Weights, check_side, sketch
 from sslvit.backbones.patches import take_patches
 from sslvit.backbones.positions import resize_table
 from sslvit.backbones.spec import BackboneSpec, Size
@@ -20,9 +20,9 @@ from sslvit.errors import require
 class ViT(Backbone):
     family = "ViT"
 
-    def __init__(self, spec: BackboneSpec) -> None:
+    def __init__(self, spec: BackboneSpec, weights: Weights | None = None) -> None:
         _check(spec)
-        super().__init__(spec)
+        super().__init__(spec, weights)
         self.stride = self.patch_size
 
     def forward(
@@ -49,7 +49,18 @@ class ViT(Backbone):
             x = torch.cat([first.expand(len(x), -1, -1), x], dim=1)
         x = net.norm_pre(x)
         x = net.norm(checkpoint_seq(net.blocks, x) if net.grad_checkpointing else net.blocks(x))
-        return Features(net.pool(x), x[:, net.num_prefix_tokens :], x[:, : net.num_prefix_tokens])
+        return self._features(x)
+
+    def _features(self, x: Tensor) -> Features:
+        net, prefix = self.net, self.net.num_prefix_tokens
+        return Features(net.fc_norm(net.pool(x)), x[:, prefix:], x[:, :prefix])
+
+    def pooled_by_block(self, images: Tensor, count: int) -> tuple[list[Tensor], Tensor]:
+        outputs = self.net.get_intermediate_layers(
+            images, count, return_prefix_tokens=True, norm=True
+        )
+        features = [self._features(torch.cat(parts[::-1], dim=1)) for parts in outputs]
+        return [each.pooled for each in features], features[-1].patches.mean(dim=1)
 
     def _table(self, grid: Size) -> Tensor:
         return resize_table(self.net.pos_embed, self.grid, grid, self.spec.position_resize)
@@ -70,13 +81,21 @@ class ViT(Backbone):
     def spec_at(self, size: Size) -> BackboneSpec:
         return replace(self.spec, image_size=size)
 
-    def weights_for(self, other: "ViT") -> dict[str, Tensor]:
-        weights, rule = self.net.state_dict(), other.spec.position_resize
-        if other.grid != self.grid:
-            weights["pos_embed"] = resize_table(weights["pos_embed"], self.grid, other.grid, rule)
-            old, new = ("x".join(map(str, grid)) for grid in (self.grid, other.grid))
+    def weights_for(self, spec: BackboneSpec) -> Weights:
+        _check(spec)
+        weights, rule = self.net.state_dict(), spec.position_resize
+        grid = spec.image_size[0] // self.stride, spec.image_size[1] // self.stride
+        if grid != self.grid:
+            weights["pos_embed"] = resize_table(weights["pos_embed"], self.grid, grid, rule)
+            old, new = ("x".join(map(str, each)) for each in (self.grid, grid))
             say(f"Resized the position table from {old} to {new} patches ({rule}).")
-        return weights
+        if spec.pool != "mean_norm":  # timm names the final norm by its place
+            return {name.replace("fc_norm.", "norm."): each for name, each in weights.items()}
+        # As in MAE's fine-tuning, a norm that moves behind the mean starts afresh.
+        fresh = {"fc_norm.weight": torch.ones(self.dim), "fc_norm.bias": torch.zeros(self.dim)}
+        return fresh | {
+            name: each for name, each in weights.items() if not name.startswith("norm.")
+        }
 
 
 def _check(spec: BackboneSpec) -> None:

@@ -56,7 +56,7 @@ class Shards(Source):
         return hashlib.sha256(json.dumps(content).encode()).hexdigest()
 
     def keys(self) -> list[str]:
-        return [key for shard in self.shards for key in shard.keys()]  # noqa: SIM118
+        return [key for shard in self.shards for key in shard.keys()]
 
     def key(self, sample: int) -> str:
         (number,), (inside,) = self._locate([sample])

@@ -73,18 +73,17 @@ class TrainingBatches(Dataset[Batch]):
 
 @dataclass(frozen=True)
 class EvaluationBatches(Dataset[Batch]):
-    """Batch `i` of `samples`, in their order. The last one may be short; none is padded."""
+    """Batch `i` of the samples, in their order. The last one may be short; none is padded."""
 
     source: Source
     view: Callable[[Image.Image], Tensor]
-    samples: Ints
     batch_size: int
 
     def __len__(self) -> int:
-        return math.ceil(len(self.samples) / self.batch_size)
+        return math.ceil(len(self.source) / self.batch_size)
 
     def __getitem__(self, i: int) -> Batch:
-        samples = self.samples[i * self.batch_size : (i + 1) * self.batch_size].tolist()
+        samples = range(len(self.source))[i * self.batch_size : (i + 1) * self.batch_size]
         contents = zip(samples, self.source.read(samples), strict=True)
         views = [self.view(self.source.decode(sample, data)) for sample, (data, _) in contents]
         return {"images": default_collate(views)}

@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from accelerate import Accelerator
 from torch import Tensor
 
 from sslvit.backbones.base import Backbone
 from sslvit.console import Progress, warn
+from sslvit.evaluation import metrics
 from sslvit.evaluation.features import Extractor
 from sslvit.evaluation.labels import Labelled
 
@@ -25,33 +27,35 @@ def score(
     extractor: Extractor,
     ks: Sequence[int] | None = None,
 ) -> dict[str, Any]:
-    accelerator = extractor.accelerator
-    bank = extractor.features(backbone, train.source, train.samples)
-    queries = extractor.features(backbone, val.source, val.samples)
+    bank, queries = (extractor.features(backbone, each.source) for each in (train, val))
     ks = ks or [k for k in DEFAULT_KS if k <= len(bank) or k == DEFAULT_KS[0]]
     if max(ks) > len(bank):
         warn(f"Only {len(bank):,} train images can vote, so k stops there.")
     ks = list(dict.fromkeys(min(k, len(bank)) for k in ks))
+    answers = classify(bank, train.labels, queries, ks, extractor.accelerator)
+    results = [metrics.accuracies(each, val) for each in answers]
+    by_k = {
+        str(k): {key: result[key] for key in ("top1", "top5", "balanced")}
+        for k, result in zip(ks, results, strict=True)
+    }
+    return results[0] | {"k": ks[0], "by_k": by_k}
 
+
+def classify(
+    bank: Tensor, labels: Tensor, queries: Tensor, ks: Sequence[int], accelerator: Accelerator
+) -> Tensor:
+    """The ranked classes [len(ks), Q, 5]. Each rank searches for its share of the queries."""
     mine = torch.arange(len(queries))[accelerator.process_index :: accelerator.num_processes]
     similarity, index = nearest(queries[mine], bank, max(ks), accelerator.device)
-    hits = count_hits(similarity, train.labels[index], val.labels[mine], ks)
-    hits = accelerator.reduce(hits.to(accelerator.device), "sum")
-    by_k = {
-        str(k): {"top1": 100 * top1 / len(queries), "top5": 100 * top5 / len(queries)}
-        for k, (top1, top5) in zip(ks, hits.tolist(), strict=True)
-    }
-    return {
-        **by_k[str(ks[0])],
-        "k": ks[0],
-        "samples": len(queries),
-        "train_samples": len(bank),
-        "classes": len(train.source.classes),
-        "pool": backbone.spec.pool,
-        "image_size": list(backbone.spec.image_size),
-        "precision": extractor.precision,
-        "by_k": by_k,
-    }
+    answers = torch.zeros(len(ks), len(queries), metrics.PLACES, dtype=torch.long)
+    classes = int(labels.max()) + 1
+    for start in range(0, len(mine), QUERY_CHUNK):
+        rows = slice(start, start + QUERY_CHUNK)
+        for i, k in enumerate(ks):
+            votes = vote(similarity[rows, :k], labels[index[rows, :k]], classes)
+            # A class that no neighbour named is no answer, even if it would fill a place.
+            answers[i, mine[rows]] = metrics.ranked(votes.masked_fill(votes == 0, -torch.inf))
+    return accelerator.reduce(answers.to(accelerator.device), "sum").cpu()
 
 
 def nearest(queries: Tensor, bank: Tensor, k: int, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -77,18 +81,3 @@ def nearest(queries: Tensor, bank: Tensor, k: int, device: torch.device) -> tupl
 def vote(similarity: Tensor, labels: Tensor, classes: int) -> Tensor:  # [Q, classes]
     weights = (similarity.double() / TEMPERATURE).exp()
     return weights.new_zeros(len(weights), classes).scatter_add_(1, labels, weights)
-
-
-def count_hits(similarity: Tensor, labels: Tensor, truth: Tensor, ks: Sequence[int]) -> Tensor:
-    """Right answers [len(ks), 2] in first place and in the first five."""
-    hits = torch.zeros(len(ks), 2, dtype=torch.long)
-    for start in range(0, len(truth), QUERY_CHUNK):
-        rows = slice(start, start + QUERY_CHUNK)
-        classes = int(labels[rows].max()) + 1
-        for i, k in enumerate(ks):
-            votes = vote(similarity[rows, :k], labels[rows, :k], classes)
-            weight, ranked = votes.sort(dim=1, descending=True, stable=True)
-            # A class that no neighbour named is no answer, even if it fills a place.
-            right = (ranked[:, :5] == truth[rows, None]) & (weight[:, :5] > 0)
-            hits[i] += torch.stack([right[:, 0].sum(), right.sum()])
-    return hits

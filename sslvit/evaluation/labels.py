@@ -6,41 +6,71 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sslvit import seeds
 from sslvit.console import warn
 from sslvit.data.order import Ints
 from sslvit.data.source import UNLABELLED, Source
+from sslvit.data.subset import Subset
 from sslvit.errors import require, some_of
 
 
 @dataclass(frozen=True)
 class Labelled:
-    source: Source
-    samples: Ints
+    source: Source  # every sample of it has a label
     labels: Tensor  # by the train set's numbering
+    classes: list[str]  # the train set's
+
+    def turns(self, seed: int) -> Ints:
+        """Each sample's place within its class, shuffled by name: the same however it is stored."""
+        draws = np.array(
+            [seeds.derive(seed, "labels", key) for key in self.source.keys()], np.uint64
+        )
+        labels = self.labels.numpy()
+        order = np.lexsort([draws, labels])
+        turns = np.empty(len(labels), dtype=np.int64)
+        turns[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
+        return turns
+
+    def chosen(self, fraction: float, seed: int) -> Ints:
+        """That share of each class, at least one. A smaller share is part of a larger."""
+        require(0 < fraction <= 1, "The label fraction must be above 0 and at most 1.")
+        if fraction == 1:
+            return np.arange(len(self.labels))
+        labels = self.labels.numpy()
+        wanted = np.maximum(1, np.round(fraction * np.bincount(labels)))
+        return np.flatnonzero(self.turns(seed) < wanted[labels])
+
+    def part(self, samples: Ints) -> "Labelled":
+        if len(samples) == len(self.labels):
+            return self
+        return Labelled(Subset(self.source, samples), self.labels[samples], self.classes)
+
+    def fraction(self, fraction: float, seed: int) -> "Labelled":
+        return self.part(self.chosen(fraction, seed))
 
 
 def match(train: Source, val: Source) -> tuple[Labelled, Labelled]:
-    for source in (train, val):
-        require(
-            source.classes,
-            f"{source.name} has no labels, and scoring needs them. "
-            "Put the images in one subfolder per class.",
-        )
+    voters = labelled(train)
     unknown = sorted(set(val.classes) - set(train.classes))
     require(
         not unknown,
         f"{val.name} has classes that {train.name} lacks: {some_of(unknown)}. Classes are "
         f"matched by name, and those there are {some_of(train.classes, 10)}.",
     )
-    return _labelled(train, train.classes), _labelled(val, train.classes)
+    return voters, labelled(val, train.classes)
 
 
-def _labelled(source: Source, classes: list[str]) -> Labelled:
-    labels = source.labels()
+def labelled(source: Source, classes: list[str] | None = None) -> Labelled:
+    require(
+        source.classes,
+        f"{source.name} has no labels, and this needs them. "
+        "Put the images in one subfolder per class.",
+    )
+    classes, labels = classes or source.classes, source.labels()
     samples = np.flatnonzero(labels != UNLABELLED)
     require(len(samples), f"No readable image in {source.name} has a label.")
     if len(samples) < len(labels):
         warn(f"{len(labels) - len(samples):,} images in {source.name} have no label: not used.")
     number = {name: i for i, name in enumerate(classes)}
     renumber = np.array([number[name] for name in source.classes])
-    return Labelled(source, samples, torch.from_numpy(renumber[labels[samples]]))
+    return Labelled(source, torch.from_numpy(renumber[labels]), classes).part(samples)

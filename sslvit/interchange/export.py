@@ -1,29 +1,100 @@
-"""Hands a backbone to people who have only timm, after proving that it arrives unchanged."""
+"""Hands a model to people who have never heard of sslvit, after proving that it arrives whole."""
 
+import importlib.util
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import timm
 import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from sslvit import storage
 from sslvit.backbones.base import Backbone
-from sslvit.errors import RunError
-from sslvit.interchange import timm_folder
+from sslvit.backbones.spec import BackboneSpec
+from sslvit.console import warn
+from sslvit.errors import InputError, RunError, require
+from sslvit.interchange import card, onnx_out, timm_folder, transformers_out
+from sslvit.interchange.load import load_backbone
+from sslvit.interchange.locate import locate
 
-TOLERANCE = 1e-5
+TOLERANCE = 1e-4
 
 
-def export_timm(backbone: Backbone, out: Path) -> float:
-    """Returns the largest difference between our features and those of the reloaded export."""
-    with storage.new_folder(out) as partial:
-        timm_folder.write(backbone, partial)
-        reloaded = timm.create_model(f"local-dir:{partial}", pretrained=True).eval()
-        shape = backbone.spec.preprocessing()["input_size"]
-        images = torch.randn(2, *shape, generator=torch.Generator().manual_seed(0))
-        with torch.inference_mode():
-            error = (reloaded(images) - backbone.eval()(images).pooled).abs().max().item()
+@dataclass(frozen=True)
+class Target:
+    write: Callable[[Backbone, Path], None]
+    run: Callable[[Path, BackboneSpec, Tensor], list[Tensor]]  # features, and any logits
+    needs: tuple[str, ...] = ()
+
+
+def _run_timm(folder: Path, spec: BackboneSpec, images: Tensor) -> list[Tensor]:
+    def outputs(**args: Any) -> list[Tensor]:
+        net = timm.create_model(f"local-dir:{folder}", pretrained=True, **args)
+        return onnx_out.Outputs(net).eval()(images)
+
+    if spec.eps is None:
+        return outputs()
+    exact = outputs(norm_layer=partial(nn.LayerNorm, eps=spec.eps))
+    warn(
+        f"timm's config has no place for this model's eps of {spec.eps:g}, so pass it as the "
+        f"export's README.md shows. Without it, outputs differ by {_error(exact, outputs()):.1e}."
+    )
+    return exact
+
+
+TARGETS = {
+    "timm": Target(timm_folder.write, _run_timm),
+    "transformers": Target(transformers_out.write, transformers_out.run, ("transformers",)),
+    "onnx": Target(onnx_out.write, onnx_out.run, ("onnx", "onnxscript", "onnxruntime")),
+}
+
+
+def export(model: str | Path, out: Path, format: str = "timm", **changes: object) -> float:
+    """Returns how far the reloaded export's outputs are from ours, as a share of the largest."""
+    target = TARGETS[format]
+    absent = [name for name in target.needs if importlib.util.find_spec(name) is None]
+    require(not absent, f"This format needs more packages: pip install {' '.join(absent)}")
+    storage.check_unused(out)
+    backbone = load_backbone(model, **changes).eval()
+    with storage.new_folder(out) as folder:
+        target.write(backbone, folder)
+        error = _difference(backbone, target, folder)
         if not error <= TOLERANCE:
             raise RunError(
-                f"Reloaded in timm, features differ by {error:.1e}. Nothing was written."
+                f"Reloaded in {format}, its outputs differ by {error:.1e}, so nothing was "
+                "written. That library cannot express this model: try another format."
             )
+        text = card.model_card(backbone, str(model), locate(model), format, error)
+        storage.write_text(folder / "README.md", text)
     return error
+
+
+@torch.no_grad()
+def _difference(backbone: Backbone, target: Target, folder: Path) -> float:
+    spec, generator = backbone.spec, torch.Generator().manual_seed(0)
+    # Three images, because ONNX is traced with two; patches of colour, as in a picture.
+    coarse = 255 * torch.rand(3, len(spec.mean), 9, 9, generator=generator)
+    images = backbone.normalize(F.interpolate(coarse, spec.image_size, mode="bilinear"))
+    ours = [backbone(images).pooled]
+    if spec.classes:
+        ours.append(backbone.net.get_classifier()(ours[0]))
+    try:
+        theirs = target.run(folder, spec, images)
+    except InputError:
+        raise
+    except Exception as error:  # whatever the other library raises
+        raise RunError(f"The export did not reload, so nothing was written: {error}") from None
+    return _error(ours, theirs)
+
+
+def _error(ours: list[Tensor], theirs: list[Tensor]) -> float:
+    pairs = zip(ours, theirs, strict=True)
+    return (
+        torch.stack([(a - b).abs().max() / a.abs().max().clamp_min(1) for a, b in pairs])
+        .max()
+        .item()
+    )

@@ -1,41 +1,47 @@
-"""From what the user calls MODEL to a backbone."""
+"""From what the user calls MODEL to a backbone, whoever wrote it."""
 
 from pathlib import Path
-from typing import cast, get_args
+from typing import Any
 
+from sslvit import storage
 from sslvit.backbones.base import Backbone
 from sslvit.backbones.build import adapt
-from sslvit.backbones.spec import Pool, PositionResize, height_and_width
+from sslvit.backbones.spec import Size
 from sslvit.errors import InputError, require
-from sslvit.interchange import timm_folder
-from sslvit.run_folder import CHECKPOINT, CHECKPOINT_BACKBONE, CHECKPOINT_STATE, RunFolder
+from sslvit.interchange import original, timm_folder, transformers_in
+from sslvit.interchange.locate import locate
+from sslvit.run_folder import CHECKPOINT, CHECKPOINT_BACKBONE, CHECKPOINT_STATE
 
 
-def load_backbone(
-    model: str | Path,
-    image_size: int | list[int] | tuple[int, int] | None = None,
-    pool: str | None = None,
-    position_resize: PositionResize | None = None,
-) -> Backbone:
-    require(pool in (None, *get_args(Pool)), f"Unknown pooling {pool}. Use cls or mean.")
-    size = None if image_size is None else height_and_width(image_size)
-    backbone = timm_folder.read(_locate(Path(model).expanduser()))
-    return adapt(backbone, size, cast(Pool | None, pool), position_resize)
+def load_backbone(model: str | Path, **changes: Any) -> Backbone:
+    """`changes` are fields of the spec, such as `image_size` and `pool`."""
+    path = locate(model)
+    try:
+        backbone, size = _read(path)
+    except InputError as error:
+        raise InputError(f"Cannot load {model}. {error}") from None
+    except (AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise InputError(f"Cannot load {model}: its description is faulty ({error!r}).") from None
+    return adapt(backbone, **{"image_size": size} | changes)
 
 
-def _locate(path: Path) -> Path:
-    run = RunFolder(path)
-    if run.marker.is_file():
-        latest = run.latest_checkpoint()
-        if latest is None:
-            raise InputError(f"The run {path} has no checkpoint yet. Let it train for longer.")
-        path = latest
-    if (path / CHECKPOINT_STATE).is_file():
-        CHECKPOINT.read(path / CHECKPOINT_STATE)
-        return path / CHECKPOINT_BACKBONE
+def _read(path: Path) -> tuple[Backbone, Size]:
+    if path.is_file() and not (path.name == "model.safetensors" and _has_config(path.parent)):
+        return original.read(path)
+    folder = path.parent if path.is_file() else path
+    if (folder / CHECKPOINT_STATE).is_file():
+        CHECKPOINT.read(folder / CHECKPOINT_STATE)
+        folder /= CHECKPOINT_BACKBONE
+    require(_has_config(folder), "It is no run, checkpoint or model folder: it has no config.json.")
+    config = storage.read_json(folder / timm_folder.CONFIG)
+    if "architecture" in config:
+        backbone = timm_folder.read(folder, config)
+        return backbone, backbone.image_size
     require(
-        (path / timm_folder.CONFIG).is_file(),
-        f"No model at {path}. Give a run folder, one folder under its checkpoints/, "
-        "or a folder from `sslvit export`.",
+        "model_type" in config, "It is neither timm's nor transformers'. ONNX is not read back."
     )
-    return path
+    return transformers_in.read(folder, config)
+
+
+def _has_config(folder: Path) -> bool:
+    return (folder / timm_folder.CONFIG).is_file()

@@ -1,83 +1,108 @@
 """A backbone as the folder that timm loads. An export is one, and every checkpoint holds one."""
 
+import inspect
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
-from torch import Tensor
+import timm
+import torch
+from timm.data import ImageNetInfo, infer_imagenet_subset
+from timm.models import SwinTransformer, VisionTransformer
 
 from sslvit import storage
 from sslvit.backbones.base import Backbone
 from sslvit.backbones.build import create
-from sslvit.backbones.spec import BackboneSpec
-from sslvit.errors import InputError, require
+from sslvit.backbones.spec import BackboneSpec, is_swin
+from sslvit.errors import require
+from sslvit.interchange import tensors
 
 BACKBONE = storage.Format("sslvit-backbone", 1)
 CONFIG = "config.json"
-WEIGHTS = "model.safetensors"
+_STAMPED = ("pool", "view_by", "position_resize", "eps")
+_IN_THE_SPEC = {"img_size", "global_pool", "fc_norm", "num_classes"}
+_OURS_TO_CHOOSE = {"drop_path_rate", "dynamic_img_size", "strict_img_size", "weight_init", "device"}
 
 
 def write(backbone: Backbone, folder: Path) -> None:
     spec = backbone.spec
-    args = spec.model_args()
+    args, classes = spec.model_args(), len(spec.classes)
     # Written in full, so that nothing is inherited from the architecture's stock weights.
     config = {
         "architecture": spec.architecture,
-        "num_classes": 0,
+        "num_classes": classes,
         "num_features": backbone.dim,
         "global_pool": args["global_pool"],
+        **({"label_names": spec.classes} if classes else {}),
         "model_args": args,
         "pretrained_cfg": spec.preprocessing()
         | {
             "fixed_input_size": True,
-            "num_classes": 0,
+            "num_classes": classes,
             "first_conv": "patch_embed.proj",
-            "classifier": "head.fc" if spec.is_swin else "head",
+            "classifier": spec.head,
         },
-        "sslvit": BACKBONE.stamp() | {"position_resize": spec.position_resize},
+        "sslvit": stamp(spec),
     }
     storage.write_json(folder / CONFIG, config)
-    write_tensors(folder / WEIGHTS, backbone.net.state_dict())
+    tensors.write_tensors(folder / tensors.WEIGHTS, backbone.net.state_dict())
 
 
-def read(folder: Path) -> Backbone:
-    config = storage.read_json(folder / CONFIG)
-    require("sslvit" in config, f"{folder} was not written by sslvit, which loads only its own.")
-    BACKBONE.check(config["sslvit"], folder / CONFIG)
-    args, view = config["model_args"], config["pretrained_cfg"]
-    size, pool, _ = args.pop("img_size"), args.pop("global_pool"), args.pop("fc_norm", None)
+def stamp(spec: BackboneSpec) -> dict[str, Any]:
+    """Our entry in a config.json: what the other library's own keys cannot say."""
+    return BACKBONE.stamp() | {key: getattr(spec, key) for key in _STAMPED}
+
+
+def with_stamp(spec: BackboneSpec, config: dict[str, Any], folder: Path) -> BackboneSpec:
+    if "sslvit" not in config:
+        return spec
+    own = config["sslvit"]
+    BACKBONE.check(own, folder / CONFIG)
+    return replace(spec, **{key: own[key] for key in _STAMPED})
+
+
+def read(folder: Path, config: dict[str, Any]) -> Backbone:
+    name, view = config["architecture"], config.get("pretrained_cfg", config)
+    require(
+        timm.models.is_model_in_modules(name, ["vision_transformer", "swin_transformer"]),
+        f"It is a {name}, and sslvit takes only timm's plain ViTs and Swins.",
+    )
+    args: Any = config.get("model_args") or {}
+    known = inspect.signature(SwinTransformer if is_swin(name) else VisionTransformer).parameters
+    require(args.keys() <= known.keys(), f"Unknown model_args: {sorted(args.keys() - known)}.")
+    args = {key: value for key, value in args.items() if key not in _OURS_TO_CHOOSE}
+    with torch.device("meta"):
+        net: Any = timm.create_model(name, **args | {"img_size": tuple(view["input_size"][1:])})
+    require(net.global_pool in ("token", "avg"), f"sslvit has no {net.global_pool} pooling.")
+
+    weights = tensors.read_weights(folder)
+    args = {key: value for key, value in args.items() if key not in _IN_THE_SPEC}
+    if is_swin(name):
+        args.setdefault("window_size", list(net.layers[0].blocks[0].window_size))
+    pool: Any = "mean_norm" if "fc_norm.weight" in weights else "mean"
+    if net.global_pool == "token":  # for one token, the norm is the same before and after
+        pool, weights = "cls", {key.replace("fc_norm.", "norm."): t for key, t in weights.items()}
     spec = BackboneSpec(
-        architecture=config["architecture"],
+        architecture=name,
         args=args,
-        image_size=tuple(size),
-        pool="cls" if pool == "token" else "mean",
+        image_size=net.patch_embed.img_size,
+        pool=pool,
         mean=tuple(view["mean"]),
         std=tuple(view["std"]),
-        crop_pct=view["crop_pct"],
-        position_resize=config["sslvit"]["position_resize"],
+        crop_pct=view.get("crop_pct") or 0.875,
+        crop_mode=view.get("crop_mode") or "center",
+        interpolation=view.get("interpolation") or "bicubic",
+        position_resize="bicubic" if is_swin(name) else "antialias",  # timm's rules
     )
-    backbone = create(spec)
-    try:
-        backbone.load_weights(read_tensors(folder / WEIGHTS))
-    except RuntimeError as error:
-        raise InputError(f"{folder / WEIGHTS} does not fit its {CONFIG}. {error}") from None
-    return backbone
+    classes = len(weights.get(f"{spec.head}.weight", ()))
+    spec = replace(spec, classes=_class_names(config, classes))
+    return create(with_stamp(spec, config, folder), weights)
 
 
-def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
-    plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    try:
-        save_file(plain, path, metadata={"format": "pt"})
-    except SafetensorError as error:  # its name for a full disk
-        raise OSError(str(error)) from None
-    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors may leave it owner-only
-
-
-def read_tensors(path: Path) -> dict[str, Tensor]:
-    try:
-        return load_file(path)
-    except (OSError, SafetensorError) as error:
-        raise InputError(
-            f"Cannot read {path} ({error}). Restore it; or, if it is a checkpoint, "
-            "remove that checkpoint's folder to use the one before."
-        ) from None
+def _class_names(config: dict[str, Any], count: int) -> tuple[str, ...]:
+    names = config.get("label_names") or config.get("pretrained_cfg", {}).get("label_names")
+    if names and len(names) == count:
+        return tuple(map(str, names))
+    if subset := infer_imagenet_subset({"num_classes": count}):  # timm's own convention
+        return tuple(map(ImageNetInfo(subset).index_to_description, range(count)))
+    return tuple(map(str, range(count)))

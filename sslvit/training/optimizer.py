@@ -1,9 +1,11 @@
-"""Fused AdamW, with its learning rate and weight decay set from the step number."""
+"""The optimizer, with its learning rate and weight decay set from the step number."""
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
+from timm.optim import Lars
 from torch import Tensor, nn
 
 from sslvit.objectives.base import Objective
@@ -38,11 +40,7 @@ class Optimizer:
             scale = options.lr_scale * _layer_scale(config, objective, name)
             groups[replace(options, lr_scale=scale)].append(parameter)
             self.networks[_network_of(objective, name)].append(parameter)
-        self.adamw = torch.optim.AdamW(
-            [{"params": members, "options": options} for options, members in groups.items()],
-            betas=(config.betas[0], config.betas[1]),
-            fused=True,
-        )
+        self.rule = _rule(config, groups)
         device = next(objective.parameters()).device
         self.scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
 
@@ -59,19 +57,19 @@ class Optimizer:
         return first if last is None else cosine(first, last, step.progress)
 
     def step(self, step: Step) -> None:
-        self.scaler.unscale_(self.adamw)
+        self.scaler.unscale_(self.rule)
         if self.config.clip_norm is not None:
             self._clip(self.config.clip_norm)
-        for group in self.adamw.param_groups:
+        for group in self.rule.param_groups:
             options = group["options"]
             group["lr"] = self.lr(step) * options.lr_scale
             group["weight_decay"] = self.weight_decay(step) if options.decay else 0.0
             if step.progress < options.frozen_until:
                 for parameter in group["params"]:
                     parameter.grad = None  # with zeros, AdamW would still decay it
-        self.scaler.step(self.adamw)
+        self.scaler.step(self.rule)
         self.scaler.update()
-        self.adamw.zero_grad()
+        self.rule.zero_grad()
 
     def _clip(self, limit: float) -> None:
         if self.config.clip_over == "all":
@@ -89,14 +87,27 @@ class Optimizer:
         return {
             f"{name}/{moment}": value
             for name, parameter in self.parameters.items()
-            for moment, value in self.adamw.state.get(parameter, {}).items()
+            for moment, value in self.rule.state.get(parameter, {}).items()
         }
 
     def load_tensors(self, tensors: dict[str, Tensor]) -> None:
         for key, value in tensors.items():
             name, _, moment = key.rpartition("/")
             parameter = self.parameters[name]
-            self.adamw.state[parameter][moment] = value.to(parameter.device, copy=True)
+            self.rule.state[parameter][moment] = value.to(parameter.device, copy=True)
+
+
+def _rule(config: OptimConfig, members: dict[Options, list[nn.Parameter]]) -> torch.optim.Optimizer:
+    groups: list[dict[str, Any]] = [
+        {"params": each, "options": key} for key, each in members.items()
+    ]
+    if config.name == "adamw":
+        return torch.optim.AdamW(groups, betas=(config.betas[0], config.betas[1]), fused=True)
+    if config.name == "sgd":
+        return torch.optim.SGD(groups, momentum=config.betas[0])
+    # timm's would adapt only where the decay is above 0; MAE's adapts every matrix.
+    groups = [group | {"always_adapt": group["options"].decay} for group in groups]
+    return Lars(groups, momentum=config.betas[0], eps=0.0)
 
 
 def _network_of(objective: Objective, name: str) -> str:

@@ -24,8 +24,8 @@ _BYTES_PER_PARAMETER = 18  # weight, gradient, two moments and a half-precision 
 _ACTIVATION_SHARE = 0.6  # of what is left; the rest covers backward's scratch space
 _CPU_ACTIVATIONS = 3 << 30  # a larger micro-batch is no faster on a CPU
 # Compiling fuses memory-bound work, so it pays once a rank has this many bytes of activations
-# ahead of it: about ten minutes of training.
-_WORTH_COMPILING = {"cpu": 2e11, "cuda": 5e13}
+# ahead of it: about ten minutes of training on a GPU. A CPU gains little, so it takes hours.
+_WORTH_COMPILING = {"cpu": 3e12, "cuda": 5e13}
 _GRAPHS = 128  # a Swin needs one per stage, shift, view size and micro-batch size, and the teacher
 
 

@@ -10,6 +10,7 @@ from sslvit.hardware import Precision
 
 @dataclass
 class OptimConfig:
+    name: Literal["adamw", "sgd", "lars"] = "adamw"
     lr: float = 1.5e-4
     lr_batch_size: int | None = 256
     lr_scaling: Literal["linear", "sqrt"] = "linear"
@@ -63,14 +64,19 @@ class TrainConfig:
     checkpoint_every: int = 1000
     keep_checkpoints: int = 2
     log_every: int = 20
+    validate_every: int | None = None
     trackers: list[str] = field(default_factory=lambda: ["tensorboard"])
 
     def __post_init__(self) -> None:
         require(0 < self.epochs < math.inf, "train.epochs must be above 0.")
         counts = ("steps", "batch_size", "micro_batch_size", "threads")
-        for key in (*counts, "checkpoint_every", "keep_checkpoints", "log_every"):
+        for key in (*counts, "checkpoint_every", "keep_checkpoints", "log_every", "validate_every"):
             value = getattr(self, key)
             require(value is None or value > 0, f"train.{key} must be at least 1.")
 
     def total_steps(self, samples: int) -> int:
         return self.steps or math.ceil(self.epochs * samples / self.batch_size)
+
+    def steps_between_validations(self, samples: int) -> int:
+        epoch, twentieth = samples / self.batch_size, self.total_steps(samples) / 20
+        return self.validate_every or math.ceil(max(epoch, twentieth))

@@ -3,20 +3,20 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 
 import torch
 from accelerate import Accelerator
 from torch import Tensor
 
 from sslvit import distributed, hardware, seeds
-from sslvit.console import Progress
+from sslvit.console import Progress, say
 from sslvit.data.stream import Batch
 from sslvit.errors import RunError
 from sslvit.objectives.base import Objective
 from sslvit.schedules import Step
 from sslvit.training import plan
-from sslvit.training.checkpoint import Checkpoints
+from sslvit.training.checkpoint import Checkpoints, Score
 from sslvit.training.optimizer import Optimizer
 from sslvit.training.settings import OptimConfig, TrainConfig
 from sslvit.training.tracking import Tracker
@@ -39,10 +39,17 @@ class Trainer:
         self.optimizer = Optimizer(optim, objective, config.batch_size, self.plan.precision)
 
     def fit(
-        self, batches: Iterator[Batch], start: int, tracker: Tracker, checkpoints: Checkpoints
+        self,
+        batches: Iterator[Batch],
+        start: int,
+        tracker: Tracker,
+        checkpoints: Checkpoints,
+        validate: Callable[[int], Score | None],
     ) -> None:
+        """`validate` is asked after each step, and answers when a score is due."""
         config, total = self.config, self.plan.steps
         window = _Window(self.accelerator, config.batch_size)
+        best = (checkpoints.best() or [-math.inf])[0]
         each, latest = self.plan.split.accumulation, ""
         with Progress("Training", total * each, done=start * each) as progress:
             for index in range(start, total):
@@ -50,15 +57,23 @@ class Trainer:
                 progress.note = f"step {done:,}/{total:,}{latest}"
                 window.add(self.step(batches, step, lambda: progress.advance(1)))
 
+                with window.paused():
+                    score = validate(done)
                 saving = done % config.checkpoint_every == 0 or done == total
+                if score:
+                    self.objective.train()
+                    saving, best = saving or score["top1"] > best, max(best, score["top1"])
                 # A line at every checkpoint keeps the log of a resumed run the same.
-                if saving or done % config.log_every == 0:
+                if saving or score or done % config.log_every == 0:
                     values = window.close() | {"lr": self.optimizer.lr(step)}
                     _stop_if_diverged(values["loss"], done)
+                    if score:
+                        values |= {f"val_{key}": score[key] for key in ("top1", "top5", "balanced")}
+                        say(f"Step {done:,}: validation top-1 {score['top1']:.2f}%")
                     tracker.log(done, values)
                     latest = "  loss {loss:.4f}  {images_per_second:,.1f} images/s".format(**values)
                 if saving:
-                    self._save(done, checkpoints)
+                    self._save(done, checkpoints, score)
             progress.note = f"step {total:,}/{total:,}{latest}"
 
     def step(
@@ -90,12 +105,12 @@ class Trainer:
             self.objective.after_step(step, means)
         return {name: value for name, value in sums.items() if not value.ndim}
 
-    def _save(self, done: int, checkpoints: Checkpoints) -> None:
+    def _save(self, done: int, checkpoints: Checkpoints, score: Score | None) -> None:
         # The last update may have broken the weights while its loss was still finite.
         weights = [parameter.detach() for parameter in self.objective.parameters()]
         _stop_if_diverged(torch.nn.utils.get_total_norm(weights).item(), done)
         distributed.on_main(
-            self.accelerator, lambda: checkpoints.save(done, self.objective, self.optimizer)
+            self.accelerator, lambda: checkpoints.save(done, self.objective, self.optimizer, score)
         )
 
 
@@ -109,6 +124,12 @@ class _Window:
     def _open(self) -> None:
         self.sums: dict[str, Tensor] = {}
         self.steps, self.opened = 0, time.perf_counter()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self.opened += time.perf_counter() - began
 
     def add(self, scalars: dict[str, Tensor]) -> None:
         self.sums = {name: self.sums.get(name, 0) + value for name, value in scalars.items()}

@@ -137,13 +137,13 @@ def test_layers_are_numbered_as_in_the_paper():
 
 def test_the_window_follows_the_image_size(capsys):
     swin = small()
-    larger = adapt(swin, (48, 48))
+    larger = adapt(swin, image_size=(48, 48))
     assert "from windows of 4x4 to 6x6 (bicubic)" in capsys.readouterr().out
     old, new = (each.blocks()[1].attn.relative_position_bias_table for each in (swin, larger))
     expected = torch.nn.functional.interpolate(old.T.view(1, 2, 7, 7), (11, 11), mode="bicubic")
     torch.testing.assert_close(new, expected.view(2, -1).T)
     with pytest.raises(InputError, match="Use 32 or 40"):
-        adapt(swin, (36, 36))
+        adapt(swin, image_size=(36, 36))
 
 
 @pytest.mark.parametrize(

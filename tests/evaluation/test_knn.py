@@ -7,7 +7,7 @@ from sklearn.metrics import top_k_accuracy_score
 from sklearn.neighbors import KNeighborsClassifier
 
 import sslvit
-from sslvit import InputError
+from sslvit import InputError, distributed
 from sslvit.evaluation import knn
 from support import launch, picture, write_images
 
@@ -30,7 +30,8 @@ def test_votes_equal_scikit_learns(monkeypatch, bank_chunk, query_chunk):
 
     ks = [1, 20, 200]
     similarity, index = knn.nearest(queries, bank, 200, torch.device("cpu"))
-    hits = knn.count_hits(similarity, voters[index], truth, ks)
+    right = knn.classify(bank, voters, queries, ks, distributed.start()) == truth[:, None]
+    hits = torch.stack([right[..., 0].sum(dim=1), right.sum(dim=(1, 2))], dim=1)
     for k, (top1, _) in zip(ks, hits, strict=True):
         expected = scikit_learn(bank, voters, k).predict_proba(queries)
         votes = knn.vote(similarity[:, :k], voters[index[:, :k]], 12)

@@ -10,9 +10,8 @@ from safetensors.torch import load_file, save_file
 
 import sslvit
 from sslvit import InputError, RunError
-from sslvit.interchange import timm_folder
-from sslvit.interchange.export import export_timm
-from sslvit.interchange.load import load_backbone
+from sslvit.interchange import tensors
+from sslvit.interchange.export import export
 from sslvit.run_folder import RunFolder
 from support import tiny
 
@@ -27,8 +26,9 @@ from support import tiny
 )
 def test_plain_timm_gives_our_features_from_the_image_files(images, tmp_path, settings, size):
     run = sslvit.train("mae_vit_b", tiny(images, tmp_path / "run", "train.steps=3", *settings))
-    export_timm(load_backbone(run, size), tmp_path / "out")
+    export(run, tmp_path / "out", **({"image_size": (size, size)} if size else {}))
     assert {path.name for path in (tmp_path / "out").iterdir()} == {
+        "README.md",
         "config.json",
         "model.safetensors",
     }
@@ -56,12 +56,12 @@ def test_a_run_means_its_latest_checkpoint(trained, images):
 
 
 def test_an_export_that_differs_leaves_nothing(trained, tmp_path, monkeypatch):
-    write = timm_folder.write_tensors
+    write = tensors.write_tensors
     monkeypatch.setattr(
-        timm_folder, "write_tensors", lambda path, t: write(path, {k: t[k] * 1.01 for k in t})
+        tensors, "write_tensors", lambda path, t: write(path, {k: t[k] * 1.01 for k in t})
     )
-    with pytest.raises(RunError, match="features differ"):
-        export_timm(load_backbone(trained), tmp_path / "out")
+    with pytest.raises(RunError, match="outputs differ"):
+        export(trained, tmp_path / "out")
     assert list(tmp_path.iterdir()) == []
 
 
@@ -80,6 +80,7 @@ def test_models_that_cannot_load_say_why(trained, tmp_path):
     with pytest.raises(InputError, match=r"Cannot read .*model\.safetensors"):
         sslvit.load(folder)
 
+    save_file(weights, folder / "model.safetensors")
     config = json.loads((folder / "config.json").read_text())
     config["sslvit"]["version"] = 2
     (folder / "config.json").write_text(json.dumps(config))

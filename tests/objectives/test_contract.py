@@ -7,18 +7,27 @@ import torch
 
 import sslvit
 from sslvit import config, distributed, objectives, run
-from sslvit.interchange.export import export_timm
-from sslvit.interchange.load import load_backbone
+from sslvit.interchange.export import export
+from sslvit.run_config import load_config
 from sslvit.run_folder import RunFolder
 from sslvit.schedules import Step
 from sslvit.training.trainer import Trainer
-from support import assert_bit_identical, batch_of, build, losses, on_cpu_only, tiny, train_until
+from support import (
+    CLASSES,
+    assert_bit_identical,
+    batch_of,
+    build,
+    losses,
+    on_cpu_only,
+    tiny,
+    train_until,
+)
 
 RECIPES = list(config.recipes())
 
 
 def test_every_objective_has_a_recipe():
-    assert {run.load_config(each).objective.name for each in RECIPES} == set(objectives.available())
+    assert {load_config(each).objective.name for each in RECIPES} == set(objectives.available())
 
 
 @on_cpu_only
@@ -30,24 +39,24 @@ def test_it_steps_resumes_bit_identically_and_exports(shards, tmp_path, recipe):
 
     whole = sslvit.train(recipe, overrides("whole"))
     assert len(set(losses(whole))) == 5
-    assert run.load_config(RunFolder(whole).config) == run.load_config(recipe, overrides("whole"))
+    assert load_config(RunFolder(whole).config) == load_config(recipe, overrides("whole"))
     train_until(3, recipe, overrides("broken"))
     assert_bit_identical(sslvit.train(recipe, overrides("broken")), whole)
-    assert export_timm(load_backbone(whole), tmp_path / "export") < 1e-5
+    assert export(whole, tmp_path / "export") < 1e-5
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_it_builds_at_full_size(recipe):
     with torch.device("meta"):
         objective = build(recipe, shrink=False)
-    assert objective.encoder().image_size[0] == run.load_config(recipe).backbone.image_size
+    assert objective.encoder().image_size[0] == load_config(recipe).backbone.image_size
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_step_reaches_every_parameter_and_reads_nothing_back(shards, tmp_path, recipe):
     """On a GPU, each of these operators would make the host wait. DDP needs every gradient."""
-    settings = run.load_config(recipe, tiny(shards, tmp_path, recipe=recipe))
-    objective, accelerator = run.build_objective(settings), distributed.start()
+    settings = load_config(recipe, tiny(shards, tmp_path, recipe=recipe))
+    objective, accelerator = run.build_objective(settings, CLASSES), distributed.start()
     trainer = Trainer(objective, accelerator, settings.train, settings.optim, 12, 0)
     batch = {name: each.to(accelerator.device) for name, each in batch_of(objective, 10).items()}
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
@@ -59,4 +68,4 @@ def test_a_step_reaches_every_parameter_and_reads_nothing_back(shards, tmp_path,
     used = {event.name for event in profile.events() if not inside_adamw(event)}
     assert "aten::addmm" in used
     assert not used & {"aten::_local_scalar_dense", "aten::nonzero", "aten::masked_select"}
-    assert len(trainer.optimizer.adamw.state) == len(trainer.optimizer.parameters)
+    assert len(trainer.optimizer.rule.state) == len(trainer.optimizer.parameters)

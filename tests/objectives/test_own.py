@@ -6,7 +6,7 @@ import pytest
 
 import sslvit
 from sslvit import InputError
-from sslvit.run import load_config
+from sslvit.run_config import load_config
 from sslvit.run_folder import RunFolder
 from support import ROOT, metrics
 

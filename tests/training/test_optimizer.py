@@ -3,14 +3,14 @@ import math
 import pytest
 import torch
 
-from sslvit import run
+from sslvit.run_config import load_config
 from sslvit.schedules import Step
 from sslvit.training.optimizer import Optimizer
 from support import build
 
 
 def optimizer_of(recipe, *overrides):
-    settings, objective = run.load_config(recipe, overrides), build(recipe, *overrides)
+    settings, objective = load_config(recipe, overrides), build(recipe, *overrides)
     return Optimizer(settings.optim, objective, settings.train.batch_size, "fp32")
 
 
@@ -28,7 +28,7 @@ def step_with_gradients(optimizer, step):
                 g for g in adamw.param_groups if id(parameter) in map(id, g["params"])
             )
 
-    optimizer.adamw.register_step_pre_hook(note)
+    optimizer.rule.register_step_pre_hook(note)
     optimizer.step(step)
     return before, after, groups
 

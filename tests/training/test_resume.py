@@ -11,8 +11,8 @@ import torch
 
 import sslvit
 from sslvit import InputError
-from sslvit.interchange import timm_folder
 from sslvit.run_folder import RunFolder
+from sslvit.training import checkpoint
 from support import (
     ON_CPU,
     assert_bit_identical,
@@ -68,8 +68,8 @@ def test_two_ranks_give_the_same_curve_and_resume_as_two_or_as_one(shards, train
     launch(2, "sslvit.pretrain", "--config", RECIPE, *overrides)
     assert_bit_identical(tmp_path, whole)
 
-    for checkpoint in RunFolder(tmp_path).saved_checkpoints()[1:]:
-        shutil.rmtree(checkpoint)
+    for later in RunFolder(tmp_path).saved_checkpoints()[1:]:
+        shutil.rmtree(later)
     sslvit.train(RECIPE, overrides)
     assert losses(tmp_path) == pytest.approx(losses(trained), abs=1e-4)
 
@@ -140,7 +140,7 @@ def test_a_finished_run_is_left_alone_even_if_older_than_a_key(shards, trained, 
 def test_old_checkpoints_go_only_once_the_new_one_is_whole(shards, tmp_path, monkeypatch):
     overrides = tiny(shards, tmp_path, "train.keep_checkpoints=1")
     train_until(5, RECIPE, overrides)
-    write = timm_folder.write_tensors
+    write = checkpoint.write_tensors
 
     def disk_fills(path, tensors):
         assert steps_saved(tmp_path) == [4]
@@ -149,7 +149,7 @@ def test_old_checkpoints_go_only_once_the_new_one_is_whole(shards, tmp_path, mon
         write(path, tensors)
 
     with monkeypatch.context() as patch, pytest.raises(sslvit.RunError, match="No space left"):
-        patch.setattr(timm_folder, "write_tensors", disk_fills)
+        patch.setattr(checkpoint, "write_tensors", disk_fills)
         sslvit.train(RECIPE, overrides)
     assert steps_saved(tmp_path) == [4]
 

@@ -9,6 +9,7 @@ from sslvit import distributed, hardware, run
 from sslvit.data.locate import open_data
 from sslvit.data.order import Order
 from sslvit.data.stream import Split, TrainingBatches
+from sslvit.run_config import load_config
 from sslvit.training import plan
 from sslvit.training.trainer import Trainer
 from support import losses, metrics, tiny, train_until
@@ -17,7 +18,7 @@ RECIPE = "cifar/mae_vit"
 
 
 def parts(shards, tmp_path, *more):
-    settings = run.load_config(RECIPE, tiny(shards, tmp_path, *more))
+    settings = load_config(RECIPE, tiny(shards, tmp_path, *more))
     objective, source = run.build_objective(settings), open_data(shards)
     order = Order(source.shard_sizes, settings.seed, settings.data.lanes)
     return settings, objective, TrainingBatches(source, objective.transform(), order, Split(10))

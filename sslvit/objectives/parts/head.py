@@ -19,7 +19,7 @@ class ProjectionHead(nn.Module):
             nn.GELU(),
             nn.Linear(hidden, bottleneck),
         )
-        for linear in self.mlp[::2]:
+        for linear in (layer for layer in self.mlp if isinstance(layer, nn.Linear)):
             nn.init.normal_(linear.weight, std=0.02)
             nn.init.zeros_(linear.bias)
         self.last_layer = _Prototypes(bottleneck, prototypes, train_gain)

@@ -1,0 +1,39 @@
+# Fine-tuning a ViT-B: the MAE authors' ImageNet recipe (He et al., 2022).
+# Published: 83.6% from their 1600-epoch weights. Without backbone.weights it trains from scratch.
+#
+#   accelerate launch -m sslvit.finetune --config configs/finetune/vit_b.yaml \
+#       backbone.weights=MODEL data.train=DATA data.val=DATA
+
+output_dir: runs/finetune_vit_b
+
+data:
+  train: data/train
+
+backbone:
+  name: vit_base_patch16_224
+  image_size: 224
+  pool: mean_norm  # to export to transformers, use mean or cls
+  crop_pct: 0.875
+  drop_path: 0.1
+
+objective:
+  name: classify
+  rand_augment: rand-m9-mstd0.5-inc1
+  erase_prob: 0.25
+  mixup: 0.8
+  cutmix: 1.0
+  label_smoothing: 0.1
+  head_std: 2.0e-5
+
+optim:
+  lr: 5.0e-4  # per 256 images: 2e-3 at this batch size
+  lr_batch_size: 256
+  min_lr: 1.0e-6
+  warmup: 0.05  # 5 of 100 epochs
+  layer_decay: 0.65
+  weight_decay: 0.05
+  betas: [0.9, 0.999]
+
+train:
+  epochs: 100
+  batch_size: 1024

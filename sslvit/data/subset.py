@@ -1,0 +1,35 @@
+"""Some of a source's samples, as a source."""
+
+import hashlib
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sslvit.data.source import Source
+
+
+class Subset(Source):
+    def __init__(self, whole: Source, samples: NDArray[np.int64]) -> None:
+        """`samples` are ascending, so each shard's stay together."""
+        self.whole, self.samples = whole, samples
+        self.name, self.classes = whole.name, whole.classes
+        ends = np.searchsorted(samples, np.cumsum(whole.shard_sizes))
+        self.shard_sizes = np.diff(ends, prepend=0).tolist()
+
+    def read(self, samples: Sequence[int]) -> list[tuple[bytes, int]]:
+        return self.whole.read(self.samples[list(samples)].tolist())
+
+    def fingerprint(self) -> str:
+        chosen = self.samples.astype("<i8").tobytes()
+        return hashlib.sha256(self.whole.fingerprint().encode() + chosen).hexdigest()
+
+    def keys(self) -> list[str]:
+        keys = self.whole.keys()
+        return [keys[sample] for sample in self.samples]
+
+    def key(self, sample: int) -> str:
+        return self.whole.key(int(self.samples[sample]))
+
+    def labels(self) -> NDArray[np.int64]:
+        return self.whole.labels()[self.samples]

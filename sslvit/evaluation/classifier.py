@@ -1,0 +1,57 @@
+"""What a model with a head says about images."""
+
+import csv
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sslvit import storage
+from sslvit.backbones.base import Backbone
+from sslvit.data.source import Source
+from sslvit.evaluation import metrics
+from sslvit.evaluation.features import Extractor
+from sslvit.evaluation.labels import Labelled
+
+Prediction = tuple[str, str, float]  # key, class name, confidence
+
+
+def score(
+    backbone: Backbone, logits: Callable[[Tensor], Tensor], val: Labelled, extractor: Extractor
+) -> dict[str, Any]:
+    def answers(images: Tensor) -> Tensor:
+        found = logits(images)
+        return metrics.ranked(found) + 0 * found[:, :1].float()  # so that a NaN is noticed
+
+    return metrics.accuracies(extractor.outputs(backbone, val.source, answers).long(), val)
+
+
+def predict(backbone: Backbone, source: Source, extractor: Extractor) -> list[Prediction]:
+    def best(images: Tensor) -> Tensor:
+        pooled = backbone(images).pooled.float()
+        with torch.autocast(images.device.type, enabled=False):  # half precision makes ties
+            confidence, label = backbone.net.get_classifier()(pooled).softmax(dim=1).max(dim=1)
+        return torch.stack([label.float(), confidence], dim=1)
+
+    found = zip(source.keys(), extractor.outputs(backbone, source, best).tolist(), strict=True)
+    return [(key, backbone.spec.classes[int(label)], sure) for key, (label, sure) in found]
+
+
+def write_csv(path: Path, predictions: list[Prediction]) -> None:
+    with (
+        storage.new_file(path) as partial,
+        partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as stream,
+    ):
+        writer = csv.writer(stream)
+        writer.writerow(["key", "class", "confidence"])
+        writer.writerows(
+            [_text(key), _text(name), f"{sure:.4f}"] for key, name, sure in predictions
+        )
+
+
+def _text(cell: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula."""
+    return f"'{cell}" if re.match(r"\s*[=+@-]", cell) and not re.fullmatch(r"-?\d+", cell) else cell

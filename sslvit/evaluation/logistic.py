@@ -1,0 +1,80 @@
+"""Multinomial logistic regression with scikit-learn's objective, on any device and in chunks.
+
+N samples, D features, C classes.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_CHUNK = 16384
+_MOST_ITERATIONS = 150
+_CURVATURE = 0.05  # about that of the cross-entropy near a good fit
+
+
+class Linear(NamedTuple):
+    weight: Tensor  # [D, C]
+    bias: Tensor  # [C]
+
+    def logits(self, features: Tensor) -> Tensor:
+        return torch.addmm(self.bias, features.to(self.weight), self.weight)
+
+
+class Problem:
+    """Minimises the summed cross-entropy plus |W|² / 2c, where W acts on scaled features."""
+
+    def __init__(self, features: Tensor, labels: Tensor, classes: int, standardize: bool) -> None:
+        self.chunks = list(zip(features.split(_CHUNK), labels.split(_CHUNK), strict=True))
+        self.count, self.classes, self.mean = len(labels), classes, features.mean(dim=0)
+        centred = (x - self.mean for x, _ in self.chunks)
+        covariance = sum((x.T @ x).cpu().double() for x in centred) / self.count
+        assert isinstance(covariance, Tensor)
+        variance = covariance.diagonal()
+        scale = (variance if standardize else variance.mean().expand_as(variance)).sqrt()
+        scale = scale.where(scale > 1e-6 * scale.max(), 1.0)  # a constant feature says nothing
+        spectrum, axes = torch.linalg.eigh(covariance / scale.outer(scale))
+        self.spectrum = spectrum.clamp_min(0).to(features)
+        self.axes = (axes / scale[:, None]).to(features)
+        # The last solution along the principal axes, from which the next fit starts.
+        self.solution = features.new_zeros(features.shape[1] + 1, classes)
+
+    def fit(self, c: float) -> Linear:
+        # L-BFGS works on whitened axes, where it needs tens of iterations rather than thousands.
+        penalty = F.pad(torch.full_like(self.spectrum, 1 / (c * self.count)), (0, 1))[:, None]
+        stretch = (_CURVATURE * F.pad(self.spectrum, (0, 1), value=1)[:, None] + penalty).rsqrt()
+        whitened = self.solution / stretch
+
+        def objective() -> Tensor:
+            solution = whitened * stretch
+            loss, gradient = self._cross_entropy(solution)
+            whitened.grad = (gradient + penalty * solution) * stretch
+            return loss + (penalty * solution.square()).sum() / 2
+
+        torch.optim.LBFGS(
+            [whitened],
+            max_iter=_MOST_ITERATIONS,
+            history_size=10,
+            tolerance_change=1e-6,
+            line_search_fn="strong_wolfe",
+        ).step(objective)
+        self.solution = whitened * stretch
+        return self._on_features(self.solution)
+
+    def _on_features(self, solution: Tensor) -> Linear:
+        weight = self.axes @ solution[:-1]
+        return Linear(weight, solution[-1] - self.mean @ weight)
+
+    def _cross_entropy(self, solution: Tensor) -> tuple[Tensor, Tensor]:
+        head, loss = self._on_features(solution), solution.new_zeros(())
+        by_weight, by_bias = torch.zeros_like(head.weight), torch.zeros_like(head.bias)
+        for x, labels in self.chunks:
+            log_p = head.logits(x).log_softmax(dim=1)
+            loss += F.nll_loss(log_p, labels, reduction="sum")
+            error = log_p.exp_()
+            error[torch.arange(len(x), device=x.device), labels] -= 1
+            by_weight.addmm_(x.T, error)
+            by_bias += error.sum(dim=0)
+        along_axes = self.axes.T @ (by_weight - self.mean.outer(by_bias))
+        return loss / self.count, torch.cat([along_axes, by_bias[None]]) / self.count

@@ -1,0 +1,86 @@
+"""The model card of an export. It names no path of the machine that made it."""
+
+import json
+from pathlib import Path
+
+from sslvit.backbones.base import Backbone
+from sslvit.backbones.spec import BackboneSpec
+from sslvit.run_folder import CHECKPOINT, CHECKPOINT_STATE
+
+_POOLING = {
+    "cls": "the class token",
+    "mean": "the mean of the patch tokens",
+    "mean_norm": "the mean of the patch tokens, then a norm",
+}
+
+
+def model_card(backbone: Backbone, model: str, found: Path, library: str, error: float) -> str:
+    spec = backbone.spec
+    task = "image-classification" if spec.classes else "image-feature-extraction"
+    millions = sum(parameter.numel() for parameter in backbone.parameters()) / 1e6
+    facts = [
+        f"{backbone.family} of {millions:.1f}M parameters, with {len(backbone.blocks())} blocks "
+        f"and patches of {backbone.patch_size} pixels.",
+        f"Features: {backbone.dim} wide, from {_POOLING[spec.pool]}.",
+        *_history(model, found),
+        f"Reloaded in {library}, its outputs differed from sslvit's by {error:.1e} of the largest.",
+    ]
+    sections = [
+        f"---\nlibrary_name: {library}\npipeline_tag: {task}\ntags: [sslvit]\n---",
+        f"# {backbone.family} {'classifier' if spec.classes else 'backbone'}",
+        "\n".join(f"- {fact}" for fact in facts),
+        f"## Use\n\n```python\n{usage(spec, library, 'FOLDER')}\n```",
+        f"## Preprocessing\n\nIn the terms of timm's `create_transform`:\n\n"
+        f"    {json.dumps(spec.preprocessing())}",
+    ]
+    if spec.classes:  # indented as code, so that no name is read as markup
+        names = json.dumps(spec.classes, ensure_ascii=False).encode(errors="replace").decode()
+        sections.append(f"## Classes\n\n    {names}")
+    return "\n\n".join(sections) + "\n"
+
+
+def usage(spec: BackboneSpec, library: str, folder: str) -> str:
+    if library == "timm":
+        eps = f", norm_layer=lambda n, **_: torch.nn.LayerNorm(n, {spec.eps})" if spec.eps else ""
+        return (
+            f"import timm{', torch' if eps else ''}\n\n"
+            f"model = timm.create_model({f'local-dir:{folder}'!r}, pretrained=True{eps}).eval()\n"
+            "transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))"
+        )
+    if library == "transformers":
+        auto = "AutoModelForImageClassification" if spec.classes else "AutoModel"
+        return (
+            f"from transformers import AutoImageProcessor, {auto}\n\n"
+            f"model = {auto}.from_pretrained({folder!r})\n"
+            f"processor = AutoImageProcessor.from_pretrained({folder!r})"
+        )
+    return (
+        "import onnxruntime\n\n"
+        f"session = onnxruntime.InferenceSession({f'{folder}/model.onnx'!r})\n"
+        "# session.run(None, {'images': batch}) gives the features, then any logits"
+    )
+
+
+def _history(model: str, found: Path) -> list[str]:
+    if not (found / CHECKPOINT_STATE).is_file():
+        return [f"Converted from {_source(model)}, whose licence still applies."]
+    state = CHECKPOINT.read(found / CHECKPOINT_STATE)
+    settings = state["settings"]
+    start = settings["backbone.weights"]
+    facts = [
+        f"Trained with sslvit's objective `{settings['objective.name']}` on "
+        f"{state['data_samples']:,} images, for {state['step']:,} steps of "
+        f"{settings['train.batch_size']:,} in {state['precision']}.",
+        f"Started from {_source(start)}, whose licence still applies."
+        if start
+        else "From scratch.",
+    ]
+    if score := state.get("score"):
+        facts.append(f"Top-1 on the run's validation data: {score['top1']:.2f}%.")
+    return facts
+
+
+def _source(model: str) -> str:
+    path = Path(model).expanduser()
+    name = path.name if path.exists() or path.is_absolute() else model
+    return f"`{json.dumps(name)[1:-1].replace('`', '')}`"

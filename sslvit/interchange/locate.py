@@ -1,0 +1,49 @@
+"""From what the user calls MODEL to a file or folder on this machine."""
+
+import re
+from pathlib import Path
+
+import timm
+from huggingface_hub import snapshot_download
+
+from sslvit.errors import InputError, require
+from sslvit.interchange import tensors
+from sslvit.run_folder import RunFolder
+
+_KINDS = (
+    "Give a run folder, one of its checkpoints, a timm or transformers folder, a .pth file, "
+    "or a hub name such as facebook/dinov2-small."
+)
+
+
+def locate(model: str | Path) -> Path:
+    path = Path(model).expanduser()
+    if str(model) and path.exists():
+        run = RunFolder(path)
+        if not run.marker.is_file():
+            return path
+        if latest := run.latest_checkpoint():
+            return latest
+        raise InputError(f"The run {path} has no checkpoint yet. Let it train for longer.")
+
+    name = str(model).removeprefix("hf-hub:")
+    name = f"timm/{name}" if "/" not in name and "." in name and timm.is_model(name) else name
+    # `runs/typo` is a mistyped path, which is no business of the hub's.
+    local = path.parent != Path() and path.parent.is_dir()
+    on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not local
+    require(on_hub, f"No model at {path}. {_KINDS}")
+    return _download(name)
+
+
+def _download(name: str) -> Path:
+    try:
+        files = ["*config.json", "model*.safetensors"]
+        folder = Path(snapshot_download(name, allow_patterns=files))
+        if not any(folder.glob("model*.safetensors")):
+            snapshot_download(name, allow_patterns=tensors.PYTORCH_WEIGHTS)
+    except Exception as error:  # from the hub's client, its HTTP library or the disk
+        raise InputError(
+            f"No model at {name}, and the Hugging Face hub did not give one "
+            f"({type(error).__name__}). Check the name and the network. {_KINDS}"
+        ) from None
+    return folder

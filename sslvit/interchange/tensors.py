@@ -1,0 +1,81 @@
+"""Files of tensors. We write safetensors, and read PyTorch's files without running their code."""
+
+from collections import OrderedDict
+from pathlib import Path
+from pickle import UnpicklingError
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from sslvit.errors import InputError, require
+
+WEIGHTS = "model.safetensors"
+PYTORCH_WEIGHTS = "pytorch_model.bin"
+
+
+class _Ignored:
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def __setstate__(self, _: object) -> None:
+        pass
+
+
+# The papers' checkpoints keep their settings in these. Inert objects take their places.
+_STAND_INS: list[Any] = [
+    (OrderedDict, "argparse.Namespace"),
+    (OrderedDict, "yacs.config.CfgNode"),
+    (_Ignored, "numpy.dtype"),
+    (_Ignored, "numpy.core.multiarray.scalar"),
+    (_Ignored, "numpy._core.multiarray.scalar"),
+]
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+    plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    try:
+        save_file(plain, path, metadata={"format": "pt"})
+    except SafetensorError as error:  # its name for a full disk
+        raise OSError(str(error)) from None
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors may leave it owner-only
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    try:
+        return load_file(path)
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"Cannot read {path} ({error}). Restore it from a copy.") from None
+
+
+def read_pytorch(path: Path) -> Any:
+    try:
+        with torch.serialization.safe_globals(_STAND_INS):
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except UnpicklingError:
+        raise InputError(
+            f"{path} is no plain file of tensors, and sslvit never runs code from a file. If you "
+            "trust it, load it yourself and save only its state_dict."
+        ) from None
+    except Exception as error:  # a damaged file fails in many ways
+        raise InputError(f"Cannot read {path} as PyTorch weights ({error}).") from None
+
+
+def read_weights(folder: Path) -> dict[str, Tensor]:
+    """A model folder's tensors, in fp32, from whichever of the usual files it has."""
+    files = [*folder.glob(WEIGHTS)] or sorted(folder.glob("model-*-of-*.safetensors"))
+    if files:
+        return as_float({name: each for file in files for name, each in read_tensors(file).items()})
+    require((folder / PYTORCH_WEIGHTS).is_file(), f"{folder} has no {WEIGHTS}. Copy it again.")
+    return as_float(read_pytorch(folder / PYTORCH_WEIGHTS))
+
+
+def as_float(found: Any) -> dict[str, Tensor]:
+    require(
+        isinstance(found, dict)
+        and all(isinstance(name, str) and isinstance(each, Tensor) for name, each in found.items()),
+        "It holds no state_dict where MAE, DINO and SimMIM keep theirs.",
+    )
+    return {name: tensor.float() for name, tensor in found.items()}

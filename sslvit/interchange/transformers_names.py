@@ -1,0 +1,90 @@
+"""Tensor names in transformers' files beside timm's. Those in its modules' memory differ again."""
+
+import re
+from collections.abc import Callable
+
+import torch
+
+from sslvit.backbones.base import Weights
+
+_STEM = [("patch_embed.proj", "embeddings.patch_embeddings.projection"), ("norm", "layernorm")]
+_TOKENS = [
+    ("cls_token", "embeddings.cls_token"),
+    ("reg_token", "embeddings.register_tokens"),
+    ("pos_embed", "embeddings.position_embeddings"),
+]
+_BLOCK = [
+    ("norm1", "layernorm_before"),
+    ("norm2", "layernorm_after"),
+    ("attn.proj", "attention.output.dense"),
+    ("mlp.fc1", "intermediate.dense"),
+    ("mlp.fc2", "output.dense"),
+]
+_DINOV2_BLOCK = [
+    ("norm1", "norm1"),
+    ("norm2", "norm2"),
+    ("attn.proj", "attention.output.dense"),
+    ("ls1.gamma", "layer_scale1.lambda1"),
+    ("ls2.gamma", "layer_scale2.lambda1"),
+]
+_QKV = ("query", "key", "value")
+
+
+def pairs(model_type: str, depths: list[int], gated: bool = False) -> list[tuple[str, str]]:
+    """timm's name and transformers' for each module. Theirs are query, key and value for qkv."""
+    if model_type == "swin":
+        found = [*_STEM, ("patch_embed.norm", "embeddings.norm")]
+        table = "relative_position_bias_table"
+        block = [*_BLOCK, *((f"attn.{part}", f"attention.self.{part}") for part in (*_QKV, table))]
+        for stage, depth in enumerate(depths):
+            # timm opens a stage with its merging; transformers closes the one before with it.
+            found.append((f"layers.{stage + 1}.downsample", f"encoder.layers.{stage}.downsample"))
+            for i in range(depth):
+                place = f"layers.{stage}.blocks.{i}"
+                found += [(f"{place}.{a}", f"encoder.{place}.{b}") for a, b in block]
+        return found
+
+    block = _BLOCK
+    if model_type.startswith("dinov2"):
+        first, second = ("weights_in", "weights_out") if gated else ("fc1", "fc2")
+        block = [*_DINOV2_BLOCK, ("mlp.fc1", f"mlp.{first}"), ("mlp.fc2", f"mlp.{second}")]
+    block = [*block, *((f"attn.{part}", f"attention.attention.{part}") for part in _QKV)]
+    layers = range(depths[0])
+    return [
+        *_STEM,
+        *_TOKENS,
+        *((f"blocks.{i}.{a}", f"encoder.layer.{i}.{b}") for i in layers for a, b in block),
+    ]
+
+
+def to_timm(weights: Weights, modules: list[tuple[str, str]]) -> Weights:
+    """A tensor without a counterpart keeps its name, for the strict load to report."""
+    rename = _renaming({theirs: ours for ours, theirs in modules})
+    renamed = {rename(name) or name: tensor for name, tensor in weights.items()}
+    for name in [name for name in renamed if ".attn.query." in name]:
+        parts = [name.replace("query", part) for part in _QKV]
+        if all(part in renamed for part in parts):
+            renamed[name.replace("query", "qkv")] = torch.cat([renamed.pop(part) for part in parts])
+    return renamed
+
+
+def from_timm(weights: Weights, modules: list[tuple[str, str]]) -> tuple[Weights, list[str]]:
+    """Also the names that have no counterpart."""
+    split: Weights = {}
+    for name, tensor in weights.items():
+        if ".attn.qkv." in name:
+            thirds = zip(_QKV, tensor.chunk(3), strict=True)
+            split |= {name.replace("qkv", part): third.clone() for part, third in thirds}
+        else:
+            split[name] = tensor
+    rename = _renaming(dict(modules))
+    renamed = {new: tensor for name, tensor in split.items() if (new := rename(name))}
+    return renamed, [name for name in split if not rename(name)]
+
+
+def _renaming(modules: dict[str, str]) -> Callable[[str], str | None]:
+    def rename(name: str) -> str | None:
+        ends = [len(name), *(dot.start() for dot in re.finditer(r"\.", name))]
+        return next((modules[name[:i]] + name[i:] for i in ends if name[:i] in modules), None)
+
+    return rename

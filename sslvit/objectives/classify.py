@@ -1,0 +1,93 @@
+"""Fine-tuning: the whole backbone and a fresh head, with timm's augmentations."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import timm.data
+import torch
+import torch.nn.functional as F
+from timm.data.random_erasing import RandomErasing
+from torch import Tensor, nn
+
+from sslvit.backbones.base import Backbone
+from sslvit.data.stream import Batch, Transform
+from sslvit.data.views import check_area
+from sslvit.errors import InputError, require
+from sslvit.objectives.base import ObjectiveConfig
+from sslvit.objectives.parts.supervised import OneView, Supervised
+from sslvit.schedules import Step
+
+
+@dataclass
+class ClassifyConfig(ObjectiveConfig):
+    crop_area: list[float] = field(default_factory=lambda: [0.08, 1.0])
+    flip: bool = True
+    rand_augment: str | None = "rand-m9-mstd0.5-inc1"
+    erase_prob: float = 0.25
+    mixup: float = 0.8
+    cutmix: float = 1.0
+    label_smoothing: float = 0.1
+    head_std: float = 2e-5
+
+    def __post_init__(self) -> None:
+        check_area("objective.crop_area", self.crop_area)
+        for key in ("erase_prob", "label_smoothing"):
+            require(0 <= getattr(self, key) <= 1, f"objective.{key} must be from 0 to 1.")
+        for key in ("mixup", "cutmix", "head_std"):
+            require(getattr(self, key) >= 0, f"objective.{key} must be 0 or more.")
+        try:
+            timm.data.rand_augment_transform(self.rand_augment or "rand", {})
+        except (AssertionError, ValueError):
+            raise InputError(
+                "objective.rand_augment must be null, or timm's RandAugment setting, "
+                f"such as {ClassifyConfig.rand_augment}."
+            ) from None
+
+
+class Classify(Supervised):
+    Config = ClassifyConfig
+    config: ClassifyConfig
+
+    def __init__(self, config: ClassifyConfig, backbone: Backbone) -> None:
+        super().__init__(config, backbone)
+        head = backbone.net.get_classifier()
+        nn.init.normal_(head.weight, std=config.head_std)
+        nn.init.zeros_(head.bias)
+        self.mixup = timm.data.Mixup(
+            config.mixup,
+            config.cutmix,
+            prob=1.0 if config.mixup or config.cutmix else 0.0,
+            label_smoothing=config.label_smoothing,
+            num_classes=head.out_features,
+        )
+
+    def transform(self) -> Transform:
+        config, spec = self.config, self.backbone.spec
+        view = timm.data.create_transform(
+            spec.preprocessing()["input_size"],
+            is_training=True,
+            scale=(config.crop_area[0], config.crop_area[1]),
+            hflip=0.5 * config.flip,
+            color_jitter=None,  # type: ignore[arg-type]
+            auto_augment=config.rand_augment,
+            interpolation="bicubic",
+            mean=spec.mean,
+            normalize=False,
+        )
+        return OneView(view)
+
+    def forward(self, batch: Batch, step: Step) -> dict[str, Tensor]:
+        images, labels = self.backbone.normalize(batch["images"]), batch["labels"]
+        count = len(labels)
+        images = RandomErasing(self.config.erase_prob, mode="pixel", device=images.device)(images)
+        if count % 2:  # timm mixes pairs from both ends, so the odd one gets itself as partner
+            images, labels = torch.cat([images, images[:1]]), torch.cat([labels, labels[:1]])
+        images, targets = self.mixup(images, labels)
+        return {"loss": F.cross_entropy(self.logits(images[:count]).float(), targets[:count])}
+
+    def logits(self, images: Tensor) -> Tensor:
+        return self.backbone.logits(images)
+
+    def param_options(self, name: str, parameter: nn.Parameter) -> dict[str, Any]:
+        positions = ("_token", "pos_embed", "bias_table")
+        return {"decay": parameter.ndim > 1 and not name.endswith(positions)}

@@ -1,0 +1,81 @@
+"""The papers' linear probes: a linear layer on a frozen backbone, trained on augmented images."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from sslvit.backbones.base import Backbone
+from sslvit.backbones.build import adapt
+from sslvit.data.stream import Batch, Transform
+from sslvit.data.views import RandomCrop, check_area
+from sslvit.errors import require
+from sslvit.objectives.base import ObjectiveConfig
+from sslvit.objectives.parts.supervised import OneView, Supervised
+from sslvit.schedules import Step
+
+_EPS = 1e-6
+_MOMENTUM = 0.1
+
+
+@dataclass
+class LinearConfig(ObjectiveConfig):
+    last_blocks: int = 1
+    mean_patch: bool = False
+    batch_norm: bool = False
+    crop_area: list[float] = field(default_factory=lambda: [0.08, 1.0])
+    flip: bool = True
+    resampling: Literal["bicubic", "bilinear"] = "bicubic"
+
+    def __post_init__(self) -> None:
+        check_area("objective.crop_area", self.crop_area)
+
+
+class Linear(Supervised):
+    Config = LinearConfig
+    config: LinearConfig
+    moments: Tensor
+
+    def __init__(self, config: LinearConfig, backbone: Backbone) -> None:
+        require(
+            0 < config.last_blocks <= len(backbone.blocks()),
+            f"objective.last_blocks must be from 1 to {len(backbone.blocks())}.",
+        )
+        # This head may see more than the pooled features, so it is no part of the backbone.
+        super().__init__(config, adapt(backbone, classes=()).requires_grad_(False))
+        blank = torch.zeros(1, *backbone.spec.preprocessing()["input_size"])
+        width = self._features(blank).shape[1]
+        self.head = nn.Linear(width, len(backbone.spec.classes))
+        nn.init.normal_(self.head.weight, std=0.01)
+        nn.init.zeros_(self.head.bias)
+        # BatchNorm's running mean and variance, which `after_step` keeps equal on all ranks.
+        self.register_buffer("moments", torch.stack([torch.zeros(width), torch.ones(width)]))
+
+    def transform(self) -> Transform:
+        config, size = self.config, self.backbone.image_size
+        return OneView(RandomCrop(size, config.crop_area, config.flip, config.resampling))
+
+    def forward(self, batch: Batch, step: Step) -> dict[str, Tensor]:
+        x = self._features(self.backbone.normalize(batch["images"]))
+        variance, mean = torch.var_mean(x, dim=0, correction=0)
+        logits = self._classify(x, mean, variance)
+        unbiased = variance * len(x) / max(len(x) - 1, 1)
+        return {
+            "loss": F.cross_entropy(logits.float(), batch["labels"]),
+            "moments": torch.stack([mean, unbiased]),
+        }
+
+    def after_step(self, step: Step, means: dict[str, Tensor]) -> None:
+        self.moments.lerp_(means["moments"], _MOMENTUM)
+
+    def logits(self, images: Tensor) -> Tensor:
+        return self._classify(self._features(images), *self.moments)
+
+    def _classify(self, x: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+        return self.head((x - mean) * torch.rsqrt(variance + _EPS) if self.config.batch_norm else x)
+
+    def _features(self, images: Tensor) -> Tensor:
+        pooled, mean_patch = self.backbone.eval().pooled_by_block(images, self.config.last_blocks)
+        return torch.cat([*pooled, *[mean_patch] * self.config.mean_patch], dim=1).float()

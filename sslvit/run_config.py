@@ -1,0 +1,110 @@
+"""The schema of a whole run, and what may change in it when the run resumes."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from sslvit import config as configs
+from sslvit import objectives
+from sslvit.backbones.settings import BackboneConfig
+from sslvit.console import warn
+from sslvit.errors import require
+from sslvit.objectives.base import ObjectiveConfig
+from sslvit.run_folder import RunFolder
+from sslvit.training import checkpoint
+from sslvit.training.settings import OptimConfig, TrainConfig
+
+# What a resumed run may change. The data may move, since its content is compared instead.
+FREE_KEYS = frozenset(
+    {
+        "output_dir",
+        "data.train",
+        "data.val",
+        "data.workers",
+        "train.micro_batch_size",
+        "train.compile",
+        "train.gradient_checkpointing",
+        "train.threads",
+        "train.checkpoint_every",
+        "train.keep_checkpoints",
+        "train.log_every",
+        "train.validate_every",
+        "train.trackers",
+    }
+)
+
+
+@dataclass
+class DataConfig:
+    train: str = "data/train"
+    val: str | None = None
+    workers: int | None = None
+    lanes: int = 128
+    label_fraction: float = 1.0
+
+    def __post_init__(self) -> None:
+        require(self.workers is None or self.workers >= 0, "data.workers must be 0 or more.")
+        require(self.lanes > 0, "data.lanes must be at least 1.")
+        require(0 < self.label_fraction <= 1, "data.label_fraction must be above 0 and at most 1.")
+
+
+@dataclass
+class RunConfig:
+    output_dir: str = "runs/default"
+    seed: int = 0
+    data: DataConfig = field(default_factory=DataConfig)
+    backbone: BackboneConfig = field(default_factory=BackboneConfig)
+    objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+
+    def __post_init__(self) -> None:
+        require(self.output_dir, "output_dir is empty. Name a folder for the run.")
+
+
+def load_config(config: str | Path, overrides: Iterable[str] = ()) -> RunConfig:
+    settings = configs.read(config, overrides)
+    settings.setdefault("output_dir", f"runs/{Path(config).stem}")
+    typed = _typed(settings)
+    launcher = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")  # "no" is also its default
+    if typed.train.precision == "auto" and launcher != "no":
+        return _typed(settings | {"train.precision": launcher})
+    return typed
+
+
+def _typed(settings: configs.Settings) -> RunConfig:
+    name = str(settings.get("objective.name") or "").strip()
+    name = name if "." in name else name.lower()  # Python's own names keep their case
+    defaults = RunConfig(objective=objectives.find(name).Config())
+    return configs.build(defaults, settings | {"objective.name": name})
+
+
+def check_same_run(was: checkpoint.Identity, now: checkpoint.Identity, folder: RunFolder) -> None:
+    old, new = was.settings, now.settings
+    # Only then: a name that was read from a checkpoint must never be imported.
+    if old["objective.name"] == new["objective.name"]:
+        old = configs.flatten(_typed(old))  # a key newer than the checkpoint gets its default
+    free = set(FREE_KEYS)
+    if new["train.steps"] is not None:
+        free.add("train.epochs")
+    if new["train.precision"] in ("auto", was.precision):
+        free.add("train.precision")
+    changes = [
+        f"{key} was {old.get(key)}, now {value}"
+        for key, value in new.items()
+        if key not in free and old.get(key) != value
+    ]
+    if was.data_fingerprint != now.data_fingerprint:
+        changes.append(
+            f"data.train holds other data ({was.data_samples:,} images then, "
+            f"{now.data_samples:,} now)"
+        )
+    require(
+        not changes,
+        f"{folder.path} holds a run that these changes would alter:\n  "
+        + "\n  ".join(changes)
+        + "\nUndo them to resume it, or choose another output_dir.",
+    )
+    if was.precision != now.precision:
+        warn(f"The run trained in {was.precision}; on this machine it goes on in {now.precision}.")

@@ -1,0 +1,132 @@
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+from sklearn.datasets import load_digits
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import balanced_accuracy_score, recall_score
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+import sslvit
+from sslvit.data.locate import open_data
+from sslvit.evaluation import labels, logistic, metrics, probe
+from sslvit.evaluation.labels import Labelled
+from support import launch, write_images
+
+CPU = torch.device("cpu")
+
+
+class Numbered(list):
+    def keys(self):
+        return list(map(str, self))
+
+
+def labelled(truth):
+    classes = [f"c{i}" for i in range(int(max(truth)) + 1)]
+    return Labelled(Numbered(range(len(truth))), torch.as_tensor(truth), classes)
+
+
+@pytest.mark.parametrize(("c", "dtype"), [(0.003, torch.float64), (1, torch.float32)])
+def test_the_fit_is_scikit_learns(monkeypatch, c, dtype):
+    monkeypatch.setattr(logistic, "_CHUNK", 700)
+    x, y = load_digits(return_X_y=True)  # some of its pixels are constant
+    theirs = make_pipeline(StandardScaler(), LogisticRegression(C=c, tol=1e-8, max_iter=5000))
+    features = torch.tensor(x, dtype=dtype)
+    ours = logistic.Problem(features, torch.tensor(y), 10, standardize=True).fit(c)
+    difference = ours.logits(features).softmax(dim=1).numpy() - theirs.fit(x, y).predict_proba(x)
+    assert np.abs(difference).max() < 0.02
+
+
+@pytest.mark.parametrize(("samples", "spread"), [(400, 0), (1500, 2)])
+def test_the_probe_is_no_worse_than_a_tuned_scikit_learn(samples, spread):
+    rng = np.random.default_rng(0)
+    y = rng.integers(0, 8, samples + 20_000)
+    x = 0.3 * rng.normal(size=(8, 60))[y] + rng.normal(size=(len(y), 60))
+    x = (x + rng.normal(size=(len(y), 3)) @ rng.normal(size=(3, 60))) * np.logspace(0, spread, 60)
+    pipeline = make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000))
+    search = GridSearchCV(pipeline, {"logisticregression__C": np.logspace(-3, 2, 6)})
+    theirs = search.fit(x[:samples], y[:samples]).score(x[samples:], y[samples:])
+
+    bank, queries = torch.tensor(x).float().split([samples, 20_000])
+    answers, choice = probe.classify(bank, labelled(y[:samples]), queries, {"all": 60}, CPU, 0)
+    assert (answers[:, 0].numpy() == y[samples:]).mean() > theirs - 0.005
+    assert 0.4 < theirs < 0.95
+    assert choice.held_out_top1 == pytest.approx(100 * theirs, abs=6)
+
+
+def test_the_head_that_sees_more_wins_only_when_that_helps():
+    torch.manual_seed(0)
+    y = torch.arange(300) % 3
+    signal, noise = torch.eye(3)[y] + 0.4 * torch.randn(300, 3), torch.randn(300, 100)
+    for x, width, winner in (([signal, noise], 3, "one"), ([noise, signal], 100, "both")):
+        x = torch.cat(x, dim=1)
+        assert (
+            probe.classify(x, labelled(y), x, {"one": width, "both": 103}, CPU, 0)[1].head == winner
+        )
+
+
+def test_one_image_per_class_still_gives_an_answer():
+    answers, choice = probe.classify(
+        torch.eye(3), labelled([0, 1, 2]), torch.eye(3), {"": 3}, CPU, 0
+    )
+    assert (answers[:, 0].tolist(), choice.held_out_top1) == ([0, 1, 2], None)
+
+
+def test_two_ranks_give_the_same_score_and_val_never_decides(trained, shards, tmp_path):
+    val = write_images(tmp_path / "val", {"ant": 21, "cat": 20}, seed=1)
+    flags = ["--image-size", 128, "--precision", "fp32", "--json", tmp_path / "probe.json"]
+    launch(2, "sslvit.probe", trained, "--train", shards, "--val", val, *flags)
+    alone, other = (
+        sslvit.score_probe(trained, shards, each, image_size=128, precision="fp32")
+        for each in (val, shards)
+    )
+    assert json.loads((tmp_path / "probe.json").read_text()) == alone
+    assert alone["samples"] == 41
+    assert all(alone[key] == other[key] for key in ("head", "standardized", "c", "held_out_top1"))
+
+
+def test_a_label_fraction_is_stratified_nested_and_the_same_however_stored(trained, images, shards):
+    def chosen(data, fraction, seed=0):
+        return set(labels.labelled(open_data(data)).fraction(fraction, seed).source.keys())
+
+    half = chosen(images, 0.5)
+    assert sorted(key[:3] for key in half) == ["ant"] * 10 + ["bee"] * 8 + ["cat"] * 8
+    assert chosen(shards, 0.5) == half != chosen(images, 0.5, seed=1)
+    assert len(chosen(images, 0.001)) == 3
+    assert chosen(images, 0.2) < half
+    assert sslvit.score_knn(trained, shards, images, label_fraction=0.5)["train_samples"] == 26
+    with pytest.raises(sslvit.InputError, match="above 0 and at most 1"):
+        sslvit.score_probe(trained, shards, images, label_fraction=10)
+
+
+def test_accuracies_equal_scikit_learns_and_wilsons_formula():
+    torch.manual_seed(0)
+    truth = torch.tensor([0] * 70 + [2] * 20 + [6] * 10)
+    scores = torch.eye(7)[truth] + torch.rand(100, 7) * 2
+    result, first = (
+        metrics.accuracies(metrics.ranked(scores), labelled(truth)),
+        scores.argmax(dim=1),
+    )
+    with pytest.warns(UserWarning, match="classes not in y_true"):
+        assert result["balanced"] == pytest.approx(100 * balanced_accuracy_score(truth, first))
+    recalls = 100 * recall_score(truth, first, labels=[0, 2, 6], average=None)
+    assert [each["top1"] for each in result["per_class"].values()] == pytest.approx(recalls)
+    p, z = result["top1"] / 100, 1.96
+    margin = z * math.sqrt(p * (1 - p) / 100 + z**2 / 40_000)
+    wilson = [100 * (p + z**2 / 200 + side * margin) / (1 + z**2 / 100) for side in (-1, 1)]
+    assert result["top1_interval"] == pytest.approx(wilson, abs=0.01)
+
+
+def test_the_balanced_interval_covers_the_truth_as_often_as_it_says():
+    torch.manual_seed(0)
+    truth, recall = torch.tensor([0] * 200 + [1] * 15), torch.tensor([0.9, 0.5])
+    covered = 0
+    for _ in range(200):
+        answers = torch.where(torch.rand(215) < recall[truth], truth, 1 - truth)[:, None]
+        low, high = metrics.accuracies(answers, labelled(truth))["balanced_interval"]
+        covered += low < 70 < high
+    assert 182 <= covered < 200
