@@ -27,6 +27,8 @@ from sslvit.training import checkpoint
 from sslvit.training.tracking import Tracker, check_trackers
 from sslvit.training.trainer import Trainer
 
+_COMPANY = 8
+
 
 @dataclass(frozen=True)
 class Data:
@@ -51,7 +53,7 @@ def build_objective(
     classes = tuple(classes) if supervised else ()
     # A resumed run needs nothing but its checkpoint: the starting weights may be gone.
     if model := resumed or asked.weights:
-        backbone = load_backbone(model, classes=classes, **asked.changes())
+        backbone = load_backbone(model, classes=classes, window=asked.window, **asked.changes())
         if backbone.spec.pool == "mean_norm" and not supervised:
             backbone = adapt(backbone, pool="mean")
     else:
@@ -113,13 +115,22 @@ def _train(
 ) -> None:
     accelerator, folder, source = extractor.accelerator, checkpoints.run, data.train
     steps, device = config.train.total_steps(len(source)), accelerator.device
-    trainer = Trainer(objective, accelerator, config.train, config.optim, steps, config.seed)
+    optim = config.optim
+    if isinstance(objective, Supervised) and not config.backbone.weights:
+        optim = replace(optim, layer_decay=1.0)  # it protects pretrained layers, and these are not
+    trainer = Trainer(objective, accelerator, config.train, optim, steps, config.seed)
     start = checkpoint.restore(latest, objective, trainer.optimizer) if latest else 0
     if start == steps:
         say(f"The run in {folder.path} has already taken its {steps:,} steps.")
         return
     _introduce(config, objective, source)
     say(trainer.plan.describe(device) + (f"\nResuming from step {start:,}." if start else ""))
+
+    if objective.couples_images and trainer.plan.split.micro_batch_size < _COMPANY:
+        warn(
+            f"This objective compares the images of a micro-batch, which has under {_COMPANY}. "
+            "Raise train.micro_batch_size, with train.gradient_checkpointing if need be."
+        )
 
     def validate(done: int) -> dict[str, Any] | None:
         every = config.train.steps_between_validations(len(source))
@@ -150,7 +161,7 @@ def _introduce(config: RunConfig, objective: Objective, source: Source) -> None:
     if weights := config.backbone.weights:
         say(f"Starting from {weights}, whose architecture replaces the recipe's.")
     elif isinstance(objective, Supervised):
-        say("Starting from scratch, since backbone.weights is not set.")
+        say("Starting from scratch and without layer decay, since backbone.weights is not set.")
     if config.train.batch_size > len(source):
         warn("A batch is larger than the data, so images repeat in it. Lower train.batch_size.")
 

@@ -7,14 +7,20 @@ from sslvit import distributed, run
 from sslvit.data.locate import open_data
 from sslvit.data.order import Order
 from sslvit.data.stream import TrainingBatches
-from sslvit.evaluation import knn
+from sslvit.evaluation import knn, probe
 from sslvit.run_config import load_config
 from sslvit.schedules import Step
 from sslvit.training.trainer import Trainer
-from support import ON_CPU, execute, launch, losses, tiny, train_until
+from support import CLASSES, ON_CPU, execute, launch, losses, tiny, train_until
 
 pytestmark = pytest.mark.cuda
 RECIPE = "cifar/mae_vit"
+OTHERS = {
+    "simmim_swin_b": "objective.norm_window=5",
+    "dino_swin_t": "objective.region_loss=true",
+    "dinov2_vit_l": "objective.targets=sinkhorn",
+    "finetune/swin_b": "objective.erase_prob=0",  # its noise is drawn on the device
+}
 
 
 @pytest.fixture(scope="module")
@@ -33,12 +39,38 @@ def test_a_resumed_gpu_run_follows_the_cpu(shards, on_cpu, tmp_path, precision, 
     assert losses(tmp_path) == pytest.approx(losses(on_cpu), abs=error)
 
 
-def test_a_step_never_waits_for_the_gpu(shards, tmp_path):
-    config = load_config(RECIPE, tiny(shards, tmp_path, "train.precision=auto"))
-    mae, source, accelerator = run.build_objective(config), open_data(shards), distributed.start()
-    trainer = Trainer(mae, accelerator, config.train, config.optim, 12, 0)
+@pytest.mark.parametrize(("precision", "compiled"), [("bf16", True), ("fp16", False)])
+@pytest.mark.parametrize(("recipe", "setting"), OTHERS.items())
+def test_each_method_follows_the_cpu(shards, tmp_path, recipe, setting, precision, compiled):
+    def overrides(name, *more):
+        return tiny(shards, tmp_path / name, setting, "backbone.drop_path=0", *more, recipe=recipe)
+
+    command = "finetune" if "finetune" in recipe else "pretrain"
+    execute("-m", "sslvit", command, "--config", recipe, *overrides("cpu"), env=ON_CPU)
+    more = [f"train.precision={precision}", f"train.compile={compiled}", f"data.val={shards}"]
+    found = losses(sslvit.train(recipe, overrides("gpu", *more)))
+    assert found == pytest.approx(losses(tmp_path / "cpu"), rel=0.15)
+
+
+def test_the_probe_fits_on_the_gpu_as_on_the_host(shards, on_cpu, monkeypatch):
+    host = sslvit.score_probe(on_cpu, shards, shards, precision="fp32")["top1"]
+    monkeypatch.setattr(probe, "_SMALL", 0)
+    assert sslvit.score_probe(on_cpu, shards, shards)["top1"] == pytest.approx(host, abs=8)
+
+
+@pytest.mark.parametrize(("recipe", "setting"), [(RECIPE, "seed=0"), *OTHERS.items()])
+def test_a_step_never_waits_for_the_gpu(shards, tmp_path, recipe, setting):
+    config = load_config(
+        recipe, tiny(shards, tmp_path, "train.precision=auto", setting, recipe=recipe)
+    )
+    objective, source, accelerator = (
+        run.build_objective(config, CLASSES),
+        open_data(shards),
+        distributed.start(),
+    )
+    trainer = Trainer(objective, accelerator, config.train, config.optim, 12, 0)
     order = Order(source.shard_sizes, 0, 4)
-    batches = TrainingBatches(source, mae.transform(), order, trainer.plan.split)
+    batches = TrainingBatches(source, objective.transform(), order, trainer.plan.split)
     with batches.steps(0, 3, 1, accelerator.device) as loaded:
         trainer.step(loaded, Step(0, 12))
         torch.cuda.set_sync_debug_mode("error")

@@ -11,8 +11,6 @@ data:
 
 backbone:
   name: vit_small_patch16_224
-  image_size: 224
-  crop_pct: 0.875
 
 objective:
   name: linear

@@ -91,7 +91,9 @@ class Backbone(nn.Module, ABC):
         """The pooled output of each of the last blocks, and the last one's mean patch."""
 
     def logits(self, images: Tensor) -> Tensor:  # [B, classes]
-        return self.net.get_classifier()(self(images).pooled)
+        pooled = self(images).pooled.float()
+        with torch.autocast(images.device.type, enabled=False):  # half precision makes ties
+            return self.net.get_classifier()(pooled)
 
     def plain(self) -> Any:
         """A copy that is timm's model and nothing else, in eval mode."""

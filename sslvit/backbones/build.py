@@ -15,10 +15,14 @@ def create(spec: BackboneSpec, weights: Weights | None = None) -> Backbone:
     return Swin(spec, weights) if spec.is_swin else ViT(spec, weights)
 
 
-def adapt(backbone: Backbone, **changes: Any) -> Backbone:
+def adapt(backbone: Backbone, window: int | None = None, **changes: Any) -> Backbone:
     """The same weights under a changed spec. Other `classes` get a head of zeros."""
     size = changes.get("image_size", backbone.image_size)
-    spec = backbone.spec if size == backbone.image_size else backbone.spec_at(size)
+    spec = backbone.spec
+    if window and spec.is_swin:
+        spec = replace(spec, args=spec.args | {"window_size": window})
+    elif size != backbone.image_size:
+        spec = backbone.spec_at(size)
     spec = replace(spec, **changes)
     if spec == backbone.spec:
         return backbone

@@ -16,6 +16,7 @@ class BackboneConfig:
     image_size: int | list[int] | None = None
     pool: Pool | None = None
     position_resize: PositionResize | None = None
+    window: int | None = None
     drop_path: float = 0.0
     drop_path_rule: Literal["linear", "uniform"] = "linear"
     mean: list[float] | None = None
@@ -26,7 +27,6 @@ class BackboneConfig:
     width: int | None = None
     depth: int | list[int] | None = None
     heads: int | list[int] | None = None
-    window: int | None = None
     layer_scale: float | None = None
     registers: int | None = None
 

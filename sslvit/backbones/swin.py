@@ -68,7 +68,11 @@ class Swin(Backbone):
         return window * new // old
 
     def weights_for(self, spec: BackboneSpec) -> Weights:
-        weights, rule, other = self.net.state_dict(), spec.position_resize, sketch(spec)
+        weights, rule, other = (
+            self.net.state_dict(),
+            spec.position_resize,
+            sketch(_with_window(spec)),
+        )
         for name, attention in self.net.named_modules():
             if hasattr(attention, "relative_position_bias_table"):
                 key, new = f"{name}.relative_position_bias_table", other.get_submodule(name)
@@ -114,6 +118,11 @@ def _with_window(spec: BackboneSpec) -> BackboneSpec:
         check_side(side, lambda n: n % stride == 0, f"does not divide by the stride of {stride}")
     window = spec.args.get("window_size") or [side // stride for side in spec.image_size]
     spec = replace(spec, args=spec.args | {"window_size": window})
+    require(
+        _window(spec) != [1, 1],
+        "This Swin would have windows of one token, which attend to nothing. "
+        "Use a larger image, fewer stages or smaller patches, or set backbone.window.",
+    )
 
     for side, span in zip(spec.image_size, _window(spec), strict=True):
 

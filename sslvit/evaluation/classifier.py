@@ -31,9 +31,7 @@ def score(
 
 def predict(backbone: Backbone, source: Source, extractor: Extractor) -> list[Prediction]:
     def best(images: Tensor) -> Tensor:
-        pooled = backbone(images).pooled.float()
-        with torch.autocast(images.device.type, enabled=False):  # half precision makes ties
-            confidence, label = backbone.net.get_classifier()(pooled).softmax(dim=1).max(dim=1)
+        confidence, label = backbone.logits(images).softmax(dim=1).max(dim=1)
         return torch.stack([label.float(), confidence], dim=1)
 
     found = zip(source.keys(), extractor.outputs(backbone, source, best).tolist(), strict=True)

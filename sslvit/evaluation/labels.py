@@ -66,6 +66,11 @@ def labelled(source: Source, classes: list[str] | None = None) -> Labelled:
         f"{source.name} has no labels, and this needs them. "
         "Put the images in one subfolder per class.",
     )
+    require(
+        len(classes or source.classes) > 1,
+        f"{source.name} has the one class {source.classes[0]}, and this needs two or more. "
+        "Name the folder whose subfolders are the classes.",
+    )
     classes, labels = classes or source.classes, source.labels()
     samples = np.flatnonzero(labels != UNLABELLED)
     require(len(samples), f"No readable image in {source.name} has a label.")

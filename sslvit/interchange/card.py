@@ -14,7 +14,9 @@ _POOLING = {
 }
 
 
-def model_card(backbone: Backbone, model: str, found: Path, library: str, error: float) -> str:
+def model_card(
+    backbone: Backbone, model: str, found: Path, library: str, error: float, resized: bool
+) -> str:
     spec = backbone.spec
     task = "image-classification" if spec.classes else "image-feature-extraction"
     millions = sum(parameter.numel() for parameter in backbone.parameters()) / 1e6
@@ -22,7 +24,7 @@ def model_card(backbone: Backbone, model: str, found: Path, library: str, error:
         f"{backbone.family} of {millions:.1f}M parameters, with {len(backbone.blocks())} blocks "
         f"and patches of {backbone.patch_size} pixels.",
         f"Features: {backbone.dim} wide, from {_POOLING[spec.pool]}.",
-        *_history(model, found),
+        *_history(model, found, scored=not resized),
         f"Reloaded in {library}, its outputs differed from sslvit's by {error:.1e} of the largest.",
     ]
     sections = [
@@ -61,12 +63,14 @@ def usage(spec: BackboneSpec, library: str, folder: str) -> str:
     )
 
 
-def _history(model: str, found: Path) -> list[str]:
+def _history(model: str, found: Path, scored: bool) -> list[str]:
     if not (found / CHECKPOINT_STATE).is_file():
         return [f"Converted from {_source(model)}, whose licence still applies."]
     state = CHECKPOINT.read(found / CHECKPOINT_STATE)
     settings = state["settings"]
     start = settings["backbone.weights"]
+    if settings["objective.name"] == "linear":  # its head is not exported
+        return [f"The backbone of {_source(start)}, unchanged." if start else "Untrained."]
     facts = [
         f"Trained with sslvit's objective `{settings['objective.name']}` on "
         f"{state['data_samples']:,} images, for {state['step']:,} steps of "
@@ -75,7 +79,7 @@ def _history(model: str, found: Path) -> list[str]:
         if start
         else "From scratch.",
     ]
-    if score := state.get("score"):
+    if scored and (score := state["score"]):
         facts.append(f"Top-1 on the run's validation data: {score['top1']:.2f}%.")
     return facts
 

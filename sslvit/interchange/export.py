@@ -59,7 +59,8 @@ def export(model: str | Path, out: Path, format: str = "timm", **changes: object
     absent = [name for name in target.needs if importlib.util.find_spec(name) is None]
     require(not absent, f"This format needs more packages: pip install {' '.join(absent)}")
     storage.check_unused(out)
-    backbone = load_backbone(model, **changes).eval()
+    found = locate(model)  # once: a live run may save another checkpoint meanwhile
+    backbone = load_backbone(found, **changes).eval()
     with storage.new_folder(out) as folder:
         target.write(backbone, folder)
         error = _difference(backbone, target, folder)
@@ -68,7 +69,7 @@ def export(model: str | Path, out: Path, format: str = "timm", **changes: object
                 f"Reloaded in {format}, its outputs differ by {error:.1e}, so nothing was "
                 "written. That library cannot express this model: try another format."
             )
-        text = card.model_card(backbone, str(model), locate(model), format, error)
+        text = card.model_card(backbone, str(model), found, format, error, bool(changes))
         storage.write_text(folder / "README.md", text)
     return error
 

@@ -8,7 +8,7 @@ from sslvit.backbones.base import Backbone
 from sslvit.backbones.build import adapt
 from sslvit.backbones.spec import Size
 from sslvit.errors import InputError, require
-from sslvit.interchange import original, timm_folder, transformers_in
+from sslvit.interchange import original, tensors, timm_folder, transformers_in
 from sslvit.interchange.locate import locate
 from sslvit.run_folder import CHECKPOINT, CHECKPOINT_BACKBONE, CHECKPOINT_STATE
 
@@ -22,11 +22,20 @@ def load_backbone(model: str | Path, **changes: Any) -> Backbone:
         raise InputError(f"Cannot load {model}. {error}") from None
     except (AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise InputError(f"Cannot load {model}: its description is faulty ({error!r}).") from None
+    rule = changes.get("position_resize", "bicubic")
+    require(
+        rule == "bicubic" or (rule == "geometric") == backbone.spec.is_swin,
+        f"{model} is a {backbone.family}, and backbone.position_resize {rule} is not for those. "
+        f"Use a recipe for a {backbone.family}, or set that key to null.",
+    )
     return adapt(backbone, **{"image_size": size} | changes)
 
 
 def _read(path: Path) -> tuple[Backbone, Size]:
-    if path.is_file() and not (path.name == "model.safetensors" and _has_config(path.parent)):
+    in_its_folder = path.name in (tensors.WEIGHTS, tensors.PYTORCH_WEIGHTS) and _has_config(
+        path.parent
+    )
+    if path.is_file() and not in_its_folder:
         return original.read(path)
     folder = path.parent if path.is_file() else path
     if (folder / CHECKPOINT_STATE).is_file():

@@ -9,8 +9,9 @@ from typing import Any
 from sslvit.backbones.base import Backbone, Weights
 from sslvit.backbones.build import create
 from sslvit.backbones.spec import BackboneSpec, Size
+from sslvit.console import say
 from sslvit.errors import require
-from sslvit.interchange import tensors
+from sslvit.interchange import tensors, timm_folder
 
 _WRAPPERS = re.compile(r"^(module\.)?(backbone\.|encoder\.)?")
 _HEADS_AND_BUFFERS = re.compile(
@@ -38,6 +39,10 @@ def read(path: Path) -> tuple[Backbone, Size]:
         spec, weights = _vit(weights, from_dino=key != "model")
     classes = len(weights.get(f"{spec.head}.weight", ()))
     backbone = create(replace(spec, classes=tuple(map(str, range(classes)))), weights)
+    say(
+        f"{path} holds only tensors. Taken as a {backbone.family} with ImageNet's preprocessing, "
+        f"heads: {spec.args['num_heads']}, pooling: {spec.pool}, resizing: {spec.position_resize}."
+    )
     return backbone, (224, 224) if backbone.image_size == (518, 518) else backbone.image_size
 
 
@@ -82,16 +87,9 @@ def _swin(weights: Weights, shift_mask: Any) -> tuple[BackboneSpec, Weights]:
         "num_heads": [table.shape[1] for table in tables],
         "window_size": window,
     }
-
-    def rename(name: str) -> str:  # timm opens the next stage with the merging
-        name = re.sub(r"(\d+)(?=\.downsample)", lambda stage: str(int(stage[1]) + 1), name)
-        return re.sub(r"^head\.(?!fc)", "head.fc.", name)
-
-    if "layers.0.downsample.reduction.weight" in weights:
-        weights = {rename(name): tensor for name, tensor in weights.items()}
     size = (patch * window * windows,) * 2
     spec = BackboneSpec("swin_tiny_patch4_window7_224", args, size, "mean")
-    return replace(spec, position_resize="geometric"), weights
+    return replace(spec, position_resize="geometric"), timm_folder.todays_swin(weights)
 
 
 def _count(weights: Weights, pattern: str) -> int:

@@ -1,6 +1,7 @@
 """A backbone as the folder that timm loads. An export is one, and every checkpoint holds one."""
 
 import inspect
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from timm.data import ImageNetInfo, infer_imagenet_subset
 from timm.models import SwinTransformer, VisionTransformer
 
 from sslvit import storage
-from sslvit.backbones.base import Backbone
+from sslvit.backbones.base import Backbone, Weights
 from sslvit.backbones.build import create
 from sslvit.backbones.spec import BackboneSpec, is_swin
 from sslvit.errors import require
@@ -78,6 +79,7 @@ def read(folder: Path, config: dict[str, Any]) -> Backbone:
     weights = tensors.read_weights(folder)
     args = {key: value for key, value in args.items() if key not in _IN_THE_SPEC}
     if is_swin(name):
+        weights = todays_swin(weights)
         args.setdefault("window_size", list(net.layers[0].blocks[0].window_size))
     pool: Any = "mean_norm" if "fc_norm.weight" in weights else "mean"
     if net.global_pool == "token":  # for one token, the norm is the same before and after
@@ -97,6 +99,20 @@ def read(folder: Path, config: dict[str, Any]) -> Backbone:
     classes = len(weights.get(f"{spec.head}.weight", ()))
     spec = replace(spec, classes=_class_names(config, classes))
     return create(with_stamp(spec, config, folder), weights)
+
+
+def todays_swin(weights: Weights) -> Weights:
+    """Older files hold buffers, and close a stage with the merging that now opens the next."""
+    buffers = ("relative_position_index", "attn_mask")
+    weights = {name: each for name, each in weights.items() if not name.endswith(buffers)}
+
+    def rename(name: str) -> str:
+        name = re.sub(r"\d+(?=\.downsample)", lambda stage: str(int(stage[0]) + 1), name)
+        return re.sub(r"^head\.(?!fc)", "head.fc.", name)
+
+    if "layers.0.downsample.reduction.weight" in weights:
+        return {rename(name): tensor for name, tensor in weights.items()}
+    return weights
 
 
 def _class_names(config: dict[str, Any], count: int) -> tuple[str, ...]:

@@ -33,6 +33,8 @@ def read(folder: Path, config: dict[str, Any]) -> tuple[Backbone, Size]:
     spec = timm_folder.with_stamp(spec, config, folder)
 
     stored = {_TASK_PREFIX.sub("", key): t for key, t in tensors.read_weights(folder).items()}
+    if kind == "vit" and "classifier.weight" in stored:  # a head added after our export, perhaps
+        spec = replace(spec, pool="cls")
     depths = config.get("depths") or [config["num_hidden_layers"]]
     modules = transformers_names.pairs(kind, depths, config.get("use_swiglu_ffn", False))
     body = {key: tensor for key, tensor in stored.items() if not _HEADS_AND_BUFFERS.search(key)}

@@ -12,6 +12,7 @@ from torch import Tensor
 from sslvit import storage
 from sslvit.backbones.base import Backbone, Weights
 from sslvit.backbones.spec import BackboneSpec
+from sslvit.console import warn
 from sslvit.errors import require, some_of
 from sslvit.interchange import tensors, timm_folder, transformers_names
 from sslvit.interchange.transformers_in import PREPROCESSOR, RESAMPLING
@@ -134,6 +135,11 @@ def _preprocessor(spec: BackboneSpec) -> dict[str, Any]:
         "width": math.floor(width / spec.crop_pct),
     }
     by_short_side = spec.crop_mode != "squash" and height == width
+    if spec.crop_mode != "squash" and not by_short_side:
+        warn(
+            f"transformers' processor will stretch images to {height}x{width}, where this model "
+            "expects them cropped to that shape. Crop them first."
+        )
     return {
         "image_processor_type": "BitImageProcessor",  # it can both resize and crop
         "do_convert_rgb": len(spec.mean) == 3,

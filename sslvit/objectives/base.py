@@ -24,6 +24,7 @@ class Objective(nn.Module, ABC):
     """
 
     Config: ClassVar[type[ObjectiveConfig]] = ObjectiveConfig
+    couples_images = False  # whether an image's loss depends on the rest of its micro-batch
 
     def __init__(self, config: Any, backbone: Backbone) -> None:
         super().__init__()

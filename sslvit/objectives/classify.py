@@ -63,10 +63,12 @@ class Classify(Supervised):
 
     def transform(self) -> Transform:
         config, spec = self.config, self.backbone.spec
+        shape = spec.image_size[1] / spec.image_size[0]
         view = timm.data.create_transform(
             spec.preprocessing()["input_size"],
             is_training=True,
             scale=(config.crop_area[0], config.crop_area[1]),
+            ratio=(shape * 3 / 4, shape * 4 / 3),
             hflip=0.5 * config.flip,
             color_jitter=None,  # type: ignore[arg-type]
             auto_augment=config.rand_augment,
@@ -83,7 +85,7 @@ class Classify(Supervised):
         if count % 2:  # timm mixes pairs from both ends, so the odd one gets itself as partner
             images, labels = torch.cat([images, images[:1]]), torch.cat([labels, labels[:1]])
         images, targets = self.mixup(images, labels)
-        return {"loss": F.cross_entropy(self.logits(images[:count]).float(), targets[:count])}
+        return {"loss": F.cross_entropy(self.logits(images[:count]), targets[:count])}
 
     def logits(self, images: Tensor) -> Tensor:
         return self.backbone.logits(images)

@@ -43,6 +43,7 @@ class DINOv2(Distillation):
 
     def __init__(self, config: DINOv2Config, backbone: Backbone) -> None:
         super().__init__(config, backbone, ["view"] if config.shared_head else ["view", "patch"])
+        self.couples_images = config.targets == "sinkhorn" or config.koleo_weight > 0
         self.patch_head = "view" if config.shared_head else "patch"
         self.mask_token = nn.Parameter(torch.zeros(1, backbone.stem_dim))
         self.view_centre = Centre(config.prototypes, config.centre_momentum)

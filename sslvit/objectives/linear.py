@@ -45,6 +45,7 @@ class Linear(Supervised):
         )
         # This head may see more than the pooled features, so it is no part of the backbone.
         super().__init__(config, adapt(backbone, classes=()).requires_grad_(False))
+        self.couples_images = config.batch_norm
         blank = torch.zeros(1, *backbone.spec.preprocessing()["input_size"])
         width = self._features(blank).shape[1]
         self.head = nn.Linear(width, len(backbone.spec.classes))
@@ -71,7 +72,9 @@ class Linear(Supervised):
         self.moments.lerp_(means["moments"], _MOMENTUM)
 
     def logits(self, images: Tensor) -> Tensor:
-        return self._classify(self._features(images), *self.moments)
+        x = self._features(images)
+        with torch.autocast(x.device.type, enabled=False):  # half precision makes ties
+            return self._classify(x, *self.moments)
 
     def _classify(self, x: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
         return self.head((x - mean) * torch.rsqrt(variance + _EPS) if self.config.batch_norm else x)

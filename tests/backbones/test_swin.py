@@ -142,6 +142,7 @@ def test_the_window_follows_the_image_size(capsys):
     old, new = (each.blocks()[1].attn.relative_position_bias_table for each in (swin, larger))
     expected = torch.nn.functional.interpolate(old.T.view(1, 2, 7, 7), (11, 11), mode="bicubic")
     torch.testing.assert_close(new, expected.view(2, -1).T)
+    assert adapt(swin, window=4, image_size=(64, 64)).blocks()[0].window_size == (4, 4)
     with pytest.raises(InputError, match="Use 32 or 40"):
         adapt(swin, image_size=(36, 36))
 
@@ -172,6 +173,7 @@ def test_the_geometric_rule_has_simmims_knots_and_is_a_bicubic_spline(old, new, 
     [
         ({"image_size": 36}, "stride of 8. Use 32 or 40"),
         ({"image_size": 40, "window": 4}, "windows of 4 do not tile. Use 32 or 64, or set"),
+        ({"image_size": 8}, "windows of one token"),
         ({"pool": "cls"}, "no class token"),
         ({"depth": 4}, "one number per stage"),
         ({"heads": None}, "same stages"),

@@ -77,5 +77,7 @@ def test_sets_that_cannot_be_scored_are_refused(trained, images, tmp_path):
         sslvit.score_knn(trained, images, images / "ant")
     with pytest.raises(InputError, match="lacks: Ant"):
         sslvit.score_knn(trained, images, write_images(tmp_path, {"Ant": 1, "bee": 1}))
+    with pytest.raises(InputError, match="the one class a,"):
+        sslvit.score_knn(trained, *[write_images(tmp_path / "one", {"a": 2})] * 2)
     with pytest.raises(InputError, match="k must be"):
         sslvit.score_knn(trained, images, images, k=0)

@@ -144,6 +144,27 @@ def test_timm_folders(name, args, tmp_path):
     assert peer.num_classes != 1000 or backbone.spec.classes[1].startswith("goldfish")
 
 
+def test_a_file_in_its_folder_and_an_old_timm_swin_load_like_the_folder(tmp_path):
+    name, args = "swin_tiny_patch4_window7_224", {"depths": (2, 1, 1, 1), "num_heads": (1, 1, 1, 1)}
+    peer = timm.create_model(name, **args)
+    save_for_hf(peer, tmp_path, model_args=args, safe_serialization=False)
+    torch.save(dict(peer.named_buffers()) | peer.state_dict(), tmp_path / "pytorch_model.bin")
+    assert load_backbone(tmp_path / "pytorch_model.bin").spec == load_backbone(tmp_path).spec
+    with pytest.raises(InputError, match="no class token"):
+        sslvit.load(tmp_path, pool="cls")
+
+
+@torch.no_grad()
+def test_a_head_added_to_our_export_in_transformers_reads_what_it_read_there(trained, tmp_path):
+    export(trained, tmp_path / "out", "transformers", pool="mean")
+    peer = transformers.AutoModelForImageClassification.from_pretrained(tmp_path / "out")
+    peer.save_pretrained(tmp_path / "tuned")
+    images = torch.randn(2, 3, 16, 16)
+    torch.testing.assert_close(
+        load_backbone(tmp_path / "tuned").logits(images), peer(images).logits
+    )
+
+
 @pytest.fixture
 def vit():
     shape = {"img_size": 32, "patch_size": 8, "embed_dim": 128, "depth": 2, "num_heads": 2}

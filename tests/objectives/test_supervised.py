@@ -26,6 +26,7 @@ from support import (
     as_the_card_loads_it,
     batch_of,
     build,
+    losses,
     metrics,
     picture,
     tiny,
@@ -109,6 +110,19 @@ def test_only_the_chosen_labelled_images_are_trained_on(images, tmp_path, capsys
     assert re.search("26 images from.*\nStarting from scratch", capsys.readouterr().out)
     with pytest.raises(InputError, match="has no labels"):
         sslvit.train(VIT, tiny(data / "ant", tmp_path / "other", recipe=VIT))
+
+
+def test_a_control_from_scratch_has_no_layer_decay(shards, tmp_path):
+    runs = [
+        sslvit.train(VIT, tiny(shards, tmp_path / decay, f"optim.layer_decay={decay}", recipe=VIT))
+        for decay in ("0.1", "1")
+    ]
+    assert losses(runs[0]) == pytest.approx(losses(runs[1]), abs=1e-4)
+
+
+def test_a_wide_view_is_cut_wide():
+    view = build(VIT, "backbone.image_size=[16,48]").transform().view.transforms[0]
+    assert view.ratio == pytest.approx((2.25, 4))
 
 
 def test_maes_recipe_gets_a_fresh_head_and_norm_and_trains_the_positions(trained):

@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch._dynamo.testing import CompileCounter
 
 import sslvit
 from sslvit import distributed, hardware, run
@@ -10,9 +11,10 @@ from sslvit.data.locate import open_data
 from sslvit.data.order import Order
 from sslvit.data.stream import Split, TrainingBatches
 from sslvit.run_config import load_config
+from sslvit.schedules import Step
 from sslvit.training import plan
 from sslvit.training.trainer import Trainer
-from support import losses, metrics, tiny, train_until
+from support import batch_of, build, losses, metrics, tiny, train_until
 
 RECIPE = "cifar/mae_vit"
 
@@ -65,6 +67,21 @@ def test_speed_settings_leave_the_loss_curve_alone(shards, trained, tmp_path, se
         pytest.skip("needs a compiler")
     other = sslvit.train(RECIPE, tiny(shards, tmp_path, setting))
     assert losses(other) == pytest.approx(losses(trained), abs=1e-4)
+
+
+@pytest.mark.parametrize(("recipe", "graphs"), [("dinov2_vit_l", 3), ("dino_swin_t", 12)])
+def test_blocks_compile_whole_and_alike_ones_share_a_graph(recipe, graphs):
+    """One each for the teacher, the global and the local views; in a Swin, by stage and shift."""
+    torch.compiler.reset()
+    depth = "[4,2]" if "swin" in recipe else 4
+    objective = build(recipe, f"backbone.depth={depth}", "backbone.drop_path_rule=linear").train()
+    counter = CompileCounter()
+    for block in plan.blocks(objective):
+        block.compile(backend=counter, fullgraph=True, dynamic=False)
+    with torch._dynamo.config.patch(recompile_limit=99):
+        for index in range(2):
+            objective(batch_of(objective, 2), Step(index, 2))["loss"].backward()
+    assert counter.frame_count == graphs
 
 
 def test_bf16_is_really_used_and_stays_close(shards, trained, tmp_path):
