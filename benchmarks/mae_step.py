@@ -45,6 +45,7 @@ def ours(batch_size: int, precision: str, compiled: bool) -> Callable[[], object
         "images": torch.randint(256, (batch_size, 3, 224, 224), dtype=torch.uint8),
         "shuffle": torch.rand(batch_size, 196).argsort(dim=1),
         "labels": torch.zeros(batch_size),
+        "unreadable": torch.zeros(batch_size, dtype=torch.bool),
     }
     batches = itertools.repeat({name: tensor.to(DEVICE) for name, tensor in batch.items()})
     return lambda: trainer.step(batches, Step(100, 1000))

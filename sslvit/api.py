@@ -16,7 +16,7 @@ from sslvit.backbones.base import Backbone
 from sslvit.backbones.build import adapt
 from sslvit.backbones.spec import height_and_width
 from sslvit.backbones.view import evaluation_view
-from sslvit.data.images import upright_rgb
+from sslvit.data.images import Decoder
 from sslvit.data.locate import open_data
 from sslvit.errors import require
 from sslvit.evaluation import classifier, knn, labels, probe
@@ -33,7 +33,9 @@ def load(
     backbone = adapt(_backbone(model, image_size, pool), classes=())
     spec = backbone.spec
     to_float = ConvertImageDtype(torch.float32), Normalize(spec.mean, spec.std)
-    return backbone.plain(), Compose([upright_rgb, evaluation_view(spec), *to_float])
+    return backbone.plain(), Compose(
+        [Decoder(len(spec.mean), spec.value_range).convert, evaluation_view(spec), *to_float]
+    )
 
 
 def train(config: str | Path, overrides: Iterable[str] = ()) -> Path:
@@ -55,10 +57,12 @@ def embed(
 ) -> dict[str, NDArray[Any]]:
     """`features` [N, D] and `keys` [N]; for labelled data also `labels` [N] and `classes`."""
     backbone, source = _backbone(model, image_size, pool), open_data(data)
-    features = _extractor(precision, workers).features(backbone, source)
-    arrays = {"features": features.numpy(), "keys": np.array(source.keys())}
+    found = _extractor(precision, workers).features(backbone, source)
+    arrays = {"features": found.values.numpy(), "keys": np.array(source.keys())[found.samples]}
+    if found.unreadable:
+        arrays["unreadable"] = np.array(found.unreadable)
     if source.classes:
-        arrays |= {"labels": source.labels(), "classes": np.array(source.classes)}
+        arrays |= {"labels": source.labels()[found.samples], "classes": np.array(source.classes)}
     return arrays
 
 
@@ -143,7 +147,6 @@ def _extractor(precision: str, workers: int | None) -> Extractor:
 
 def _conditions(backbone: Backbone, train: labels.Labelled, extractor: Extractor) -> dict[str, Any]:
     return {
-        "train_samples": len(train.labels),
         "classes": len(train.classes),
         "pool": backbone.spec.pool,
         "image_size": list(backbone.image_size),

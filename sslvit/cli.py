@@ -13,7 +13,7 @@ import typer
 from typer import Argument, Option
 
 from sslvit.console import is_main
-from sslvit.errors import InputError, RunError, require, some_of
+from sslvit.errors import InputError, RunError, Stopped, require, some_of
 
 app = typer.Typer(
     help="Pretrain vision transformers without labels, score them and export them.",
@@ -31,6 +31,7 @@ Config = Annotated[str, Option(help="A YAML file, or a shipped recipe such as ma
 Overrides = Annotated[
     list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as data.train=shards.")
 ]
+DryRun = Annotated[bool, Option("--dry-run", help="Rehearse every stage briefly; keep nothing.")]
 Train = Annotated[str, Option(metavar="DATA", help=f"Labelled images to learn from. {_DATA}")]
 Val = Annotated[str, Option(metavar="DATA", help="Labelled images to classify.")]
 Json = Annotated[Path | None, Option(metavar="FILE", help="Also write the result here.")]
@@ -59,31 +60,62 @@ def demo(
 def pack(
     src: Annotated[Path, Argument(metavar="SRC", help="Images; subfolders are classes.")],
     out: Annotated[Path, Argument(metavar="OUT", help="A new folder for the shards.")],
+    labels: Annotated[
+        Path | None,
+        Option(metavar="FILE.csv", help="File names and labels, in place of subfolders."),
+    ] = None,
+    label_column: Annotated[
+        str | None, Option(metavar="NAME", help="Its title or number, if there are several.")
+    ] = None,
+    max_side: Annotated[
+        int | None, Option(metavar="N", help="Shrink larger images to this.")
+    ] = None,
+    value_range: Annotated[
+        tuple[float, float] | None,
+        Option(metavar="BLACK WHITE", help="In files past 8 bits, such as 0 4095."),
+    ] = None,
 ) -> None:
     """Turn a folder of images into shuffled WebDataset shards."""
     from sslvit.data import pack as packing
 
-    packed = packing.pack(src.expanduser(), out.expanduser())
+    paths = src.expanduser(), out.expanduser(), labels and labels.expanduser()
+    packed = packing.pack(*paths, label_column, max_side, value_range)
     print(f"Packed {packed.samples:,} images into {out} (shards: {packed.shards:,}).")
     print(f"Classes: {some_of(packed.classes, 10) or 'none'}")
-    if packed.unreadable:
-        print(f"Unreadable and left out: {len(packed.unreadable):,}, listed in {out}/index.json")
+    print(f"Mean {packed.mean} and deviation {packed.std}, for backbone.mean and backbone.std")
 
 
 @app.command()
-def pretrain(config: Config, overrides: Overrides = None) -> None:
+def index(
+    tars: Annotated[str, Argument(metavar="TARS", help="WebDataset tars, here or remote.")],
+    out: Annotated[Path, Argument(metavar="OUT", help="A new folder, which then serves as DATA.")],
+) -> None:
+    """Index other people's tars once, for everyone who reads them."""
+    from sslvit import storage
+    from sslvit.data import foreign, locate, shards
+
+    storage.check_unused(out.expanduser())
+    source = locate.open_data(tars, "TARS")
+    if not isinstance(source, shards.Shards):
+        raise InputError(f"{tars} holds images, not tars. Use sslvit pack.")
+    foreign.write_shareable(source, out.expanduser())
+    print(f"Indexed {len(source):,} images in {out}. Give that folder as DATA.")
+
+
+@app.command()
+def pretrain(config: Config, overrides: Overrides = None, dry_run: DryRun = False) -> None:
     """Pretrain a backbone. The same command again resumes it."""
-    _train(config, overrides, supervised=False)
+    _train(config, overrides, dry_run, supervised=False)
 
 
 @app.command()
-def finetune(config: Config, overrides: Overrides = None) -> None:
+def finetune(config: Config, overrides: Overrides = None, dry_run: DryRun = False) -> None:
     """Train a classifier from backbone.weights=MODEL, or from scratch."""
-    _train(config, overrides, supervised=True)
+    _train(config, overrides, dry_run, supervised=True)
 
 
-def _train(config: str, overrides: list[str] | None, supervised: bool) -> None:
-    from sslvit import run
+def _train(config: str, overrides: list[str] | None, dry_run: bool, supervised: bool) -> None:
+    from sslvit import rehearsal, run
     from sslvit.run_config import load_config
 
     settings = load_config(config, overrides or ())
@@ -93,7 +125,7 @@ def _train(config: str, overrides: list[str] | None, supervised: bool) -> None:
         f"The objective {settings.objective.name} learns {'without' if supervised else 'from'} "
         f"labels. Use sslvit {other}.",
     )
-    run.run(settings)
+    (rehearsal.rehearse if dry_run else run.run)(settings)
 
 
 @app.command()
@@ -243,6 +275,10 @@ def main(command: str | None = None) -> None:
         app([command, *sys.argv[1:]] if command else None, prog_name="sslvit")
     except InputError as error:
         _fail(error, status=2)
+    except Stopped as stop:
+        if is_main():
+            print(stop, file=sys.stderr)
+        sys.exit(stop.status)
     except RunError as error:
         _fail(error, status=1)
     except SystemExit as done:

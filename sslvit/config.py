@@ -17,6 +17,7 @@ T = TypeVar("T")
 Settings = dict[str, Any]  # by dotted key
 
 MAX_CONFIG_BYTES = 1 << 20
+MAX_INTERPOLATIONS = 20
 _TEXT = (str, str | None)
 _PACKAGE = Path(__file__).parent
 # A wheel carries the recipes inside the package; a checkout has them beside it.
@@ -51,8 +52,12 @@ def read(config: str | Path, overrides: Iterable[str] = ()) -> Settings:
     require(path.stat().st_size <= MAX_CONFIG_BYTES, f"{path} is over 1 MB: too big for a config.")
     try:
         with path.open("rb") as stream:
-            tree = OmegaConf.to_container(OmegaConf.load(stream), resolve=True)
-    except (OSError, yaml.YAMLError, OmegaConfBaseException) as error:
+            loaded = OmegaConf.load(stream)
+        # Each one may double the text.
+        count = str(OmegaConf.to_container(loaded)).count("${")
+        require(count <= MAX_INTERPOLATIONS, f"{path} has over {MAX_INTERPOLATIONS} ${{...}}.")
+        tree = OmegaConf.to_container(loaded, resolve=True)
+    except (OSError, RecursionError, yaml.YAMLError, OmegaConfBaseException) as error:
         raise InputError(f"Cannot read {path} as YAML: {error}") from None
     if not isinstance(tree, dict):
         raise InputError(f"{path} must hold `key: value` lines, as the shipped recipes do.")

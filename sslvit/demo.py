@@ -15,7 +15,7 @@ from sklearn.neighbors import KNeighborsClassifier
 
 from sslvit import api, config, distributed, run, storage
 from sslvit.console import say
-from sslvit.data.images import decode
+from sslvit.data.images import Decoder
 from sslvit.data.locate import open_data
 from sslvit.data.pack import pack
 from sslvit.evaluation import knn, labels
@@ -85,7 +85,7 @@ def _draw_sheets(split: str, folder: Path) -> None:
 
 def _score_pixels(train: labels.Labelled, val: labels.Labelled) -> float:
     def pixels(part: labels.Labelled) -> np.ndarray:
-        sheets = [decode(data) for data, _ in part.source.read(range(len(part.source)))]
+        sheets = [Decoder()(data) for data, _ in part.source.read(range(len(part.source)))]
         return np.array(sheets).reshape(len(sheets), -1) / 255 - 0.5
 
     vote = KNeighborsClassifier(

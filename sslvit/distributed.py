@@ -19,8 +19,8 @@ def start(threads: int | None = None, **options: Any) -> Accelerator:
     for plugin in ("FSDP", "DEEPSPEED", "MEGATRON_LM"):
         require(
             os.environ.get(f"ACCELERATE_USE_{plugin}", "false").lower() != "true",
-            f"Your Accelerate settings turn on {plugin}, and sslvit trains with DDP. "
-            "Launch with --multi_gpu, or run `accelerate config` again.",
+            f"Your Accelerate settings turn on {plugin}, which sslvit does not use. "
+            "Launch with --multi_gpu or a file from launch/accelerate; train.fsdp=true shards.",
         )
     # Accelerate fixes its precision once per process, so sslvit applies autocast itself.
     accelerator = Accelerator(
@@ -50,6 +50,18 @@ def over_ranks(tensor: Tensor, how: Literal["sum", "max"]) -> Tensor:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         torch.distributed.all_reduce(tensor, getattr(torch.distributed.ReduceOp, how.upper()))
     return tensor
+
+
+def sum_each(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Over the ranks, in one message."""
+    joined = over_ranks(torch.cat([each.flatten() for each in tensors.values()]), "sum")
+    parts = joined.split([each.numel() for each in tensors.values()])
+    return {name: part.view_as(tensors[name]) for name, part in zip(tensors, parts, strict=True)}
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's slice if FSDP has sharded it, sharing its memory."""
+    return getattr(tensor, "_local_tensor", tensor)
 
 
 def on_main(accelerator: Accelerator, action: Callable[[], T]) -> T:

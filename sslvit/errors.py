@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable, Sequence
+from signal import Signals
 
 
 class InputError(Exception):
@@ -10,6 +11,14 @@ class InputError(Exception):
 
 class RunError(Exception):
     """Work that started from good input could not go on."""
+
+
+class Stopped(RunError):
+    """A signal asked the run to stop, and it has saved what it could."""
+
+    def __init__(self, number: Signals) -> None:
+        super().__init__(f"Stopped by {number.name}. Run the same command again to resume.")
+        self.status = 128 + number
 
 
 def require(condition: object, message: str) -> None:

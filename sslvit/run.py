@@ -1,5 +1,6 @@
 """A whole run: the assembly of data, objective and trainer."""
 
+import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -10,20 +11,23 @@ from sslvit import config as configs
 from sslvit import distributed, hardware, objectives, seeds, storage
 from sslvit.backbones.build import adapt, create
 from sslvit.console import say, warn
+from sslvit.data import contrast
+from sslvit.data.lanes import choose_lanes
 from sslvit.data.locate import open_data
 from sslvit.data.order import Order
 from sslvit.data.source import Source
 from sslvit.data.stream import TrainingBatches
 from sslvit.errors import require
 from sslvit.evaluation import classifier, knn, labels, metrics
-from sslvit.evaluation.features import Extractor
+from sslvit.evaluation.features import Extractor, decoder_for
 from sslvit.evaluation.labels import Labelled
 from sslvit.interchange.load import load_backbone
 from sslvit.objectives.base import Objective
 from sslvit.objectives.parts.supervised import Supervised
 from sslvit.run_config import RunConfig, check_same_run
 from sslvit.run_folder import RunFolder
-from sslvit.training import checkpoint
+from sslvit.training import checkpoint, faults, sharding
+from sslvit.training.tally import Tally
 from sslvit.training.tracking import Tracker, check_trackers
 from sslvit.training.trainer import Trainer
 
@@ -62,37 +66,65 @@ def build_objective(
     return objectives.find(config.objective.name)(config.objective, backbone)
 
 
-def run(config: RunConfig) -> Path:
-    """Trains, or resumes, the run in `config.output_dir`."""
+def run(config: RunConfig, data: Data | None = None, until: int | None = None) -> Path:
+    """Trains, or resumes, the run in `config.output_dir`, at most `until` that step."""
     folder = RunFolder(Path(config.output_dir).expanduser())
     check_trackers(config.train.trackers)
     # Before the processes connect: indexing may take longer than they would wait for each other.
-    data = _open_data(config)
+    data = data or open_all_data(config)
     accelerator = distributed.start(
         config.train.threads, log_with=config.train.trackers or None, project_dir=folder.tensorboard
     )
     precision = hardware.choose_precision(config.train.precision, accelerator.device)
     extractor = Extractor(accelerator, precision, config.data.workers)
-    identity = checkpoint.Identity(
-        configs.flatten(config), precision, data.train.fingerprint(), len(data.train)
-    )
 
-    with ExitStack() as held:
+    with faults.explained(), ExitStack() as held:
         distributed.on_main(accelerator, lambda: held.enter_context(folder.claim()))
-        latest = distributed.on_main(accelerator, folder.latest_checkpoint)
-        if latest is not None:
-            check_same_run(checkpoint.read_identity(latest), identity, folder)
-        objective = build_objective(config, data.train.classes, latest)
+        latest = distributed.on_main(accelerator, lambda: folder.latest_checkpoint(set_aside=True))
+        identity = distributed.on_main(
+            accelerator, lambda: identify(config, data, precision, folder, latest)
+        )
+        _check_agreement(identity, data, folder)
         val_data = data.val.source.fingerprint() if data.val else None
         checkpoints = checkpoint.Checkpoints(
             folder, identity, config.train.keep_checkpoints, val_data
         )
-        _train(config, objective, data, extractor, checkpoints, latest)
-        _score(objective, data, extractor, checkpoints)
+        _train(config, data, extractor, checkpoints, latest, until)
+        _score(config, data, extractor, checkpoints)
     return folder.path
 
 
-def _open_data(config: RunConfig) -> Data:
+def identify(
+    config: RunConfig, data: Data, precision: str, folder: RunFolder, latest: Path | None
+) -> checkpoint.Identity:
+    """What the run is. Refused if `latest` belongs to another."""
+    was = latest and checkpoint.read_identity(latest)
+    nodes = max(1, int(os.environ.get("WORLD_SIZE", "1")) // hardware.processes_here())
+    asked = was.lanes if was else config.data.lanes
+    now = checkpoint.Identity(
+        configs.flatten(config.without_secrets()),
+        precision,
+        choose_lanes(data.train, asked, config.train.batch_size, nodes),
+        data.train.fingerprint(),
+        len(data.train),
+    )
+    if was:
+        check_same_run(was, now, folder)
+    return now
+
+
+def _check_agreement(identity: checkpoint.Identity, data: Data, folder: RunFolder) -> None:
+    require(
+        identity.data_fingerprint == data.train.fingerprint(),
+        "data.train holds other data on this machine than on the first. Copy it again.",
+    )
+    require(
+        folder.marker.exists(),
+        f"This machine does not see {folder.path}. Put output_dir on a disk that all share.",
+    )
+
+
+def open_all_data(config: RunConfig) -> Data:
     train, supervised = open_data(config.data.train, "data.train"), is_supervised(config)
     if config.data.val:
         labelled, val = labels.match(train, open_data(config.data.val, "data.val"))
@@ -105,27 +137,45 @@ def _open_data(config: RunConfig) -> Data:
     return Data(labelled.source if supervised else train, labelled, val)
 
 
+def _restored(config: RunConfig, data: Data, saved: Path | None) -> tuple[Objective, int]:
+    """The objective as of that checkpoint, and the steps it has taken."""
+    if own := data.train.value_range:  # so that the model knows how to read more such files
+        require(
+            tuple(config.backbone.value_range or own) == own,
+            f"data.train was packed with the value range {list(own)}. Unset backbone.value_range.",
+        )
+        config = replace(config, backbone=replace(config.backbone, value_range=list(own)))
+    objective = build_objective(config, data.train.classes, saved)
+    return objective, checkpoint.restore_weights(saved, objective) if saved else 0
+
+
 def _train(
     config: RunConfig,
-    objective: Objective,
     data: Data,
     extractor: Extractor,
     checkpoints: checkpoint.Checkpoints,
     latest: Path | None,
+    until: int | None,
 ) -> None:
     accelerator, folder, source = extractor.accelerator, checkpoints.run, data.train
-    steps, device = config.train.total_steps(len(source)), accelerator.device
+    total, device = config.train.total_steps(len(source)), accelerator.device
+    objective, start = _restored(config, data, latest)
+    if start == total:
+        say(f"The run in {folder.path} has already taken its {total:,} steps.")
+        return
+    steps, decoder = range(start, until or total), decoder_for(objective.encoder(), source)
+    _introduce(config, objective, source)
+    if accelerator.is_main_process:
+        contrast.glance_at(source, decoder)
+        storage.write_text(folder.config, configs.to_yaml(config.without_secrets()))
+
     optim = config.optim
     if isinstance(objective, Supervised) and not config.backbone.weights:
         optim = replace(optim, layer_decay=1.0)  # it protects pretrained layers, and these are not
-    trainer = Trainer(objective, accelerator, config.train, optim, steps, config.seed)
-    start = checkpoint.restore(latest, objective, trainer.optimizer) if latest else 0
-    if start == steps:
-        say(f"The run in {folder.path} has already taken its {steps:,} steps.")
-        return
-    _introduce(config, objective, source)
+    trainer = Trainer(objective, accelerator, config.train, optim, total, config.seed)
+    if latest:
+        checkpoint.restore_optimizer(latest, trainer.optimizer)
     say(trainer.plan.describe(device) + (f"\nResuming from step {start:,}." if start else ""))
-
     if objective.couples_images and trainer.plan.split.micro_batch_size < _COMPANY:
         warn(
             f"This objective compares the images of a micro-batch, which has under {_COMPANY}. "
@@ -133,22 +183,27 @@ def _train(
         )
 
     def validate(done: int) -> dict[str, Any] | None:
-        every = config.train.steps_between_validations(len(source))
-        if isinstance(objective, Supervised) and data.val and (done % every == 0 or done == steps):
-            quietly = replace(extractor, quiet=True)
-            return classifier.score(objective.encoder(), objective.logits, data.val, quietly)
-        return None
+        due = done % config.train.steps_between_validations(len(source)) == 0 or done == total
+        if not (due and data.val and isinstance(objective, Supervised)):
+            return None
+        backbone, logits = objective.encoder(), objective.logits
+        if trainer.plan.sharded:  # ranks score unequal shares, so they cannot gather in step
+            backbone = create(backbone.spec, sharding.whole(backbone.net.state_dict()))
+            logits = backbone.logits
+        score = classifier.score(backbone, logits, data.val, replace(extractor, quiet=True))
+        objective.train()
+        return score
 
-    if accelerator.is_main_process:
-        storage.write_text(folder.config, configs.to_yaml(config))
-    order = Order(source.shard_sizes, config.seed, config.data.lanes)
-    batches = TrainingBatches(source, objective.transform(), order, trainer.plan.split)
+    order = Order(source.shard_sizes, config.seed, checkpoints.identity.lanes)
+    batches = TrainingBatches(source, objective.transform(), order, trainer.plan.split, decoder)
+    tally = Tally(config.train.batch_size, total, config.data.max_unreadable)
     with (
         Tracker(accelerator, folder.metrics, start, checkpoints.identity.settings) as tracker,
-        batches.steps(start, steps, config.data.workers, device) as loaded,
+        batches.steps(steps.start, steps.stop, config.data.workers, device) as loaded,
     ):
-        trainer.fit(loaded, start, tracker, checkpoints, validate)
-    say(f"Done. The model is in {folder.path}.")
+        trainer.fit(loaded, steps, tally, tracker, checkpoints, validate)
+    if until is None:
+        say(f"Done. The model is in {folder.path}.")
 
 
 def _introduce(config: RunConfig, objective: Objective, source: Source) -> None:
@@ -167,14 +222,19 @@ def _introduce(config: RunConfig, objective: Objective, source: Source) -> None:
 
 
 def _score(
-    objective: Objective, data: Data, extractor: Extractor, checkpoints: checkpoint.Checkpoints
+    config: RunConfig, data: Data, extractor: Extractor, checkpoints: checkpoint.Checkpoints
 ) -> None:
     if data.labelled is None or data.val is None:
         return
-    folder, backbone = checkpoints.run, objective.encoder()
+    folder, last = (
+        checkpoints.run,
+        distributed.on_main(extractor.accelerator, checkpoints.run.saved_checkpoints)[-1],
+    )
+    objective, _ = _restored(config, data, last)  # whole, even if it was trained in slices
+    backbone = objective.to(extractor.accelerator.device).encoder()
     if isinstance(objective, Supervised):
         title, path = "The last checkpoint", folder.val_score
-        result = checkpoints.score_of(folder.saved_checkpoints()[-1]) or classifier.score(
+        result = checkpoints.score_of(last) or classifier.score(
             backbone, objective.logits, data.val, extractor
         )
     else:

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from sslvit import config as configs
 from sslvit import objectives
 from sslvit.backbones.settings import BackboneConfig
 from sslvit.console import warn
+from sslvit.data import remote
 from sslvit.errors import require
 from sslvit.objectives.base import ObjectiveConfig
 from sslvit.run_folder import RunFolder
@@ -22,6 +23,8 @@ FREE_KEYS = frozenset(
         "data.train",
         "data.val",
         "data.workers",
+        "data.max_unreadable",
+        "train.fsdp",
         "train.micro_batch_size",
         "train.compile",
         "train.gradient_checkpointing",
@@ -40,12 +43,14 @@ class DataConfig:
     train: str = "data/train"
     val: str | None = None
     workers: int | None = None
-    lanes: int = 128
+    lanes: int | None = None
+    max_unreadable: float = 0.05
     label_fraction: float = 1.0
 
     def __post_init__(self) -> None:
         require(self.workers is None or self.workers >= 0, "data.workers must be 0 or more.")
-        require(self.lanes > 0, "data.lanes must be at least 1.")
+        require(self.lanes is None or self.lanes > 0, "data.lanes must be at least 1.")
+        require(0 <= self.max_unreadable <= 1, "data.max_unreadable is a share: 0 to 1.")
         require(0 < self.label_fraction <= 1, "data.label_fraction must be above 0 and at most 1.")
 
 
@@ -61,6 +66,15 @@ class RunConfig:
 
     def __post_init__(self) -> None:
         require(self.output_dir, "output_dir is empty. Name a folder for the run.")
+        require(
+            not self.train.fsdp or (self.optim.name != "lars" and self.objective.name != "linear"),
+            "train.fsdp does not work with LARS or a linear probe. Set train.fsdp=false.",
+        )
+
+    def without_secrets(self) -> "RunConfig":
+        """To be written down: a URL may hold a password or a token."""
+        train, val = remote.redact(self.data.train), self.data.val and remote.redact(self.data.val)
+        return replace(self, data=replace(self.data, train=train, val=val))
 
 
 def load_config(config: str | Path, overrides: Iterable[str] = ()) -> RunConfig:
@@ -90,6 +104,8 @@ def check_same_run(was: checkpoint.Identity, now: checkpoint.Identity, folder: R
         free.add("train.epochs")
     if new["train.precision"] in ("auto", was.precision):
         free.add("train.precision")
+    if new["data.lanes"] in (None, was.lanes):
+        free.add("data.lanes")
     changes = [
         f"{key} was {old.get(key)}, now {value}"
         for key, value in new.items()

@@ -1,13 +1,17 @@
 """Where things lie in a run folder."""
 
 import re
+import shutil
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial, reduce
 from pathlib import Path
 
 from sslvit import storage
-from sslvit.errors import require
+from sslvit.console import warn
+from sslvit.errors import InputError, require, some_of
 
 RUN = storage.Format("sslvit-run", 1)
 CHECKPOINT = storage.Format("sslvit-checkpoint", 1)
@@ -61,11 +65,25 @@ class RunFolder:
         named = [path for path in found if re.fullmatch(r"step-\d+", path.name)]
         return sorted(named, key=lambda path: int(path.name.removeprefix("step-")))
 
-    def latest_checkpoint(self) -> Path | None:
+    def latest_checkpoint(self, part: str = "", set_aside: bool = False) -> Path | None:
+        """The newest whose files under `part` are as written. `set_aside` renames newer ones."""
         if not self.marker.exists():
             return None
         RUN.read(self.marker)
-        return next(reversed(self.saved_checkpoints()), None)
+        damaged: list[Path] = []
+        for folder in reversed(self.saved_checkpoints()):
+            if (fault := damage(folder, part)) is None:
+                for each in damaged if set_aside else ():
+                    shutil.rmtree(each.with_name(f"damaged-{each.name}"), ignore_errors=True)
+                    each.replace(each.with_name(f"damaged-{each.name}"))
+                return folder
+            warn(f"The checkpoint {folder} is damaged: {fault}. Trying the one before it.")
+            damaged.append(folder)
+        require(
+            not damaged,
+            f"Every checkpoint of {self.path} is damaged. Restore one, or use another output_dir.",
+        )
+        return None
 
     @contextmanager
     def claim(self) -> Iterator[None]:
@@ -90,3 +108,26 @@ class RunFolder:
             if not self.marker.exists():
                 RUN.write(self.marker, {})
             yield
+
+
+def checksums(folder: Path, part: str = "") -> dict[str, int]:
+    found = {}
+    for path in sorted((folder / part).rglob("*")):
+        if path.is_file() and path.name != CHECKPOINT_STATE:
+            with path.open("rb") as stream:
+                chunks = iter(partial(stream.read, 1 << 22), b"")
+                crc = reduce(lambda so_far, chunk: zlib.crc32(chunk, so_far), chunks, 0)
+            found[path.relative_to(folder).as_posix()] = crc
+    return found
+
+
+def damage(checkpoint: Path, part: str = "") -> str | None:
+    try:
+        state = storage.read_json(checkpoint / CHECKPOINT_STATE)
+        found = checksums(checkpoint, part)
+    except (InputError, OSError):
+        return f"its {CHECKPOINT_STATE} or another file cannot be read"
+    CHECKPOINT.check(state, checkpoint / CHECKPOINT_STATE)
+    written = {name: crc for name, crc in state["crc32"].items() if name.startswith(part)}
+    changed = [name for name, crc in written.items() if found.get(name) != crc]
+    return f"{some_of(changed)} changed or went missing" if changed else None

@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
 class Step:
     index: int  # optimizer steps already taken
     total: int
+    applied: Any = True  # in `after_step`, a tensor: false if the step was skipped
 
     @property
     def progress(self) -> float:

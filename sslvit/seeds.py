@@ -9,7 +9,7 @@ import torch
 
 def derive(*parts: int | str) -> int:
     """A 64-bit seed that depends on every part, the same on every platform and version."""
-    text = "/".join(map(str, parts)).encode()
+    text = "/".join(map(str, parts)).encode(errors="surrogatepass")
     return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little")
 
 

@@ -26,7 +26,7 @@ class Format:
     def stamp(self) -> dict[str, Any]:
         return {"format": self.name, "version": self.version}
 
-    def check(self, stamp: dict[str, Any], path: Path) -> None:
+    def check(self, stamp: dict[str, Any], path: Path | str) -> None:
         require(stamp.get("format") == self.name, f"{path} is not an {self.name} file.")
         require(
             stamp.get("version") in range(1, self.version + 1),
@@ -57,6 +57,15 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 def write_text(path: Path, text: str) -> None:
     with new_file(path) as partial:
         partial.write_text(text, encoding="utf-8")
+
+
+def append_line(path: Path, line: str) -> None:
+    try:
+        with path.open("a", encoding="utf-8") as stream:
+            stream.write(line + "\n")
+        _flush(path)
+    except OSError as error:
+        raise _unwritten(path, error) from None
 
 
 def make_folder(path: Path) -> None:

@@ -16,7 +16,7 @@ from PIL import Image
 from safetensors.torch import load_file
 from torch.utils.data import default_collate
 
-from sslvit.data.images import decode
+from sslvit.data.images import Decoder
 from sslvit.run import build_objective
 from sslvit.run_config import load_config
 from sslvit.run_folder import RunFolder
@@ -61,7 +61,12 @@ def build(recipe, *overrides, shrink=True):
 
 def batch_of(objective, count):
     transform = objective.transform()
-    return default_collate([{**transform(decode(picture(i))), "labels": 0} for i in range(count)])
+    return default_collate(
+        [
+            {**transform(Decoder()(picture(i))), "labels": 0, "unreadable": False}
+            for i in range(count)
+        ]
+    )
 
 
 def tiny(data, out, *more, recipe="cifar/mae_vit"):
@@ -138,20 +143,36 @@ def as_the_card_loads_it(folder):
     return names
 
 
+def contents(source):
+    read = source.read(range(len(source)))
+    assert [label for _, label in read] == source.labels().tolist()
+    return {
+        key: (data, source.classes[label] if label >= 0 else None)
+        for key, (data, label) in zip(source.keys(), read, strict=True)
+    }
+
+
 def metrics(run):
     return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def notes(packed, kind):
+    lines = map(json.loads, (packed / "notes.jsonl").read_text().splitlines())
+    return [line for line in lines if line["kind"] == kind]
 
 
 def losses(run):
     return [line["loss"] for line in metrics(run)]
 
 
+def saved_tensors(checkpoint):
+    return {path.name: load_file(path) for path in checkpoint.rglob("*.safetensors")}
+
+
 def assert_bit_identical(run, other):
-    ours, theirs = RunFolder(run).latest_checkpoint(), RunFolder(other).latest_checkpoint()
-    files = [path.relative_to(ours) for path in ours.rglob("*.safetensors")]
-    assert len(files) == 3
-    for file in files:
-        torch.testing.assert_close(load_file(ours / file), load_file(theirs / file), rtol=0, atol=0)
+    ours, theirs = (saved_tensors(RunFolder(each).latest_checkpoint()) for each in (run, other))
+    assert len(ours) == 3
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
     untimed = [[line | {"images_per_second": 0} for line in metrics(each)] for each in (run, other)]
     assert untimed[0] == untimed[1]
 

@@ -78,7 +78,7 @@ def test_a_step_never_waits_for_the_gpu(shards, tmp_path, recipe, setting):
             scalars = [trainer.step(loaded, Step(index, 12)) for index in (1, 2)]
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    assert all(each["loss"].is_cuda and each["loss"].isfinite() for each in scalars)
+    assert all(each.applied.is_cuda and each.applied for each in scalars)
 
 
 def test_features_and_neighbours_equal_the_cpus(shards, on_cpu, tmp_path):

@@ -42,6 +42,6 @@ optim:
   clip_over: network
 
 train:
-  epochs: 3
+  epochs: 1.535  # 600 steps on CIFAR-10
   batch_size: 128
   checkpoint_every: 400

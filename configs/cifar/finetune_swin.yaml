@@ -12,9 +12,9 @@ backbone:
   name: swin_tiny_patch4_window7_224
   image_size: 32
   patch_size: 4
-  width: 64
-  depth: [2, 2]  # grids of 8 and 4, in windows of 4
-  heads: [2, 4]
+  width: 32
+  depth: [1, 2, 1, 1]
+  heads: [1, 2, 4, 8]
   crop_pct: 1.0  # score the whole image
   drop_path: 0.05
 

@@ -11,20 +11,19 @@ backbone:
   name: swin_tiny_patch4_window7_224
   image_size: 32
   patch_size: 4
-  width: 64
-  depth: [2, 2]  # grids of 8 and 4, in windows of 4
-  heads: [2, 4]
+  width: 32
+  depth: [1, 2, 1, 1]  # grids of 8, 4, 2 and 1: the last token must hold the whole picture
+  heads: [1, 2, 4, 8]
   crop_pct: 1.0  # score the whole image
 
 objective:
   name: simmim
   mask_ratio: 0.5
   mask_size: 4
-  norm_window: 7
   crop_area: [0.5, 1.0]
 
 optim:
-  lr: 2.0e-3
+  lr: 1.0e-3
   lr_batch_size: 128
   warmup: 0.1
   weight_decay: 0.05
@@ -32,6 +31,6 @@ optim:
   clip_norm: 5.0
 
 train:
-  epochs: 4
+  epochs: 2
   batch_size: 128
   checkpoint_every: 400

@@ -23,7 +23,7 @@ def adapt(backbone: Backbone, window: int | None = None, **changes: Any) -> Back
         spec = replace(spec, args=spec.args | {"window_size": window})
     elif size != backbone.image_size:
         spec = backbone.spec_at(size)
-    spec = replace(spec, **changes)
+    spec = spec.changed(**changes)
     if spec == backbone.spec:
         return backbone
     weights = backbone.weights_for(spec)

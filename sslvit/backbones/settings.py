@@ -22,7 +22,9 @@ class BackboneConfig:
     mean: list[float] | None = None
     std: list[float] | None = None
     crop_pct: float | None = None
+    value_range: list[float] | None = None
     # The shape of a fresh backbone. Given weights bring their own.
+    channels: Literal[1, 3] = 3
     patch_size: int | None = None
     width: int | None = None
     depth: int | list[int] | None = None
@@ -48,12 +50,17 @@ class BackboneConfig:
             "backbone.crop_pct must be above 0 and at most 1.",
         )
         require(
-            self.mean is None or (len(self.mean) == 3 and all(0 <= x <= 1 for x in self.mean)),
-            "backbone.mean must be three numbers from 0 to 1, one per channel.",
+            all(0 <= value <= 1 for value in self.mean or ()),
+            "backbone.mean must be numbers from 0 to 1, one per channel.",
         )
         require(
-            self.std is None or (len(self.std) == 3 and all(0 < x <= 1 for x in self.std)),
-            "backbone.std must be three numbers above 0 and at most 1, one per channel.",
+            all(0 < value <= 1 for value in self.std or ()),
+            "backbone.std must be numbers above 0 and at most 1, one per channel.",
+        )
+        black_and_white = self.value_range or [0, 1]
+        require(
+            len(black_and_white) == 2 and black_and_white[0] < black_and_white[1],
+            "backbone.value_range must be [black, white], such as [0,4095].",
         )
 
     def changes(self) -> dict[str, Any]:
@@ -64,10 +71,11 @@ class BackboneConfig:
             "position_resize": self.position_resize,
             "mean": self.mean and tuple(self.mean),
             "std": self.std and tuple(self.std),
+            "value_range": self.value_range and tuple(self.value_range),
             "crop_pct": self.crop_pct,
             "crop_mode": self.crop_pct and "center",
         }
-        return {key: value for key, value in asked.items() if value is not None}
+        return {key: value for key, value in asked.items() if value}
 
     def spec(self) -> BackboneSpec:
         known = timm.list_models(module=["vision_transformer", "swin_transformer"])
@@ -88,7 +96,9 @@ class BackboneConfig:
             image_size=(size, size),
             pool="mean" if swin else "cls",
         )
-        return replace(spec, **self.changes())
+        if self.channels == 1:
+            spec = replace(spec, mean=(0.449,), std=(0.226,))  # ImageNet's, over its channels
+        return spec.changed(**self.changes())
 
     def _vit_args(self) -> dict[str, Any]:
         require(self.window is None, "A ViT has no windows. Set backbone.window=null.")

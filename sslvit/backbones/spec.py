@@ -1,6 +1,6 @@
 """What a backbone is, apart from its weights. It is stored with them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import timm
@@ -24,6 +24,7 @@ class BackboneSpec:
     crop_pct: float = 0.875
     crop_mode: str = "center"
     interpolation: str = "bicubic"
+    value_range: tuple[float, ...] | None = None  # of black and white in files past 8 bits
     view_by: Literal["timm", "transformers"] = "timm"  # they round differently
     position_resize: PositionResize = "bicubic"
     eps: float | None = None  # of the norms, where it is not the architecture's
@@ -38,9 +39,22 @@ class BackboneSpec:
         """timm's name for the classifier."""
         return "head.fc" if self.is_swin else "head"
 
+    def changed(self, **changes: Any) -> "BackboneSpec":
+        spec = replace(self, **changes)
+        require(
+            len(spec.mean) == len(spec.std) == len(self.mean),
+            f"backbone.mean and backbone.std need one number per channel, and this model has "
+            f"{len(self.mean)}.",
+        )
+        return spec
+
     def model_args(self) -> dict[str, Any]:
         pool = "token" if self.pool == "cls" else "avg"
-        args = self.args | {"img_size": self.image_size, "global_pool": pool}
+        args = self.args | {
+            "img_size": self.image_size,
+            "global_pool": pool,
+            "in_chans": len(self.mean),
+        }
         return args if self.is_swin else args | {"fc_norm": self.pool == "mean_norm"}
 
     def preprocessing(self) -> dict[str, Any]:

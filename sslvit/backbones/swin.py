@@ -95,7 +95,7 @@ def _window(spec: BackboneSpec) -> list[int]:
 
 
 def _with_window(spec: BackboneSpec) -> BackboneSpec:
-    """Checks the spec. Without a window it gets the last stage's grid, as in the papers."""
+    """Checks the spec, and gives it a window if it has none."""
     require(
         spec.pool == "mean",
         "A Swin has no class token, and its norm comes before its mean. Use the pooling `mean`.",
@@ -116,13 +116,8 @@ def _with_window(spec: BackboneSpec) -> BackboneSpec:
     stride, stages = _stride(net), len(net.layers)
     for side in spec.image_size:
         check_side(side, lambda n: n % stride == 0, f"does not divide by the stride of {stride}")
-    window = spec.args.get("window_size") or [side // stride for side in spec.image_size]
-    spec = replace(spec, args=spec.args | {"window_size": window})
-    require(
-        _window(spec) != [1, 1],
-        "This Swin would have windows of one token, which attend to nothing. "
-        "Use a larger image, fewer stages or smaller patches, or set backbone.window.",
-    )
+    usual = [_usual_window(side // stride) for side in spec.image_size]
+    spec = replace(spec, args=spec.args | {"window_size": spec.args.get("window_size") or usual})
 
     for side, span in zip(spec.image_size, _window(spec), strict=True):
 
@@ -133,3 +128,8 @@ def _with_window(spec: BackboneSpec) -> BackboneSpec:
         why = f"gives grids that windows of {span} do not tile"
         check_side(side, tiles, why, cure=", or set backbone.window=null")
     return spec
+
+
+def _usual_window(last_grid: int) -> int:
+    """The last stage's grid, as in the papers; or an earlier one's, where that is under 4."""
+    return last_grid if last_grid >= 4 else _usual_window(2 * last_grid)

@@ -41,11 +41,11 @@ class Colour:
         return [*(weight for slot in slots for weight in slot), hue, grey, sigma, solarize]
 
     def apply(self, images: Tensor, draws: Tensor, blur: bool = True) -> Tensor:
-        """[B, 3, H, W] uint8 and [B, 22] draws give floats between 0 and 255."""
+        """[B, C, H, W] uint8 and [B, 22] draws give floats between 0 and 255."""
         *weights, hue, grey, sigma, solarize = draws.T[..., None, None, None]
         x = images.to(torch.float32, memory_format=torch.contiguous_format)
         for slot in range(2 * _BLENDS):
-            if slot == _BLENDS:
+            if slot == _BLENDS and x.shape[1] == 3:
                 x = turn_hue(x, hue)
             x = _blend(x, *weights[3 * slot : 3 * slot + 3])
         x = torch.lerp(x, _grey(x), grey)
@@ -55,6 +55,8 @@ class Colour:
 
 
 def _grey(x: Tensor) -> Tensor:
+    if x.shape[1] == 1:
+        return x
     return (_LUMA[0] * x[:, :1]).add_(x[:, 1:2], alpha=_LUMA[1]).add_(x[:, 2:], alpha=_LUMA[2])
 
 

@@ -18,7 +18,7 @@ from sslvit.errors import InputError
 class Folder(Source):
     def __init__(self, root: Path) -> None:
         self.name, self.root = str(root), root
-        found = sorted(_walk(root))
+        found = sorted(name for name, _ in walk(root))
         self.files = [name for name in found if images.is_image_name(name)]
         self.other_files = [name for name in found if not images.is_image_name(name)]
         self.shard_sizes = [len(self.files)]  # one shard: the order is a full shuffle
@@ -29,15 +29,13 @@ class Folder(Source):
         self._labels = np.array([number.get(name, UNLABELLED) for name in names], dtype=np.int64)
 
     def read(self, samples: Sequence[int]) -> list[tuple[bytes, int]]:
+        return [(self._bytes(sample), int(self._labels[sample])) for sample in samples]
+
+    def _bytes(self, sample: int) -> bytes:
         try:
-            return [
-                ((self.root / self.files[sample]).read_bytes(), int(self._labels[sample]))
-                for sample in samples
-            ]
-        except OSError as error:
-            raise InputError(
-                f"Cannot read {error.filename}: {error.strerror}. Restore or remove it."
-            ) from None
+            return images.read_file(f"{self.root}/{self.files[sample]}")
+        except OSError:  # a dead link, say: as unreadable as an empty file
+            return b""
 
     def fingerprint(self) -> str:
         listing = list(zip(self.files, self.file_sizes(), strict=True))
@@ -60,16 +58,20 @@ def class_of(file: str) -> str | None:
     return unicodedata.normalize("NFC", subfolder) if nested else None
 
 
-def _walk(folder: Path, prefix: str = "", above: frozenset[Path] = frozenset()) -> Iterator[str]:
+def walk(
+    folder: Path, prefix: str = "", above: frozenset[Path] = frozenset()
+) -> Iterator[tuple[str, os.DirEntry[str]]]:
     real = folder.resolve()
     if real in above:  # a link that leads back up
         return
     try:
-        entries = [entry for entry in os.scandir(folder) if not images.is_clutter(entry.name)]
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if images.is_clutter(entry.name):
+                    continue
+                if entry.is_dir():
+                    yield from walk(Path(entry.path), f"{prefix}{entry.name}/", above | {real})
+                else:
+                    yield prefix + entry.name, entry
     except OSError as error:
         raise InputError(f"Cannot list {folder}: {error.strerror}. Check its rights.") from None
-    for entry in entries:
-        if entry.is_dir():
-            yield from _walk(Path(entry.path), f"{prefix}{entry.name}/", above | {real})
-        else:
-            yield prefix + entry.name

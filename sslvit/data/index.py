@@ -5,34 +5,47 @@ in memory, so memory grows with the shards and not with the samples.
 """
 
 import hashlib
+import json
 import os
 import tarfile
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
-from filelock import FileLock
 from numpy.typing import NDArray
 
 from sslvit import storage
+from sslvit.data import cache, remote
+from sslvit.data.images import ValueRange
 from sslvit.data.tars import Findings, samples_in
-from sslvit.errors import InputError, require
+from sslvit.errors import InputError, RunError, require
 
 INDEX = storage.Format("sslvit-index", 1)
 INDEX_FILE = "index.json"
 TABLES = "index"
 ROW = np.dtype([("offset", "<i8"), ("size", "<i8"), ("crc32", "<u4"), ("label", "<i4")])
+_TABLE_BYTES_PER_SAMPLE = 100  # a guess, to make room for a remote table
 
 
 @dataclass(frozen=True)
 class Shard:
-    path: Path
-    table: Path
+    tar: str  # a path or a URL, as is the table
+    table: str
     samples: int
     size: int  # of the tar, in bytes
+    plain_size: int  # the same, without any compression
     digest: str  # of the table, and through its checksums of the images
+    version: str = ""  # tells cached copies apart, where the digest was not yet known
+
+    @property
+    def name(self) -> str:
+        return remote.redact(self.tar)
+
+    @property
+    def file(self) -> cache.File:
+        return cache.File(self.tar, self.version or self.digest, self.size, self.plain_size)
 
     def rows(self) -> NDArray[np.void]:
         return self._load("rows")
@@ -41,93 +54,95 @@ class Shard:
         return [key.decode("utf-8", "surrogateescape") for key in self._load("keys")]
 
     def _load(self, name: str) -> NDArray[Any]:
+        file = cache.File(self.table, self.digest, None, _TABLE_BYTES_PER_SAMPLE * self.samples)
         try:
-            with np.load(self.table, allow_pickle=False) as arrays:
+            with file.open() as stream, np.load(stream, allow_pickle=False) as arrays:
                 return arrays[name]
+        except (InputError, RunError):
+            raise
         except Exception as error:  # a damaged archive fails in zipfile, zlib or NumPy
+            file.forget()
             raise InputError(
-                f"Cannot read {self.table}, the index of {self.path.name} ({error}). "
+                f"Cannot read {remote.redact(self.table)}, the index of {self.name} ({error}). "
                 "Restore it, or pack the images again."
             ) from None
 
 
-def write_index(folder: Path, shards: Sequence[Shard], classes: list[str], **facts: Any) -> None:
-    listing = [_entry(shard) for shard in shards]
-    INDEX.write(folder / INDEX_FILE, {"classes": classes, "shards": listing, **facts})
+@dataclass(frozen=True)
+class Index:
+    shards: list[Shard]
+    classes: list[str]
+    names: list[dict[int, str]]  # for each shard, the class of each label number it stores
+    value_range: ValueRange | None = None
 
 
-def read_index(folder: Path) -> tuple[list[Shard], list[str]] | None:
-    """The shards and class names of a packed folder; None for any other folder."""
-    if not (folder / INDEX_FILE).is_file():
-        require(
-            not any((folder / TABLES).glob("shard-*.npz")),
-            f"{folder} is a packed set without its {INDEX_FILE}. Copy or pack it again.",
-        )
-        return None
-    index = storage.read_json(folder / INDEX_FILE)
-    if index.get("format") != INDEX.name:  # other tools use this file name too
-        return None
-    INDEX.check(index, folder / INDEX_FILE)
+def entry_of(shard: Shard, file: str) -> dict[str, Any]:
+    sizes = {"samples": shard.samples, "bytes": shard.size, "plain_bytes": shard.plain_size}
+    return {"file": file, **sizes, "digest": shard.digest}
+
+
+def shard_of(entry: dict[str, Any], tar: str, table: str, version: str = "") -> Shard:
+    sizes = entry["samples"], entry["bytes"], entry["plain_bytes"]
+    return Shard(tar, table, *sizes, entry["digest"], version)
+
+
+def table_of(folder: str, number: int) -> str:
+    return remote.join(folder, f"{TABLES}/shard-{number:06d}.npz")
+
+
+def write_index(
+    folder: Path, entries: Sequence[dict[str, Any]], classes: list[str], **facts: Any
+) -> None:
+    INDEX.write(folder / INDEX_FILE, {"classes": classes, **facts, "shards": entries})
+
+
+def read_index(folder: str) -> Index | None:
+    """That of a packed or indexed folder; None for any other folder."""
+    content = _content(folder)
+    if not isinstance(content, dict) or content.get("format") != INDEX.name:
+        return None  # other tools use this file name too
+    INDEX.check(content, remote.redact(remote.join(folder, INDEX_FILE)))
     shards = [
-        _shard(folder / entry["file"], table_of(folder / entry["file"]), entry)
-        for entry in index["shards"]
+        shard_of(entry, remote.join(folder, entry["file"]), table_of(folder, number))
+        for number, entry in enumerate(content["shards"])
     ]
-    return shards, index["classes"]
+    names = [dict(enumerate(content["classes"]))] * len(shards)
+    value_range = content.get("value_range")
+    return Index(shards, content["classes"], names, value_range and tuple(value_range))
 
 
-def table_of(tar: Path) -> Path:
-    return tar.parent / TABLES / f"{tar.stem}.npz"
+def _content(folder: str) -> object:
+    location = remote.join(folder, INDEX_FILE)
+    if remote.is_url(folder):
+        try:
+            return json.loads(remote.read(location))
+        except (remote.Missing, ValueError):
+            return None
+    if Path(location).is_file():
+        return storage.read_json(Path(location))
+    require(
+        not Path(table_of(folder, 0)).exists(),
+        f"{folder} is a packed set without its {INDEX_FILE}. Copy or pack it again.",
+    )
+    return None
 
 
-def index_foreign(tar: Path) -> tuple[Shard, Findings]:
-    """Someone else's tar, scanned once by one process and then kept in the user's cache."""
-    table = cached_table(tar)
-    summary = table.with_suffix(".json")
-    if not is_cached(tar):
-        storage.make_folder(table.parent)
-        with FileLock(table.with_suffix(".lock")):
-            if not is_cached(tar):
-                shard, findings = scan(tar, table)
-                INDEX.write(summary, _entry(shard) | {"findings": asdict(findings)})
-    entry = INDEX.read(summary)
-    return _shard(tar, table, entry), Findings(**entry["findings"])
-
-
-def cached_table(tar: Path) -> Path:
-    status = tar.stat()
-    identity = repr((str(tar.resolve()), status.st_size, status.st_mtime_ns, INDEX.version))
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "sslvit" / "index"
-    return cache / f"{hashlib.sha256(identity.encode()).hexdigest()}.npz"
-
-
-def is_cached(tar: Path) -> bool:
-    table = cached_table(tar)
-    return table.exists() and table.with_suffix(".json").exists()
-
-
-def scan(tar: Path, table: Path) -> tuple[Shard, Findings]:
-    """Reads a tar once and writes its table."""
-    findings = Findings()
+def scan(stream: IO[bytes], tar: str, table: Path) -> tuple[Shard, Findings]:
+    """Reads an uncompressed tar once and writes its table."""
+    findings, name = Findings(), remote.redact(tar)
     try:
-        with tar.open("rb") as stream:
-            found = list(samples_in(stream, str(tar), findings))
+        found = list(samples_in(stream, name, findings))
     except (OSError, tarfile.TarError, ValueError) as error:
         raise InputError(
-            f"Cannot read {tar} as an uncompressed WebDataset tar: {error}. "
-            "Fetch it again, or decompress it."
+            f"Cannot read {name} as a WebDataset tar: {error}. Fetch it again."
         ) from None
     rows = np.array([row for _, row in found], dtype=ROW)
     keys = np.array([key.encode("utf-8", "surrogateescape") for key, _ in found], dtype=bytes)
-    with storage.new_file(table) as partial, partial.open("wb") as stream:
+    digest, size = write_table(table, rows, keys), os.fstat(stream.fileno()).st_size
+    return Shard(tar, str(table), len(rows), size, size, digest), findings
+
+
+def write_table(path: Path, rows: NDArray[np.void], keys: NDArray[np.bytes_]) -> str:
+    with storage.new_file(path) as partial, partial.open("wb") as stream:
         np.savez(stream, rows=rows, keys=keys)
-    digest = hashlib.sha256(rows.tobytes() + keys.tobytes()).hexdigest()
-    return Shard(tar, table, len(rows), tar.stat().st_size, digest), findings
-
-
-def _entry(shard: Shard) -> dict[str, Any]:
-    name = shard.path.name
-    return {"file": name, "samples": shard.samples, "bytes": shard.size, "digest": shard.digest}
-
-
-def _shard(tar: Path, table: Path, entry: dict[str, Any]) -> Shard:
-    return Shard(tar, table, entry["samples"], entry["bytes"], entry["digest"])
+    return hashlib.sha256(rows.tobytes() + keys.tobytes()).hexdigest()

@@ -1,27 +1,32 @@
 """Turns a folder of images into shuffled WebDataset shards and their index."""
 
+import itertools
 import json
 import math
 import os
 import shutil
+from collections.abc import Iterable
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 from joblib import Parallel, delayed
-from webdataset import TarWriter
 
 from sslvit import hardware, storage
 from sslvit.console import Progress, warn
-from sslvit.data import images, index
-from sslvit.data.folder import Folder, class_of
-from sslvit.data.order import Order
+from sslvit.data import contrast, images, index
+from sslvit.data.label_file import apply_labels
+from sslvit.data.listing import Listing
+from sslvit.data.shard_writer import ShardWriter
 from sslvit.errors import require, some_of
 
 SHARD_BYTES = 256 << 20
 SHARD_SAMPLES = 5000
+NOTES = "notes.jsonl"
 _SPLITS = {"train", "training", "val", "valid", "validation", "test"}
-_NEEDS_CONVERTING = {"heic", "heif", "avif", "jxl", "jp2", "dcm", "dng", "cr2", "cr3", "nef", "arw"}
+_NEEDS_CONVERTING = {"heic", "heif", "jxl", "jp2", "dcm", "dng", "cr2", "cr3", "nef", "arw"}
 
 
 @dataclass(frozen=True)
@@ -29,94 +34,106 @@ class Packed:
     classes: list[str]
     samples: int
     shards: int
-    unreadable: dict[str, str]  # file name: why
+    mean: list[float]
+    std: list[float]
 
 
-def pack(src: Path, out: Path, shard_samples: int = SHARD_SAMPLES) -> Packed:
+def pack(
+    src: Path,
+    out: Path,
+    labels: Path | None = None,
+    label_column: str | None = None,
+    max_side: int | None = None,
+    value_range: images.ValueRange | None = None,
+    shard_samples: int = SHARD_SAMPLES,
+) -> Packed:
     require(src.is_dir(), f"{src} is not a folder. Give the folder that holds your images.")
-    storage.check_unused(out)
-    folder = Folder(src)
-    _review(folder)
-    parts = _deal(folder, shard_samples)
-
-    shards: list[index.Shard] = []
-    unreadable: dict[str, str] = {}
-    with storage.new_folder(out) as partial, Progress("Packing", len(folder)) as progress:
+    require(max_side is None or max_side > 0, "--max-side must be at least 1.")
+    require(labels or not label_column, "--label-column needs --labels FILE.csv.")
+    require(
+        value_range is None or -math.inf < value_range[0] < value_range[1] < math.inf,
+        "--value-range takes the value of black, then the higher one of white.",
+    )
+    with storage.new_folder(out) as folder, (folder / NOTES).open("w", encoding="utf-8") as notes:
         # A name of its own, so that workers left over from a killed pack cannot write into it.
-        scratch = partial / f"writing-{os.getpid()}"
+        scratch = folder / f"writing-{os.getpid()}"
         scratch.mkdir()
-        (partial / index.TABLES).mkdir()
-        jobs = (
-            delayed(_write_shard)(scratch / f"{i}.tar", src.resolve(), files, folder.classes)
-            for i, files in enumerate(parts)
-        )
-        workers = min(hardware.cores(), len(parts))
-        for shard, left_out in Parallel(workers, return_as="generator", batch_size=1)(jobs):
-            unreadable |= left_out
-            if shard.samples:
-                shards.append(_move(shard, partial / f"shard-{len(shards):06d}.tar"))
-            progress.advance(shard.samples + len(left_out))
+        listing = Listing(src, scratch)
+        with closing(listing.db):
+            _review(listing, labels, label_column, notes)
+            decoder = images.Decoder(value_range=value_range)
+            writer = ShardWriter(src.resolve(), listing.classes(), decoder, max_side)
+            parts = math.ceil(max(listing.count / shard_samples, listing.bytes / SHARD_BYTES))
+            shards, moments = _write(listing, writer, min(parts, listing.count), scratch, notes)
+            copies = ({"files": group} for group in listing.duplicates())
+            _note(notes, "duplicates", copies, "Files with the same bytes, all kept")
         shutil.rmtree(scratch)
 
-        for name, why in sorted(unreadable.items()):
-            warn(f"Left out {name}: {why}.")
-        require(shards, f"None of the {len(folder):,} images in {src} can be read.")
-        index.write_index(partial, shards, folder.classes, unreadable=unreadable)
-    return Packed(folder.classes, sum(shard.samples for shard in shards), len(shards), unreadable)
+        samples = sum(shard.samples for shard in shards)
+        mean, std = contrast.mean_and_std(moments / samples)
+        contrast.warn_if_flat(str(src), std)
+        facts = {"mean": mean, "std": std, "value_range": value_range, "max_side": max_side}
+        entries = [index.entry_of(shard, Path(shard.tar).name) for shard in shards]
+        index.write_index(folder, entries, writer.classes, **facts)
+    return Packed(writer.classes, samples, len(shards), mean, std)
 
 
-def _review(folder: Folder) -> None:
+def _review(listing: Listing, labels: Path | None, column: str | None, notes: IO[str]) -> None:
     """Points out what probably is not as the user meant, before the long work."""
-    foreign = [name for name in folder.other_files if images.extension(name) in _NEEDS_CONVERTING]
-    if foreign:
-        warn(f"Left out {some_of(foreign)}: convert such files to JPEG or PNG.")
+    if foreign := [name for name in listing.others if images.extension(name) in _NEEDS_CONVERTING]:
+        warn(f"Left out {', '.join(foreign[:5])} and any like them: convert those to JPEG or PNG.")
     require(
-        folder.files,
-        f"No images in {folder.root}. sslvit reads {', '.join(sorted(images.EXTENSIONS))}.",
+        listing.count,
+        f"No images in {listing.root}. sslvit reads {', '.join(sorted(images.EXTENSIONS))}.",
     )
-    if folder.classes and {name.lower() for name in folder.classes} <= _SPLITS:
+    if labels:
+        rows = ({"file": cell} for cell in apply_labels(listing, labels, column))
+        _note(notes, "row without a file", rows, f"Rows of {labels} that name no image")
+    classes = listing.classes()
+    if classes and not labels and {name.lower() for name in classes} <= _SPLITS:
         warn(
-            f"The subfolders {some_of(folder.classes)} become classes. "
+            f"The subfolders {some_of(classes)} become classes. "
             "If they are splits, pack each one on its own."
         )
-    loose = [file for file in folder.files if class_of(file) is None]
-    if folder.classes and loose:
-        warn(f"Images outside the class subfolders get no label: {some_of(loose)}.")
+    if classes:
+        where = f"no label in {labels}" if labels else "no class subfolder"
+        loose = ({"file": name} for name in listing.unlabelled())
+        _note(notes, "unlabelled", loose, f"Images with {where}, packed without a label")
 
 
-def _deal(folder: Folder, shard_samples: int) -> list[dict[int, str]]:
-    """Each shard's files by their number, shuffled the same way on every machine."""
-    count = len(folder)
-    shards = math.ceil(max(count / shard_samples, sum(folder.file_sizes()) / SHARD_BYTES))
-    shuffled = Order([count], seed=0, lanes=1).samples_at(np.arange(count))
-    parts = np.array_split(np.arange(count), min(shards, count))
-    return [{number: folder.files[shuffled[number]] for number in part.tolist()} for part in parts]
+def _write(
+    listing: Listing, writer: ShardWriter, parts: int, scratch: Path, notes: IO[str]
+) -> tuple[list[index.Shard], np.ndarray]:
+    folder, shards, moments, unreadable = scratch.parent, list[index.Shard](), np.zeros((3, 2)), []
+    (folder / index.TABLES).mkdir()
+    jobs = (
+        delayed(writer)(scratch / f"{i}.tar", listing.count * i // parts, files)
+        for i, files in enumerate(listing.shuffled(parts))
+    )
+    workers = Parallel(min(hardware.cores(), parts), return_as="generator", batch_size=1)
+    with Progress("Packing", listing.count) as progress:
+        for shard, written in workers(jobs):
+            if shard.samples:
+                Path(shard.table).replace(index.table_of(str(folder), len(shards)))
+                tar = Path(shard.tar).replace(folder / f"shard-{len(shards):06d}.tar")
+                shards.append(replace(shard, tar=str(tar)))
+            moments += written.moments
+            listing.note_hashes(written.hashes)
+            unreadable += [{"file": name, "why": why} for name, why in written.unreadable.items()]
+            progress.advance(shard.samples + len(written.unreadable))
+    _note(notes, "unreadable", unreadable, "Unreadable and left out")
+    require(shards, f"None of the {listing.count:,} images in {listing.root} can be read.")
+    return shards, moments
 
 
-def _write_shard(
-    tar: Path, root: Path, files: dict[int, str], classes: list[str]
-) -> tuple[index.Shard, dict[str, str]]:
-    label = {name: b"%d" % number for number, name in enumerate(classes)}
-    unreadable = {}
-    with tar.open("wb") as stream, TarWriter(stream, encoder=False, mtime=0) as writer:
-        for number, name in files.items():
-            try:
-                data = (root / name).read_bytes()
-                images.decode(data)
-            except (OSError, images.UnreadableImage) as error:
-                unreadable[name] = getattr(error, "strerror", None) or str(error)
-                continue
-            suffix, its_class = images.extension(name), class_of(name)
-            # WebDataset ends a key at its first dot, so the file's name travels in the JSON.
-            members = {
-                "__key__": f"{number:09d}",
-                "jpg" if suffix in ("jpeg", "jfif") else suffix: data,
-                "json": json.dumps({"file": name, "class": its_class}).encode(),
-            }
-            writer.write(members if its_class is None else members | {"cls": label[its_class]})
-    return index.scan(tar, tar.with_suffix(".npz"))[0], unreadable
-
-
-def _move(shard: index.Shard, tar: Path) -> index.Shard:
-    table = shard.table.replace(index.table_of(tar))
-    return replace(shard, path=shard.path.replace(tar), table=table)
+def _note(notes: IO[str], kind: str, cases: Iterable[dict[str, Any]], title: str) -> None:
+    """Lists every case in the notes, and the first few in a warning."""
+    shown, count = [], 0
+    for count, case in enumerate(cases, 1):
+        notes.write(json.dumps({"kind": kind} | case) + "\n")
+        if count <= 5:
+            name = case.get("file") or " = ".join(itertools.islice(case["files"], 3))
+            shown.append(f"{name} ({case['why']})" if "why" in case else name)
+    if count:
+        rest = f" and {count - 5:,} more, listed in the packed folder's {NOTES}" * (count > 5)
+        warn(f"{title}: {', '.join(shown)}{rest}.")

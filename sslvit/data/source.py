@@ -5,10 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
-from sslvit.data import images
-from sslvit.errors import InputError
+from sslvit.data.images import ValueRange
 
 UNLABELLED = -1
 
@@ -17,6 +15,8 @@ class Source(ABC):
     name: str  # as the user gave it
     classes: list[str]  # a label is an index into this; empty without labels
     shard_sizes: list[int]
+    value_range: ValueRange | None = None  # if the data says
+    is_fetched = False  # through the cache
 
     def __len__(self) -> int:
         return sum(self.shard_sizes)
@@ -40,12 +40,9 @@ class Source(ABC):
     def key(self, sample: int) -> str:
         return self.keys()[sample]
 
-    def decode(self, sample: int, data: bytes) -> Image.Image:
-        try:
-            return images.decode(data)
-        except images.UnreadableImage as error:
-            raise InputError(
-                f"Cannot read the image {self.key(sample)} in {self.name}: {error}. "
-                "`sslvit pack` leaves such files out. A run on the mended data needs a new "
-                "output_dir."
-            ) from None
+    def expect(self, samples: Sequence[int]) -> None:  # noqa: B027 (most sources need no notice)
+        """Starts fetching what these samples need."""
+
+    def shards_at_once(self) -> int | None:
+        """How many shards the cache holds, if that is not all of them."""
+        return None

@@ -1,9 +1,11 @@
 """Batches for one rank: shuffled and seeded for training, each sample once for evaluation."""
 
 import math
+import signal
+import sys
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,12 +15,17 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from sslvit import hardware, seeds
+from sslvit.data.images import Decoder, UnreadableImage
 from sslvit.data.order import Ints, Order
 from sslvit.data.source import Source
-from sslvit.errors import InputError
+from sslvit.errors import InputError, RunError
 
 Batch = dict[str, Tensor]
 Transform = Callable[[Image.Image], Batch]
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+_STAND_INS = 100  # samples tried in place of an unreadable one
+_NAMED = 20  # unreadable images that one process names
 
 
 @dataclass(frozen=True)
@@ -44,27 +51,50 @@ class Split:
 
 @dataclass(frozen=True)
 class TrainingBatches(Dataset[Batch]):
-    """Micro-batch `i` of this rank. It has no state: any worker can make any of them."""
+    """Micro-batch `i` of this rank. It depends on nothing before it: any worker can make it."""
 
     source: Source
     transform: Transform
     order: Order
     split: Split
+    decoder: Decoder = field(default_factory=Decoder)
+    _named: set[int] = field(default_factory=set)
 
     def __getitem__(self, i: int) -> Batch:
         step, micro = divmod(i, self.split.accumulation)
-        return self.at(self.split.part(self.order.batch(step, self.split.batch_size), micro))
-
-    def at(self, positions: Ints) -> Batch:
+        positions = self._positions(step, micro)
         samples = self.order.samples_at(positions).tolist()
+        contents = self.source.read(samples)
+        if self.source.is_fetched:  # half a shard ahead in each lane
+            ahead = self.order.lanes * int(self.order.sizes.mean()) // (2 * self.split.batch_size)
+            self.source.expect(self.order.samples_at(self._positions(step + ahead, micro)).tolist())
+
         views = []
-        for position, sample, (data, label) in zip(
-            positions.tolist(), samples, self.source.read(samples), strict=True
-        ):
-            image = self.source.decode(sample, data)
+        for position, sample, content in zip(positions.tolist(), samples, contents, strict=True):
+            image, label, replaced = self._readable(sample, *content)
             seeds.seed_host(self.order.seed, "view", position)
-            views.append({**self.transform(image), "labels": label})
+            views.append({**self.transform(image), "labels": label, "unreadable": replaced})
         return default_collate(views)
+
+    def _positions(self, step: int, micro: int) -> Ints:
+        return self.split.part(self.order.batch(step, self.split.batch_size), micro)
+
+    def _readable(self, sample: int, data: bytes, label: int) -> tuple[Image.Image, int, bool]:
+        """In place of an unreadable image comes the next readable one as stored, with its label."""
+        for skipped in range(_STAND_INS):
+            try:
+                return self.decoder(data), label, skipped > 0
+            except UnreadableImage as error:
+                if sample not in self._named and len(self._named) < _NAMED:
+                    self._named.add(sample)
+                    key = self.source.key(sample)
+                    print(f"Warning: Cannot read {key} ({error}): replaced.", file=sys.stderr)
+            sample = (sample + 1) % len(self.source)
+            ((data, label),) = self.source.read([sample])
+        raise InputError(
+            f"{_STAND_INS} images in a row cannot be read in {self.source.name}, up to "
+            f"{self.source.key(sample)}. Check that data."
+        )
 
     def steps(self, start: int, stop: int, workers: int | None, device: torch.device) -> "Batches":
         each = self.split.accumulation
@@ -76,6 +106,7 @@ class EvaluationBatches(Dataset[Batch]):
     """Batch `i` of the samples, in their order. The last one may be short; none is padded."""
 
     source: Source
+    decoder: Decoder
     view: Callable[[Image.Image], Tensor]
     batch_size: int
 
@@ -83,10 +114,18 @@ class EvaluationBatches(Dataset[Batch]):
         return math.ceil(len(self.source) / self.batch_size)
 
     def __getitem__(self, i: int) -> Batch:
-        samples = range(len(self.source))[i * self.batch_size : (i + 1) * self.batch_size]
-        contents = zip(samples, self.source.read(samples), strict=True)
-        views = [self.view(self.source.decode(sample, data)) for sample, (data, _) in contents]
-        return {"images": default_collate(views)}
+        everything, start = range(len(self.source)), i * self.batch_size
+        contents = self.source.read(everything[start : start + self.batch_size])
+        if self.source.is_fetched:
+            self.source.expect(everything[start + max(self.source.shard_sizes) :][:1])
+        return default_collate([self._view(data) for data, _ in contents])
+
+    def _view(self, data: bytes) -> dict[str, Any]:
+        try:
+            return {"images": self.view(self.decoder(data)), "unreadable": False}
+        except UnreadableImage:
+            blank = self.decoder.convert(Image.new("L", (1, 1)))
+            return {"images": self.view(blank), "unreadable": True}
 
 
 Batches = closing[Generator[Batch, None, None]]
@@ -103,15 +142,22 @@ def load(
             batch_size=None,
             sampler=numbers,
             num_workers=hardware.default_workers(device) if workers is None else workers,
+            worker_init_fn=_outlive_signals,
             pin_memory=device.type == "cuda",
             generator=torch.Generator(),  # or starting would draw from the global one
         )
         for batch in loader:
-            if isinstance(batch, InputError):
+            if isinstance(batch, Exception):
                 raise batch
             yield {name: tensor.to(device, non_blocking=True) for name, tensor in batch.items()}
 
     return closing(on_device())
+
+
+def _outlive_signals(_: int) -> None:
+    """A signal to the whole job reaches workers too, and their death would break the last save."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
 
 
 @dataclass(frozen=True)
@@ -120,8 +166,8 @@ class _ErrorsAsValues(Dataset[Any]):
 
     batches: Dataset[Batch]
 
-    def __getitem__(self, i: int) -> Batch | InputError:
+    def __getitem__(self, i: int) -> Batch | Exception:
         try:
             return self.batches[i]
-        except InputError as error:
+        except (InputError, RunError) as error:
             return error

@@ -14,11 +14,18 @@ class Subset(Source):
         """`samples` are ascending, so each shard's stay together."""
         self.whole, self.samples = whole, samples
         self.name, self.classes = whole.name, whole.classes
+        self.value_range, self.is_fetched = whole.value_range, whole.is_fetched
         ends = np.searchsorted(samples, np.cumsum(whole.shard_sizes))
         self.shard_sizes = np.diff(ends, prepend=0).tolist()
 
     def read(self, samples: Sequence[int]) -> list[tuple[bytes, int]]:
         return self.whole.read(self.samples[list(samples)].tolist())
+
+    def expect(self, samples: Sequence[int]) -> None:
+        self.whole.expect(self.samples[list(samples)].tolist())
+
+    def shards_at_once(self) -> int | None:
+        return self.whole.shards_at_once()
 
     def fingerprint(self) -> str:
         chosen = self.samples.astype("<i8").tobytes()

@@ -11,11 +11,14 @@ from typing import IO, Any
 
 from webdataset.tariterators import group_by_keys
 
+from sslvit import seeds
 from sslvit.data import images
 from sslvit.data.source import UNLABELLED
 from sslvit.errors import require
 
 Row = tuple[int, int, int, int]  # an image's offset, size, crc32 and label
+_LABEL_FIELDS = ("label", "cls", "class", "class_id", "category")
+_MAX_HEADER_BYTES = 1 << 20
 
 
 @dataclass
@@ -30,22 +33,48 @@ def samples_in(stream: IO[bytes], name: str, findings: Findings) -> Iterator[tup
         return os.pread(stream.fileno(), member.size, member.offset_data)
 
     for key, members in _groups(stream, name, findings):
-        text = content(members["cls"]).strip() if "cls" in members else b"-1"
-        require(
-            text == b"-1" or (text.isdigit() and int(text) < 2**31),
-            f"The label of {key} in {name} is {text[:20]!r}. A .cls member holds a class number.",
-        )
-        label, image = int(text), members["image"]
-        ours = _as_packed(content(members["json"])) if "json" in members else {}
-        if label != UNLABELLED:
-            findings.classes[str(label)] = ours.get("class") or str(label)
+        note = _as_dict(content(members["json"])) if "json" in members else {}
+        ours = list(note) == ["file", "class"] and isinstance(note["file"], str)  # from `pack`
+        given = next((note[each] for each in _LABEL_FIELDS if note.get(each) is not None), None)
+        if "cls" in members:
+            label, text = _label(content(members["cls"]).decode(errors="replace"), key, name)
+            text = str(given) if ours else text
+        else:
+            label, text = _label(str(given) if type(given) in (str, int) else "", key, name)
+        if label != UNLABELLED and findings.classes.setdefault(str(label), text) != text:
+            raise ValueError(f"label {label} is both {findings.classes[str(label)]} and {text}")
+        image = members["image"]
         row = image.offset_data, image.size, zlib.crc32(content(image)), label
-        yield ours.get("file", key), row
+        yield note["file"] if ours else key, row
+
+
+def _label(text: str, key: str, name: str) -> tuple[int, str]:
+    """A class's number and name. A name gets a number that is the same in every shard."""
+    text = text.strip()
+    require(len(text) <= 1000, f"The label of {key} in {name} is too long for a class's name.")
+    if text in ("", "-1"):
+        return UNLABELLED, ""
+    if text.isdecimal() and int(text) < 2**30:
+        return int(text), str(int(text))
+    return 2**30 + seeds.derive(text) % 2**30, text
+
+
+class _Member(tarfile.TarInfo):
+    def _proc_member(self, archive: tarfile.TarFile) -> tarfile.TarInfo:
+        # Before tarfile reads a long name or an extended header of that size into memory.
+        self._check(images.MAX_BYTES if self.isreg() else _MAX_HEADER_BYTES)
+        member = super()._proc_member(archive)  # type: ignore[misc]
+        member._check(images.MAX_BYTES)
+        return member
+
+    def _check(self, most: int) -> None:
+        if self.size > most:
+            raise ValueError(f"its member {self.name[:200]} is larger than {most >> 20} MB")
 
 
 def _groups(stream: IO[bytes], name: str, findings: Findings) -> Iterator[tuple[str, Any]]:
     """Each sample's key, and its members by extension, with the picture as `image`."""
-    with tarfile.open(fileobj=stream, mode="r:") as archive:
+    with tarfile.open(fileobj=stream, mode="r:", tarinfo=_Member) as archive:
         members = archive.getmembers()
         # tarfile takes a cut or damaged header for the end of the archive.
         if os.pread(stream.fileno(), tarfile.BLOCKSIZE, archive.offset) != bytes(tarfile.BLOCKSIZE):
@@ -71,11 +100,9 @@ def _groups(stream: IO[bytes], name: str, findings: Findings) -> Iterator[tuple[
                 yield group[each].name.rpartition(".")[0], own | group | {"image": group[each]}
 
 
-def _as_packed(data: bytes) -> dict[str, Any]:
-    """The file and class names that `pack` stores with a sample; nothing for other JSON."""
+def _as_dict(data: bytes) -> dict[str, Any]:
     try:
         note = json.loads(data)
     except (ValueError, RecursionError):
         return {}
-    ours = isinstance(note, dict) and list(note) == ["file", "class"]
-    return note if ours and all(isinstance(note[key] or "", str) for key in note) else {}
+    return note if isinstance(note, dict) else {}

@@ -26,8 +26,8 @@ class RandomCrop:
     flip: bool = True
     resampling: str = "bicubic"
 
-    def __call__(self, image: Image.Image) -> Tensor:  # [3, H, W] uint8
-        pixels = torch.from_numpy(np.array(image.crop(self.box(*image.size))))
+    def __call__(self, image: Image.Image) -> Tensor:  # [C, H, W] uint8
+        pixels = torch.from_numpy(np.atleast_3d(np.array(image.crop(self.box(*image.size)))))
         # torch resizes channels-last uint8 with vector instructions, to Pillow's formula.
         view = F.interpolate(
             pixels[None].permute(0, 3, 1, 2), self.size, mode=self.resampling, antialias=True

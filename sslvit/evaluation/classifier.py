@@ -26,7 +26,9 @@ def score(
         found = logits(images)
         return metrics.ranked(found) + 0 * found[:, :1].float()  # so that a NaN is noticed
 
-    return metrics.accuracies(extractor.outputs(backbone, val.source, answers).long(), val)
+    found = extractor.outputs(backbone, val.source, answers)
+    result = metrics.accuracies(found.values.long(), val.part(found.samples))
+    return result | {"unreadable": {"val": found.unreadable}}
 
 
 def predict(backbone: Backbone, source: Source, extractor: Extractor) -> list[Prediction]:
@@ -34,8 +36,11 @@ def predict(backbone: Backbone, source: Source, extractor: Extractor) -> list[Pr
         confidence, label = backbone.logits(images).softmax(dim=1).max(dim=1)
         return torch.stack([label.float(), confidence], dim=1)
 
-    found = zip(source.keys(), extractor.outputs(backbone, source, best).tolist(), strict=True)
-    return [(key, backbone.spec.classes[int(label)], sure) for key, (label, sure) in found]
+    found, keys = extractor.outputs(backbone, source, best), source.keys()
+    rows = [(key, "", 0.0) for key in keys]  # an unreadable image keeps its row, with no class
+    for sample, (label, sure) in zip(found.samples, found.values.tolist(), strict=True):
+        rows[sample] = keys[sample], backbone.spec.classes[int(label)], sure
+    return rows
 
 
 def write_csv(path: Path, predictions: list[Prediction]) -> None:

@@ -1,9 +1,12 @@
 """A frozen model's output for every sample, exactly once and in order, on any ranks."""
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from accelerate import Accelerator
 from torch import Tensor
@@ -11,12 +14,29 @@ from torch import Tensor
 from sslvit import hardware
 from sslvit.backbones.base import Backbone
 from sslvit.backbones.view import evaluation_view
-from sslvit.console import Progress
-from sslvit.data import stream
+from sslvit.console import Progress, is_main, warn
+from sslvit.data import contrast, stream
+from sslvit.data.images import Decoder
+from sslvit.data.order import Ints
 from sslvit.data.source import Source
-from sslvit.errors import RunError
+from sslvit.errors import RunError, require, some_of
 
 _TOKENS_PER_BATCH = {"cpu": 4096, "cuda": 65536}
+
+
+class Extracted(NamedTuple):
+    values: Tensor  # [N, width] in fp32, on the host of every rank
+    samples: Ints  # those that could be read
+    unreadable: list[str]  # the keys of the others
+
+
+def counts(train: Extracted, val: Extracted) -> dict[str, object]:
+    unreadable = {"train": train.unreadable, "val": val.unreadable}
+    return {"train_samples": len(train.samples), "unreadable": unreadable}
+
+
+def decoder_for(backbone: Backbone, source: Source) -> Decoder:
+    return Decoder(len(backbone.spec.mean), source.value_range or backbone.spec.value_range)
 
 
 @dataclass(frozen=True)
@@ -26,20 +46,23 @@ class Extractor:
     workers: int | None = None
     quiet: bool = False
 
-    def features(self, backbone: Backbone, source: Source) -> Tensor:  # [N, D]
+    def features(self, backbone: Backbone, source: Source) -> Extracted:
         return self.outputs(backbone, source, lambda images: backbone(images).pooled)
 
     @torch.no_grad()
     def outputs(
         self, backbone: Backbone, source: Source, compute: Callable[[Tensor], Tensor]
-    ) -> Tensor:
-        """`compute` of each normalised image: [N, width] in fp32, on the host of every rank."""
+    ) -> Extracted:
+        """`compute` of each normalised image."""
         accelerator, view = self.accelerator, backbone.spec.preprocessing()
         device, ranks = accelerator.device, accelerator.num_processes
         backbone.to(device).eval()
         tokens = math.prod(backbone.image_size) // backbone.patch_size**2
         size = max(1, _TOKENS_PER_BATCH.get(device.type, 8192) // tokens)
-        batches = stream.EvaluationBatches(source, evaluation_view(backbone.spec), size)
+        decoder = decoder_for(backbone, source)
+        if is_main() and not self.quiet:
+            contrast.glance_at(source, decoder)
+        batches = stream.EvaluationBatches(source, decoder, evaluation_view(backbone.spec), size)
 
         def run(images: Tensor) -> Tensor:
             # One pass would not repay compiling.
@@ -50,19 +73,31 @@ class Extractor:
                 return compute(backbone.normalize(images))
 
         width = run(torch.zeros(1, *view["input_size"], device=device)).shape[1]
-        found = torch.empty(len(source), width)
+        found, bad = torch.empty(len(source), width), torch.empty(len(source), dtype=torch.bool)
         # Ranks take whole batches in turn, so a sample's output does not depend on their number.
         mine = range(accelerator.process_index, len(batches), ranks)
         with (
             stream.load(batches, mine, self.workers, device) as loaded,
             Progress("Embedding", len(source), quiet=self.quiet) as progress,
         ):
-            for rows in found.split(size * ranks):
-                part = torch.zeros(size, width, device=device)  # gathering needs one shape
+            for rows, flags in zip(found.split(size * ranks), bad.split(size * ranks), strict=True):
+                part = torch.zeros(size, width + 1, device=device)  # gathering needs one shape
                 if (batch := next(loaded, None)) is not None:
-                    part[: len(batch["images"])] = run(batch["images"])
-                rows.copy_(accelerator.gather(part)[: len(rows)])
+                    count = len(batch["images"])
+                    part[:count, :-1], part[:count, -1] = run(batch["images"]), batch["unreadable"]
+                part = accelerator.gather(part)[: len(rows)].cpu()
+                rows[:], flags[:] = part[:, :-1], part[:, -1] > 0
                 if not rows.isfinite().all():
                     raise RunError(f"The model's outputs are not finite in {self.precision}.")
                 progress.advance(len(rows))
-        return found
+        return _without(bad.numpy(), found, source, self.quiet)
+
+
+def _without(bad: np.ndarray, found: Tensor, source: Source, quiet: bool) -> Extracted:
+    if not bad.any():
+        return Extracted(found, np.arange(len(source)), [])
+    require(not bad.all(), f"None of the images in {source.name} can be read.")
+    keys = list(itertools.compress(source.keys(), bad))
+    if not quiet:
+        warn(f"Unreadable in {source.name}, and left out: {some_of(keys)}.")
+    return Extracted(found[~bad], np.flatnonzero(~bad), keys)

@@ -11,7 +11,7 @@ from torch import Tensor
 from sslvit.backbones.base import Backbone
 from sslvit.console import Progress, warn
 from sslvit.evaluation import metrics
-from sslvit.evaluation.features import Extractor
+from sslvit.evaluation.features import Extractor, counts
 from sslvit.evaluation.labels import Labelled
 
 TEMPERATURE = 0.07
@@ -27,7 +27,9 @@ def score(
     extractor: Extractor,
     ks: Sequence[int] | None = None,
 ) -> dict[str, Any]:
-    bank, queries = (extractor.features(backbone, each.source) for each in (train, val))
+    known, unseen = (extractor.features(backbone, each.source) for each in (train, val))
+    bank, train = known.values, train.part(known.samples)
+    queries, val = unseen.values, val.part(unseen.samples)
     ks = ks or [k for k in DEFAULT_KS if k <= len(bank) or k == DEFAULT_KS[0]]
     if max(ks) > len(bank):
         warn(f"Only {len(bank):,} train images can vote, so k stops there.")
@@ -38,7 +40,7 @@ def score(
         str(k): {key: result[key] for key in ("top1", "top5", "balanced")}
         for k, result in zip(ks, results, strict=True)
     }
-    return results[0] | {"k": ks[0], "by_k": by_k}
+    return results[0] | {"k": ks[0], "by_k": by_k} | counts(known, unseen)
 
 
 def classify(

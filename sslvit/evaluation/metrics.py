@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from scipy.stats import binomtest
 from torch import Tensor
 
+from sslvit.errors import some_of
 from sslvit.evaluation.labels import Labelled
 
 PLACES = 5
@@ -49,11 +50,12 @@ def accuracies(answers: Tensor, val: Labelled) -> dict[str, Any]:
 def summary(result: dict[str, Any]) -> str:
     low, high = result["top1_interval"]
     worst = min(result["per_class"], key=lambda name: result["per_class"][name]["top1"])
+    unreadable = [key for keys in result["unreadable"].values() for key in keys]
     return (
         f"  top-1 {result['top1']:.2f}% (95% interval {low:.1f} to {high:.1f})   "
         f"top-5 {result['top5']:.2f}%   balanced {result['balanced']:.2f}%\n"
         f"  weakest class: {worst}, {result['per_class'][worst]['top1']:.1f}%"
-    )
+    ) + (f"\n  not counted, since unreadable: {some_of(unreadable)}" if unreadable else "")
 
 
 def _share(name: str, right: int, total: int) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from sslvit.backbones.base import Backbone
 from sslvit.console import Progress
 from sslvit.evaluation import metrics
-from sslvit.evaluation.features import Extractor
+from sslvit.evaluation.features import Extractor, counts
 from sslvit.evaluation.labels import Labelled
 from sslvit.evaluation.logistic import Problem
 
@@ -46,15 +46,25 @@ def score(
     heads = {str(backbone.spec.pool): backbone.dim}  # each sees this many leading columns
     if other_poolings and backbone.spec.pool == "cls":
         heads["cls+mean"] = 2 * backbone.dim
-    bank, queries = (
+    known, unseen = (
         extractor.outputs(backbone, each.source, both)
         if len(heads) > 1
         else extractor.features(backbone, each.source)
         for each in (train, val)
     )
-    answers, choice = classify(bank, train, queries, heads, extractor.accelerator.device, seed)
+    train, val, device = (
+        train.part(known.samples),
+        val.part(unseen.samples),
+        extractor.accelerator.device,
+    )
+    answers, choice = classify(known.values, train, unseen.values, heads, device, seed)
     chosen = {"head": choice.head, "standardized": choice.standardize, "c": choice.c}
-    return metrics.accuracies(answers, val) | chosen | {"held_out_top1": choice.held_out_top1}
+    return (
+        metrics.accuracies(answers, val)
+        | chosen
+        | {"held_out_top1": choice.held_out_top1}
+        | counts(known, unseen)
+    )
 
 
 def classify(

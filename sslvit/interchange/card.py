@@ -35,6 +35,12 @@ def model_card(
         f"## Preprocessing\n\nIn the terms of timm's `create_transform`:\n\n"
         f"    {json.dumps(spec.preprocessing())}",
     ]
+    if spec.value_range:
+        sections.append(
+            "Before that, scale the stored values {:g} to {:g} to 8 bits.".format(*spec.value_range)
+        )
+    if len(spec.mean) == 1:
+        sections.append("It takes grey images: Pillow's mode `L`.")
     if spec.classes:  # indented as code, so that no name is read as markup
         names = json.dumps(spec.classes, ensure_ascii=False).encode(errors="replace").decode()
         sections.append(f"## Classes\n\n    {names}")

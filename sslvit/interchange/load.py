@@ -28,7 +28,8 @@ def load_backbone(model: str | Path, **changes: Any) -> Backbone:
         f"{model} is a {backbone.family}, and backbone.position_resize {rule} is not for those. "
         f"Use a recipe for a {backbone.family}, or set that key to null.",
     )
-    return adapt(backbone, **{"image_size": size} | changes)
+    changes.setdefault("image_size", size)
+    return adapt(backbone, **changes)
 
 
 def _read(path: Path) -> tuple[Backbone, Size]:

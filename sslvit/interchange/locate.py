@@ -8,7 +8,7 @@ from huggingface_hub import snapshot_download
 
 from sslvit.errors import InputError, require
 from sslvit.interchange import tensors
-from sslvit.run_folder import RunFolder
+from sslvit.run_folder import CHECKPOINT_BACKBONE, CHECKPOINT_STATE, RunFolder, damage
 
 _KINDS = (
     "Give a run folder, one of its checkpoints, a timm or transformers folder, a .pth file, "
@@ -21,8 +21,10 @@ def locate(model: str | Path) -> Path:
     if str(model) and path.exists():
         run = RunFolder(path)
         if not run.marker.is_file():
+            fault = (path / CHECKPOINT_STATE).exists() and damage(path, CHECKPOINT_BACKBONE)
+            require(not fault, f"The checkpoint {path} is damaged: {fault}. Take another.")
             return path
-        if latest := run.latest_checkpoint():
+        if latest := run.latest_checkpoint(CHECKPOINT_BACKBONE):
             return latest
         raise InputError(f"The run {path} has no checkpoint yet. Let it train for longer.")
 

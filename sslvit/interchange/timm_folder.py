@@ -20,12 +20,12 @@ from sslvit.interchange import tensors
 
 BACKBONE = storage.Format("sslvit-backbone", 1)
 CONFIG = "config.json"
-_STAMPED = ("pool", "view_by", "position_resize", "eps")
-_IN_THE_SPEC = {"img_size", "global_pool", "fc_norm", "num_classes"}
+_STAMPED = ("pool", "value_range", "view_by", "position_resize", "eps")
+_IN_THE_SPEC = {"img_size", "global_pool", "fc_norm", "num_classes", "in_chans"}
 _OURS_TO_CHOOSE = {"drop_path_rate", "dynamic_img_size", "strict_img_size", "weight_init", "device"}
 
 
-def write(backbone: Backbone, folder: Path) -> None:
+def write(backbone: Backbone, folder: Path, weights: Weights | None = None) -> None:
     spec = backbone.spec
     args, classes = spec.model_args(), len(spec.classes)
     # Written in full, so that nothing is inherited from the architecture's stock weights.
@@ -46,7 +46,7 @@ def write(backbone: Backbone, folder: Path) -> None:
         "sslvit": stamp(spec),
     }
     storage.write_json(folder / CONFIG, config)
-    tensors.write_tensors(folder / tensors.WEIGHTS, backbone.net.state_dict())
+    tensors.write_tensors(folder / tensors.WEIGHTS, weights or backbone.net.state_dict())
 
 
 def stamp(spec: BackboneSpec) -> dict[str, Any]:
@@ -59,6 +59,7 @@ def with_stamp(spec: BackboneSpec, config: dict[str, Any], folder: Path) -> Back
         return spec
     own = config["sslvit"]
     BACKBONE.check(own, folder / CONFIG)
+    own = own | {"value_range": own["value_range"] and tuple(own["value_range"])}
     return replace(spec, **{key: own[key] for key in _STAMPED})
 
 
@@ -89,8 +90,8 @@ def read(folder: Path, config: dict[str, Any]) -> Backbone:
         args=args,
         image_size=net.patch_embed.img_size,
         pool=pool,
-        mean=tuple(view["mean"]),
-        std=tuple(view["std"]),
+        mean=tuple(view["mean"])[: net.patch_embed.proj.in_channels],
+        std=tuple(view["std"])[: net.patch_embed.proj.in_channels],
         crop_pct=view.get("crop_pct") or 0.875,
         crop_mode=view.get("crop_mode") or "center",
         interpolation=view.get("interpolation") or "bicubic",

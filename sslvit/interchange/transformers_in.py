@@ -27,8 +27,10 @@ def read(folder: Path, config: dict[str, Any]) -> tuple[Backbone, Size]:
     """The backbone at the size of its positions, and the size that its preprocessing gives."""
     kind = config["model_type"]
     require(kind in MODEL_TYPES, f"It is a {kind}, and sslvit takes {', '.join(MODEL_TYPES)}.")
-    require(config.get("num_channels", 3) == 3, "It does not take RGB images.")
+    channels = config.get("num_channels", 3)
+    require(channels in (1, 3), f"It takes {channels} channels, and sslvit's images have 1 or 3.")
     spec = _swin(config) if kind == "swin" else _vit(config)
+    spec = replace(spec, mean=spec.mean[:channels], std=spec.std[:channels])
     spec, size = _with_preprocessing(spec, folder / PREPROCESSOR)
     spec = timm_folder.with_stamp(spec, config, folder)
 

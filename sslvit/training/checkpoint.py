@@ -5,14 +5,23 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
+import torch
+from accelerate import Accelerator
 from torch import Tensor
 
-from sslvit import storage
-from sslvit.errors import require, some_of
+from sslvit import distributed, storage
+from sslvit.errors import InputError, RunError, require, some_of
 from sslvit.interchange import timm_folder
 from sslvit.interchange.tensors import WEIGHTS, read_tensors, write_tensors
 from sslvit.objectives.base import Objective
-from sslvit.run_folder import CHECKPOINT, CHECKPOINT_BACKBONE, CHECKPOINT_STATE, RunFolder
+from sslvit.run_folder import (
+    CHECKPOINT,
+    CHECKPOINT_BACKBONE,
+    CHECKPOINT_STATE,
+    RunFolder,
+    checksums,
+)
+from sslvit.training import sharding
 from sslvit.training.optimizer import Optimizer
 
 Score = dict[str, Any]  # with `top1`
@@ -26,6 +35,7 @@ class Identity:
 
     settings: dict[str, Any]  # by dotted key
     precision: str  # what `auto` came to
+    lanes: int  # likewise
     data_fingerprint: str
     data_samples: int
 
@@ -38,17 +48,44 @@ class Checkpoints:
     val_data: str | None = None  # its fingerprint: only scores on the same data compare
 
     def save(
-        self, step: int, objective: Objective, optimizer: Optimizer, score: Score | None = None
+        self,
+        step: int,
+        objective: Objective,
+        optimizer: Optimizer,
+        accelerator: Accelerator,
+        score: Score | None = None,
     ) -> None:
+        """Every rank must call it."""
+        weights, moments = (
+            sharding.whole(objective.state_dict()),
+            sharding.whole(optimizer.tensors()),
+        )
+        state = {"step": step, "loss_scale": optimizer.scaler.state_dict(), **asdict(self.identity)}
+        state |= {"val_data": self.val_data, "score": score}
+        distributed.on_main(accelerator, lambda: self._write(objective, weights, moments, state))
+
+    def _write(
+        self,
+        objective: Objective,
+        weights: dict[str, Tensor],
+        moments: dict[str, Tensor],
+        state: dict[str, Any],
+    ) -> None:
+        # The last update may have broken the weights while its loss was still finite.
+        floats = [each for each in weights.values() if each.is_floating_point()]
+        if not torch.nn.utils.get_total_norm(floats).isfinite():
+            raise RunError(
+                f"Training diverged by step {state['step']:,}: the weights are out of range. "
+                "Earlier checkpoints are kept. Start a new run with a lower optim.lr."
+            )
         for leftover in self.run.checkpoints.glob(f".*{storage.PARTIAL}"):
             shutil.rmtree(leftover)
-        with storage.new_folder(self.run.checkpoint(step)) as folder:
-            timm_folder.write(objective.encoder(), folder / CHECKPOINT_BACKBONE)
-            write_tensors(folder / _OBJECTIVE, _beside_encoder(objective))
-            write_tensors(folder / _OPTIMIZER, optimizer.tensors())
-            state: dict[str, Any] = {"step": step, "loss_scale": optimizer.scaler.state_dict()}
-            state |= asdict(self.identity) | {"val_data": self.val_data, "score": score}
-            CHECKPOINT.write(folder / CHECKPOINT_STATE, state)
+        encoder, rest = _apart(objective, weights)
+        with storage.new_folder(self.run.checkpoint(state["step"])) as folder:
+            timm_folder.write(objective.encoder(), folder / CHECKPOINT_BACKBONE, encoder)
+            write_tensors(folder / _OBJECTIVE, rest)
+            write_tensors(folder / _OPTIMIZER, moments)
+            CHECKPOINT.write(folder / CHECKPOINT_STATE, state | {"crc32": checksums(folder)})
         if best := self.best():
             storage.link(self.run.best, best[1].name)
         for old in self.run.saved_checkpoints()[: -self.keep]:
@@ -56,7 +93,10 @@ class Checkpoints:
                 storage.remove_folder(old)
 
     def score_of(self, folder: Path) -> Score | None:
-        state = CHECKPOINT.read(folder / CHECKPOINT_STATE)
+        try:
+            state = CHECKPOINT.read(folder / CHECKPOINT_STATE)
+        except InputError:  # an old checkpoint that is damaged must not stop the run
+            return None
         return state["score"] if state["val_data"] == self.val_data else None
 
     def best(self) -> tuple[float, Path] | None:
@@ -71,24 +111,27 @@ def read_identity(folder: Path) -> Identity:
     return Identity(**{field.name: state[field.name] for field in fields(Identity)})
 
 
-def restore(folder: Path, objective: Objective, optimizer: Optimizer) -> int:
+def restore_weights(folder: Path, objective: Objective) -> int:
     """Returns the steps taken, which is all the state that data order and schedules have."""
-    state = CHECKPOINT.read(folder / CHECKPOINT_STATE)
-    weights = read_tensors(folder / CHECKPOINT_BACKBONE / WEIGHTS)
-    objective.encoder().net.load_state_dict(weights)
-
+    objective.encoder().net.load_state_dict(read_tensors(folder / CHECKPOINT_BACKBONE / WEIGHTS))
     rest = read_tensors(folder / _OBJECTIVE)
-    odd = sorted(rest.keys() ^ _beside_encoder(objective).keys())
+    odd = sorted(rest.keys() ^ _apart(objective, objective.state_dict())[1].keys())
     require(not odd, f"{folder} does not fit the objective. They differ in {some_of(odd)}.")
     objective.load_state_dict(rest, strict=False)
+    return CHECKPOINT.read(folder / CHECKPOINT_STATE)["step"]
 
+
+def restore_optimizer(folder: Path, optimizer: Optimizer) -> None:
     optimizer.load_tensors(read_tensors(folder / _OPTIMIZER))
-    if state["loss_scale"]:
-        optimizer.scaler.load_state_dict(state["loss_scale"])
-    return state["step"]
+    if scale := CHECKPOINT.read(folder / CHECKPOINT_STATE)["loss_scale"]:
+        optimizer.scaler.load_state_dict(scale)
 
 
-def _beside_encoder(objective: Objective) -> dict[str, Tensor]:
-    encoder = objective.encoder()
-    prefix = next(f"{name}." for name, module in objective.named_modules() if module is encoder)
-    return {name: t for name, t in objective.state_dict().items() if not name.startswith(prefix)}
+def _apart(objective: Objective, weights: dict[str, Tensor]) -> tuple[dict[str, Tensor], ...]:
+    """The encoder's tensors by timm's names, and the others."""
+    net = objective.encoder().net
+    prefix = next(f"{name}." for name, module in objective.named_modules() if module is net)
+    encoder = {
+        name.removeprefix(prefix): t for name, t in weights.items() if name.startswith(prefix)
+    }
+    return encoder, {name: each for name, each in weights.items() if not name.startswith(prefix)}

@@ -8,8 +8,11 @@ import torch
 from timm.optim import Lars
 from torch import Tensor, nn
 
+from sslvit import distributed
+from sslvit.distributed import local
 from sslvit.objectives.base import Objective
 from sslvit.schedules import Step, cosine, ramp
+from sslvit.training import sharding
 from sslvit.training.settings import OptimConfig
 
 _DROP = 0.1  # the factor at each of `optim.lr_drops`
@@ -33,15 +36,18 @@ class Optimizer:
         self.parameters = {
             name: tensor for name, tensor in objective.named_parameters() if tensor.requires_grad
         }
-        groups: dict[Options, list[nn.Parameter]] = defaultdict(list)
-        self.networks: dict[str, list[nn.Parameter]] = defaultdict(list)
+        # The rule works on this rank's slices, which under DDP are the parameters themselves.
+        self.slices = {name: local(parameter) for name, parameter in self.parameters.items()}
+        self.sharded = any(self.slices[name] is not each for name, each in self.parameters.items())
+        groups: dict[Options, list[Tensor]] = defaultdict(list)
         for name, parameter in self.parameters.items():
             options = Options(**objective.param_options(name, parameter))
             scale = options.lr_scale * _layer_scale(config, objective, name)
-            groups[replace(options, lr_scale=scale)].append(parameter)
-            self.networks[_network_of(objective, name)].append(parameter)
+            groups[replace(options, lr_scale=scale)].append(self.slices[name])
         self.rule = _rule(config, groups)
         device = next(objective.parameters()).device
+        scopes = [_clipped_with(config, objective, name) for name in self.parameters]
+        self._together = torch.tensor([[a == b for b in scopes] for a in scopes], device=device)
         self.scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
 
     def lr(self, step: Step) -> float:
@@ -56,10 +62,15 @@ class Optimizer:
         first, last = self.config.weight_decay, self.config.final_weight_decay
         return first if last is None else cosine(first, last, step.progress)
 
-    def step(self, step: Step) -> None:
+    @torch.no_grad()
+    def step(self, step: Step, finite: Tensor | bool = True) -> tuple[Tensor, Tensor]:
+        """Applied only if `finite` and the gradient is. Returns whether it was, and the norm."""
+        for name, parameter in self.parameters.items():
+            if parameter.grad is not None:
+                self.slices[name].grad = local(parameter.grad)
         self.scaler.unscale_(self.rule)
-        if self.config.clip_norm is not None:
-            self._clip(self.config.clip_norm)
+        norm = self._clip()
+        applied = norm.isfinite() & finite
         for group in self.rule.param_groups:
             options = group["options"]
             group["lr"] = self.lr(step) * options.lr_scale
@@ -67,37 +78,46 @@ class Optimizer:
             if step.progress < options.frozen_until:
                 for parameter in group["params"]:
                     parameter.grad = None  # with zeros, AdamW would still decay it
-        self.scaler.step(self.rule)
+        if self.config.name == "adamw":  # its fused kernel skips without a word to the host
+            self.rule.found_inf = (~applied).float()  # type: ignore[attr-defined]
+        if self.config.name == "adamw" or applied:
+            self.rule.step()
         self.scaler.update()
-        self.rule.zero_grad()
+        for each in (*self.parameters.values(), *self.slices.values()):
+            each.grad = None
+        return applied, norm
 
-    def _clip(self, limit: float) -> None:
-        if self.config.clip_over == "all":
-            nn.utils.clip_grad_norm_(self.parameters.values(), limit)
-        elif self.config.clip_over == "network":
-            for network in self.networks.values():
-                nn.utils.clip_grad_norm_(network, limit)
-        else:
-            grads = [each.grad for each in self.parameters.values() if each.grad is not None]
-            factors = limit / (torch.stack(torch._foreach_norm(grads)) + 1e-6)
-            torch._foreach_mul_(grads, factors.clamp_max(1).unbind())
+    def _clip(self) -> Tensor:
+        """Returns the norm of the whole gradient, from before."""
+        grads = [
+            each.new_zeros(1) if each.grad is None else each.grad for each in self.slices.values()
+        ]
+        squares = torch.stack(torch._foreach_norm(grads)).square()
+        if self.sharded:
+            distributed.over_ranks(squares, "sum")
+        if self.config.clip_norm is not None:
+            norms = (self._together * squares).sum(dim=1).sqrt()
+            factors = (self.config.clip_norm / (norms + 1e-6)).clamp_max(1)
+            each_its_own = self.config.clip_over != "all"
+            torch._foreach_mul_(grads, factors.unbind() if each_its_own else factors[0])
+        return squares.sum().sqrt()
 
     def tensors(self) -> dict[str, Tensor]:
         """The moments by parameter name, which outlives any numbering or grouping."""
         return {
-            f"{name}/{moment}": value
+            f"{name}/{moment}": sharding.like(parameter, value)
             for name, parameter in self.parameters.items()
-            for moment, value in self.rule.state.get(parameter, {}).items()
+            for moment, value in self.rule.state.get(self.slices[name], {}).items()
         }
 
     def load_tensors(self, tensors: dict[str, Tensor]) -> None:
         for key, value in tensors.items():
             name, _, moment = key.rpartition("/")
-            parameter = self.parameters[name]
-            self.rule.state[parameter][moment] = value.to(parameter.device, copy=True)
+            mine = sharding.slice_for(self.parameters[name], value)
+            self.rule.state[self.slices[name]][moment] = mine
 
 
-def _rule(config: OptimConfig, members: dict[Options, list[nn.Parameter]]) -> torch.optim.Optimizer:
+def _rule(config: OptimConfig, members: dict[Options, list[Tensor]]) -> torch.optim.Optimizer:
     groups: list[dict[str, Any]] = [
         {"params": each, "options": key} for key, each in members.items()
     ]
@@ -108,6 +128,10 @@ def _rule(config: OptimConfig, members: dict[Options, list[nn.Parameter]]) -> to
     # timm's would adapt only where the decay is above 0; MAE's adapts every matrix.
     groups = [group | {"always_adapt": group["options"].decay} for group in groups]
     return Lars(groups, momentum=config.betas[0], eps=0.0)
+
+
+def _clipped_with(config: OptimConfig, objective: Objective, name: str) -> str:
+    return {"all": "", "network": _network_of(objective, name), "tensor": name}[config.clip_over]
 
 
 def _network_of(objective: Objective, name: str) -> str:

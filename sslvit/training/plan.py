@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils.data import default_collate
 
 from sslvit import hardware
+from sslvit.data.images import Decoder
 from sslvit.data.stream import Split
 from sslvit.errors import require
 from sslvit.objectives.base import Objective
@@ -35,10 +36,12 @@ class Plan:
     split: Split
     precision: str
     compile: bool
+    sharded: bool
 
     def describe(self, device: torch.device) -> str:
         split = self.split
         where = f"{device.type}, {self.precision}" + (", compiled" if self.compile else "")
+        where += ", FSDP" if self.sharded else ""
         if device.type == "cpu":
             where += f", threads: {torch.get_num_threads()}"
         return (
@@ -61,9 +64,15 @@ def prepare(
     if device.type == "cpu":
         hardware.keep_freed_memory()
         _choose_attention(objective, precision)
+    sharded = config.fsdp and ranks > 1
+    require(
+        not sharded or precision != "fp16",
+        "train.fsdp needs bf16 or fp32: with fp16, the ranks' loss scales would drift apart.",
+    )
     per_image = activation_bytes(objective, device, precision)
-    fitting = torch.tensor([_images_that_fit(objective, device, per_image)], device=device)
-    limit = config.micro_batch_size or int(accelerator.gather(fitting).min())
+    fitting = _images_that_fit(objective, device, per_image, ranks if sharded else 1)
+    fitting_on_each = accelerator.gather(torch.tensor([fitting], device=device))
+    limit = config.micro_batch_size or int(fitting_on_each.min())
     accumulation = _accumulation(config, ranks, limit)
 
     work = per_image * steps * config.batch_size / ranks
@@ -81,7 +90,7 @@ def prepare(
     first = accelerator.process_index - accelerator.local_process_index
     node = range(first, first + hardware.processes_here())
     split = Split(config.batch_size, accelerator.process_index, ranks, accumulation, node)
-    return Plan(steps, split, precision, compiled)
+    return Plan(steps, split, precision, compiled, sharded)
 
 
 def _choose_attention(objective: Objective, precision: str) -> None:
@@ -98,7 +107,8 @@ def blocks(objective: Objective) -> list[nn.Module]:
 
 def activation_bytes(objective: Objective, device: torch.device, precision: str) -> int:
     """What one more image adds to the tensors kept for backward, whatever the objective."""
-    view = {**objective.transform()(Image.new("RGB", (256, 256))), "labels": 0}
+    picture = Decoder(len(objective.backbone.spec.mean)).convert(Image.new("RGB", (256, 256)))
+    view = {**objective.transform()(picture), "labels": 0}
 
     def kept(images: int) -> int:
         saved: dict[int, Tensor] = {}
@@ -121,9 +131,11 @@ def activation_bytes(objective: Objective, device: torch.device, precision: str)
     return max(per_image, 1)
 
 
-def _images_that_fit(objective: Objective, device: torch.device, per_image: int) -> int:
+def _images_that_fit(
+    objective: Objective, device: torch.device, per_image: int, slices: int
+) -> int:
     weights = _BYTES_PER_PARAMETER * sum(tensor.numel() for tensor in objective.parameters())
-    room = _ACTIVATION_SHARE * (hardware.memory(device) - weights)
+    room = _ACTIVATION_SHARE * (hardware.memory(device) - weights / slices)
     if device.type == "cpu":
         room = min(room, _CPU_ACTIVATIONS)
     if any(getattr(module, "grad_checkpointing", False) for module in objective.modules()):

@@ -60,6 +60,7 @@ class TrainConfig:
     micro_batch_size: int | None = None
     compile: Literal["auto", True, False] = "auto"
     gradient_checkpointing: bool = False
+    fsdp: bool = False
     threads: int | None = None
     checkpoint_every: int = 1000
     keep_checkpoints: int = 2

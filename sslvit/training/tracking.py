@@ -1,7 +1,6 @@
 """Where numbers go: always `metrics.jsonl`, and Accelerate's trackers."""
 
 import json
-import os
 from pathlib import Path
 from typing import Any, Self
 
@@ -46,14 +45,11 @@ class Tracker:
         for tracker in self.accelerator.trackers:
             tracker.finish()
 
-    def log(self, step: int, values: dict[str, float]) -> None:
+    def log(self, step: int, values: dict[str, float | None]) -> None:
         if not self.accelerator.is_main_process:
             return
-        with self.metrics.open("a", encoding="utf-8") as stream:
-            stream.write(json.dumps({"step": step, **values}) + "\n")
-            stream.flush()
-            os.fsync(stream.fileno())
-        self.accelerator.log(values, step=step)
+        storage.append_line(self.metrics, json.dumps({"step": step, **values}))
+        self.accelerator.log({k: v for k, v in values.items() if v is not None}, step=step)
 
 
 def _lines_up_to(metrics: Path, step: int) -> list[str]:

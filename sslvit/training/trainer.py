@@ -1,24 +1,27 @@
 """The training loop, for every objective."""
 
 import math
-import time
+import signal
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
+from dataclasses import replace
 
 import torch
 from accelerate import Accelerator
 from torch import Tensor
 
 from sslvit import distributed, hardware, seeds
-from sslvit.console import Progress, say
+from sslvit.console import Progress, say, warn
 from sslvit.data.stream import Batch
-from sslvit.errors import RunError
+from sslvit.errors import Stopped
 from sslvit.objectives.base import Objective
 from sslvit.schedules import Step
-from sslvit.training import plan
+from sslvit.training import plan, sharding
 from sslvit.training.checkpoint import Checkpoints, Score
 from sslvit.training.optimizer import Optimizer
 from sslvit.training.settings import OptimConfig, TrainConfig
+from sslvit.training.signals import StopRequests
+from sslvit.training.tally import Outcome, Tally
 from sslvit.training.tracking import Tracker
 
 
@@ -35,118 +38,114 @@ class Trainer:
         self.objective, self.accelerator = objective, accelerator
         self.config, self.seed = config, seed
         self.plan = plan.prepare(objective, config, steps, accelerator)
-        self.model = accelerator.prepare_model(objective)  # DDP when there are several ranks
+        if self.plan.sharded:
+            self.model = sharding.shard(objective, plan.blocks(objective), accelerator.device)
+        else:
+            self.model = accelerator.prepare_model(objective)  # DDP when there are several ranks
         self.optimizer = Optimizer(optim, objective, config.batch_size, self.plan.precision)
 
     def fit(
         self,
         batches: Iterator[Batch],
-        start: int,
+        steps: range,
+        tally: Tally,
         tracker: Tracker,
         checkpoints: Checkpoints,
         validate: Callable[[int], Score | None],
     ) -> None:
         """`validate` is asked after each step, and answers when a score is due."""
-        config, total = self.config, self.plan.steps
-        window = _Window(self.accelerator, config.batch_size)
-        best = (checkpoints.best() or [-math.inf])[0]
-        each, latest = self.plan.split.accumulation, ""
-        with Progress("Training", total * each, done=start * each) as progress:
-            for index in range(start, total):
-                step, done = Step(index, total), index + 1
-                progress.note = f"step {done:,}/{total:,}{latest}"
-                window.add(self.step(batches, step, lambda: progress.advance(1)))
+        config, total, each = self.config, self.plan.steps, self.plan.split.accumulation
+        best, saved, latest = (checkpoints.best() or [-math.inf])[0], steps.start, ""
 
-                with window.paused():
+        def log(done: int, score: Score | None = None) -> str:
+            values = tally.close() | {"lr": self.optimizer.lr(Step(done - 1, total))}
+            values |= {f"val_{key}": score[key] for key in ("top1", "top5", "balanced") if score}
+            tracker.log(done, values)
+            tally.check(done, last=done == total)
+            return _announce(done, values)
+
+        def between_micro_batches() -> None:
+            # A step can take minutes, and nothing has changed before its end: it is given up.
+            if number := requests.agreed():
+                raise Stopped(signal.Signals(number))
+            progress.advance(1)
+
+        with (
+            StopRequests() as requests,
+            Progress("Training", steps.stop * each, done=steps.start * each) as progress,
+        ):
+            for index in steps:
+                done = index + 1
+                progress.note = f"step {done:,}/{total:,}{latest}"
+                try:
+                    tally.add(self.step(batches, Step(index, total), between_micro_batches))
+                except Stopped:
+                    if tally.steps:
+                        log(index)
+                    if index > saved and tally.skipped_in_a_row < 2:
+                        checkpoints.save(index, self.objective, self.optimizer, self.accelerator)
+                    raise
+
+                with tally.paused():
                     score = validate(done)
-                saving = done % config.checkpoint_every == 0 or done == total
-                if score:
-                    self.objective.train()
-                    saving, best = saving or score["top1"] > best, max(best, score["top1"])
+                improved = score is not None and score["top1"] > best
+                saving = done % config.checkpoint_every == 0 or done == steps.stop or improved
                 # A line at every checkpoint keeps the log of a resumed run the same.
                 if saving or score or done % config.log_every == 0:
-                    values = window.close() | {"lr": self.optimizer.lr(step)}
-                    _stop_if_diverged(values["loss"], done)
-                    if score:
-                        values |= {f"val_{key}": score[key] for key in ("top1", "top5", "balanced")}
-                        say(f"Step {done:,}: validation top-1 {score['top1']:.2f}%")
-                    tracker.log(done, values)
-                    latest = "  loss {loss:.4f}  {images_per_second:,.1f} images/s".format(**values)
-                if saving:
-                    self._save(done, checkpoints, score)
-            progress.note = f"step {total:,}/{total:,}{latest}"
+                    latest = log(done, score)
+                # Weights whose steps keep failing must not push the good checkpoints out.
+                if saving and (tally.skipped_in_a_row < 2 or done == steps.stop):
+                    checkpoints.save(done, self.objective, self.optimizer, self.accelerator, score)
+                    saved, best = done, score["top1"] if score and improved else best
+            progress.note = f"step {steps.stop:,}/{total:,}{latest}"
 
     def step(
         self, batches: Iterator[Batch], step: Step, tick: Callable[[], None] = lambda: None
-    ) -> dict[str, Tensor]:
-        """One optimizer step. Its scalars stay on the device: reading one would stall it."""
+    ) -> Outcome:
+        """One optimizer step. Its outcome stays on the device: reading it would stall that."""
         split, accelerator = self.plan.split, self.accelerator
         sums: dict[str, Tensor] = {}
         for micro in range(split.accumulation):
             batch = next(batches)
             seeds.seed_all(self.seed, "step", step.index, split.rank, micro)
-            # Micro-batches may differ in size, and DDP averages over the ranks.
-            weight = len(batch["labels"]) * split.ranks / split.batch_size
-            last = micro == split.accumulation - 1
-            with nullcontext() if last else accelerator.no_sync(self.model):
+            # Micro-batches may differ in size, and gradients are averaged over the ranks.
+            share = len(batch["labels"]) / split.batch_size
+            # FSDP reduces every time, because unreduced gradients are not sharded.
+            reducing = micro == split.accumulation - 1 or self.plan.sharded
+            with nullcontext() if reducing else accelerator.no_sync(self.model):
                 with hardware.autocast(accelerator.device, self.plan.precision):
                     outputs = self.model(batch, step)
-                self.optimizer.scaler.scale(outputs["loss"] * weight).backward()
-            for name, value in outputs.items():
-                sums[name] = sums.get(name, 0) + value.detach().float() * weight
-            tick()  # a step of many micro-batches can take minutes
-        self.optimizer.step(step)
-        means = {
-            name: distributed.over_ranks(value, "sum") / split.ranks
-            for name, value in sums.items()
-            if value.ndim
-        }
-        with torch.no_grad():
-            self.objective.after_step(step, means)
-        return {name: value for name, value in sums.items() if not value.ndim}
+                self.optimizer.scaler.scale(outputs["loss"] * share * split.ranks).backward()
+            for name, value in (
+                outputs | {"unreadable": batch["unreadable"].float().mean()}
+            ).items():
+                sums[name] = sums.get(name, 0) + value.detach().float() * share
+            tick()
 
-    def _save(self, done: int, checkpoints: Checkpoints, score: Score | None) -> None:
-        # The last update may have broken the weights while its loss was still finite.
-        weights = [parameter.detach() for parameter in self.objective.parameters()]
-        _stop_if_diverged(torch.nn.utils.get_total_norm(weights).item(), done)
-        distributed.on_main(
-            self.accelerator, lambda: checkpoints.save(done, self.objective, self.optimizer, score)
-        )
+        means = distributed.sum_each(sums)
+        unreadable = means.pop("unreadable") * split.batch_size
+        finite = torch.stack([value.isfinite().all() for value in means.values()]).all()
+        applied, norm = self.optimizer.step(step, finite)
+        self._after_step(replace(step, applied=applied), means)
+        scalars = {name: value for name, value in means.items() if not value.ndim}
+        return Outcome(scalars | {"grad_norm": norm}, applied, unreadable)
 
-
-class _Window:
-    """Means over all ranks and over the steps since the last log line."""
-
-    def __init__(self, accelerator: Accelerator, batch_size: int) -> None:
-        self.accelerator, self.batch_size = accelerator, batch_size
-        self._open()
-
-    def _open(self) -> None:
-        self.sums: dict[str, Tensor] = {}
-        self.steps, self.opened = 0, time.perf_counter()
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        began = time.perf_counter()
-        yield
-        self.opened += time.perf_counter() - began
-
-    def add(self, scalars: dict[str, Tensor]) -> None:
-        self.sums = {name: self.sums.get(name, 0) + value for name, value in scalars.items()}
-        self.steps += 1
-
-    def close(self) -> dict[str, float]:
-        sums = self.accelerator.reduce(torch.stack(list(self.sums.values())), "sum")
-        means = (sums / (self.steps * self.accelerator.num_processes)).tolist()
-        rate = self.steps * self.batch_size / (time.perf_counter() - self.opened)
-        values = dict(zip(self.sums, means, strict=True)) | {"images_per_second": rate}
-        self._open()
-        return values
+    @torch.no_grad()
+    def _after_step(self, step: Step, means: dict[str, Tensor]) -> None:
+        """Whether the step was skipped is not known on the host, so its traces are undone."""
+        tensors = {name: value for name, value in means.items() if value.ndim}
+        named = self.objective.named_buffers() if tensors else ()
+        buffers = [each for name, each in named if "backbone." not in name]  # those are constants
+        before = [buffer.clone() for buffer in buffers]
+        self.objective.after_step(step, tensors)
+        for buffer, old in zip(buffers, before, strict=True):
+            buffer.copy_(buffer.where(step.applied, old))
 
 
-def _stop_if_diverged(value: float, step: int) -> None:
-    if not math.isfinite(value):
-        raise RunError(
-            f"Training diverged by step {step:,}: its numbers are no longer finite. Earlier "
-            "checkpoints are kept. Start a new run with a lower optim.lr, or set optim.clip_norm."
-        )
+def _announce(done: int, values: dict[str, float | None]) -> str:
+    """Says what needs a line of its own, and returns the rest for the progress bar."""
+    if skipped := values.get("skipped_steps"):
+        warn(f"Up to step {done:,}, {skipped} skipped: the loss or gradient was not finite.")
+    if "val_top1" in values:
+        say(f"Step {done:,}: validation top-1 {values['val_top1']:.2f}%")
+    return f"  loss {values['loss'] or math.nan:.4f}  {values['images_per_second']:,.1f} images/s"

@@ -129,6 +129,11 @@ def test_the_papers_sizes(name, millions):
     assert {block.window_size for block in swin.blocks()} == {(7, 7)}
 
 
+def test_a_small_image_still_gets_windows_that_mix_tokens():
+    swin = small(depth=[1] * 4, heads=[1] * 4)
+    assert [block.window_size[0] for block in swin.blocks()] == [4, 4, 2, 1]
+
+
 def test_layers_are_numbered_as_in_the_paper():
     names = ["patch_embed.norm.bias", "layers.0.blocks.1.x", "layers.1.downsample.norm.bias"]
     names += ["layers.1.blocks.0.x", "norm.bias"]
@@ -173,7 +178,6 @@ def test_the_geometric_rule_has_simmims_knots_and_is_a_bicubic_spline(old, new, 
     [
         ({"image_size": 36}, "stride of 8. Use 32 or 40"),
         ({"image_size": 40, "window": 4}, "windows of 4 do not tile. Use 32 or 64, or set"),
-        ({"image_size": 8}, "windows of one token"),
         ({"pool": "cls"}, "no class token"),
         ({"depth": 4}, "one number per stage"),
         ({"heads": None}, "same stages"),

@@ -4,8 +4,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from sslvit.data.images import UnreadableImage, decode, is_image_name
-from support import shared
+import sslvit
+from sslvit.data.images import Decoder, UnreadableImage, is_image_name
+from sslvit.data.pack import pack
+from sslvit.interchange.export import export
+from support import shared, tiny
 
 
 @pytest.mark.parametrize("kind", ["colour", "grey"])
@@ -14,17 +17,68 @@ def test_files_as_people_save_them_give_the_same_picture(kind):
     reference = np.asarray(Image.open(folder / "reference.png").convert("RGB"), dtype=float)
     for path in folder.iterdir():
         assert is_image_name(path.name)
-        assert np.abs(np.asarray(decode(path.read_bytes())) - reference).mean() < 3, path.name
+        assert np.abs(np.asarray(Decoder()(path.read_bytes())) - reference).mean() < 3, path.name
 
 
 def test_broken_files_are_unreadable_and_clutter_is_no_image():
     for path in (shared("odd-images") / "broken").iterdir():
         with pytest.raises(UnreadableImage):
-            decode(path.read_bytes())
+            Decoder()(path.read_bytes())
     assert not any(is_image_name(p.name) for p in (shared("odd-images") / "clutter").iterdir())
 
 
 def test_colour_hidden_by_transparency_stays_hidden():
     stream = io.BytesIO()
     Image.new("RGBA", (2, 2), (255, 0, 0, 0)).save(stream, "png")
-    assert decode(stream.getvalue()).getpixel((0, 0)) == (255, 255, 255)
+    assert Decoder()(stream.getvalue()).getpixel((0, 0)) == (255, 255, 255)
+
+
+RAMP = np.linspace(0, 1, 256).reshape(16, 16)
+
+
+def saved(values, kind):
+    stream = io.BytesIO()
+    Image.fromarray(values).save(stream, kind)
+    return stream.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("values", "value_range"),
+    [
+        ((4095 * RAMP).astype(np.uint16), (0, 4095)),
+        ((255 * RAMP).astype(np.float32), None),
+        ((3000 * RAMP - 1000).astype(np.int32), None),  # Hounsfield units
+        ((3000 * RAMP - 1000).astype(np.float32), (-1000, 2000)),
+        ((1e6 * RAMP).astype(np.int32), None),
+    ],
+)
+def test_files_past_eight_bits_are_neither_white_nor_black(values, value_range):
+    found = Decoder(1, value_range)(saved(values, "tiff"))
+    assert np.abs(np.asarray(found) - 255 * RAMP).max() < 1
+
+
+@pytest.mark.parametrize("recipe", ["mae_vit_b", "dino_swin_t", "finetune/vit_b"])
+def test_twelve_bit_grey_trains_a_one_channel_model_that_remembers_both(tmp_path, capsys, recipe):
+    for i in range(12):
+        (path := tmp_path / "scans" / "ab"[i % 2] / f"{i}.png").parent.mkdir(
+            parents=True, exist_ok=True
+        )
+        path.write_bytes(saved(np.roll(4095 * RAMP, 9 * i).astype(np.uint16), "png"))
+    pack(tmp_path / "scans", tmp_path / "flat")
+    assert "almost flat" in capsys.readouterr().err
+    pack(tmp_path / "scans", tmp_path / "data", value_range=(0, 4095))
+    more = ["backbone.channels=1", "train.steps=2"]
+    run = sslvit.train(recipe, tiny(tmp_path / "data", tmp_path / "run", *more, recipe=recipe))
+    packed, plain = (
+        sslvit.embed(run, tmp_path / name, precision="fp32") for name in ("data", "scans")
+    )
+    assert "almost flat" not in capsys.readouterr().err
+    np.testing.assert_allclose(
+        packed["features"][packed["keys"].argsort()], plain["features"], atol=1e-4
+    )
+
+    export(run, tmp_path / "out", "transformers" if "finetune" not in recipe else "timm")
+    model, transform = sslvit.load(tmp_path / "out")
+    pixels = transform(Image.open(tmp_path / "scans" / plain["keys"][0]))
+    assert pixels.shape == (1, 16, 16)
+    np.testing.assert_allclose(model(pixels[None])[0].detach(), plain["features"][0], atol=1e-4)

@@ -3,14 +3,17 @@ import os
 import shutil
 import unicodedata
 
+import numpy as np
 import pytest
 import webdataset
+from PIL import ExifTags, Image
 
 from sslvit import InputError
 from sslvit.data import index
+from sslvit.data.images import Decoder
 from sslvit.data.locate import open_data
 from sslvit.data.pack import pack
-from support import picture, write_images
+from support import contents, notes, picture, write_images
 
 
 def test_stock_webdataset_reads_the_original_bytes_and_labels(images, shards):
@@ -55,7 +58,7 @@ def test_unreadable_files_are_left_out_by_name(tmp_path, capsys):
     (src / "a" / "phone.HEIC").write_bytes(b"")
     packed = pack(src, tmp_path / "out", shard_samples=1)
     assert (packed.samples, packed.shards, len(open_data(tmp_path / "out"))) == (2, 2, 2)
-    listed = json.loads((tmp_path / "out" / "index.json").read_text())["unreadable"]
+    listed = [note["file"] for note in notes(tmp_path / "out", "unreadable")]
     assert sorted(listed) == ["a/cut.png", "a/gone.png"]
     warnings = capsys.readouterr().err
     assert all(name in warnings for name in ("a/cut.png", "a/gone.png", "a/phone.HEIC"))
@@ -103,3 +106,26 @@ def test_refusals(images, tmp_path):
 def test_splits_taken_for_classes_are_pointed_out(tmp_path, capsys):
     pack(write_images(tmp_path / "src", {"train/a": 1, "Val/a": 1}), tmp_path / "out")
     assert "pack each one on its own" in capsys.readouterr().err
+
+
+def test_duplicates_are_named_and_the_mean_and_deviation_are_numpys(tmp_path, capsys):
+    src = write_images(tmp_path / "src", {"a": 3, "b": 2})
+    shutil.copy(src / "a" / "1.png", src / "b" / "copy.png")
+    packed = pack(src, tmp_path / "out")
+    assert notes(tmp_path / "out", "duplicates")[0]["files"] == ["a/1.png", "b/copy.png"]
+    assert "a/1.png = b/copy.png" in capsys.readouterr().err
+    pixels = [np.asarray(Image.open(path)).reshape(-1, 3) / 255 for path in src.rglob("*.png")]
+    mean, square = (np.mean([(x**power).mean(axis=0) for x in pixels], axis=0) for power in (1, 2))
+    assert packed.mean == pytest.approx(mean, abs=1e-4)
+    assert packed.std == pytest.approx(np.sqrt(square - mean**2), abs=1e-4)
+
+
+def test_large_photos_are_shrunk_upright_and_small_ones_keep_their_bytes(tmp_path):
+    src, turned = write_images(tmp_path / "src", {"a": 1}), Image.Exif()
+    turned[ExifTags.Base.Orientation] = 6
+    Image.linear_gradient("L").resize((400, 200)).save(src / "a" / "big.jpg", exif=turned)
+    pack(src, tmp_path / "out", max_side=100)
+    found = contents(open_data(tmp_path / "out"))
+    assert found["a/0.png"][0] == (src / "a" / "0.png").read_bytes()
+    expected = Decoder()((src / "a" / "big.jpg").read_bytes()).resize((50, 100))
+    assert np.abs(np.asarray(Decoder()(found["a/big.jpg"][0]), float) - expected).mean() < 2

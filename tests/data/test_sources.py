@@ -8,16 +8,7 @@ from sslvit import InputError
 from sslvit.data import index
 from sslvit.data.locate import open_data
 from sslvit.data.pack import pack
-from support import picture, write_images, write_tar
-
-
-def contents(source):
-    read = source.read(range(len(source)))
-    assert [label for _, label in read] == source.labels().tolist()
-    return {
-        key: (data, source.classes[label] if label >= 0 else None)
-        for key, (data, label) in zip(source.keys(), read, strict=True)
-    }
+from support import contents, picture, write_images, write_tar
 
 
 @pytest.fixture
@@ -54,9 +45,9 @@ def test_a_foreign_tar_is_scanned_once_until_it_changes(foreign, monkeypatch):
     before = open_data(foreign).fingerprint()
     write_tar(foreign / "01.tar", {"x.png": picture(9)})
     scanned, scan = [], index.scan
-    monkeypatch.setattr(index, "scan", lambda tar, table: scanned.append(tar) or scan(tar, table))
+    monkeypatch.setattr(index, "scan", lambda *given: scanned.append(given[1]) or scan(*given))
     assert open_data(foreign).fingerprint() != before
-    assert scanned == [foreign / "01.tar"]
+    assert scanned == [str(foreign / "01.tar")]
 
 
 @pytest.mark.parametrize("length", [0, 1024, 1100, 1540])
@@ -135,3 +126,27 @@ def test_images_beside_tars_are_ambiguous(foreign):
     (foreign / "a.png").write_bytes(picture(0))
     with pytest.raises(InputError, match="both images and tars"):
         open_data(foreign)
+
+
+@pytest.mark.parametrize(
+    ("members", "name"),
+    [
+        ({"json": b'{"label": 7, "width": 3}'}, "7"),  # timm's
+        ({"json": b'{"class": "owl", "url": "x"}', "txt": b"a caption"}, "owl"),  # img2dataset's
+        ({"json": b'{"caption": "x", "label": null}'}, None),
+        ({"json": b"[" * 100_000}, None),
+        ({"cls": "h\u00e9ron\n".encode()}, "h\u00e9ron"),
+    ],
+)
+def test_labels_in_other_layouts(tmp_path, members, name):
+    members = {f"0.{kind}": data for kind, data in (members | {"webp": picture(0)}).items()}
+    write_tar(tmp_path / "$(touch x) #1?.tar", members)
+    (tmp_path / "_info.json").write_text("{}")
+    assert contents(open_data(tmp_path)) == {"0": (picture(0), name)}
+
+
+def test_two_splits_in_one_folder_are_pointed_out(tmp_path, capsys):
+    for split in ("train", "validation"):
+        write_tar(tmp_path / f"in1k-{split}-00.tar", {"0.png": picture(0)})
+    open_data(tmp_path)
+    assert "several splits" in capsys.readouterr().err

@@ -1,5 +1,6 @@
 import pickle
 import random
+import shutil
 
 import numpy as np
 import pytest
@@ -11,7 +12,6 @@ from sslvit.data.order import Order
 from sslvit.data.stream import Split, TrainingBatches
 from sslvit.data.views import RandomCrop
 from sslvit.objectives.mae import MaskedView
-from support import write_images
 
 CPU = torch.device("cpu")
 VIEW = MaskedView(RandomCrop((16, 16), (0.2, 1.0)), 16)
@@ -77,7 +77,8 @@ def test_batches_can_be_sent_to_spawned_workers(images, shards):
         assert torch.equal(pickle.loads(pickle.dumps(original))[2]["images"], original[2]["images"])
 
 
-def test_a_bad_image_in_a_worker_comes_back_as_one_message(tmp_path):
-    (write_images(tmp_path, {"a": 3}) / "a" / "bad.png").write_bytes(b"")
-    with pytest.raises(InputError, match=r"^Cannot read the image a/bad\.png .*empty file"):
-        global_batches(tmp_path, workers=1)
+def test_an_error_in_a_worker_comes_back_as_one_message(shards, tmp_path):
+    tar = shutil.copytree(shards, tmp_path / "copy") / "shard-000001.tar"
+    tar.write_bytes(tar.read_bytes().replace(b"IDAT", b"IDAX"))
+    with pytest.raises(InputError, match=r"^/.*shard-000001\.tar has changed"):
+        global_batches(tar.parent, workers=1)

@@ -7,9 +7,10 @@ from sklearn.metrics import top_k_accuracy_score
 from sklearn.neighbors import KNeighborsClassifier
 
 import sslvit
+from ranks import Ranks
 from sslvit import InputError, distributed
 from sslvit.evaluation import knn
-from support import launch, picture, write_images
+from support import picture, write_images
 
 
 def scikit_learn(bank, labels, k):
@@ -59,7 +60,7 @@ def test_two_ranks_score_each_sample_once(trained, shards, tmp_path):
     # At 128 px a batch holds 4 images: 11 val batches for two ranks, the last one short.
     val = write_images(tmp_path / "val", {"ant": 21, "cat": 20}, seed=1)
     flags = ["--image-size", 128, "--precision", "fp32", "--json", tmp_path / "knn.json"]
-    said = launch(2, "sslvit.knn", trained, "--train", shards, "--val", val, *flags).stdout
+    said = Ranks(2, "knn", trained, "--train", shards, "--val", val, *flags).end()
     alone = sslvit.score_knn(trained, shards, val, image_size=128, precision="fp32")
     assert json.loads((tmp_path / "knn.json").read_text()) == alone
     assert said.count("k-NN on 41 images") == 1

@@ -9,13 +9,14 @@ from safetensors.torch import load_file
 from torch.nn.functional import cosine_similarity
 
 import sslvit
+from ranks import Ranks
 from sslvit import InputError, run
 from sslvit.objectives.parts.losses import koleo_loss
 from sslvit.objectives.parts.targets import sinkhorn
 from sslvit.run_config import load_config
 from sslvit.run_folder import RunFolder
 from sslvit.schedules import Step
-from support import batch_of, build, launch, losses, tiny
+from support import batch_of, build, losses, tiny
 
 STEP = Step(0, 100)  # the teacher's temperature is 0.04
 
@@ -181,7 +182,7 @@ def test_ranks_and_accumulation_leave_the_losses_alone(shards, tmp_path, recipe,
 
     alone = losses(sslvit.train(recipe, overrides("alone")))
     accumulated = sslvit.train(recipe, overrides("accumulated", "train.micro_batch_size=4"))
-    launch(2, "sslvit.pretrain", "--config", recipe, *overrides("two", "train.micro_batch_size=3"))
+    Ranks(2, "pretrain", "--config", recipe, *overrides("two", "train.micro_batch_size=3")).end()
     assert losses(accumulated) == pytest.approx(alone, abs=1e-4)
     assert losses(tmp_path / "two") == pytest.approx(alone, abs=1e-4)
     assert abs(alone[-1] - alone[0]) > 0.01

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import sslvit
+from ranks import Ranks
 from sslvit import InputError
 from sslvit.run_folder import RunFolder
 from sslvit.training import checkpoint
@@ -65,7 +66,7 @@ def test_two_ranks_give_the_same_curve_and_resume_as_two_or_as_one(shards, train
 
     whole = shutil.copytree(tmp_path, tmp_path / "whole")
     shutil.rmtree(RunFolder(tmp_path).latest_checkpoint())
-    launch(2, "sslvit.pretrain", "--config", RECIPE, *overrides)
+    Ranks(2, "pretrain", "--config", RECIPE, *overrides).end()
     assert_bit_identical(tmp_path, whole)
 
     for later in RunFolder(tmp_path).saved_checkpoints()[1:]:
@@ -76,7 +77,7 @@ def test_two_ranks_give_the_same_curve_and_resume_as_two_or_as_one(shards, train
 
 def test_three_ranks_resume_one_process_with_a_batch_they_do_not_divide(shards, trained, tmp_path):
     train_until(6, RECIPE, tiny(shards, tmp_path))
-    said = launch(3, "sslvit.pretrain", "--config", RECIPE, *tiny(shards, tmp_path)).stdout
+    said = Ranks(3, "pretrain", "--config", RECIPE, *tiny(shards, tmp_path)).end()
     assert "processes: 3" in said
     assert "Resuming from step 4" in said
     assert losses(tmp_path) == pytest.approx(losses(trained), abs=1e-4)

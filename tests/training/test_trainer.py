@@ -22,7 +22,7 @@ RECIPE = "cifar/mae_vit"
 def parts(shards, tmp_path, *more):
     settings = load_config(RECIPE, tiny(shards, tmp_path, *more))
     objective, source = run.build_objective(settings), open_data(shards)
-    order = Order(source.shard_sizes, settings.seed, settings.data.lanes)
+    order = Order(source.shard_sizes, settings.seed, 128)
     return settings, objective, TrainingBatches(source, objective.transform(), order, Split(10))
 
 
@@ -141,4 +141,4 @@ def test_a_diverged_run_stops_and_saves_nothing_broken(shards, tmp_path):
         sslvit.train(RECIPE, tiny(shards, tmp_path, "optim.lr=1e30", "train.checkpoint_every=1"))
     model, _ = sslvit.load(tmp_path)
     assert all(parameter.isfinite().all() for parameter in model.parameters())
-    assert all(map(math.isfinite, losses(tmp_path)))
+    assert all(loss is None or math.isfinite(loss) for loss in losses(tmp_path))

@@ -75,7 +75,8 @@ class Distillation(Objective):
 
     def after_step(self, step: Step, means: dict[str, Tensor]) -> None:
         first, last = self.config.momentum
-        self.teacher.follow(self.backbone, self.heads, cosine(first, last, step.progress))
+        share = (1 - cosine(first, last, step.progress)) * step.applied
+        self.teacher.follow(self.backbone, self.heads, share)
 
     def param_options(self, name: str, parameter: nn.Parameter) -> dict[str, Any]:
         frozen = self.config.freeze_last_layer if ".last_layer." in name else 0.0

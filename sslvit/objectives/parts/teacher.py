@@ -4,9 +4,10 @@ import copy
 from typing import Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from sslvit.backbones.base import Backbone
+from sslvit.distributed import local
 
 
 class Teacher(nn.Module):
@@ -21,6 +22,10 @@ class Teacher(nn.Module):
         return super().train(False)  # so it never drops paths
 
     @torch.no_grad()
-    def follow(self, backbone: Backbone, heads: nn.ModuleDict, momentum: float) -> None:
-        student = [*backbone.parameters(), *heads.parameters()]
-        torch._foreach_lerp_(list(self.parameters()), student, 1 - momentum)  # type: ignore[arg-type]
+    def follow(self, backbone: Backbone, heads: nn.ModuleDict, share: Tensor | float) -> None:
+        """Moves by that share of its distance to the student."""
+        ours = [local(each) for each in self.parameters()]
+        theirs = [local(each) for module in (backbone, heads) for each in module.parameters()]
+        distances = torch._foreach_sub(theirs, ours)
+        torch._foreach_mul_(distances, share)
+        torch._foreach_add_(ours, distances)

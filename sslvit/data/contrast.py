@@ -1,0 +1,42 @@
+"""A data set's mean and deviation, and a warning when its pictures come out almost flat."""
+
+from contextlib import suppress
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from sslvit.console import warn
+from sslvit.data.images import Decoder, UnreadableImage
+from sslvit.data.source import Source
+
+_FLAT = 0.03  # a deviation of 8 levels; 12 bits in 16 give about 0.015, photos 0.25
+_GLANCE = 16  # images
+_POWERS = (np.arange(256) / 255)[:, None] ** np.array([1, 2])
+
+
+def moments(image: Image.Image) -> NDArray[np.float64]:
+    """[C, 2]: each channel's mean and mean square, from 0 to 1."""
+    return np.reshape(image.histogram(), (-1, 256)) @ _POWERS / (image.width * image.height)
+
+
+def mean_and_std(mean_moments: NDArray[np.float64]) -> tuple[list[float], list[float]]:
+    mean, square = mean_moments.T
+    return mean.round(4).tolist(), np.sqrt(np.maximum(square - mean**2, 0)).round(4).tolist()
+
+
+def warn_if_flat(name: str, std: list[float]) -> None:
+    if max(std) < _FLAT:
+        warn(
+            f"The images in {name} come out almost flat. If they use only part of their range, say "
+            "12 of 16 bits, pack them with --value-range 0 4095, or set backbone.value_range."
+        )
+
+
+def glance_at(source: Source, decoder: Decoder) -> None:
+    first, found = next(size for size in source.shard_sizes if size), []  # so one shard is fetched
+    for data, _ in source.read(range(0, first, -(-first // _GLANCE))):
+        with suppress(UnreadableImage):
+            found.append(moments(decoder(data)))
+    if found:
+        warn_if_flat(source.name, mean_and_std(np.mean(found, axis=0))[1])

@@ -1,0 +1,66 @@
+"""`--dry-run`: every stage of a run in small, before anyone waits in a queue for the real one."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from sslvit import distributed, hardware, run
+from sslvit.console import say
+from sslvit.data.subset import Subset
+from sslvit.evaluation.features import Extractor
+from sslvit.evaluation.labels import Labelled
+from sslvit.interchange.export import export
+from sslvit.interchange.load import load_backbone
+from sslvit.run_config import RunConfig
+from sslvit.run_folder import RunFolder
+from sslvit.training import plan
+
+_SCORED = 16  # images each of train and val
+
+
+def rehearse(config: RunConfig) -> None:
+    real = RunFolder(Path(config.output_dir).expanduser().resolve())
+    scratch = real.path.with_name(f".{real.path.name}.dry-run")  # on the same disk
+    data = run.open_all_data(config)
+    accelerator = distributed.start(config.train.threads)
+    steps = config.train.total_steps(len(data.train))
+    precision = hardware.choose_precision(config.train.precision, accelerator.device)
+    run.identify(
+        config, data, precision, real, distributed.on_main(accelerator, real.latest_checkpoint)
+    )
+
+    objective = run.build_objective(config, data.train.classes)
+    planned = plan.prepare(objective, config.train, steps, accelerator)
+    say(f"The real run would take {planned.describe(accelerator.device)}.")
+    say("Rehearsing it with one micro-batch per step.")
+    size = planned.split.micro_batch_size
+    del objective
+
+    train = replace(
+        config.train,
+        steps=max(steps, 2),
+        batch_size=size * accelerator.num_processes,
+        micro_batch_size=size,
+        compile=config.train.compile is True,  # `auto` could add minutes
+        trackers=[name for name in config.train.trackers if name == "tensorboard"],
+    )
+    small = replace(config, output_dir=str(scratch), train=train)
+    data = replace(data, labelled=_few(data.labelled), val=_few(data.val))
+    distributed.on_main(accelerator, lambda: shutil.rmtree(scratch, ignore_errors=True))
+    try:
+        run.run(small, replace(data, labelled=None, val=None), until=1)
+        run.run(small, data, until=2)
+        if data.val is None:
+            few = Subset(data.train, np.arange(min(_SCORED, len(data.train))))
+            Extractor(accelerator, precision, 0).features(load_backbone(scratch), few)
+        distributed.on_main(accelerator, lambda: export(scratch, scratch / "export"))
+    finally:
+        if accelerator.is_main_process:
+            shutil.rmtree(scratch, ignore_errors=True)
+    say("The dry run loaded, stepped, saved, resumed, scored and exported. It kept nothing.")
+
+
+def _few(part: Labelled | None) -> Labelled | None:
+    return part and part.part(np.arange(min(_SCORED, len(part.labels))))

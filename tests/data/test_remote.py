@@ -1,0 +1,193 @@
+"""Shards on servers that these tests start on loopback, and gzipped ones."""
+
+import gzip
+import json
+import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import boto3
+import pytest
+from moto.server import ThreadedMotoServer
+
+import sslvit
+from servers import serve
+from sslvit import InputError, RunError
+from sslvit.data import cache, foreign, index, remote
+from sslvit.data.locate import open_data
+from support import assert_bit_identical, contents, picture, tiny, write_tar
+
+SECRET = "s3cr3t"
+
+
+@pytest.fixture(autouse=True)
+def impatient(monkeypatch):
+    monkeypatch.setattr(remote, "FIRST_WAIT", 0.001)
+    monkeypatch.setattr(remote, "ATTEMPTS", 4)
+
+
+@pytest.fixture
+def server(shards, tmp_path):
+    shutil.copytree(shards, tmp_path / "www" / "packed")
+    shutil.copytree(shards, tmp_path / "www" / "loose", ignore=shutil.ignore_patterns("index*"))
+    with serve(tmp_path / "www") as running:
+        yield running
+
+
+@pytest.mark.parametrize(
+    "form", ["packed", "packed/", "packed/shard-{000000..000004}.tar", "loose", "loose/*.tar"]
+)
+def test_http_gives_the_local_samples_and_fetches_each_shard_once(server, shards, form):
+    for _ in range(2):
+        assert contents(open_data(f"{server.url}/{form}")) == contents(open_data(shards))
+    assert server.sent == sum(tar.stat().st_size for tar in shards.glob("*.tar"))
+
+
+def test_s3_trains_as_the_local_data_does(shards, trained, tmp_path, monkeypatch):
+    moto = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    moto.start()
+    try:
+        settings = {
+            "ACCESS_KEY_ID": "dummy",
+            "SECRET_ACCESS_KEY": "dummy",
+            "EC2_METADATA_DISABLED": "true",
+        }
+        settings |= {
+            "ENDPOINT_URL": "http://{}:{}".format(*moto.get_host_and_port()),
+            "DEFAULT_REGION": "us-east-1",
+        }
+        for name, value in settings.items():
+            monkeypatch.setenv(f"AWS_{name}", value)
+        client = boto3.client("s3")
+        client.create_bucket(Bucket="data")
+        for path in shards.rglob("*.*"):
+            client.upload_file(path, "data", f"packed/{path.relative_to(shards)}")
+            if path.suffix == ".tar":
+                client.upload_file(path, "data", f"loose/{path.name}")
+
+        run = sslvit.train("cifar/mae_vit", tiny("s3://data/packed", tmp_path, "data.workers=1"))
+        assert_bit_identical(run, trained)
+        assert contents(open_data("s3://data/loose")) == contents(open_data(shards))
+        with pytest.raises(InputError, match=r"s3://data/none\.tar is missing"):
+            open_data("s3://data/none.tar")
+    finally:
+        moto.stop()
+
+
+def test_a_server_that_fails_for_a_while_is_outlasted(server, shards, monkeypatch):
+    source = open_data(f"{server.url}/packed")
+    monkeypatch.setattr(remote, "TIMEOUT", 1.0)
+    server.faults = ["503", "cut", "stall"]
+    assert contents(source) == contents(open_data(shards))
+    assert server.faults == []
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [("503", "HTTP status 503"), ("cut", "cut the body"), ("stall", "sent nothing")],
+)
+def test_a_server_that_keeps_failing_is_named_without_the_token(server, monkeypatch, fault, cause):
+    source = open_data(f"{server.url}/packed?token={SECRET}")
+    source.labels()
+    monkeypatch.setattr(remote, "TIMEOUT", 0.5)
+    server.faults = [fault] * 4
+    with pytest.raises(RunError, match=rf"shard-000000\.tar in 4 attempts: .*{cause}") as failure:
+        source.read([0])
+    assert SECRET not in str(failure.value)
+    assert contents(source)  # nothing half-fetched was kept
+
+
+def test_a_remote_shard_that_is_missing_cut_or_changed_is_named(server, tmp_path):
+    url, tar = f"{server.url}/packed", tmp_path / "www" / "packed" / "shard-000000.tar"
+    source, whole = open_data(url), tar.read_bytes()
+    tar.write_bytes(whole.replace(b"IDAT", b"IDAX"))
+    with pytest.raises(InputError, match=r"000000\.tar has changed"):
+        source.read([0])
+    for content in (whole[:1024], whole * 2):
+        tar.write_bytes(content)
+        with pytest.raises(RunError, match="when indexed"):
+            source.read([0])
+        with pytest.raises(InputError, match="when indexed"):
+            open_data(url)
+    tar.unlink()
+    with pytest.raises(InputError, match=r"000000\.tar is missing.*404"):
+        open_data(url)
+
+
+def test_no_token_reaches_the_output_or_the_run_folder(server, tmp_path, capfd):
+    host = server.url.replace("//", f"//me:{SECRET}@")
+    url = f"{host}/loose/shard-{{000000..000001}}.tar?key={SECRET}"
+    more = [f"data.val={url}", "train.trackers=[tensorboard]"]
+    run = sslvit.train("cifar/mae_vit", tiny(url, tmp_path / "run", *more))
+    assert all(SECRET in request for request in server.requests)
+    assert SECRET not in "".join(capfd.readouterr())
+    files = [path for folder in (run, cache.home()) for path in folder.rglob("*") if path.is_file()]
+    assert not any(SECRET.encode() in path.read_bytes() for path in files)
+    with pytest.raises(InputError, match="would pass on"):
+        foreign.write_shareable(open_data(url), tmp_path / "index")
+
+
+def test_readers_share_one_fetch_and_the_cache_keeps_its_bound(server, shards, monkeypatch):
+    size = (shards / "shard-000000.tar").stat().st_size
+    monkeypatch.setenv("SSLVIT_CACHE_GB", str(2.5 * size / 1e9))
+    sources = [open_data(f"{server.url}/packed") for _ in range(4)]
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda source: source.read([0]), sources))
+        assert server.sent == size
+        assert all(each == contents(open_data(shards)) for each in threads.map(contents, sources))
+    assert sum(path.stat().st_size for path in (cache.home() / "shards").iterdir()) <= 2.5 * size
+
+    monkeypatch.setenv("SSLVIT_CACHE_GB", str(0.5 * size / 1e9))
+    with pytest.raises(InputError, match="Raise SSLVIT_CACHE_GB"):
+        contents(sources[0])
+
+
+def test_an_expected_shard_is_fetched_before_it_is_read(server):
+    source = open_data(f"{server.url}/packed")
+    source.expect([52])
+    deadline = time.monotonic() + 60
+    while not source.shards[-1].file.keep():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    assert [request for request in server.requests if ".tar" in request] == [
+        "/packed/shard-000004.tar"
+    ]
+
+
+def test_gzipped_tars_here_and_there_and_a_bomb(server, shards, tmp_path, monkeypatch):
+    (folder := tmp_path / "www" / "gz").mkdir()
+    for tar in shards.glob("*.tar"):
+        (folder / f"{tar.name}.gz").write_bytes(gzip.compress(tar.read_bytes()))
+    for data in (folder, f"{server.url}/gz"):
+        assert contents(open_data(data)) == contents(open_data(shards))
+
+    first = folder / "shard-000000.tar.gz"
+    first.write_bytes(first.read_bytes()[:-100])
+    with pytest.raises(InputError, match=r"000000\.tar\.gz is cut"):
+        open_data(first)
+    monkeypatch.setenv("SSLVIT_CACHE_GB", "0.002")
+    first.write_bytes(gzip.compress(bytes(20_000_000)))
+    with pytest.raises(InputError, match="unpacks to more"):
+        open_data(first)
+
+
+@pytest.mark.parametrize("place", ["here", "there"])
+def test_a_shared_index_spares_everyone_the_scan(server, tmp_path, monkeypatch, place):
+    for i, name in enumerate(["owl", "cat"]):
+        note = json.dumps({"label": name}).encode()
+        write_tar(
+            tmp_path / "www" / "own" / f"{i}.tar", {f"{i}.png": picture(i), f"{i}.json": note}
+        )
+    source = open_data(tmp_path / "www" / "own" if place == "here" else f"{server.url}/own")
+    foreign.write_shareable(source, tmp_path / "www" / "index")
+    monkeypatch.setenv("SSLVIT_CACHE", str(tmp_path / "another"))
+    monkeypatch.setattr(index, "scan", None)
+    moved = shutil.copytree(tmp_path / "www", tmp_path / "moved")
+    for data in (moved / "index", f"{server.url}/index"):
+        assert contents(open_data(data)) == {"0": (picture(0), "owl"), "1": (picture(1), "cat")}
+
+
+@pytest.mark.parametrize("data", ["pipe:touch ran", "ftp://127.0.0.1/a.tar", "zip::file://a.tar"])
+def test_only_known_protocols_are_used(data):
+    with pytest.raises(InputError, match=r"No data at|Use http, https, s3, hf"):
+        open_data(data)
