@@ -18,7 +18,7 @@ warned=
 # Accelerate's launcher dies of USR1, and passes TERM on. This reaches the processes that train.
 trap 'warned=yes; scancel --signal TERM "$SLURM_JOB_ID"' USR1
 # shellcheck disable=SC2016
-srun bash -c 'NODE=$SLURM_NODEID exec launch/train.sh "$@"' train "$@" &
+srun --kill-on-bad-exit=1 bash -c 'NODE=$SLURM_NODEID exec launch/train.sh "$@"' train "$@" &
 step=$!
 while wait "$step"; status=$?; kill -0 "$step" 2>/dev/null; do :; done  # a trap ends `wait` early
 

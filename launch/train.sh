@@ -19,7 +19,7 @@ if [ "$nodes" -gt 1 ]; then
 elif [ "$gpus" -gt 1 ]; then
     options=(--config_file "$settings/one_node.yaml")
 else
-    options=(--config_file "$settings/one_gpu.yaml")
+    exec python3 -m "sslvit.$command" "$@"  # the launcher would leave it five seconds to save
 fi
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-240}  # to save after a signal
 exec accelerate launch --quiet "${options[@]}" --num_processes "$((nodes * gpus))" \

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -291,7 +292,7 @@ def main(command: str | None = None) -> None:
 
 def _refuse_expanded_patterns(words: list[str]) -> None:
     """A shell makes `key=a{0..9}.tar` into ten words, of which only the last would count."""
-    keys = Counter(word.partition("=")[0] for word in words if "=" in word and ".tar" in word)
+    keys = Counter(found[1] for word in words if (found := re.match(r"([\w.-]+)=.*\.tar", word)))
     for key, count in keys.items():
         require(
             count == 1,

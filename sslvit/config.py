@@ -68,6 +68,7 @@ def read(config: str | Path, overrides: Iterable[str] = ()) -> Settings:
         settings[key] = value
     for override in overrides:
         key, equals, text = override.partition("=")
+        require("://" not in key, "An address needs its key before it, as in data.train=ADDRESS.")
         require(
             key and equals,
             f"Cannot read the override {override!r}. Write key=value with no spaces, "

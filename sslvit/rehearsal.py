@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from sslvit import distributed, hardware, run
+from sslvit import distributed, faults, hardware, run
 from sslvit.console import say
 from sslvit.data.subset import Subset
 from sslvit.evaluation.features import Extractor
@@ -20,9 +20,11 @@ from sslvit.training import plan
 _SCORED = 16  # images each of train and val
 
 
+@faults.explained()
 def rehearse(config: RunConfig) -> None:
     real = RunFolder(Path(config.output_dir).expanduser().resolve())
-    scratch = real.path.with_name(f".{real.path.name}.dry-run")  # on the same disk
+    real.check_ours()
+    scratch = (real.path if real.path.is_dir() else real.path.parent) / f".{real.path.name}.dry-run"
     data = run.open_all_data(config)
     accelerator = distributed.start(config.train.threads)
     steps = config.train.total_steps(len(data.train))
@@ -46,7 +48,8 @@ def rehearse(config: RunConfig) -> None:
         compile=config.train.compile is True,  # `auto` could add minutes
         trackers=[name for name in config.train.trackers if name == "tensorboard"],
     )
-    small = replace(config, output_dir=str(scratch), train=train)
+    one_lane = replace(config.data, lanes=1)  # so that few remote shards are fetched
+    small = replace(config, output_dir=str(scratch), data=one_lane, train=train)
     data = replace(data, labelled=_few(data.labelled), val=_few(data.val))
     distributed.on_main(accelerator, lambda: shutil.rmtree(scratch, ignore_errors=True))
     try:

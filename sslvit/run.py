@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sslvit import config as configs
-from sslvit import distributed, hardware, objectives, seeds, storage
+from sslvit import distributed, faults, hardware, objectives, seeds, storage
 from sslvit.backbones.build import adapt, create
 from sslvit.console import say, warn
 from sslvit.data import contrast
@@ -26,7 +26,7 @@ from sslvit.objectives.base import Objective
 from sslvit.objectives.parts.supervised import Supervised
 from sslvit.run_config import RunConfig, check_same_run
 from sslvit.run_folder import RunFolder
-from sslvit.training import checkpoint, faults, sharding
+from sslvit.training import checkpoint, sharding
 from sslvit.training.tally import Tally
 from sslvit.training.tracking import Tracker, check_trackers
 from sslvit.training.trainer import Trainer

@@ -85,9 +85,7 @@ class RunFolder:
         )
         return None
 
-    @contextmanager
-    def claim(self) -> Iterator[None]:
-        """Makes this a run folder, and keeps other runs out of it."""
+    def check_ours(self) -> None:
         if not self.marker.exists():
             for path in (
                 self.config,
@@ -101,6 +99,11 @@ class RunFolder:
                     f"{path} was not written by sslvit, and the run would replace it. "
                     "Choose another output_dir.",
                 )
+
+    @contextmanager
+    def claim(self) -> Iterator[None]:
+        """Makes this a run folder, and keeps other runs out of it."""
+        self.check_ours()
         storage.make_folder(self.path)
         busy = f"Another run is using {self.path}. Stop it, or choose another output_dir."
         # The workers of a killed run hold its lock until they notice, within five seconds.

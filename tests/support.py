@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import tarfile
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -116,6 +117,16 @@ def picture(seed, tint=0):
     stream = io.BytesIO()
     Image.fromarray(pixels.astype(np.uint8)).resize(size).save(stream, "png")
     return stream.getvalue()
+
+
+def png(side, bits, kind, rows):
+    """One that Pillow could not write."""
+
+    def chunk(name, data):
+        return len(data).to_bytes(4) + name + data + zlib.crc32(name + data).to_bytes(4)
+
+    header = chunk(b"IHDR", side.to_bytes(4) * 2 + bytes([bits, kind, 0, 0, 0]))
+    return b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
 
 
 def write_images(root, counts, seed=0):

@@ -59,6 +59,7 @@ def test_overrides_are_read_by_their_keys_type_and_survive_saving(tmp_path, over
         ("optim.betas=[0.9", "a list"),
         ("optim.betas=[[1], [2]]", "a list"),
         ("backbone.mean=[124,116,104]", "from 0 to 1"),
+        ("https://me:secret@host/a.tar?key=1", "^An address needs its key[^@]*$"),
         ("train=5", "is a section"),
         ("train.steps", "key=value"),
     ],

@@ -29,7 +29,8 @@ def warn_if_flat(name: str, std: list[float]) -> None:
     if max(std) < _FLAT:
         warn(
             f"The images in {name} come out almost flat. If they use only part of their range, say "
-            "12 of 16 bits, pack them with --value-range 0 4095, or set backbone.value_range."
+            "12 of 16 bits, pack them with --value-range 0 4095. For data that was not shrunk "
+            "by --max-side, backbone.value_range does the same."
         )
 
 

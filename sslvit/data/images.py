@@ -79,8 +79,9 @@ class Decoder:
             image = self._scale(
                 np.asarray(image, dtype=np.float32), 1 if image.mode == "F" else 65535
             )
-        elif halved and image.mode == "RGB":
-            image = self._scale(257 * np.asarray(image, dtype=np.float32), 65535)
+        elif halved and image.mode in ("RGB", "RGBA"):
+            scaled = self._scale(257 * np.asarray(image, dtype=np.float32)[..., :3], 65535)
+            image = Image.merge(image.mode, (*scaled.split(), *image.split()[3:]))
         if image.has_transparency_data:
             page = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(page, image.convert("RGBA"))

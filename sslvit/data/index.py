@@ -57,11 +57,17 @@ class Shard:
         file = cache.File(self.table, self.digest, None, _TABLE_BYTES_PER_SAMPLE * self.samples)
         try:
             with file.open() as stream, np.load(stream, allow_pickle=False) as arrays:
-                return arrays[name]
+                found = {key: arrays[key] for key in ("rows", "keys")}
+            if _digest(**found) != self.digest:
+                raise ValueError("it has changed")
+            return found[name]
         except (InputError, RunError):
             raise
         except Exception as error:  # a damaged archive fails in zipfile, zlib or NumPy
             file.forget()
+            if self.version:  # our own scan of someone's tar, which can be repeated
+                Path(self.table).unlink(missing_ok=True)
+                raise RunError(f"The cached index of {self.name} was damaged. Run again.") from None
             raise InputError(
                 f"Cannot read {remote.redact(self.table)}, the index of {self.name} ({error}). "
                 "Restore it, or pack the images again."
@@ -101,14 +107,18 @@ def read_index(folder: str) -> Index | None:
     content = _content(folder)
     if not isinstance(content, dict) or content.get("format") != INDEX.name:
         return None  # other tools use this file name too
-    INDEX.check(content, remote.redact(remote.join(folder, INDEX_FILE)))
-    shards = [
-        shard_of(entry, remote.join(folder, entry["file"]), table_of(folder, number))
-        for number, entry in enumerate(content["shards"])
-    ]
-    names = [dict(enumerate(content["classes"]))] * len(shards)
-    value_range = content.get("value_range")
-    return Index(shards, content["classes"], names, value_range and tuple(value_range))
+    name = remote.redact(remote.join(folder, INDEX_FILE))
+    INDEX.check(content, name)
+    try:
+        shards = [
+            shard_of(entry, remote.join(folder, entry["file"]), table_of(folder, number))
+            for number, entry in enumerate(content["shards"])
+        ]
+        classes, value_range = content["classes"], content.get("value_range")
+    except (KeyError, TypeError) as error:
+        raise InputError(f"{name} is damaged ({error!r}). Copy or pack it again.") from None
+    names = [dict(enumerate(classes))] * len(shards)
+    return Index(shards, classes, names, value_range and tuple(value_range))
 
 
 def _content(folder: str) -> object:
@@ -118,13 +128,13 @@ def _content(folder: str) -> object:
             return json.loads(remote.read(location))
         except (remote.Missing, ValueError):
             return None
-    if Path(location).is_file():
-        return storage.read_json(Path(location))
+    if not Path(table_of(folder, 0)).exists():
+        return None
     require(
-        not Path(table_of(folder, 0)).exists(),
+        Path(location).is_file(),
         f"{folder} is a packed set without its {INDEX_FILE}. Copy or pack it again.",
     )
-    return None
+    return storage.read_json(Path(location))
 
 
 def scan(stream: IO[bytes], tar: str, table: Path) -> tuple[Shard, Findings]:
@@ -145,4 +155,8 @@ def scan(stream: IO[bytes], tar: str, table: Path) -> tuple[Shard, Findings]:
 def write_table(path: Path, rows: NDArray[np.void], keys: NDArray[np.bytes_]) -> str:
     with storage.new_file(path) as partial, partial.open("wb") as stream:
         np.savez(stream, rows=rows, keys=keys)
+    return _digest(rows, keys)
+
+
+def _digest(rows: NDArray[Any], keys: NDArray[Any]) -> str:
     return hashlib.sha256(rows.tobytes() + keys.tobytes()).hexdigest()

@@ -2,7 +2,6 @@
 
 import csv
 import itertools
-import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
@@ -11,7 +10,7 @@ from pathlib import Path
 
 from sslvit.console import warn
 from sslvit.data import images
-from sslvit.data.listing import Listing, blob
+from sslvit.data.listing import Listing, blob, unblob
 from sslvit.errors import InputError, require, some_of
 
 _SEPARATORS = ",;\t|"
@@ -39,7 +38,7 @@ def apply_labels(listing: Listing, path: Path, column: str | None) -> Iterator[s
         )
         if not found:
             yield cell
-        elif label := " ".join(unicodedata.normalize("NFC", label).split()):
+        elif label := " ".join(_nfc(label).replace("\0", " ").split()):
             before = next(listing.names(_CLASS_SO_FAR, found[0]), label.casefold())
             require(
                 before == label.casefold(),
@@ -71,7 +70,7 @@ class _Finder:
         rows = (
             (blob(alias), looseness, file)
             for file, name in files
-            for alias, looseness in _aliases(os.fsdecode(name)).items()
+            for alias, looseness in _aliases(unblob(name)).items()
         )
         self.db.executemany("INSERT INTO aliases VALUES (?, ?, ?)", rows)
         self.db.execute("CREATE INDEX by_alias ON aliases (alias, looseness)")

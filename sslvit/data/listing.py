@@ -50,7 +50,7 @@ class Listing:
         rows = self.db.execute("SELECT name, class FROM files ORDER BY draw, name")
         for part in range(parts):
             size = self.count * (part + 1) // parts - self.count * part // parts
-            yield [(os.fsdecode(a), b and os.fsdecode(b)) for a, b in rows.fetchmany(size)]
+            yield [(os.fsdecode(a), b and unblob(b)) for a, b in rows.fetchmany(size)]
 
     def note_hashes(self, hashes: Iterable[tuple[bytes, str]]) -> None:
         rows = ((digest, os.fsencode(name)) for digest, name in hashes)
@@ -66,9 +66,13 @@ class Listing:
             yield [os.fsdecode(name) for _, name in group]
 
     def names(self, query: str, *values: object) -> Iterator[str]:
-        return (os.fsdecode(row[0]) for row in self.db.execute(query, values))
+        return (unblob(row[0]) for row in self.db.execute(query, values))
 
 
 def blob(text: str | None) -> bytes | None:
     """File names need not be valid Unicode, which SQLite's text must be."""
-    return None if text is None else os.fsencode(text)
+    return None if text is None else text.encode(errors="surrogateescape")
+
+
+def unblob(data: bytes) -> str:
+    return data.decode(errors="surrogateescape")

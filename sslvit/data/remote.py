@@ -21,6 +21,7 @@ T = TypeVar("T")
 TIMEOUT = 60.0  # seconds without a byte
 ATTEMPTS = 6
 FIRST_WAIT = 2.0  # seconds, at most; it doubles with each attempt
+_SECRETS = re.compile(r"(?<=://)([^/@]*|[^/:@]+:(?!\d+/)[^@]*)@|\?.*")  # not hf's name@revision
 _SCHEMES = ("http", "https", "s3", "hf")
 
 
@@ -38,7 +39,7 @@ def is_url(location: str) -> bool:
 
 def redact(location: str) -> str:
     """Without a password or a query."""
-    return re.sub(r"(?<=://)[^/]*@|\?.*", "", location) if is_url(location) else location
+    return _SECRETS.sub("", location) if is_url(location) else location
 
 
 def join(folder: str, name: str) -> str:

@@ -64,6 +64,8 @@ class TrainingBatches(Dataset[Batch]):
         step, micro = divmod(i, self.split.accumulation)
         positions = self._positions(step, micro)
         samples = self.order.samples_at(positions).tolist()
+        if self.source.is_fetched:
+            self.source.expect(samples)  # so that several shards come at once
         contents = self.source.read(samples)
         if self.source.is_fetched:  # half a shard ahead in each lane
             ahead = self.order.lanes * int(self.order.sizes.mean()) // (2 * self.split.batch_size)
@@ -146,10 +148,17 @@ def load(
             pin_memory=device.type == "cuda",
             generator=torch.Generator(),  # or starting would draw from the global one
         )
-        for batch in loader:
-            if isinstance(batch, Exception):
-                raise batch
-            yield {name: tensor.to(device, non_blocking=True) for name, tensor in batch.items()}
+        running: Any = iter(loader)
+        try:
+            for batch in running:
+                if isinstance(batch, Exception):
+                    raise batch
+                yield {name: each.to(device, non_blocking=True) for name, each in batch.items()}
+        finally:
+            if loader.num_workers:  # they ignore SIGTERM, so Python's exit would wait for ever
+                running._shutdown_workers()
+                for worker in running._workers:
+                    worker.kill()
 
     return closing(on_device())
 

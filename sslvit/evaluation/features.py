@@ -11,7 +11,7 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor
 
-from sslvit import hardware
+from sslvit import faults, hardware
 from sslvit.backbones.base import Backbone
 from sslvit.backbones.view import evaluation_view
 from sslvit.console import Progress, is_main, warn
@@ -49,6 +49,7 @@ class Extractor:
     def features(self, backbone: Backbone, source: Source) -> Extracted:
         return self.outputs(backbone, source, lambda images: backbone(images).pooled)
 
+    @faults.explained("Use a smaller image size, half precision or fewer images.")
     @torch.no_grad()
     def outputs(
         self, backbone: Backbone, source: Source, compute: Callable[[Tensor], Tensor]

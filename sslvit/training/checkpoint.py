@@ -57,8 +57,8 @@ class Checkpoints:
     ) -> None:
         """Every rank must call it."""
         weights, moments = (
-            sharding.whole(objective.state_dict()),
-            sharding.whole(optimizer.tensors()),
+            sharding.whole(objective.state_dict(), accelerator.is_main_process),
+            sharding.whole(optimizer.tensors(), accelerator.is_main_process),
         )
         state = {"step": step, "loss_scale": optimizer.scaler.state_dict(), **asdict(self.identity)}
         state |= {"val_data": self.val_data, "score": score}

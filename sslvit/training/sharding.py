@@ -17,12 +17,14 @@ def shard(root: nn.Module, blocks: Iterable[nn.Module], device: torch.device) ->
     return root
 
 
-def whole(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Gathered one by one, to the host. Every rank must call it."""
-    return {
-        name: each.full_tensor().cpu() if isinstance(each, DTensor) else each
-        for name, each in tensors.items()
-    }
+def whole(tensors: dict[str, Tensor], wanted: bool = True) -> dict[str, Tensor]:
+    """Gathered one by one, to the host. Every rank must call it, even if it wants nothing."""
+    gathered = {}
+    for name, each in tensors.items():
+        full = each.full_tensor() if isinstance(each, DTensor) else each
+        if wanted:
+            gathered[name] = full.cpu()
+    return gathered
 
 
 def like(parameter: Any, value: Tensor) -> Tensor:

@@ -1,22 +1,35 @@
-"""Stopping on request: Ctrl-C, SIGTERM, or the SIGUSR1 with which Slurm warns of the time limit."""
+"""Stopping all ranks at one point: on a signal, or when one of them cannot get its data."""
 
+import itertools
 import signal
 import threading
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, Self
 
 import torch
 import torch.distributed as dist
 
-from sslvit.data.stream import STOP_SIGNALS
+from sslvit.data.stream import STOP_SIGNALS, Batch
+from sslvit.errors import InputError, RunError, Stopped
+
+_NO_DATA = 1000  # above any signal's number
+_meetings = itertools.count()
+
+
+class _Woken(BaseException):
+    pass
 
 
 class StopRequests:
-    """While it is entered, these signals are noted rather than obeyed."""
+    """While it is entered, signals are noted, and obeyed before the next micro-batch."""
 
     def __init__(self) -> None:
-        self._received, self._handlers = 0, dict[int, Any]()
-        # On the host, so that agreeing never waits for a GPU.
-        self._group: Any = dist.new_group(backend="gloo") if dist.is_initialized() else None
+        self._received, self._waiting, self._handlers = 0, False, dict[int, Any]()
+        # NCCL would make the host wait for the GPU, so there the ranks meet in their store.
+        self._store: Any = None
+        if dist.is_initialized() and dist.get_backend() != "gloo":
+            self._store = dist.distributed_c10d._get_default_store()
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
@@ -29,11 +42,44 @@ class StopRequests:
 
     def _note(self, number: int, _: object) -> None:
         self._received = number
+        if self._waiting:  # for data, which may take minutes
+            self._waiting = False
+            raise _Woken
 
-    def agreed(self) -> int:
-        """The signal that any rank has received, or 0. Every rank must ask."""
-        if self._group is None:
-            return self._received
-        number = torch.tensor([self._received])
-        dist.all_reduce(number, dist.ReduceOp.MAX, self._group)
-        return int(number.numpy()[0])
+    def guard(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """The same batches, until every rank raises an error in place of the same one."""
+        while True:
+            batch, failure = {}, None
+            with suppress(_Woken):
+                try:
+                    self._waiting = True
+                    batch = {} if self._received else next(batches)
+                except (InputError, RunError) as error:
+                    failure = error
+                finally:
+                    self._waiting = False
+            reason = self._greatest(_NO_DATA if failure else self._received)
+            if reason == _NO_DATA:
+                raise failure or RunError(
+                    "Another process could not read its data: see its output."
+                )
+            if reason:
+                raise Stopped(signal.Signals(reason))
+            yield batch
+
+    def _greatest(self, number: int) -> int:
+        if not dist.is_initialized():
+            return number
+        if self._store is None:
+            shared = torch.tensor([number])
+            dist.all_reduce(shared, dist.ReduceOp.MAX)
+            return int(shared)
+        store, meeting = self._store, next(_meetings)
+        if number:
+            store.append(f"sslvit/reasons/{meeting}", f" {number}")
+        if store.add("sslvit/arrived", 1) % dist.get_world_size() == 0:  # the last one decides
+            key = f"sslvit/reasons/{meeting}"
+            reasons = store.get(key).split() if store.check([key]) else [0]
+            store.delete_key(f"sslvit/decided/{meeting - 1}")
+            store.set(f"sslvit/decided/{meeting}", str(max(map(int, reasons))))
+        return int(store.get(f"sslvit/decided/{meeting}"))

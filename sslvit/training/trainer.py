@@ -1,7 +1,6 @@
 """The training loop, for every objective."""
 
 import math
-import signal
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
@@ -13,7 +12,7 @@ from torch import Tensor
 from sslvit import distributed, hardware, seeds
 from sslvit.console import Progress, say, warn
 from sslvit.data.stream import Batch
-from sslvit.errors import Stopped
+from sslvit.errors import InputError, RunError
 from sslvit.objectives.base import Objective
 from sslvit.schedules import Step
 from sslvit.training import plan, sharding
@@ -64,22 +63,18 @@ class Trainer:
             tally.check(done, last=done == total)
             return _announce(done, values)
 
-        def between_micro_batches() -> None:
-            # A step can take minutes, and nothing has changed before its end: it is given up.
-            if number := requests.agreed():
-                raise Stopped(signal.Signals(number))
-            progress.advance(1)
-
         with (
             StopRequests() as requests,
             Progress("Training", steps.stop * each, done=steps.start * each) as progress,
         ):
+            batches = requests.guard(batches)
             for index in steps:
                 done = index + 1
                 progress.note = f"step {done:,}/{total:,}{latest}"
                 try:
-                    tally.add(self.step(batches, Step(index, total), between_micro_batches))
-                except Stopped:
+                    tally.add(self.step(batches, Step(index, total), lambda: progress.advance(1)))
+                except (InputError, RunError):
+                    # A step can take minutes and changes nothing before its end: it is given up.
                     if tally.steps:
                         log(index)
                     if index > saved and tally.skipped_in_a_row < 2:

@@ -8,7 +8,7 @@ import sslvit
 from sslvit.data.images import Decoder, UnreadableImage, is_image_name
 from sslvit.data.pack import pack
 from sslvit.interchange.export import export
-from support import shared, tiny
+from support import png, shared, tiny
 
 
 @pytest.mark.parametrize("kind", ["colour", "grey"])
@@ -82,3 +82,12 @@ def test_twelve_bit_grey_trains_a_one_channel_model_that_remembers_both(tmp_path
     pixels = transform(Image.open(tmp_path / "scans" / plain["keys"][0]))
     assert pixels.shape == (1, 16, 16)
     np.testing.assert_allclose(model(pixels[None])[0].detach(), plain["features"][0], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "bands"), [(2, 3), (4, 1), (6, 3)]
+)  # RGB, grey and RGB with alpha
+def test_twelve_bits_in_a_colour_png(kind, bands):
+    pixel = (4095).to_bytes(2) * bands + b"\xff\xff" * (kind != 2)
+    data = png(1, 16, kind, b"\0" + pixel)
+    assert min(Decoder(3, (0, 4095))(data).getpixel((0, 0))) >= 240

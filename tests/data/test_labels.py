@@ -35,6 +35,7 @@ def packed(tmp_path, text, names=LABELS, **options):
         CLEAN.replace("x/", "").replace("y/", "").replace(".png", ""),
         CLEAN.replace("png", "PNG").replace("Ç", "C\u0327"),
         CLEAN + "x/a.png,Cat\n",
+        CLEAN.replace("dog", "dog\0"),
         ',Label,notes,path\n0,cat,"a, b",x/a.png\n1,"dog",,x/b 1.png\n2,cat,,y/Ç.png\n',
     ],
 )

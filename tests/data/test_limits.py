@@ -1,12 +1,11 @@
 """Input past a stated limit is refused at once, by a process that could not hold it."""
 
-import struct
 import tarfile
-import zlib
 
 import pytest
 
 from ranks import Ranks
+from support import png
 
 CAP = (
     "import psutil, resource; room = psutil.Process().memory_info().vms + (1 << 30)\n"
@@ -15,20 +14,10 @@ CAP = (
 )
 
 
-def png_that_claims(side):
-    def chunk(kind, data):
-        return (
-            struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
-        )
-
-    header = chunk(b"IHDR", struct.pack(">IIBBBBB", side, side, 8, 2, 0, 0, 0))
-    return b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(bytes(999)))
-
-
 def test_images(tmp_path):
     (src := tmp_path / "src").mkdir()
     for side in (12_000, 60_000):
-        (src / f"{side}.png").write_bytes(png_that_claims(side))
+        (src / f"{side}.png").write_bytes(png(side, 8, 2, bytes(999)))
     with (src / "long.jpg").open("wb") as stream:
         stream.truncate(8 << 30)
     said = Ranks(1, "pack", src, tmp_path / "out", prelude=CAP).end(2)

@@ -191,3 +191,9 @@ def test_a_shared_index_spares_everyone_the_scan(server, tmp_path, monkeypatch, 
 def test_only_known_protocols_are_used(data):
     with pytest.raises(InputError, match=r"No data at|Use http, https, s3, hf"):
         open_data(data)
+
+
+def test_redacting_keeps_ports_and_revisions():
+    assert remote.redact("https://me:a/b@host:80/x.tar?k=1") == "https://host:80/x.tar"
+    for url in ("hf://datasets/org/name@main/x.tar", "http://host:80/a@b.tar", "a?b@c"):
+        assert remote.redact(url) == url

@@ -1,10 +1,11 @@
 import json
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 
-from sslvit import InputError
+from sslvit import InputError, RunError
 from sslvit.data import index
 from sslvit.data.locate import open_data
 from sslvit.data.pack import pack
@@ -83,6 +84,9 @@ def test_damage_to_a_packed_set_is_named(shards, tmp_path):
     (copy / "index.json").write_text(json.dumps(listing | {"version": 2}))
     with pytest.raises(InputError, match="Upgrade sslvit"):
         open_data(copy)
+    (copy / "index.json").write_text(json.dumps(listing | {"shards": [{}]}))
+    with pytest.raises(InputError, match=r"index\.json is damaged"):
+        open_data(copy)
     (copy / "index.json").unlink()
     with pytest.raises(InputError, match=r"without its index\.json"):
         open_data(copy)
@@ -141,7 +145,7 @@ def test_images_beside_tars_are_ambiguous(foreign):
 def test_labels_in_other_layouts(tmp_path, members, name):
     members = {f"0.{kind}": data for kind, data in (members | {"webp": picture(0)}).items()}
     write_tar(tmp_path / "$(touch x) #1?.tar", members)
-    (tmp_path / "_info.json").write_text("{}")
+    (tmp_path / "index.json").write_text("[1]")  # another tool's
     assert contents(open_data(tmp_path)) == {"0": (picture(0), name)}
 
 
@@ -150,3 +154,20 @@ def test_two_splits_in_one_folder_are_pointed_out(tmp_path, capsys):
         write_tar(tmp_path / f"in1k-{split}-00.tar", {"0.png": picture(0)})
     open_data(tmp_path)
     assert "several splits" in capsys.readouterr().err
+
+
+def test_a_set_that_is_packed_anew_under_a_reader_is_noticed(tmp_path):
+    pack(write_images(tmp_path / "old", {"cat": 2, "dog": 2}), tmp_path / "data")
+    source = open_data(tmp_path / "data")
+    shutil.rmtree(tmp_path / "data")
+    pack(write_images(tmp_path / "new", {"car": 2, "ship": 2}), tmp_path / "data")
+    with pytest.raises(InputError, match="it has changed"):
+        source.read([0])
+
+
+def test_a_damaged_cached_index_mends_itself(foreign):
+    source = open_data(foreign)
+    Path(source.shards[0].table).write_bytes(b"cut")
+    with pytest.raises(RunError, match="Run again"):
+        source.read([0])
+    assert len(contents(open_data(foreign))) == 6

@@ -1,8 +1,11 @@
 """Each fault ends in a correct run or a message that names it, with the last checkpoint whole."""
 
 import math
+import multiprocessing
+import os
 import shutil
 import signal
+import time
 
 import psutil
 import pytest
@@ -59,7 +62,7 @@ def test_scores_report_an_unreadable_image(trained, images, tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    ("count", "number"), [(1, signal.SIGINT), (2, signal.SIGTERM), (1, signal.SIGUSR1)]
+    ("count", "number"), [(1, signal.SIGINT), (2, signal.SIGTERM), (2, signal.SIGUSR1)]
 )
 def test_a_signal_to_one_rank_and_its_workers_saves_and_stops_all(shards, tmp_path, count, number):
     more = ["train.steps=6", "train.checkpoint_every=99", "train.micro_batch_size=3"]
@@ -71,6 +74,9 @@ def forward(self, batch, step, whole=MAE.forward):
         os.killpg(0, {int(number)})
     return whole(self, batch, step)
 MAE.forward = forward
+if {number == signal.SIGUSR1}:  # agree as under NCCL
+    import torch
+    torch.distributed.get_backend = lambda *_: "nccl"
 """
     ranks = start(count, shards, tmp_path / "run", *more, "data.workers=1", prelude=prelude)
     said = ranks.end(*[128 + number] * count)
@@ -82,6 +88,30 @@ MAE.forward = forward
     for name in ("run", "whole"):
         start(count, shards, tmp_path / name, *more).end()
     assert_bit_identical(tmp_path / "run", tmp_path / "whole")
+
+
+@pytest.mark.parametrize("fault", ["stall", "failure"])
+def test_a_run_that_waits_for_data_or_gets_none_still_saves(shards, tmp_path, monkeypatch, fault):
+    def getitem(self, i, whole=TrainingBatches.__getitem__):
+        if i == 6 and fault == "stall":
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(999)
+        if i == 6:
+            raise RunError("Could not fetch")
+        return whole(self, i)
+
+    monkeypatch.setattr(TrainingBatches, "__getitem__", getitem)
+    with pytest.raises(RunError, match=r"Stopped by SIGTERM|Could not fetch"):
+        sslvit.train(RECIPE, tiny(shards, tmp_path))
+    assert RunFolder(tmp_path).latest_checkpoint() == RunFolder(tmp_path).checkpoint(6)
+
+
+def test_a_bug_in_a_worker_keeps_its_message_and_leaves_no_worker(shards, tmp_path, monkeypatch):
+    monkeypatch.setattr(TrainingBatches, "__getitem__", lambda *_: torch.ones(2) + torch.ones(3))
+    before = set(multiprocessing.active_children())
+    with pytest.raises(RuntimeError, match="must match the size"):
+        sslvit.train(RECIPE, tiny(shards, tmp_path, "data.workers=1"))
+    assert set(multiprocessing.active_children()) <= before
 
 
 @on_cpu_only
