@@ -62,7 +62,7 @@ def build_objective(
             backbone = adapt(backbone, pool="mean")
     else:
         backbone = create(replace(asked.spec(), classes=classes))
-    backbone.set_drop_path(asked.drop_path, uniform=asked.drop_path_rule == "uniform")
+    backbone.set_drop_path(asked.drop_path, asked.drop_path_rule)
     return objectives.find(config.objective.name)(config.objective, backbone)
 
 

@@ -58,7 +58,11 @@ class Backbone(nn.Module, ABC):
 
     def normalize(self, images: Tensor) -> Tensor:
         """From [B, C, H, W] between 0 and 255 to what `forward` takes."""
-        return images.to(torch.float32, copy=True).mul_(self.scale).add_(self.shift)
+        x = images.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+        return x.mul_(self.scale).add_(self.shift)
+
+    def denormalize(self, images: Tensor) -> Tensor:
+        return ((images - self.shift) / self.scale).round().clamp(0, 255).byte()
 
     @abstractmethod
     def forward(
@@ -90,8 +94,12 @@ class Backbone(nn.Module, ABC):
     def pooled_by_block(self, images: Tensor, count: int) -> tuple[list[Tensor], Tensor]:
         """The pooled output of each of the last blocks, and the last one's mean patch."""
 
+    def pooled(self, images: Tensor) -> Tensor:  # [B, D]
+        """`forward`'s first output, where that alone takes less work."""
+        return self(images).pooled
+
     def logits(self, images: Tensor) -> Tensor:  # [B, classes]
-        pooled = self(images).pooled.float()
+        pooled = self.pooled(images).float()
         with torch.autocast(images.device.type, enabled=False):  # half precision makes ties
             return self.net.get_classifier()(pooled)
 
@@ -99,10 +107,14 @@ class Backbone(nn.Module, ABC):
         """A copy that is timm's model and nothing else, in eval mode."""
         return create_net(self.spec, self.net.state_dict()).eval()
 
-    def set_drop_path(self, rate: float, uniform: bool = False) -> None:
-        """Stochastic depth, which rises from 0 in the first block unless `uniform`."""
+    def set_drop_path(self, rate: float, rule: str = "linear") -> None:
+        """Stochastic depth. Under the `linear` rule it rises from 0 in the first block."""
+        require(
+            not rate or rule != "fixed_count",
+            "backbone.drop_path_rule fixed_count is for a ViT. Use linear or uniform.",
+        )
         blocks = self.blocks()
-        rates = torch.linspace(rate if uniform else 0, rate, len(blocks))
+        rates = torch.linspace(0 if rule == "linear" else rate, rate, len(blocks))
         for block, its_rate in zip(blocks, rates, strict=True):
             block.drop_path1 = block.drop_path2 = DropPath(its_rate) if rate else nn.Identity()
 

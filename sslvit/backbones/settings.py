@@ -18,7 +18,7 @@ class BackboneConfig:
     position_resize: PositionResize | None = None
     window: int | None = None
     drop_path: float = 0.0
-    drop_path_rule: Literal["linear", "uniform"] = "linear"
+    drop_path_rule: Literal["linear", "uniform", "fixed_count"] = "linear"
     mean: list[float] | None = None
     std: list[float] | None = None
     crop_pct: float | None = None

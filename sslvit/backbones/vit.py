@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from timm.layers import PatchEmbed
-from timm.models import VisionTransformer, checkpoint_seq
+from timm.layers import Attention, PatchEmbed
+from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 
 from sslvit.backbones.base import Backbone, Features, Weights, check_side, sketch
+from sslvit.backbones.block import ALL, LeanBlock, call, through
 from sslvit.backbones.patches import take_patches
 from sslvit.backbones.positions import resize_table
 from sslvit.backbones.spec import BackboneSpec, Size
@@ -24,32 +25,61 @@ class ViT(Backbone):
         _check(spec)
         super().__init__(spec, weights)
         self.stride = self.patch_size
+        for block in self.blocks():
+            block.__class__ = LeanBlock
 
     def forward(
         self, images: Tensor, mask: Tensor | None = None, mask_token: Tensor | None = None
     ) -> Features:
-        x = self._stem(images, mask, mask_token)
-        table = self._table((x.shape[1], x.shape[2]))
-        x = x.flatten(1, 2)
-        return self._encode(x + table[:, -x.shape[1] :])
+        return self._encode(self._embed(images, mask, mask_token))
+
+    def pooled(self, images: Tensor) -> Tensor:
+        return self._encode(self._embed(images), slice(1) if self.spec.pool == "cls" else ALL).pooled
 
     def forward_kept(self, images: Tensor, keep: Tensor) -> Features:
         """Embeds and encodes only the patches numbered in `keep` [B, K]."""
+        return self._encode(self._embed_kept(images, keep))
+
+    def maps_of_kept(self, images: Tensor, keep: Tensor) -> list[Tensor]:
+        """Likewise, but the first block's input and every block's output, each [B, P + K, D]."""
+        maps = [self._embed_kept(images, keep)]
+        for block in self.blocks():
+            maps.append(call(block, self.net.grad_checkpointing, maps[-1], ALL))
+        return maps
+
+    def attention(self, images: Tensor) -> Tensor:  # [B, heads, h, w]
+        """Where the last block looks, from the token or tokens that are pooled."""
+        blocks, prefix = self.net.blocks, self.net.num_prefix_tokens
+        weights = blocks[-1].attention(blocks[:-1](self._embed(images)))
+        askers = slice(1) if self.spec.pool == "cls" else slice(prefix, None)
+        return weights[:, :, askers, prefix:].mean(dim=2).unflatten(2, self.grid)
+
+    def _embed(
+        self, images: Tensor, mask: Tensor | None = None, mask_token: Tensor | None = None
+    ) -> Tensor:
+        x = self._stem(images, mask, mask_token)
+        table = self._table((x.shape[1], x.shape[2]))
+        x = x.flatten(1, 2)
+        return self._with_prefix(x + table[:, -x.shape[1] :])
+
+    def _embed_kept(self, images: Tensor, keep: Tensor) -> Tensor:
         stem = self.net.patch_embed
         pixels = take_patches(images, self.patch_size, keep).flatten(2)  # [B, K, C·p·p]
         x = stem.norm(F.linear(pixels, stem.proj.weight.flatten(1), stem.proj.bias))
-        return self._encode(x + F.embedding(keep, self.net.pos_embed[0, -self.num_patches :]))
+        return self._with_prefix(x + F.embedding(keep, self.net.pos_embed[0, -self.num_patches :]))
 
-    def _encode(self, x: Tensor) -> Features:
+    def _with_prefix(self, x: Tensor) -> Tensor:
         net = self.net
         if prefix := [token for token in (net.cls_token, net.reg_token) if token is not None]:
             first = torch.cat(prefix, dim=1)  # [1, P, D]
             if not net.no_embed_class:
                 first = first + net.pos_embed[:, : -self.num_patches]
             x = torch.cat([first.expand(len(x), -1, -1), x], dim=1)
-        x = net.norm_pre(x)
-        x = net.norm(checkpoint_seq(net.blocks, x) if net.grad_checkpointing else net.blocks(x))
-        return self._features(x)
+        return net.norm_pre(x)
+
+    def _encode(self, x: Tensor, wanted: slice = ALL) -> Features:
+        net = self.net
+        return self._features(net.norm(through(net.blocks, x, wanted, net.grad_checkpointing)))
 
     def _features(self, x: Tensor) -> Features:
         net, prefix = self.net, self.net.num_prefix_tokens
@@ -64,6 +94,11 @@ class ViT(Backbone):
 
     def _table(self, grid: Size) -> Tensor:
         return resize_table(self.net.pos_embed, self.grid, grid, self.spec.position_resize)
+
+    def set_drop_path(self, rate: float, rule: str = "linear") -> None:
+        super().set_drop_path(0 if rule == "fixed_count" else rate, rule)
+        for block in self.blocks():
+            block.dropped_share = rate if rule == "fixed_count" else 0.0
 
     def init_class_token(self, std: float) -> None:
         if self.net.cls_token is not None:
@@ -104,7 +139,9 @@ def _check(spec: BackboneSpec) -> None:
         type(net) is VisionTransformer
         and type(net.patch_embed) is PatchEmbed
         and net.pos_embed is not None
-        and hasattr(net.blocks[0], "drop_path2"),
+        and type(net.blocks[0]) is Block
+        and type(net.blocks[0].attn) is Attention
+        and getattr(net.blocks[0].attn, "gate", None) is None,
         f"{spec.architecture} is not a plain ViT with a position table. Choose another.",
     )
     require(

@@ -76,7 +76,7 @@ class TrainingBatches(Dataset[Batch]):
             image, label, replaced = self._readable(sample, *content)
             seeds.seed_host(self.order.seed, "view", position)
             views.append({**self.transform(image), "labels": label, "unreadable": replaced})
-        return default_collate(views)
+        return collate(views)
 
     def _positions(self, step: int, micro: int) -> Ints:
         return self.split.part(self.order.batch(step, self.split.batch_size), micro)
@@ -120,7 +120,7 @@ class EvaluationBatches(Dataset[Batch]):
         contents = self.source.read(everything[start : start + self.batch_size])
         if self.source.is_fetched:
             self.source.expect(everything[start + max(self.source.shard_sizes) :][:1])
-        return default_collate([self._view(data) for data, _ in contents])
+        return collate([self._view(data) for data, _ in contents])
 
     def _view(self, data: bytes) -> dict[str, Any]:
         try:
@@ -128,6 +128,17 @@ class EvaluationBatches(Dataset[Batch]):
         except UnreadableImage:
             blank = self.decoder.convert(Image.new("L", (1, 1)))
             return {"images": self.view(blank), "unreadable": True}
+
+
+def collate(samples: list[dict[str, Any]]) -> Batch:
+    """Images stay interleaved, as they were decoded: the device separates channels faster."""
+
+    def stack(values: list[Any]) -> Tensor:
+        if isinstance(first := values[0], Tensor) and first.ndim > 2 and first.stride(-3) == 1:
+            return default_collate([each.movedim(-3, -1) for each in values]).movedim(-1, -3)
+        return default_collate(values)
+
+    return {name: stack([sample[name] for sample in samples]) for name in samples[0]}
 
 
 Batches = closing[Generator[Batch, None, None]]
@@ -144,7 +155,7 @@ def load(
             batch_size=None,
             sampler=numbers,
             num_workers=hardware.default_workers(device) if workers is None else workers,
-            worker_init_fn=_outlive_signals,
+            worker_init_fn=_start_worker,
             pin_memory=device.type == "cuda",
             generator=torch.Generator(),  # or starting would draw from the global one
         )
@@ -163,8 +174,9 @@ def load(
     return closing(on_device())
 
 
-def _outlive_signals(_: int) -> None:
-    """A signal to the whole job reaches workers too, and their death would break the last save."""
+def _start_worker(_: int) -> None:
+    hardware.keep_freed_memory()
+    # A signal to the whole job reaches workers too, and their death would break the last save.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 

@@ -27,12 +27,21 @@ class RandomCrop:
     resampling: str = "bicubic"
 
     def __call__(self, image: Image.Image) -> Tensor:  # [C, H, W] uint8
-        pixels = torch.from_numpy(np.atleast_3d(np.array(image.crop(self.box(*image.size)))))
+        return self._resize(as_tensor(image.crop(self.box(*image.size)))).movedim(-1, -3)
+
+    def several(self, pixels: Tensor, count: int) -> Tensor:  # [H, W, C] to [count, C, H, W]
+        views = []
+        for _ in range(count):
+            left, top, right, bottom = self.box(pixels.shape[1], pixels.shape[0])
+            views.append(self._resize(pixels[top:bottom, left:right].contiguous()))
+        return torch.stack(views).movedim(-1, -3)
+
+    def _resize(self, pixels: Tensor) -> Tensor:  # [H, W, C]
         # torch resizes channels-last uint8 with vector instructions, to Pillow's formula.
         view = F.interpolate(
             pixels[None].permute(0, 3, 1, 2), self.size, mode=self.resampling, antialias=True
-        )[0]
-        return view.flip(2) if self.flip and random.random() < 0.5 else view
+        )
+        return (view.flip(3) if self.flip and random.random() < 0.5 else view)[0].permute(1, 2, 0)
 
     def box(self, width: int, height: int) -> tuple[int, int, int, int]:
         """Left, top, right and bottom of a crop."""
@@ -49,6 +58,10 @@ class RandomCrop:
         h = max(1, min(height, round(width / shape * _ASPECT)))
         left, top = (width - w) // 2, (height - h) // 2
         return left, top, left + w, top + h
+
+
+def as_tensor(image: Image.Image) -> Tensor:  # [H, W, C]
+    return torch.from_numpy(np.atleast_3d(np.array(image)))
 
 
 def check_area(key: str, area: Sequence[float]) -> None:

@@ -47,7 +47,7 @@ class Extractor:
     quiet: bool = False
 
     def features(self, backbone: Backbone, source: Source) -> Extracted:
-        return self.outputs(backbone, source, lambda images: backbone(images).pooled)
+        return self.outputs(backbone, source, backbone.pooled)
 
     @faults.explained("Use a smaller image size, half precision or fewer images.")
     @torch.no_grad()

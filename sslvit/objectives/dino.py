@@ -12,7 +12,7 @@ from sslvit.backbones.base import Backbone, Features
 from sslvit.backbones.vit import ViT
 from sslvit.data.stream import Batch
 from sslvit.objectives.parts.distillation import Distillation, DistillationConfig, by_image
-from sslvit.objectives.parts.losses import region_loss, view_loss
+from sslvit.objectives.parts.losses import region_loss
 from sslvit.objectives.parts.targets import Centre
 from sslvit.schedules import Step
 
@@ -37,23 +37,28 @@ class DINO(Distillation):
 
     def forward(self, batch: Batch, step: Step) -> dict[str, Tensor]:
         views, images = self.views(batch), len(batch["global"])
+        if not self.config.region_loss:
+            theirs = self.teacher.backbone.pooled(views[0])
+            return self._views([self.backbone.pooled(each) for each in views], theirs, images, step)
+
         teacher = self.teacher.backbone(views[0])
         student = [self.backbone(same_size) for same_size in views]
-
-        targets, mean_logits = self._targets("view", by_image([teacher.pooled], images), step)
-        logits = self.heads["view"](by_image([each.pooled for each in student], images))
-        loss = view_loss(logits, targets, self.config.student_temp)
-        if not self.config.region_loss:
-            return {"loss": loss, "view": mean_logits}
-
+        found = self._views([each.pooled for each in student], teacher.pooled, images, step)
         regions, mean_regions = self._regions(student, teacher, images, step)
-        return {
-            "loss": (loss + regions) / 2,
-            "view_loss": loss,
+        return found | {
+            "loss": (found["loss"] + regions) / 2,
+            "view_loss": found["loss"],
             "region_loss": regions,
-            "view": mean_logits,
             "region": mean_regions,
         }
+
+    def _views(
+        self, student: list[Tensor], teacher: Tensor, images: int, step: Step
+    ) -> dict[str, Tensor]:
+        targets, mean_logits = self._targets("view", by_image([teacher], images), step)
+        logits = self.heads["view"](by_image(student, images))
+        loss = self.view_loss(logits, targets, self.config.student_temp)
+        return {"loss": loss, "view": mean_logits}
 
     def _targets(self, head: str, features: Tensor, step: Step) -> tuple[Tensor, Tensor]:
         logits = self.teacher.heads[head](features)

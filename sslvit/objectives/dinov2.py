@@ -14,7 +14,8 @@ from sslvit.data.stream import Batch, Transform
 from sslvit.data.views import check_area
 from sslvit.errors import require
 from sslvit.objectives.parts.distillation import Distillation, DistillationConfig, by_image
-from sslvit.objectives.parts.losses import koleo_loss, patch_loss, view_loss
+from sslvit.objectives.parts.fused import Fused
+from sslvit.objectives.parts.losses import koleo_loss, patch_loss
 from sslvit.objectives.parts.masks import random_blocks, random_cells
 from sslvit.objectives.parts.targets import Centre, sinkhorn
 from sslvit.schedules import Step
@@ -48,6 +49,7 @@ class DINOv2(Distillation):
         self.mask_token = nn.Parameter(torch.zeros(1, backbone.stem_dim))
         self.view_centre = Centre(config.prototypes, config.centre_momentum)
         self.patch_centre = Centre(config.prototypes, config.centre_momentum)
+        self.patch_loss = Fused(patch_loss)
         self.most_masked = int(backbone.num_patches * config.mask_ratio[1])
         require(
             self.most_masked > 0 and (min(backbone.grid) > 2 or config.mask_shape == "cells"),
@@ -62,25 +64,25 @@ class DINOv2(Distillation):
         config, views, masks = self.config, self.views(batch), batch["masks"]
         images = len(masks)
         teacher = self.teacher.backbone(views[0])
-        student = [self.backbone(views[0], masks.flatten(0, 1), self.mask_token)]
-        student += [self.backbone(local) for local in views[1:]]
+        student = self.backbone(views[0], masks.flatten(0, 1), self.mask_token)
+        local = [self.backbone.pooled(each) for each in views[1:]]
 
         # The masked patches of an image, padded to one length so that no shape depends on data.
         real, places = masks.flatten(1).byte().topk(self.most_masked)  # [B, M]
         real = real.bool()
         theirs, ours = (
             each.patches.reshape(images, -1, self.backbone.dim).take_along_dim(places[..., None], 1)
-            for each in (teacher, student[0])
+            for each in (teacher, student)
         )
         view_logits = self.teacher.heads["view"](by_image([teacher.pooled], images))  # [B, 2, K]
         patch_logits = self.teacher.heads[self.patch_head](theirs)  # [B, M, K]
         view_targets, patch_targets = self._targets(view_logits, patch_logits, real, step)
 
-        pooled = by_image([each.pooled for each in student], images)  # [B, V, D]
-        view = view_loss(self.heads["view"](pooled), view_targets, config.student_temp)
+        pooled = by_image([student.pooled, *local], images)  # [B, V, D]
+        view = self.view_loss(self.heads["view"](pooled), view_targets, config.student_temp)
         logits = self.heads[self.patch_head](ours)
         # The mean is over both global views, of which the clean one adds nothing.
-        patch = patch_loss(logits, patch_targets, real, config.student_temp).mean() / 2
+        patch = self.patch_loss(logits, patch_targets, real, config.student_temp).mean() / 2
         koleo = koleo_loss(pooled[:, 0]) + koleo_loss(pooled[:, 1])
         return {
             "loss": view + config.patch_weight * patch + config.koleo_weight * koleo,

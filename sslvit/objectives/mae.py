@@ -5,11 +5,10 @@ from dataclasses import dataclass, field
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from timm.models import checkpoint_seq
-from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 
 from sslvit.backbones.base import Backbone, Features
+from sslvit.backbones.block import LeanBlock, through
 from sslvit.backbones.patches import take_patches
 from sslvit.backbones.positions import sincos_table
 from sslvit.backbones.vit import ViT
@@ -59,10 +58,14 @@ class MAE(Objective):
             f"objective.mask_ratio {config.mask_ratio} keeps {self.kept} of "
             f"{backbone.num_patches} patches. Change it, or use a smaller backbone.patch_size.",
         )
-        self.decoder = Decoder(config, backbone)
+        self.predicted = backbone.num_patches - self.kept
+        self.decoder = self.make_decoder()
         if not backbone.pretrained:
             _init_encoder(backbone)
         backbone.net.pos_embed.requires_grad_(False)
+
+    def make_decoder(self) -> nn.Module:
+        return Decoder(self.config, self.backbone)
 
     def transform(self) -> Transform:
         crop = RandomCrop(self.backbone.image_size, self.config.crop_area, self.config.flip)
@@ -70,17 +73,25 @@ class MAE(Objective):
 
     def forward(self, batch: Batch, step: Step) -> dict[str, Tensor]:
         images = self.backbone.normalize(batch["images"])
-        keep, masked = batch["shuffle"][:, : self.kept], batch["shuffle"][:, self.kept :]
-        latent = self.backbone.forward_kept(images, keep)
-        predicted = self.decoder(latent, keep, masked)  # [B, M, p·p·C]
+        keep, masked = batch["shuffle"][:, : self.kept], batch["shuffle"][:, -self.predicted :]
+        predicted = self.predict(images, keep, masked)
         return {"loss": F.mse_loss(predicted.float(), self.target(images, masked))}
+
+    def predict(self, images: Tensor, keep: Tensor, masked: Tensor) -> Tensor:  # [B, M, p·p·C]
+        return self.decoder(self.backbone.forward_kept(images, keep), keep, masked)
 
     def target(self, images: Tensor, masked: Tensor) -> Tensor:  # [B, M, p·p·C]
         pixels = take_patches(images, self.backbone.patch_size, masked).movedim(2, -1).flatten(2)
         if not self.config.normalize_pixels:
             return pixels
-        variance, mean = torch.var_mean(pixels, dim=-1, keepdim=True)  # unbiased, as published
-        return (pixels - mean) * torch.rsqrt(variance + 1e-6)
+        mean, deviation = _moments(pixels)
+        return (pixels - mean) / deviation
+
+
+def _moments(pixels: Tensor) -> tuple[Tensor, Tensor]:
+    mean = pixels.mean(dim=-1, keepdim=True)
+    squares = (pixels - mean).square().sum(dim=-1, keepdim=True)
+    return mean, (squares / max(pixels.shape[-1] - 1, 1) + 1e-6).sqrt()  # unbiased, as published
 
 
 @dataclass(frozen=True)
@@ -105,19 +116,19 @@ class Decoder(nn.Module):
         self.mask_token = nn.Parameter(0.02 * torch.randn(1, 1, dim))
         self.register_buffer("positions", sincos_table(backbone.grid, dim), persistent=False)
         self.blocks = nn.Sequential(
-            *(Block(dim, heads, qkv_bias=True) for _ in range(config.decoder_depth))
+            *(LeanBlock(dim, heads, qkv_bias=True) for _ in range(config.decoder_depth))
         )
         self.norm = nn.LayerNorm(dim, eps=1e-6)
         self.predict = nn.Linear(dim, backbone.patch_size**2 * len(backbone.spec.mean))
-        _init_linears(self)
+        init_linears(self)
 
     def forward(self, latent: Features, keep: Tensor, masked: Tensor) -> Tensor:
         # Attention sees positions, not order, so the tokens need not be put back in place.
         visible = self.embed(latent.patches) + self.positions[keep]
         hidden = self.mask_token + self.positions[masked]
         x = torch.cat([self.embed(latent.prefix), visible, hidden], dim=1)
-        x = checkpoint_seq(self.blocks, x) if self.grad_checkpointing else self.blocks(x)
-        return self.predict(self.norm(x[:, -masked.shape[1] :]))
+        x = through(self.blocks, x, slice(-masked.shape[1], None), self.grad_checkpointing)
+        return self.predict(self.norm(x))
 
 
 @torch.no_grad()
@@ -128,10 +139,10 @@ def _init_encoder(backbone: ViT) -> None:
     net.pos_embed[0, -backbone.num_patches :] = sincos_table(backbone.grid, backbone.dim)
     nn.init.xavier_uniform_(net.patch_embed.proj.weight.view(backbone.dim, -1))
     backbone.init_class_token(std=0.02)
-    _init_linears(net)
+    init_linears(net)
 
 
-def _init_linears(root: nn.Module) -> None:
+def init_linears(root: nn.Module) -> None:
     for module in root.modules():
         if isinstance(module, nn.Linear):
             nn.init.xavier_uniform_(module.weight)

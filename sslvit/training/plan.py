@@ -18,6 +18,7 @@ from sslvit.data.images import Decoder
 from sslvit.data.stream import Split
 from sslvit.errors import require
 from sslvit.objectives.base import Objective
+from sslvit.objectives.parts.fused import Fused
 from sslvit.schedules import Step
 from sslvit.training.settings import TrainConfig
 
@@ -85,8 +86,8 @@ def prepare(
             "Python's headers. Install them or set train.compile=false.",
         )
         torch._dynamo.config.recompile_limit = _GRAPHS
-        for block in blocks(objective):  # alike blocks share one compiled graph
-            block.compile(dynamic=False)
+        for module in compilable(objective):  # alike blocks share one compiled graph
+            module.compile(dynamic=False)
     first = accelerator.process_index - accelerator.local_process_index
     node = range(first, first + hardware.processes_here())
     split = Split(config.batch_size, accelerator.process_index, ranks, accumulation, node)
@@ -94,15 +95,22 @@ def prepare(
 
 
 def _choose_attention(objective: Objective, precision: str) -> None:
-    """On a CPU in bf16, the fused kernel's backward is several times slower than two matmuls."""
+    """On a CPU in bf16, the fused kernel's backward is several times slower than two matmuls.
+
+    Its forward is a little slower too, so a teacher follows suit.
+    """
     for module in objective.modules():
-        if hasattr(module, "fused_attn") and next(module.parameters()).requires_grad:  # timm's
+        if hasattr(module, "fused_attn"):  # timm's switch
             module.fused_attn = precision != "bf16"  # type: ignore[assignment]
 
 
 def blocks(objective: Objective) -> list[nn.Module]:
     stacks = (stack for name, stack in objective.named_modules() if name.endswith("blocks"))
     return [block for stack in stacks for block in stack.children()]
+
+
+def compilable(objective: Objective) -> list[nn.Module]:
+    return blocks(objective) + [each for each in objective.modules() if isinstance(each, Fused)]
 
 
 def activation_bytes(objective: Objective, device: torch.device, precision: str) -> int:

@@ -10,7 +10,9 @@ from sslvit.backbones.base import Backbone
 from sslvit.data.stream import Batch, Transform
 from sslvit.errors import require
 from sslvit.objectives.base import Objective, ObjectiveConfig
+from sslvit.objectives.parts.fused import Fused
 from sslvit.objectives.parts.head import ProjectionHead
+from sslvit.objectives.parts.losses import view_loss
 from sslvit.objectives.parts.multicrop import MultiCrop, MultiCropConfig
 from sslvit.objectives.parts.teacher import Teacher
 from sslvit.schedules import Step, cosine, ramp
@@ -62,12 +64,14 @@ class Distillation(Objective):
             {name: ProjectionHead(*shape, config.train_gain) for name in heads}
         )
         self.teacher = Teacher(backbone, self.heads)
+        self.colour, self.view_loss = Fused(self.multicrop.colour.apply), Fused(view_loss)
 
     def transform(self) -> Transform:
         return self.multicrop
 
     def views(self, batch: Batch) -> list[Tensor]:
-        return [self.backbone.normalize(views) for views in self.multicrop.views(batch)]
+        """The global views [B·2, C, H, W], then any local ones; an image's views are adjacent."""
+        return [self.backbone.normalize(self.colour(*each)) for each in self.multicrop.crops_in(batch)]
 
     def teacher_temp(self, step: Step) -> float:
         first, last = self.config.teacher_temp

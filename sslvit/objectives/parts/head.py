@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from sslvit.objectives.parts.fused import Fused
+
 
 class ProjectionHead(nn.Module):
     """An MLP to a unit vector, then its cosine with each prototype, times that one's gain."""
@@ -35,7 +37,11 @@ class _Prototypes(nn.Module):
         super().__init__()
         self.direction = nn.Linear(dim, count, bias=False).weight
         self.gain = nn.Parameter(torch.ones(count, 1), requires_grad=train_gain)
+        self.product = Fused(_product)
 
     def forward(self, x: Tensor) -> Tensor:
-        scale = self.gain / self.direction.norm(dim=1, keepdim=True)
-        return F.linear(x, self.direction * scale)
+        return self.product(x, self.direction, self.gain)
+
+
+def _product(x: Tensor, direction: Tensor, gain: Tensor) -> Tensor:
+    return F.linear(x, torch._weight_norm(direction, gain))  # one pass, and one in backward

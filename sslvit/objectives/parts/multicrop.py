@@ -10,7 +10,7 @@ from sslvit.backbones.base import Backbone, check_side
 from sslvit.backbones.spec import Size
 from sslvit.data.colour import Colour
 from sslvit.data.stream import Batch
-from sslvit.data.views import RandomCrop, check_area
+from sslvit.data.views import RandomCrop, as_tensor, check_area
 from sslvit.errors import require
 
 
@@ -54,7 +54,7 @@ class MultiCropConfig:
 
 
 class MultiCrop:
-    """Called in a worker, it cuts the crops. `views` then colours a batch of them."""
+    """Called in a worker, it cuts the crops and draws their colours, which the device applies."""
 
     def __init__(self, config: MultiCropConfig, backbone: Backbone) -> None:
         self.config = config
@@ -70,19 +70,20 @@ class MultiCrop:
 
     def __call__(self, image: Image.Image) -> Batch:
         blur, solarize, sample = self.config.blur_prob, self.config.solarize_prob, {}
+        pixels = as_tensor(image)
         for name, crop in self.crops.items():
-            sample[name] = torch.stack([crop(image) for _ in self.kinds[name]])
+            sample[name] = crop.several(pixels, len(self.kinds[name]))
             draws = [self.colour.draw(blur[kind], solarize[kind]) for kind in self.kinds[name]]
             sample[f"{name}_colour"] = torch.tensor(draws)
         return sample
 
-    def views(self, batch: Batch) -> list[Tensor]:
-        """The global views [B·2, C, H, W], then any local ones; an image's views are adjacent."""
+    def crops_in(self, batch: Batch) -> list[tuple[Tensor, Tensor, bool]]:
+        """For each size of crop, the arguments of `Colour.apply`."""
         return [
-            self.colour.apply(
+            (
                 batch[name].flatten(0, 1),
                 batch[f"{name}_colour"].flatten(0, 1),
-                blur=any(self.config.blur_prob[kind] for kind in self.kinds[name]),
+                any(self.config.blur_prob[kind] for kind in self.kinds[name]),
             )
             for name in self.crops
         ]

@@ -26,6 +26,4 @@ class Teacher(nn.Module):
         """Moves by that share of its distance to the student."""
         ours = [local(each) for each in self.parameters()]
         theirs = [local(each) for module in (backbone, heads) for each in module.parameters()]
-        distances = torch._foreach_sub(theirs, ours)
-        torch._foreach_mul_(distances, share)
-        torch._foreach_add_(ours, distances)
+        torch._foreach_lerp_(ours, theirs, [torch.as_tensor(share).to(ours[0])] * len(ours))

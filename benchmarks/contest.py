@@ -1,0 +1,101 @@
+"""Runs contenders side by side.
+
+Each lives in a process of its own, so none inherits another's allocator settings or memory. They
+take turns, so that a slow spell of the machine falls on all of them.
+"""
+
+import itertools
+import multiprocessing
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+from work import DEVICE, Task, Work
+
+Contender = Callable[[], Work]
+COUNTED = "sslvit"  # the contender whose arithmetic is counted
+_WARM_UP = 2
+_work: Work  # in a contender's process
+
+
+@dataclass
+class Result:
+    note: str
+    rates: list[float] = field(default_factory=list)  # images/s in each round
+    gigabytes: float = 0.0
+
+
+def run(
+    contenders: dict[str, Contender], task: Task, steps: int, rounds: int
+) -> tuple[dict[str, Result], float]:
+    """Also the floating-point operations in sslvit's matrix products, per image."""
+    with ExitStack() as stack:
+        spawn = multiprocessing.get_context("spawn")
+        process = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in contenders}
+        results = {
+            name: Result(process[name].submit(_set_up, contender).result())
+            for name, contender in contenders.items()
+        }
+        for _, name in itertools.product(range(rounds), contenders):
+            process[name].submit(_time, 2 * task.workers).result()  # those prefetched while idle
+            seconds = process[name].submit(_time, steps).result()
+            results[name].rates.append(steps * task.batch_size / seconds)
+        for name, result in results.items():
+            result.gigabytes = process[name].submit(_peak_bytes).result() / 1e9
+        return results, process[COUNTED].submit(_operations).result() / task.batch_size
+
+
+def matmul_rate(precision: str) -> float:
+    """The best of several large products, in operations per second."""
+    side = 8192 if DEVICE.type == "cuda" else 2048
+    a = torch.randn(side, side, device=DEVICE).to(
+        torch.bfloat16 if precision == "bf16" else torch.float32
+    )
+    return 2 * side**3 / min(timed(lambda: a @ a.T) for _ in range(20))
+
+
+def timed(action: Callable[[], object], times: int = 1) -> float:
+    started = time.perf_counter()
+    for _ in range(times):
+        action()
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter() - started
+
+
+def spread(values: list[float]) -> str:
+    digits = 2 if statistics.median(values) < 100 else 0
+    return "{1:.{0}f} ({2:.{0}f}-{3:.{0}f})".format(
+        digits, statistics.median(values), min(values), max(values)
+    )
+
+
+def _set_up(contender: Contender) -> str:
+    global _work
+    multiprocessing.set_start_method(None, force=True)  # data workers start as in a script
+    _work = contender()
+    _time(_WARM_UP)
+    return _work.note
+
+
+def _time(steps: int) -> float:
+    return timed(_work.step, steps)
+
+
+def _peak_bytes() -> int:
+    if DEVICE.type == "cuda":
+        return torch.cuda.max_memory_allocated()
+    # Not getrusage, whose peak a process inherits from its parent.
+    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+
+
+def _operations() -> int:
+    with FlopCounterMode(display=False) as counter:
+        _work.step()
+    return counter.get_total_flops()

@@ -1,0 +1,50 @@
+"""sslvit's side of each contest: the shipped recipes, through the trainer and the stream."""
+
+import itertools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from work import DEVICE, Task, Work
+
+from sslvit import distributed, hardware, run
+from sslvit.data.locate import open_data
+from sslvit.data.order import Order
+from sslvit.data.stream import Batch, Split, TrainingBatches, Transform
+from sslvit.evaluation import knn
+from sslvit.run_config import load_config
+from sslvit.schedules import Step
+from sslvit.training.trainer import Trainer
+
+_STEPS = 10**6
+
+
+def training(recipe: str, task: Task, compiled: bool) -> Work:
+    settings = {"batch_size": task.batch_size, "precision": task.precision, "compile": compiled}
+    config = load_config(recipe, [f"train.{key}={value}" for key, value in settings.items()])
+    objective = run.build_objective(config)
+    trainer = Trainer(objective, distributed.start(), config.train, config.optim, _STEPS, 0)
+    batches = _stream(task, objective.transform(), trainer.plan.split, DEVICE)
+    steps = itertools.count(_STEPS // 10)  # past any frozen layer
+    note = f"micro-batch {trainer.plan.split.micro_batch_size}"
+    return Work(lambda: trainer.step(batches, Step(next(steps), _STEPS)), note)
+
+
+def loading(recipe: str, task: Task) -> Work:
+    torch.set_num_threads(1)
+    hardware.keep_freed_memory()  # as in a data worker
+    with torch.device("meta"):
+        transform = run.build_objective(load_config(recipe)).transform()
+    batches = _stream(task, transform, Split(task.batch_size), torch.device("cpu"))
+    return Work(lambda: next(batches))
+
+
+def neighbours(bank: Tensor, labels: Tensor, queries: Tensor) -> Tensor:
+    return knn.classify(bank, labels, queries, [20], distributed.start())[0, :, 0]
+
+
+def _stream(task: Task, view: Transform, split: Split, device: torch.device) -> Iterator[Batch]:
+    source = open_data(task.photos)
+    batches = TrainingBatches(source, view, Order(source.shard_sizes, 0, 128), split)
+    with batches.steps(0, _STEPS, task.workers, device) as loaded:
+        yield from loaded

@@ -1,0 +1,163 @@
+"""The peers' side of each contest, with half precision, fused attention and fused AdamW.
+
+Their images wait in memory as the bytes of the files, so they pay nothing for storage.
+"""
+
+import copy
+import io
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import timm
+import torch
+from PIL import Image
+from sklearn.neighbors import KNeighborsClassifier
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset, RandomSampler
+from torchvision import transforms as T
+from work import DEVICE, Task, Work
+
+from sslvit import hardware
+from sslvit.data.locate import open_data
+
+MAE_SMALL = {
+    "image_size": 32,
+    "patch_size": 4,
+    "hidden_size": 192,
+    "num_hidden_layers": 6,
+    "num_attention_heads": 3,
+    "intermediate_size": 768,
+    "decoder_hidden_size": 128,
+    "decoder_num_hidden_layers": 2,
+    "decoder_num_attention_heads": 4,
+    "decoder_intermediate_size": 512,
+}
+
+
+def mae(task: Task, compiled: bool, **shape: int) -> Work:
+    from transformers import ViTMAEConfig, ViTMAEForPreTraining
+
+    config = ViTMAEConfig(norm_pix_loss=True, attn_implementation="sdpa", **shape)
+    model = ViTMAEForPreTraining(config).to(DEVICE).train()
+    forward, batches = _compiled(model, compiled), _loader(task, mae_view(config.image_size))
+    return _training(task, model, lambda: forward(pixel_values=_moved(next(batches))).loss)
+
+
+def simmim(task: Task, compiled: bool) -> Work:
+    from transformers import SwinConfig, SwinForMaskedImageModeling
+
+    shape = {"embed_dim": 128, "depths": [2, 2, 18, 2], "num_heads": [4, 8, 16, 32]}
+    config = SwinConfig(
+        image_size=192, window_size=6, drop_path_rate=0.0, attn_implementation="sdpa", **shape
+    )
+    model = SwinForMaskedImageModeling(config).to(DEVICE).train()
+    forward = _compiled(model, compiled)
+    batches = _loader(task, _view(192, 0.67, T.InterpolationMode.BILINEAR))
+
+    def loss() -> Tensor:
+        cells = torch.rand(task.batch_size, 36, device=DEVICE).argsort().view(-1, 6, 6) < 22
+        mask = cells.repeat_interleave(8, dim=1).repeat_interleave(8, dim=2).flatten(1)
+        return forward(pixel_values=_moved(next(batches)), bool_masked_pos=mask).loss
+
+    return _training(task, model, loss, clip=5.0)
+
+
+def dino(task: Task, compiled: bool) -> Work:
+    from lightly.loss import DINOLoss
+    from lightly.models.modules import DINOProjectionHead
+    from lightly.models.utils import update_momentum
+
+    vit = timm.create_model(
+        "vit_small_patch16_224", num_classes=0, dynamic_img_size=True, drop_path_rate=0.1
+    )
+    head = DINOProjectionHead(384, 2048, 256, 65536, norm_last_layer=False)
+    student = nn.Sequential(vit, head).to(DEVICE).train()
+    other_head = DINOProjectionHead(384, 2048, 256, 65536)  # weight norm cannot be copied
+    teacher = nn.Sequential(copy.deepcopy(vit), other_head).to(DEVICE).requires_grad_(False).eval()
+    criterion, batches = DINOLoss(65536).to(DEVICE), _loader(task, dino_views())
+    ours, theirs = _compiled(student, compiled), _compiled(teacher, compiled)
+
+    def loss() -> Tensor:
+        update_momentum(student, teacher, 0.996)
+        views = [_moved(view) for view in next(batches)]
+        large, small = torch.cat(views[:2]), torch.cat(views[2:])
+        targets = theirs(large).chunk(2)
+        return criterion(targets, [*ours(large).chunk(2), *ours(small).chunk(8)], teacher_temp=0.04)
+
+    return _training(task, student, loss, clip=3.0)
+
+
+def loading(view: Callable[[], Callable], task: Task) -> Work:
+    torch.set_num_threads(1)
+    batches = _loader(task, view())
+    return Work(lambda: next(batches))
+
+
+def neighbours(bank: Tensor, labels: Tensor, queries: Tensor) -> Tensor:
+    """On unit vectors, Euclidean distance gives cosine's order by scikit-learn's fastest path."""
+    bank, queries = (nn.functional.normalize(each).numpy() for each in (bank, queries))
+    vote = KNeighborsClassifier(20, algorithm="brute", weights=lambda d: np.exp(-(d**2) / 2 / 0.07))
+    return torch.from_numpy(vote.fit(bank, labels.numpy()).predict(queries))
+
+
+def mae_view(size: int = 224) -> Callable:
+    return _view(size, 0.2, T.InterpolationMode.BICUBIC)
+
+
+def dino_views() -> Callable:
+    from lightly.transforms import DINOTransform
+
+    return DINOTransform(n_local_views=8)
+
+
+def _view(size: int, least_area: float, resampling: T.InterpolationMode) -> Callable:
+    crop = T.RandomResizedCrop(size, (least_area, 1.0), interpolation=resampling)
+    normalize = T.Normalize(IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD)
+    return T.Compose([crop, T.RandomHorizontalFlip(), T.ToTensor(), normalize])
+
+
+class _Photos(Dataset):
+    def __init__(self, task: Task, view: Callable) -> None:
+        source = open_data(task.photos)
+        self.files, self.view = [data for data, _ in source.read(range(len(source)))], view
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, i: int) -> object:
+        return self.view(Image.open(io.BytesIO(self.files[i])).convert("RGB"))
+
+
+def _loader(task: Task, view: Callable) -> Iterator:
+    photos = _Photos(task, view)
+    sampler, pinned = RandomSampler(photos, num_samples=10**9), task.workers > 0
+    return iter(
+        DataLoader(
+            photos, task.batch_size, sampler=sampler, num_workers=task.workers, pin_memory=pinned
+        )
+    )
+
+
+def _moved(images: Tensor) -> Tensor:
+    return images.to(DEVICE, non_blocking=True)
+
+
+def _compiled(model: nn.Module, compiled: bool) -> Callable:
+    return torch.compile(model, dynamic=False) if compiled else model
+
+
+def _training(task: Task, model: nn.Module, loss: Callable[[], Tensor], clip: float = 0) -> Work:
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    adamw = torch.optim.AdamW(trained, lr=2e-5, betas=(0.9, 0.95), weight_decay=0.05, fused=True)
+
+    def step() -> None:
+        with hardware.autocast(DEVICE, task.precision):
+            value = loss()
+        value.backward()
+        if clip:
+            nn.utils.clip_grad_norm_(trained, clip)
+        adamw.step()
+        adamw.zero_grad()
+
+    return Work(step)

@@ -1,0 +1,117 @@
+"""Times sslvit beside its peers, on the same photos, model, batch and precision.
+
+Training is timed from the bytes of the files to the end of the optimizer step.
+"""
+
+import argparse
+import statistics
+import tempfile
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import contest
+import ours
+import peers
+import torch
+from work import DEVICE, Task
+
+from sslvit import hardware
+from sslvit.data.pack import pack
+
+ON_GPU = DEVICE.type == "cuda"
+# Our recipe, the peer, the pack's longest side, and the batch on a CPU and on a GPU.
+TRAINING = {
+    "mae": ("mae_vit_b", peers.mae, None, 32, 256),
+    "crossmae": ("crossmae_vit_b", peers.mae, None, 32, 256),
+    "dino": ("dino_vit_s", peers.dino, None, 16, 128),
+    "simmim": ("simmim_swin_b", peers.simmim, None, 16, 128),
+    "mae-32px": ("cifar/mae_vit", partial(peers.mae, **peers.MAE_SMALL), 32, 256, 256),
+}
+LOADING = {
+    "mae-loader": ("mae_vit_b", peers.mae_view, None),
+    "mae-loader-256": ("mae_vit_b", peers.mae_view, 256),
+    "dino-loader": ("dino_vit_s", peers.dino_views, None),
+}
+
+
+def main() -> None:
+    names = [*TRAINING, *LOADING, "knn"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("photos", type=Path, help="a folder of a few hundred JPEG photos")
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
+    parser.add_argument("--precision", choices=["auto", "fp32", "bf16"], default="auto")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--no-compile", action="store_true", help="skip the compiled contenders")
+    args = parser.parse_args()
+    precision = hardware.choose_precision(args.precision, DEVICE)
+    limit = contest.matmul_rate(precision)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        packs = {side: Path(scratch) / str(side) for side in (None, 256, 32)}
+        for side, out in packs.items():
+            pack(args.photos, out, max_side=side)
+        machine = torch.cuda.get_device_name() if ON_GPU else f"{torch.get_num_threads()} threads"
+        print(f"{machine}, torch {torch.__version__}, {precision}: {limit / 1e9:,.0f} GFLOP/s")
+        for name in args.only:
+            if name in TRAINING:
+                training(name, packs, precision, limit, args)
+            elif name in LOADING:
+                loading(name, packs, args.rounds)
+            else:
+                neighbours(args.rounds)
+
+
+def training(
+    name: str, packs: dict, precision: str, limit: float, args: argparse.Namespace
+) -> None:
+    recipe, peer, side, *batch_sizes = TRAINING[name]
+    task = Task(packs[side], batch_sizes[ON_GPU], precision, hardware.default_workers(DEVICE))
+    contenders = {
+        who + ", compiled" * compiled: partial(work, task, compiled)
+        for who, work in (("peer", peer), ("sslvit", partial(ours.training, recipe)))
+        for compiled in ([False] if args.no_compile else [False, True])
+    }
+    steps = 50 if ON_GPU else 5 if side else 1
+    results, operations = contest.run(contenders, task, steps, args.rounds)
+    for who in (who for who in results if "sslvit" in who):
+        share = operations * statistics.median(results[who].rates) / limit
+        results[who].note += f", {share:.0%} of the matmul rate"
+    show(f"{name}: batch {task.batch_size}, {operations / 1e9:.3g} GFLOP per image", results)
+
+
+def loading(name: str, packs: dict, rounds: int) -> None:
+    recipe, view, side = LOADING[name]
+    task = Task(packs[side], 64, "fp32", workers=0)
+    contenders = {"peer": partial(peers.loading, view, replace(task, photos=packs[None]))}
+    if side:
+        contenders["peer, on the pack"] = partial(peers.loading, view, task)
+    contenders["sslvit"] = partial(ours.loading, recipe, task)
+    show(f"{name}: one core", contest.run(contenders, task, 4, rounds)[0])
+
+
+def neighbours(rounds: int) -> None:
+    torch.manual_seed(0)
+    centres, labels = torch.randn(100, 768), torch.randint(100, (110_000,))
+    features = 0.15 * centres[labels] + torch.randn(110_000, 768)
+    problem = features[10_000:], labels[10_000:], features[:10_000]
+    results, answers = {who: contest.Result("") for who in ("peer", "sslvit")}, {}
+    for _ in range(min(rounds, 3)):
+        for who, side in (("peer", peers), ("sslvit", ours)):
+            seconds = contest.timed(lambda w=who, s=side: answers.update({w: s.neighbours(*problem)}))
+            results[who].rates.append(10_000 / seconds)
+    results["sslvit"].note = f"{(answers['peer'] == answers['sslvit']).sum():,} answers the same"
+    show("knn: 10,000 queries on 100,000 x 768", results)
+
+
+def show(title: str, results: dict[str, contest.Result]) -> None:
+    print(f"\n{title}\n{'':20}{'images/s (range)':>24}{'ratio (range)':>20}{'peak GB':>9}")
+    for who, result in results.items():
+        ratios = [a / b for a, b in zip(result.rates, results["peer"].rates, strict=True)]
+        memory = f"{result.gigabytes:.2f}" if result.gigabytes else ""
+        columns = f"{contest.spread(result.rates):>24}{contest.spread(ratios):>20}{memory:>9}"
+        print(f"{who:20}{columns}  {result.note}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

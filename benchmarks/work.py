@@ -1,0 +1,23 @@
+"""What a contender is given, and what it hands back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@dataclass(frozen=True)
+class Task:
+    photos: Path  # a packed set
+    batch_size: int
+    precision: str
+    workers: int
+
+
+@dataclass(frozen=True)
+class Work:
+    step: Callable[[], object]  # one batch
+    note: str = ""
