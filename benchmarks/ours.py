@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from work import DEVICE, Task, Work
 
-from sslvit import distributed, hardware, run
+from sslvit import distributed, hardware
+from sslvit.assembly import build_objective
 from sslvit.data.locate import open_data
 from sslvit.data.order import Order
 from sslvit.data.stream import Batch, Split, TrainingBatches, Transform
@@ -22,7 +23,7 @@ _STEPS = 10**6
 def training(recipe: str, task: Task, compiled: bool) -> Work:
     settings = {"batch_size": task.batch_size, "precision": task.precision, "compile": compiled}
     config = load_config(recipe, [f"train.{key}={value}" for key, value in settings.items()])
-    objective = run.build_objective(config)
+    objective = build_objective(config)
     trainer = Trainer(objective, distributed.start(), config.train, config.optim, _STEPS, 0)
     batches = _stream(task, objective.transform(), trainer.plan.split, DEVICE)
     steps = itertools.count(_STEPS // 10)  # past any frozen layer
@@ -34,7 +35,7 @@ def loading(recipe: str, task: Task) -> Work:
     torch.set_num_threads(1)
     hardware.keep_freed_memory()  # as in a data worker
     with torch.device("meta"):
-        transform = run.build_objective(load_config(recipe)).transform()
+        transform = build_objective(load_config(recipe)).transform()
     batches = _stream(task, transform, Split(task.batch_size), torch.device("cpu"))
     return Work(lambda: next(batches))
 

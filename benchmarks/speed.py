@@ -98,7 +98,9 @@ def neighbours(rounds: int) -> None:
     results, answers = {who: contest.Result("") for who in ("peer", "sslvit")}, {}
     for _ in range(min(rounds, 3)):
         for who, side in (("peer", peers), ("sslvit", ours)):
-            seconds = contest.timed(lambda w=who, s=side: answers.update({w: s.neighbours(*problem)}))
+            seconds = contest.timed(
+                lambda w=who, s=side: answers.update({w: s.neighbours(*problem)})
+            )
             results[who].rates.append(10_000 / seconds)
     results["sslvit"].note = f"{(answers['peer'] == answers['sslvit']).sum():,} answers the same"
     show("knn: 10,000 queries on 100,000 x 768", results)

@@ -15,7 +15,7 @@ backbone:
   registers: 0  # the later models have 4, with position_resize: antialias
   position_resize: offset
   drop_path: 0.3
-  drop_path_rule: uniform
+  drop_path_rule: fixed_count
 
 objective:
   name: dinov2

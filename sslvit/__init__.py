@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 from sslvit.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from sslvit.api import Objective, embed, load, predict, score_knn, score_probe, train
+    from sslvit.api import Objective, compare, embed, load, predict, score_knn, score_probe, train
 
 __all__ = [
     "InputError",
     "Objective",
     "RunError",
+    "compare",
     "embed",
     "load",
     "predict",

@@ -19,7 +19,7 @@ from sslvit.backbones.view import evaluation_view
 from sslvit.data.images import Decoder
 from sslvit.data.locate import open_data
 from sslvit.errors import require
-from sslvit.evaluation import classifier, knn, labels, probe
+from sslvit.evaluation import classifier, comparison, knn, labels, probe
 from sslvit.evaluation.features import Extractor
 from sslvit.interchange.load import load_backbone
 from sslvit.objectives.base import Objective as Objective
@@ -122,6 +122,24 @@ def score_probe(
     extractor = _extractor(precision, workers)
     result = probe.score(backbone, *sets, extractor, seed, other_poolings=pool is None)
     return result | _conditions(backbone, sets[0], extractor)
+
+
+def compare(
+    models: Sequence[str | Path],
+    train: str | Path,
+    val: str | Path,
+    *,
+    seed: int = 0,
+    image_size: int | None = None,
+    pool: str | None = None,
+    precision: str = "auto",
+    workers: int | None = None,
+) -> dict[str, Any]:
+    """The result of `sslvit compare --json`. The other models are tested against the first."""
+    require(models and not isinstance(models, str | Path), "Give a list of one or more models.")
+    backbones = [(str(model), _backbone(model, image_size, pool)) for model in models]
+    sets = _sets(train, val, 1.0, seed)
+    return comparison.compare(backbones, *sets, _extractor(precision, workers), seed, pool is None)
 
 
 def _backbone(model: str | Path, image_size: int | None, pool: str | None) -> Backbone:

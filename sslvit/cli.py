@@ -116,13 +116,13 @@ def finetune(config: Config, overrides: Overrides = None, dry_run: DryRun = Fals
 
 
 def _train(config: str, overrides: list[str] | None, dry_run: bool, supervised: bool) -> None:
-    from sslvit import rehearsal, run
+    from sslvit import assembly, rehearsal, run
     from sslvit.run_config import load_config
 
     settings = load_config(config, overrides or ())
     other = "pretrain, or a recipe such as finetune/vit_b" if supervised else "finetune"
     require(
-        run.is_supervised(settings) == supervised,
+        assembly.is_supervised(settings) == supervised,
         f"The objective {settings.objective.name} learns {'without' if supervised else 'from'} "
         f"labels. Use sslvit {other}.",
     )
@@ -200,6 +200,47 @@ def _score(json: Path | None, describe: Callable[[Any], str]) -> Iterator[dict[s
         print(describe(result), summary(result), sep="\n")
         if json:
             storage.write_json(json, result)
+
+
+@app.command()
+def compare(
+    models: Annotated[
+        list[str], Argument(metavar="MODEL...", help="The others are tested against the first.")
+    ],
+    train: Train,
+    val: Val,
+    json: Json = None,
+    seed: Seed = 0,
+    image_size: ImageSize = None,
+    pool: Pool = None,
+    precision: Precision = "auto",
+    workers: Workers = None,
+) -> None:
+    """Did it help? k-NN and linear probes at 1%, 10% and all of the labels, in one table."""
+    from sslvit import api, storage
+    from sslvit.evaluation.comparison import table
+
+    if json:
+        storage.check_output(json, ".json")
+    result = api.compare(
+        models, train, val, seed=seed,
+        image_size=image_size, pool=pool, precision=precision, workers=workers,
+    )  # fmt: skip
+    if is_main():
+        print(table(result))
+        if json:
+            storage.write_json(json, result)
+
+
+@app.command()
+def report(
+    run: Annotated[Path, Argument(metavar="RUN", help="A run folder, finished or live.")],
+) -> None:
+    """Write RUN/report.html: the verdict, curves, and what the model sees."""
+    from sslvit.reporting import page
+    from sslvit.run_folder import RunFolder
+
+    print(f"Wrote {page.write(RunFolder(run.expanduser()))}.")
 
 
 @app.command()

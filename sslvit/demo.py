@@ -4,7 +4,6 @@ Each image is a sheet with one digit written four times, faintly, each on its ow
 The shades swamp the pixels, so a good score takes features that have learned to see the strokes.
 """
 
-import shlex
 import tempfile
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from PIL import Image
 from sklearn.datasets import load_digits
 from sklearn.neighbors import KNeighborsClassifier
 
-from sslvit import api, config, distributed, run, storage
+from sslvit import api, assembly, config, distributed, run, storage
 from sslvit.console import say
 from sslvit.data.images import Decoder
 from sslvit.data.locate import open_data
@@ -49,7 +48,7 @@ def run_demo(out: Path) -> None:
 
     say("3/4 Scoring by k-NN")
     sets = labels.match(open_data(train), open_data(val))
-    untrained = run.build_objective(settings).encoder()
+    untrained = assembly.build_objective(settings).encoder()
     extractor = Extractor(distributed.start(), "fp32")
     scores = {
         "raw pixels": _score_pixels(*sets),
@@ -65,8 +64,8 @@ def run_demo(out: Path) -> None:
     say(f"\nk-NN top-1 on {SHEETS['val']:,} sheets of unseen digits:")
     for name, top1 in scores.items():
         say(f"  {name:<20}{top1:5.1f}%")
-    say(f"\nLoad the backbone:  timm.create_model({f'local-dir:{exported}'!r}, pretrained=True)")
-    say(f"See the curves:     tensorboard --logdir {shlex.quote(str(trained))}")
+    say(f"\nLoad the backbone:   timm.create_model({f'local-dir:{exported}'!r}, pretrained=True)")
+    say(f"See what it learned: open {trained / 'report.html'} in a browser")
 
 
 def _draw_sheets(split: str, folder: Path) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from sslvit import distributed, faults, hardware, run
+from sslvit import assembly, distributed, faults, hardware, run
 from sslvit.console import say
 from sslvit.data.subset import Subset
 from sslvit.evaluation.features import Extractor
@@ -25,7 +25,7 @@ def rehearse(config: RunConfig) -> None:
     real = RunFolder(Path(config.output_dir).expanduser().resolve())
     real.check_ours()
     scratch = (real.path if real.path.is_dir() else real.path.parent) / f".{real.path.name}.dry-run"
-    data = run.open_all_data(config)
+    data = assembly.open_all_data(config)
     accelerator = distributed.start(config.train.threads)
     steps = config.train.total_steps(len(data.train))
     precision = hardware.choose_precision(config.train.precision, accelerator.device)
@@ -33,7 +33,7 @@ def rehearse(config: RunConfig) -> None:
         config, data, precision, real, distributed.on_main(accelerator, real.latest_checkpoint)
     )
 
-    objective = run.build_objective(config, data.train.classes)
+    objective = assembly.build_objective(config, data.train.classes)
     planned = plan.prepare(objective, config.train, steps, accelerator)
     say(f"The real run would take {planned.describe(accelerator.device)}.")
     say("Rehearsing it with one micro-batch per step.")
@@ -46,6 +46,8 @@ def rehearse(config: RunConfig) -> None:
         batch_size=size * accelerator.num_processes,
         micro_batch_size=size,
         compile=config.train.compile is True,  # `auto` could add minutes
+        monitor_images=0 if config.train.monitor_images == 0 else _SCORED,
+        report=False,
         trackers=[name for name in config.train.trackers if name == "tensorboard"],
     )
     one_lane = replace(config.data, lanes=1)  # so that few remote shards are fetched

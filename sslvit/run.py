@@ -1,69 +1,34 @@
-"""A whole run: the assembly of data, objective and trainer."""
+"""A whole run: train or resume, score, report."""
 
 import os
-from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from sslvit import config as configs
-from sslvit import distributed, faults, hardware, objectives, seeds, storage
-from sslvit.backbones.build import adapt, create
+from sslvit import distributed, faults, hardware, storage
+from sslvit.assembly import Data, open_all_data, restored
 from sslvit.console import say, warn
 from sslvit.data import contrast
 from sslvit.data.lanes import choose_lanes
-from sslvit.data.locate import open_data
 from sslvit.data.order import Order
 from sslvit.data.source import Source
 from sslvit.data.stream import TrainingBatches
 from sslvit.errors import require
-from sslvit.evaluation import classifier, knn, labels, metrics
+from sslvit.evaluation import classifier, knn, metrics
 from sslvit.evaluation.features import Extractor, decoder_for
-from sslvit.evaluation.labels import Labelled
-from sslvit.interchange.load import load_backbone
 from sslvit.objectives.base import Objective
 from sslvit.objectives.parts.supervised import Supervised
+from sslvit.reporting import gallery, page
 from sslvit.run_config import RunConfig, check_same_run
 from sslvit.run_folder import RunFolder
-from sslvit.training import checkpoint, sharding
+from sslvit.training import checkpoint
 from sslvit.training.tally import Tally
 from sslvit.training.tracking import Tracker, check_trackers
 from sslvit.training.trainer import Trainer
+from sslvit.watch import Watch
 
 _COMPANY = 8
-
-
-@dataclass(frozen=True)
-class Data:
-    train: Source
-    labelled: Labelled | None  # the part of `train` whose labels may be used
-    val: Labelled | None
-
-
-def is_supervised(config: RunConfig) -> bool:
-    return issubclass(objectives.find(config.objective.name), Supervised)
-
-
-def build_objective(
-    config: RunConfig, classes: Sequence[str] = (), resumed: Path | None = None
-) -> Objective:
-    seeds.seed_all(config.seed, "init")
-    asked, supervised = config.backbone, is_supervised(config)
-    require(
-        supervised or asked.pool != "mean_norm",
-        "backbone.pool mean_norm is for fine-tuning. Pretrain with cls or mean.",
-    )
-    classes = tuple(classes) if supervised else ()
-    # A resumed run needs nothing but its checkpoint: the starting weights may be gone.
-    if model := resumed or asked.weights:
-        backbone = load_backbone(model, classes=classes, window=asked.window, **asked.changes())
-        if backbone.spec.pool == "mean_norm" and not supervised:
-            backbone = adapt(backbone, pool="mean")
-    else:
-        backbone = create(replace(asked.spec(), classes=classes))
-    backbone.set_drop_path(asked.drop_path, asked.drop_path_rule)
-    return objectives.find(config.objective.name)(config.objective, backbone)
 
 
 def run(config: RunConfig, data: Data | None = None, until: int | None = None) -> Path:
@@ -91,6 +56,8 @@ def run(config: RunConfig, data: Data | None = None, until: int | None = None) -
         )
         _train(config, data, extractor, checkpoints, latest, until)
         _score(config, data, extractor, checkpoints)
+        if config.train.report and accelerator.is_main_process:
+            say(f"The report is {page.write(folder, config, accelerator.device)}.")
     return folder.path
 
 
@@ -124,31 +91,6 @@ def _check_agreement(identity: checkpoint.Identity, data: Data, folder: RunFolde
     )
 
 
-def open_all_data(config: RunConfig) -> Data:
-    train, supervised = open_data(config.data.train, "data.train"), is_supervised(config)
-    if config.data.val:
-        labelled, val = labels.match(train, open_data(config.data.val, "data.val"))
-    elif supervised:
-        labelled, val = labels.labelled(train), None
-        warn("Without data.val nothing is validated, and no best checkpoint is kept.")
-    else:
-        return Data(train, None, None)
-    labelled = labelled.fraction(config.data.label_fraction, config.seed)
-    return Data(labelled.source if supervised else train, labelled, val)
-
-
-def _restored(config: RunConfig, data: Data, saved: Path | None) -> tuple[Objective, int]:
-    """The objective as of that checkpoint, and the steps it has taken."""
-    if own := data.train.value_range:  # so that the model knows how to read more such files
-        require(
-            tuple(config.backbone.value_range or own) == own,
-            f"data.train was packed with the value range {list(own)}. Unset backbone.value_range.",
-        )
-        config = replace(config, backbone=replace(config.backbone, value_range=list(own)))
-    objective = build_objective(config, data.train.classes, saved)
-    return objective, checkpoint.restore_weights(saved, objective) if saved else 0
-
-
 def _train(
     config: RunConfig,
     data: Data,
@@ -159,7 +101,7 @@ def _train(
 ) -> None:
     accelerator, folder, source = extractor.accelerator, checkpoints.run, data.train
     total, device = config.train.total_steps(len(source)), accelerator.device
-    objective, start = _restored(config, data, latest)
+    objective, start = restored(config, source, latest)
     if start == total:
         say(f"The run in {folder.path} has already taken its {total:,} steps.")
         return
@@ -182,28 +124,23 @@ def _train(
             "Raise train.micro_batch_size, with train.gradient_checkpointing if need be."
         )
 
-    def validate(done: int) -> dict[str, Any] | None:
-        due = done % config.train.steps_between_validations(len(source)) == 0 or done == total
-        if not (due and data.val and isinstance(objective, Supervised)):
-            return None
-        backbone, logits = objective.encoder(), objective.logits
-        if trainer.plan.sharded:  # ranks score unequal shares, so they cannot gather in step
-            backbone = create(backbone.spec, sharding.whole(backbone.net.state_dict()))
-            logits = backbone.logits
-        score = classifier.score(backbone, logits, data.val, replace(extractor, quiet=True))
-        objective.train()
-        return score
-
     order = Order(source.shard_sizes, config.seed, checkpoints.identity.lanes)
     batches = TrainingBatches(source, objective.transform(), order, trainer.plan.split, decoder)
     tally = Tally(config.train.batch_size, total, config.data.max_unreadable)
-    with (
-        Tracker(accelerator, folder.metrics, start, checkpoints.identity.settings) as tracker,
-        batches.steps(steps.start, steps.stop, config.data.workers, device) as loaded,
-    ):
-        trainer.fit(loaded, steps, tally, tracker, checkpoints, validate)
+    settings = checkpoints.identity.settings
+    with Tracker(accelerator, folder, start if latest else -1, settings) as tracker:
+        watch = Watch(config, data, trainer, extractor, tracker)
+        checkpoints = replace(checkpoints, val_data=watch.scored_data())
+        if config.train.report and watch.sample and not (latest and folder.gallery.exists()):
+            shown = watch.sample.source, decoder, objective.encoder().image_size
+            distributed.on_main(accelerator, lambda: gallery.save(folder.gallery, *shown))
+        if not latest and (score := watch.score(0)):  # the starting weights compete too
+            checkpoints.save(0, objective, trainer.optimizer, accelerator, score)
+        with batches.steps(steps.start, steps.stop, config.data.workers, device) as loaded:
+            trainer.fit(loaded, steps, tally, tracker, checkpoints, watch)
     if until is None:
-        say(f"Done. The model is in {folder.path}.")
+        verdict = watch.health.verdict()
+        say(f"Done. The model is in {folder.path}.\n{verdict.headline} {verdict.detail}")
 
 
 def _introduce(config: RunConfig, objective: Objective, source: Source) -> None:
@@ -230,7 +167,7 @@ def _score(
         checkpoints.run,
         distributed.on_main(extractor.accelerator, checkpoints.run.saved_checkpoints)[-1],
     )
-    objective, _ = _restored(config, data, last)  # whole, even if it was trained in slices
+    objective, _ = restored(config, data.train, last)  # whole, even if it was trained in slices
     backbone = objective.to(extractor.accelerator.device).encoder()
     if isinstance(objective, Supervised):
         title, path = "The last checkpoint", folder.val_score
@@ -238,7 +175,7 @@ def _score(
             backbone, objective.logits, data.val, extractor
         )
     else:
-        title, path = "k-NN", folder.knn_score
+        title, path = "The last checkpoint's k-NN", folder.knn_score
         result = knn.score(backbone, data.labelled, data.val, extractor)
     distributed.on_main(extractor.accelerator, lambda: storage.write_json(path, result))
     say(f"{title} on {data.val.source.name}:\n{metrics.summary(result)}")

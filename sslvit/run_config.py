@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from sslvit import config as configs
 from sslvit import objectives
@@ -22,6 +23,7 @@ FREE_KEYS = frozenset(
         "output_dir",
         "data.train",
         "data.val",
+        "data.labelled",
         "data.workers",
         "data.max_unreadable",
         "train.fsdp",
@@ -33,6 +35,9 @@ FREE_KEYS = frozenset(
         "train.keep_checkpoints",
         "train.log_every",
         "train.validate_every",
+        "train.monitor_every",
+        "train.monitor_images",
+        "train.report",
         "train.trackers",
     }
 )
@@ -42,6 +47,7 @@ FREE_KEYS = frozenset(
 class DataConfig:
     train: str = "data/train"
     val: str | None = None
+    labelled: str | None = None
     workers: int | None = None
     lanes: int | None = None
     max_unreadable: float = 0.05
@@ -73,8 +79,9 @@ class RunConfig:
 
     def without_secrets(self) -> "RunConfig":
         """To be written down: a URL may hold a password or a token."""
-        train, val = remote.redact(self.data.train), self.data.val and remote.redact(self.data.val)
-        return replace(self, data=replace(self.data, train=train, val=val))
+        places = {key: getattr(self.data, key) for key in ("train", "val", "labelled")}
+        safe: Any = {key: place and remote.redact(place) for key, place in places.items()}
+        return replace(self, data=replace(self.data, **safe))
 
 
 def load_config(config: str | Path, overrides: Iterable[str] = ()) -> RunConfig:

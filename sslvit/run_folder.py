@@ -1,5 +1,6 @@
 """Where things lie in a run folder."""
 
+import json
 import re
 import shutil
 import zlib
@@ -8,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial, reduce
 from pathlib import Path
+from typing import Any
 
 from sslvit import storage
 from sslvit.console import warn
@@ -17,6 +19,7 @@ RUN = storage.Format("sslvit-run", 1)
 CHECKPOINT = storage.Format("sslvit-checkpoint", 1)
 CHECKPOINT_STATE = "checkpoint.json"
 CHECKPOINT_BACKBONE = "backbone"
+CHECKPOINT_OBJECTIVE = "objective.safetensors"
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,18 @@ class RunFolder:
     @property
     def metrics(self) -> Path:
         return self.path / "metrics.jsonl"
+
+    @property
+    def checks(self) -> Path:
+        return self.path / "checks.jsonl"
+
+    @property
+    def gallery(self) -> Path:
+        return self.path / "gallery.npz"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
 
     @property
     def knn_score(self) -> Path:
@@ -90,6 +105,9 @@ class RunFolder:
             for path in (
                 self.config,
                 self.metrics,
+                self.checks,
+                self.gallery,
+                self.report,
                 self.checkpoints,
                 self.knn_score,
                 self.val_score,
@@ -111,6 +129,16 @@ class RunFolder:
             if not self.marker.exists():
                 RUN.write(self.marker, {})
             yield
+
+
+def read_log(path: Path) -> list[dict[str, Any]]:
+    lines = []
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        try:
+            lines.append(json.loads(line))
+        except ValueError:  # cut short by a kill, or still being written
+            continue
+    return lines
 
 
 def checksums(folder: Path, part: str = "") -> dict[str, int]:

@@ -17,10 +17,10 @@ from PIL import Image
 from safetensors.torch import load_file
 from torch.utils.data import default_collate
 
+from sslvit.assembly import build_objective
 from sslvit.data.images import Decoder
-from sslvit.run import build_objective
 from sslvit.run_config import load_config
-from sslvit.run_folder import RunFolder
+from sslvit.run_folder import RunFolder, read_log
 
 ROOT = Path(__file__).parent.parent
 ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "ACCELERATE_USE_CPU": "true"}
@@ -28,6 +28,7 @@ on_cpu_only = pytest.mark.skipif(
     torch.accelerator.is_available(), reason="only CPU kernels repeat bit for bit"
 )
 CLASSES = ["ant", "bee", "cat"]
+_TIMES = {"images_per_second": 0, "data_wait": 0, "seconds": 0}
 _VIT = {"image_size": 16, "patch_size": 4, "width": 32, "depth": 2, "heads": 2}
 _SWIN = {"image_size": 16, "patch_size": 2, "width": 16, "depth": [2, 2], "heads": [1, 2]}
 _OBJECTIVE = {
@@ -48,6 +49,7 @@ def shrunk(recipe):
     """Overrides that make any recipe tiny."""
     settings = load_config(recipe)
     shape = _SWIN if "swin" in settings.backbone.name else _VIT
+    shape = shape | {"weights": "null"}
     return [f"backbone.{key}={value}" for key, value in shape.items()] + [
         f"objective.{key}={value}"
         for key, value in _OBJECTIVE.items()
@@ -84,6 +86,7 @@ def tiny(data, out, *more, recipe="cifar/mae_vit"):
         "train.log_every=1",
         "train.checkpoint_every=4",
         "train.trackers=[]",
+        "train.report=false",
         *more,
     ]
 
@@ -167,6 +170,10 @@ def metrics(run):
     return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
 
 
+def checks(run):
+    return read_log(run / "checks.jsonl")
+
+
 def notes(packed, kind):
     lines = map(json.loads, (packed / "notes.jsonl").read_text().splitlines())
     return [line for line in lines if line["kind"] == kind]
@@ -184,7 +191,7 @@ def assert_bit_identical(run, other):
     ours, theirs = (saved_tensors(RunFolder(each).latest_checkpoint()) for each in (run, other))
     assert len(ours) == 3
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
-    untimed = [[line | {"images_per_second": 0} for line in metrics(each)] for each in (run, other)]
+    untimed = [[line | _TIMES for line in metrics(each) + checks(each)] for each in (run, other)]
     assert untimed[0] == untimed[1]
 
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import sslvit
-from sslvit import distributed, run
+from sslvit import assembly, distributed
 from sslvit.data.locate import open_data
 from sslvit.data.order import Order
 from sslvit.data.stream import TrainingBatches
@@ -64,7 +64,7 @@ def test_a_step_never_waits_for_the_gpu(shards, tmp_path, recipe, setting):
         recipe, tiny(shards, tmp_path, "train.precision=auto", setting, recipe=recipe)
     )
     objective, source, accelerator = (
-        run.build_objective(config, CLASSES),
+        assembly.build_objective(config, CLASSES),
         open_data(shards),
         distributed.start(),
     )

@@ -98,6 +98,10 @@ class Backbone(nn.Module, ABC):
         """`forward`'s first output, where that alone takes less work."""
         return self(images).pooled
 
+    def fine_patches(self, images: Tensor) -> Tensor:  # [B, h, w, width]
+        """Late features on a grid that is fine enough to look at."""
+        return self(images).patches.unflatten(1, self.grid)
+
     def logits(self, images: Tensor) -> Tensor:  # [B, classes]
         pooled = self.pooled(images).float()
         with torch.autocast(images.device.type, enabled=False):  # half precision makes ties
@@ -106,6 +110,13 @@ class Backbone(nn.Module, ABC):
     def plain(self) -> Any:
         """A copy that is timm's model and nothing else, in eval mode."""
         return create_net(self.spec, self.net.state_dict()).eval()
+
+    def train_only(self, last_blocks: int) -> None:
+        """Freezes all that comes before those."""
+        depth = len(self.blocks())
+        require(last_blocks <= depth, f"backbone.trained_blocks must be at most {depth}.")
+        for name, parameter in self.net.named_parameters():
+            parameter.requires_grad_(self.layer_of(name) > depth - last_blocks)
 
     def set_drop_path(self, rate: float, rule: str = "linear") -> None:
         """Stochastic depth. Under the `linear` rule it rises from 0 in the first block."""

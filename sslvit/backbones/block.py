@@ -1,6 +1,7 @@
 """timm's ViT block, without the work whose result nobody reads. A heads of width d."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +15,7 @@ ALL = slice(None)
 class LeanBlock(Block):
     """It adds no state, so a timm block can become one in place."""
 
+    attn: Any
     dropped_share = 0.0  # of the images, which skip each branch: DINOv2's stochastic depth
 
     def forward(self, x: Tensor, wanted: slice = ALL) -> Tensor:  # type: ignore[override]

@@ -6,7 +6,20 @@ from torch import Tensor
 
 def take_patches(images: Tensor, patch_size: int, which: Tensor) -> Tensor:
     """[B, C, H, W] images and [B, K] row-major patch numbers give [B, K, C, p, p]."""
+    grid, places = _places(images, patch_size, which)
+    return grid[places]
+
+
+def put_patches(images: Tensor, which: Tensor, patches: Tensor) -> Tensor:
+    """A copy of the images with those patches replaced."""
+    images = images.clone()
+    grid, places = _places(images, patches.shape[-1], which)
+    grid[places] = patches
+    return images
+
+
+def _places(images: Tensor, patch_size: int, which: Tensor) -> tuple[Tensor, tuple]:
     grid = images.unflatten(2, (-1, patch_size)).unflatten(4, (-1, patch_size))
-    columns = grid.shape[4]
+    columns, whole = grid.shape[4], slice(None)
     image = torch.arange(len(images), device=images.device)[:, None]
-    return grid[image, :, which // columns, :, which % columns]
+    return grid, (image, whole, which // columns, whole, which % columns)

@@ -19,6 +19,7 @@ class BackboneConfig:
     window: int | None = None
     drop_path: float = 0.0
     drop_path_rule: Literal["linear", "uniform", "fixed_count"] = "linear"
+    trained_blocks: int | None = None
     mean: list[float] | None = None
     std: list[float] | None = None
     crop_pct: float | None = None
@@ -39,6 +40,10 @@ class BackboneConfig:
             require(
                 value is None or min(numbers, default=0) > 0, f"backbone.{key} must be above 0."
             )
+        require(
+            self.trained_blocks is None or (self.trained_blocks > 0 and self.weights),
+            "backbone.trained_blocks must be at least 1, and needs backbone.weights to freeze.",
+        )
         require((self.registers or 0) >= 0, "backbone.registers must be 0 or more.")
         require(
             not isinstance(self.image_size, list) or len(self.image_size) == 2,

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from sslvit.backbones.base import Backbone, Features, Weights, check_side, sketch
@@ -11,6 +12,8 @@ from sslvit.backbones.spec import BackboneSpec, Size
 from sslvit.backbones.windows import AnySizeBlock
 from sslvit.console import say
 from sslvit.errors import require
+
+_COARSEST = 7  # patches along a side, for a picture
 
 
 class Swin(Backbone):
@@ -41,6 +44,14 @@ class Swin(Backbone):
                     (self.net.norm(x) if stage is self.net.layers[-1] else x).mean((1, 2))
                 )
         return pooled[-count:], pooled[-1]
+
+    def fine_patches(self, images: Tensor) -> Tensor:
+        x = self.net.layers[0](self._stem(images, None, None))
+        for stage in self.net.layers[1:]:
+            if min(x.shape[1:3]) < 2 * _COARSEST:
+                break
+            x = stage(x)
+        return F.layer_norm(x, x.shape[-1:])
 
     def blocks(self) -> list[Any]:
         return [block for stage in self.net.layers for block in stage.blocks]

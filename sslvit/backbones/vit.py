@@ -34,7 +34,9 @@ class ViT(Backbone):
         return self._encode(self._embed(images, mask, mask_token))
 
     def pooled(self, images: Tensor) -> Tensor:
-        return self._encode(self._embed(images), slice(1) if self.spec.pool == "cls" else ALL).pooled
+        return self._encode(
+            self._embed(images), slice(1) if self.spec.pool == "cls" else ALL
+        ).pooled
 
     def forward_kept(self, images: Tensor, keep: Tensor) -> Features:
         """Embeds and encodes only the patches numbered in `keep` [B, K]."""

@@ -27,7 +27,8 @@ def score(
         return metrics.ranked(found) + 0 * found[:, :1].float()  # so that a NaN is noticed
 
     found = extractor.outputs(backbone, val.source, answers)
-    result = metrics.accuracies(found.values.long(), val.part(found.samples))
+    ranked, val = found.values.long(), val.part(found.samples)
+    result = metrics.accuracies(ranked, val) | {"confusion": metrics.confusion(ranked, val)}
     return result | {"unreadable": {"val": found.unreadable}}
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from accelerate import Accelerator
 from torch import Tensor
+from torchvision.transforms import Compose, PILToTensor, Resize
 
 from sslvit import faults, hardware
 from sslvit.backbones.base import Backbone
@@ -55,8 +56,7 @@ class Extractor:
         self, backbone: Backbone, source: Source, compute: Callable[[Tensor], Tensor]
     ) -> Extracted:
         """`compute` of each normalised image."""
-        accelerator, view = self.accelerator, backbone.spec.preprocessing()
-        device, ranks = accelerator.device, accelerator.num_processes
+        device = self.accelerator.device
         backbone.to(device).eval()
         tokens = math.prod(backbone.image_size) // backbone.patch_size**2
         size = max(1, _TOKENS_PER_BATCH.get(device.type, 8192) // tokens)
@@ -73,7 +73,20 @@ class Extractor:
             ):
                 return compute(backbone.normalize(images))
 
-        width = run(torch.zeros(1, *view["input_size"], device=device)).shape[1]
+        blank = torch.zeros(1, *backbone.spec.preprocessing()["input_size"], device=device)
+        return self._collect(batches, run, width=run(blank).shape[1])
+
+    def pixels(self, source: Source, decoder: Decoder, side: int) -> Extracted:
+        """Each whole image shrunk to a square of that side, from 0 to 255."""
+        view = Compose([Resize((side, side)), PILToTensor()])
+        batches = stream.EvaluationBatches(source, decoder, view, 256)
+        return self._collect(batches, lambda images: images.flatten(1), decoder.channels * side**2)
+
+    def _collect(
+        self, batches: stream.EvaluationBatches, run: Callable[[Tensor], Tensor], width: int
+    ) -> Extracted:
+        accelerator, source, size = self.accelerator, batches.source, batches.batch_size
+        device, ranks = accelerator.device, accelerator.num_processes
         found, bad = torch.empty(len(source), width), torch.empty(len(source), dtype=torch.bool)
         # Ranks take whole batches in turn, so a sample's output does not depend on their number.
         mine = range(accelerator.process_index, len(batches), ranks)

@@ -60,7 +60,9 @@ def classify(
     return accelerator.reduce(answers.to(accelerator.device), "sum").cpu()
 
 
-def nearest(queries: Tensor, bank: Tensor, k: int, device: torch.device) -> tuple[Tensor, Tensor]:
+def nearest(
+    queries: Tensor, bank: Tensor, k: int, device: torch.device, quiet: bool = False
+) -> tuple[Tensor, Tensor]:
     """Cosine similarity and bank index [Q, k] of the k nearest, nearest first.
 
     The bank passes through the device a chunk at a time, and is never copied whole.
@@ -68,7 +70,7 @@ def nearest(queries: Tensor, bank: Tensor, k: int, device: torch.device) -> tupl
     queries = F.normalize(queries.to(device))
     best = torch.full((len(queries), k), -torch.inf, device=device)
     where = torch.zeros((len(queries), k), dtype=torch.long, device=device)
-    with Progress("Searching", len(bank)) as progress:
+    with Progress("Searching", len(bank), quiet=quiet) as progress:
         for first in range(0, len(bank), BANK_CHUNK):
             chunk = F.normalize(bank[first : first + BANK_CHUNK].to(device))
             for start in range(0, len(queries), QUERY_CHUNK):

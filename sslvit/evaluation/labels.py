@@ -75,7 +75,7 @@ def labelled(source: Source, classes: list[str] | None = None) -> Labelled:
     samples = np.flatnonzero(labels != UNLABELLED)
     require(len(samples), f"No readable image in {source.name} has a label.")
     if len(samples) < len(labels):
-        warn(f"{len(labels) - len(samples):,} images in {source.name} have no label: not used.")
+        warn(f"{len(labels) - len(samples):,} images in {source.name} have no label: not scored.")
     number = {name: i for i, name in enumerate(classes)}
     renumber = np.array([number[name] for name in source.classes])
     return Labelled(source, torch.from_numpy(renumber[labels]), classes).part(samples)

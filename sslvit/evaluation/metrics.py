@@ -47,6 +47,17 @@ def accuracies(answers: Tensor, val: Labelled) -> dict[str, Any]:
     }
 
 
+def confusion(answers: Tensor, val: Labelled) -> dict[str, dict[str, int]]:
+    """By true class, how often each class was the answer."""
+    pairs, counts = torch.stack([val.labels, answers[:, 0]], dim=1).unique(
+        dim=0, return_counts=True
+    )
+    found: dict[str, dict[str, int]] = {}
+    for (true, answer), count in zip(pairs.tolist(), counts.tolist(), strict=True):
+        found.setdefault(val.classes[true], {})[val.classes[answer]] = count
+    return found
+
+
 def summary(result: dict[str, Any]) -> str:
     low, high = result["top1_interval"]
     worst = min(result["per_class"], key=lambda name: result["per_class"][name]["top1"])

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from sslvit.backbones.base import Backbone
 from sslvit.console import Progress
+from sslvit.data.source import Source
 from sslvit.evaluation import metrics
-from sslvit.evaluation.features import Extractor, counts
+from sslvit.evaluation.features import Extracted, Extractor, counts
 from sslvit.evaluation.labels import Labelled
 from sslvit.evaluation.logistic import Problem
 
@@ -39,19 +40,8 @@ def score(
     seed: int = 0,
     other_poolings: bool = True,
 ) -> dict[str, Any]:
-    def both(images: Tensor) -> Tensor:
-        found = backbone(images)
-        return torch.cat([found.pooled, found.patches.float().mean(dim=1)], dim=1)
-
-    heads = {str(backbone.spec.pool): backbone.dim}  # each sees this many leading columns
-    if other_poolings and backbone.spec.pool == "cls":
-        heads["cls+mean"] = 2 * backbone.dim
-    known, unseen = (
-        extractor.outputs(backbone, each.source, both)
-        if len(heads) > 1
-        else extractor.features(backbone, each.source)
-        for each in (train, val)
-    )
+    heads = heads_of(backbone, other_poolings)
+    known, unseen = (extract(backbone, heads, each.source, extractor) for each in (train, val))
     train, val, device = (
         train.part(known.samples),
         val.part(unseen.samples),
@@ -65,6 +55,24 @@ def score(
         | {"held_out_top1": choice.held_out_top1}
         | counts(known, unseen)
     )
+
+
+def heads_of(backbone: Backbone, other_poolings: bool) -> dict[str, int]:
+    """How many of the leading columns of `extract` each head sees."""
+    heads = {str(backbone.spec.pool): backbone.dim}
+    if other_poolings and backbone.spec.pool == "cls":
+        heads["cls+mean"] = 2 * backbone.dim
+    return heads
+
+
+def extract(
+    backbone: Backbone, heads: dict[str, int], source: Source, extractor: Extractor
+) -> Extracted:
+    def both(images: Tensor) -> Tensor:
+        found = backbone(images)
+        return torch.cat([found.pooled, found.patches.float().mean(dim=1)], dim=1)
+
+    return extractor.outputs(backbone, source, both if len(heads) > 1 else backbone.pooled)
 
 
 def classify(

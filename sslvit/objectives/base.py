@@ -45,11 +45,17 @@ class Objective(nn.Module, ABC):
         Scalars are logged. Tensors with dimensions reach `after_step`.
         """
 
-    def after_step(self, step: Step, means: dict[str, Tensor]) -> None:
+    def after_step(self, step: Step, means: dict[str, Tensor]) -> dict[str, Tensor] | None:
         """Runs after each optimizer step, for whatever is updated without gradients.
 
         `means` holds `forward`'s tensors with dimensions, averaged over the global batch.
+        Any scalars that it returns are logged.
         """
+        return None
+
+    def pictures(self, batch: Batch) -> dict[str, Tensor]:
+        """Titled rows for the report, each of normalised images [B, C, H, W]."""
+        return {"View": self.backbone.normalize(batch["images"])} if "images" in batch else {}
 
     def param_options(self, name: str, parameter: nn.Parameter) -> dict[str, Any]:
         """How one parameter is trained, where that differs from the `optim` section.

@@ -79,13 +79,20 @@ class Classify(Supervised):
         return OneView(view)
 
     def forward(self, batch: Batch, step: Step) -> dict[str, Tensor]:
+        images, targets = self._mixed(batch)
+        return {"loss": F.cross_entropy(self.logits(images), targets)}
+
+    def pictures(self, batch: Batch) -> dict[str, Tensor]:
+        return {"View": self._mixed(batch)[0]}
+
+    def _mixed(self, batch: Batch) -> tuple[Tensor, Tensor]:
         images, labels = self.backbone.normalize(batch["images"]), batch["labels"]
         count = len(labels)
         images = RandomErasing(self.config.erase_prob, mode="pixel", device=images.device)(images)
         if count % 2:  # timm mixes pairs from both ends, so the odd one gets itself as partner
             images, labels = torch.cat([images, images[:1]]), torch.cat([labels, labels[:1]])
         images, targets = self.mixup(images, labels)
-        return {"loss": F.cross_entropy(self.logits(images[:count]), targets[:count])}
+        return images[:count], targets[:count]
 
     def logits(self, images: Tensor) -> Tensor:
         return self.backbone.logits(images)

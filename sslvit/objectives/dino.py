@@ -11,7 +11,12 @@ from torch import Tensor, nn
 from sslvit.backbones.base import Backbone, Features
 from sslvit.backbones.vit import ViT
 from sslvit.data.stream import Batch
-from sslvit.objectives.parts.distillation import Distillation, DistillationConfig, by_image
+from sslvit.objectives.parts.distillation import (
+    Distillation,
+    DistillationConfig,
+    by_image,
+    target_statistics,
+)
 from sslvit.objectives.parts.losses import region_loss
 from sslvit.objectives.parts.targets import Centre
 from sslvit.schedules import Step
@@ -58,7 +63,7 @@ class DINO(Distillation):
         targets, mean_logits = self._targets("view", by_image([teacher], images), step)
         logits = self.heads["view"](by_image(student, images))
         loss = self.view_loss(logits, targets, self.config.student_temp)
-        return {"loss": loss, "view": mean_logits}
+        return {"loss": loss, "view": mean_logits, **target_statistics(targets)}
 
     def _targets(self, head: str, features: Tensor, step: Step) -> tuple[Tensor, Tensor]:
         logits = self.teacher.heads[head](features)
@@ -76,7 +81,7 @@ class DINO(Distillation):
         pairs = torch.cat(losses, dim=1).mean(dim=0)  # [V, 2]
         return (pairs.sum() - pairs.diagonal().sum()) / (pairs.numel() - 2), mean_logits
 
-    def after_step(self, step: Step, means: dict[str, Tensor]) -> None:
-        super().after_step(step, means)
+    def after_step(self, step: Step, means: dict[str, Tensor]) -> dict[str, Tensor]:
         for name, centre in self.centres.items():
             centre.update(means[name])  # type: ignore[operator]
+        return super().after_step(step, means)

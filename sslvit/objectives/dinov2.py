@@ -8,12 +8,17 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from sslvit.backbones.base import Backbone
+from sslvit.backbones.base import Backbone, enlarge
 from sslvit.backbones.spec import Size
 from sslvit.data.stream import Batch, Transform
 from sslvit.data.views import check_area
 from sslvit.errors import require
-from sslvit.objectives.parts.distillation import Distillation, DistillationConfig, by_image
+from sslvit.objectives.parts.distillation import (
+    Distillation,
+    DistillationConfig,
+    by_image,
+    target_statistics,
+)
 from sslvit.objectives.parts.fused import Fused
 from sslvit.objectives.parts.losses import koleo_loss, patch_loss
 from sslvit.objectives.parts.masks import random_blocks, random_cells
@@ -92,6 +97,7 @@ class DINOv2(Distillation):
             "view": view_logits.mean(dim=(0, 1), dtype=torch.float32),
             "patch": (patch_logits * real[..., None]).mean(dim=(0, 1), dtype=torch.float32),
             "real": real.float().mean()[None],
+            **target_statistics(view_targets),
         }
 
     def _targets(
@@ -102,10 +108,16 @@ class DINOv2(Distillation):
             return sinkhorn(views, temperature), sinkhorn(patches, temperature, real)
         return self.view_centre(views, temperature), self.patch_centre(patches, temperature)
 
-    def after_step(self, step: Step, means: dict[str, Tensor]) -> None:
-        super().after_step(step, means)
+    def after_step(self, step: Step, means: dict[str, Tensor]) -> dict[str, Tensor]:
         self.view_centre.update(means["view"])
         self.patch_centre.update(means["patch"] / means["real"].clamp_min(1e-12))
+        return super().after_step(step, means)
+
+    def pictures(self, batch: Batch) -> dict[str, Tensor]:
+        rows = super().pictures(batch)
+        for title, mask in zip(rows, batch["masks"].unbind(1), strict=False):
+            rows[title] = rows[title] * ~enlarge(mask, self.backbone.image_size)[:, None]
+        return rows
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from sslvit.backbones.base import Backbone, Features
 from sslvit.backbones.block import LeanBlock, through
-from sslvit.backbones.patches import take_patches
+from sslvit.backbones.patches import put_patches, take_patches
 from sslvit.backbones.positions import sincos_table
 from sslvit.backbones.vit import ViT
 from sslvit.data.stream import Batch, Transform
@@ -86,6 +86,22 @@ class MAE(Objective):
             return pixels
         mean, deviation = _moments(pixels)
         return (pixels - mean) / deviation
+
+    def pictures(self, batch: Batch) -> dict[str, Tensor]:
+        images = self.backbone.normalize(batch["images"])
+        keep, masked = batch["shuffle"][:, : self.kept], batch["shuffle"][:, self.kept :]
+        true = take_patches(images, self.backbone.patch_size, masked)
+        predicted, title = self.predict(images, keep, masked).float(), "Reconstruction"
+        if self.config.normalize_pixels:  # which leaves only the pattern to predict
+            mean, deviation = _moments(true.flatten(2))
+            predicted = predicted * deviation + mean
+            title += ", given each patch's true mean and contrast"
+        patches = predicted.unflatten(2, (*true.shape[3:], -1)).movedim(-1, 2)
+        return {
+            "View": images,
+            "What the encoder sees": put_patches(images, masked, torch.zeros_like(true)),
+            title: put_patches(images, masked, patches),
+        }
 
 
 def _moments(pixels: Tensor) -> tuple[Tensor, Tensor]:

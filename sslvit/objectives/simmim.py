@@ -71,15 +71,31 @@ class SimMIM(Objective):
 
     def forward(self, batch: Batch, step: Step) -> dict[str, Tensor]:
         images, mask = self.backbone.normalize(batch["images"]), batch["mask"]
-        patches = self.backbone(images, mask, self.mask_token).patches  # [B, L, D]
-        predicted = self.predict(patches).mT.unflatten(2, self.backbone.grid)
-        predicted = F.pixel_shuffle(predicted, self.backbone.stride)  # [B, C, H, W]
-
+        predicted = self._pixels(images, mask)
         window = self.config.norm_window
         target = images if window is None else standardize_locally(images, window)
         hidden = enlarge(mask, images.shape[2:])
         error = (predicted - target).abs().mean(dim=1)
         return {"loss": (error * hidden).sum() / hidden.sum()}
+
+    def _pixels(self, images: Tensor, mask: Tensor) -> Tensor:  # [B, C, H, W]
+        patches = self.backbone(images, mask, self.mask_token).patches  # [B, L, D]
+        predicted = self.predict(patches).mT.unflatten(2, self.backbone.grid)
+        return F.pixel_shuffle(predicted, self.backbone.stride)
+
+    def pictures(self, batch: Batch) -> dict[str, Tensor]:
+        images, title = self.backbone.normalize(batch["images"]), "Reconstruction"
+        predicted = self._pixels(images, batch["mask"])
+        hidden = enlarge(batch["mask"], images.shape[2:])[:, None]
+        if self.config.norm_window:
+            mean, deviation = _local_moments(images, self.config.norm_window)
+            predicted = predicted * deviation + mean
+            title += ", given the true local mean and contrast"
+        return {
+            "View": images,
+            "What the encoder sees": images * ~hidden,
+            title: predicted.where(hidden, images),
+        }
 
     def param_options(self, name: str, parameter: nn.Parameter) -> dict[str, Any]:
         exempt = "backbone.net.cls_token" if isinstance(self.backbone, ViT) else "mask_token"
@@ -98,7 +114,11 @@ class MaskedView:
 
 def standardize_locally(images: Tensor, window: int) -> Tensor:
     """Each pixel by the mean and deviation of its channel in the window around it."""
+    mean, deviation = _local_moments(images, window)
+    return (images - mean) / deviation
 
+
+def _local_moments(images: Tensor, window: int) -> tuple[Tensor, Tensor]:
     def total(x: Tensor) -> Tensor:
         x = F.avg_pool2d(x, (window, 1), 1, (window // 2, 0), divisor_override=1)
         return F.avg_pool2d(x, (1, window), 1, (0, window // 2), divisor_override=1)
@@ -106,7 +126,7 @@ def standardize_locally(images: Tensor, window: int) -> Tensor:
     count = total(torch.ones_like(images[:1, :1]))  # fewer at the borders
     mean = total(images) / count
     variance = (total(images.square()) - count * mean.square()) / (count - 1)
-    return (images - mean) * torch.rsqrt(variance.clamp_min(0) + 1e-6)
+    return mean, (variance.clamp_min(0) + 1e-6).sqrt()
 
 
 def _init_like_beit(backbone: ViT) -> None:

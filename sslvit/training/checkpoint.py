@@ -17,6 +17,7 @@ from sslvit.objectives.base import Objective
 from sslvit.run_folder import (
     CHECKPOINT,
     CHECKPOINT_BACKBONE,
+    CHECKPOINT_OBJECTIVE,
     CHECKPOINT_STATE,
     RunFolder,
     checksums,
@@ -25,7 +26,6 @@ from sslvit.training import sharding
 from sslvit.training.optimizer import Optimizer
 
 Score = dict[str, Any]  # with `top1`
-_OBJECTIVE = "objective.safetensors"
 _OPTIMIZER = "optimizer.safetensors"
 
 
@@ -83,7 +83,7 @@ class Checkpoints:
         encoder, rest = _apart(objective, weights)
         with storage.new_folder(self.run.checkpoint(state["step"])) as folder:
             timm_folder.write(objective.encoder(), folder / CHECKPOINT_BACKBONE, encoder)
-            write_tensors(folder / _OBJECTIVE, rest)
+            write_tensors(folder / CHECKPOINT_OBJECTIVE, rest)
             write_tensors(folder / _OPTIMIZER, moments)
             CHECKPOINT.write(folder / CHECKPOINT_STATE, state | {"crc32": checksums(folder)})
         if best := self.best():
@@ -114,7 +114,7 @@ def read_identity(folder: Path) -> Identity:
 def restore_weights(folder: Path, objective: Objective) -> int:
     """Returns the steps taken, which is all the state that data order and schedules have."""
     objective.encoder().net.load_state_dict(read_tensors(folder / CHECKPOINT_BACKBONE / WEIGHTS))
-    rest = read_tensors(folder / _OBJECTIVE)
+    rest = read_tensors(folder / CHECKPOINT_OBJECTIVE)
     odd = sorted(rest.keys() ^ _apart(objective, objective.state_dict())[1].keys())
     require(not odd, f"{folder} does not fit the objective. They differ in {some_of(odd)}.")
     objective.load_state_dict(rest, strict=False)

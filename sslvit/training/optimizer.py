@@ -25,6 +25,7 @@ class Options:
     decay: bool = True
     lr_scale: float = 1.0
     frozen_until: float = 0.0
+    delay: float = 0.0  # share of the run before its schedule begins
 
 
 class Optimizer:
@@ -43,15 +44,17 @@ class Optimizer:
         for name, parameter in self.parameters.items():
             options = Options(**objective.param_options(name, parameter))
             scale = options.lr_scale * _layer_scale(config, objective, name)
-            groups[replace(options, lr_scale=scale)].append(self.slices[name])
+            delay = config.freeze_backbone if _network_of(objective, name) == "backbone" else 0.0
+            groups[replace(options, lr_scale=scale, delay=delay)].append(self.slices[name])
         self.rule = _rule(config, groups)
         device = next(objective.parameters()).device
         scopes = [_clipped_with(config, objective, name) for name in self.parameters]
         self._together = torch.tensor([[a == b for b in scopes] for a in scopes], device=device)
         self.scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
 
-    def lr(self, step: Step) -> float:
-        config, peak, progress = self.config, self.peak_lr, step.progress
+    def lr(self, step: Step, delay: float = 0.0) -> float:
+        config, peak = self.config, self.peak_lr
+        progress = max(step.progress - delay, 0) / (1 - delay)
         if progress < config.warmup:
             return peak * ramp(config.warmup_from, 1, config.warmup, progress)
         if config.lr_drops is not None:
@@ -73,9 +76,9 @@ class Optimizer:
         applied = norm.isfinite() & finite
         for group in self.rule.param_groups:
             options = group["options"]
-            group["lr"] = self.lr(step) * options.lr_scale
+            group["lr"] = self.lr(step, options.delay) * options.lr_scale
             group["weight_decay"] = self.weight_decay(step) if options.decay else 0.0
-            if step.progress < options.frozen_until:
+            if step.progress < max(options.frozen_until, options.delay):
                 for parameter in group["params"]:
                     parameter.grad = None  # with zeros, AdamW would still decay it
         if self.config.name == "adamw":  # its fused kernel skips without a word to the host
@@ -139,13 +142,15 @@ def _network_of(objective: Objective, name: str) -> str:
     child, _, rest = name.partition(".")
     if not rest:
         return "backbone"
+    if name.startswith("backbone.net.head."):  # timm keeps a classifier inside its model
+        return "classifier"
     several = isinstance(objective.get_submodule(child), nn.ModuleDict)
     return f"{child}.{rest.partition('.')[0]}" if several else child
 
 
 def _layer_scale(config: OptimConfig, objective: Objective, name: str) -> float:
     if _network_of(objective, name) != "backbone":
-        return 1.0
+        return config.head_lr_scale
     backbone, inner = objective.backbone, name.removeprefix("backbone.net.")
     layer = backbone.layer_of(inner) if "." in name else 0
     scale = config.layer_decay ** (len(backbone.blocks()) + 1 - layer)

@@ -5,6 +5,7 @@ restarted run makes the same ones and stays bit-identical.
 """
 
 import math
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import torch
@@ -24,7 +25,10 @@ from sslvit.training.settings import TrainConfig
 
 _BYTES_PER_PARAMETER = 18  # weight, gradient, two moments and a half-precision copy
 _ACTIVATION_SHARE = 0.6  # of what is left; the rest covers backward's scratch space
-_CPU_ACTIVATIONS = 3 << 30  # a larger micro-batch is no faster on a CPU
+# On a CPU, a larger micro-batch only spreads the cost of casting the weights and adding up their
+# gradients. So its activations take this many bytes per trained parameter, within these bounds.
+_CPU_ACTIVATIONS = 24
+_CPU_BOUNDS = 1 << 30, 3 << 30
 # Compiling fuses memory-bound work, so it pays once a rank has this many bytes of activations
 # ahead of it: about ten minutes of training on a GPU. A CPU gains little, so it takes hours.
 _WORTH_COMPILING = {"cpu": 3e12, "cuda": 5e13}
@@ -38,6 +42,7 @@ class Plan:
     precision: str
     compile: bool
     sharded: bool
+    passes: float  # the work of training on an image, in forward passes of the encoder
 
     def describe(self, device: torch.device) -> str:
         split = self.split
@@ -71,6 +76,7 @@ def prepare(
         "train.fsdp needs bf16 or fp32: with fp16, the ranks' loss scales would drift apart.",
     )
     per_image = activation_bytes(objective, device, precision)
+    passes = _passes(objective, device)
     fitting = _images_that_fit(objective, device, per_image, ranks if sharded else 1)
     fitting_on_each = accelerator.gather(torch.tensor([fitting], device=device))
     limit = config.micro_batch_size or int(fitting_on_each.min())
@@ -91,7 +97,7 @@ def prepare(
     first = accelerator.process_index - accelerator.local_process_index
     node = range(first, first + hardware.processes_here())
     split = Split(config.batch_size, accelerator.process_index, ranks, accumulation, node)
-    return Plan(steps, split, precision, compiled, sharded)
+    return Plan(steps, split, precision, compiled, sharded, passes)
 
 
 def _choose_attention(objective: Objective, precision: str) -> None:
@@ -115,8 +121,6 @@ def compilable(objective: Objective) -> list[nn.Module]:
 
 def activation_bytes(objective: Objective, device: torch.device, precision: str) -> int:
     """What one more image adds to the tensors kept for backward, whatever the objective."""
-    picture = Decoder(len(objective.backbone.spec.mean)).convert(Image.new("RGB", (256, 256)))
-    view = {**objective.transform()(picture), "labels": 0}
 
     def kept(images: int) -> int:
         saved: dict[int, Tensor] = {}
@@ -124,19 +128,43 @@ def activation_bytes(objective: Objective, device: torch.device, precision: str)
         def note(tensor: Tensor) -> None:
             saved[tensor.untyped_storage().data_ptr()] = tensor.detach()
 
-        batch = {key: value.to(device) for key, value in default_collate([view] * images).items()}
         with (
             torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)),
             hardware.autocast(device, precision),
         ):
-            objective(batch, Step(0, 1))
+            _trial(objective, device, images)
         return sum(tensor.untyped_storage().nbytes() for tensor in saved.values())
 
+    return max(kept(3) - kept(2), 1)
+
+
+def _passes(objective: Objective, device: torch.device) -> float:
+    """A block's work goes with its tokens and weights; backward takes twice as much again."""
+    work: list[tuple[int, bool]] = []
+
+    def note(block: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        tokens = inputs[0][..., 0].numel()
+        work.extend((tokens * each.numel(), each.requires_grad) for each in block.parameters())
+
+    encoder = objective.encoder()
+    with ExitStack() as hooks, torch.no_grad():
+        for block in blocks(objective):
+            hooks.enter_context(block.register_forward_pre_hook(note))
+        _trial(objective, device, 2)
+        training = sum(amount * (3 if trained else 1) for amount, trained in work)
+        work.clear()
+        encoder(torch.zeros(2, *encoder.spec.preprocessing()["input_size"], device=device))
+    return training / sum(amount for amount, _ in work)
+
+
+def _trial(objective: Objective, device: torch.device, images: int) -> None:
+    """A forward pass on blank images, which leaves no trace in running statistics."""
+    picture = Decoder(len(objective.backbone.spec.mean)).convert(Image.new("RGB", (256, 256)))
+    batch = default_collate([{**objective.transform()(picture), "labels": 0}] * images)
     buffers = [buffer.clone() for buffer in objective.buffers()]
-    per_image = kept(3) - kept(2)
+    objective({key: value.to(device) for key, value in batch.items()}, Step(0, 1))
     for buffer, before in zip(objective.buffers(), buffers, strict=True):
-        buffer.copy_(before)  # the trial must leave no trace in running statistics
-    return max(per_image, 1)
+        buffer.copy_(before)
 
 
 def _images_that_fit(
@@ -145,7 +173,9 @@ def _images_that_fit(
     weights = _BYTES_PER_PARAMETER * sum(tensor.numel() for tensor in objective.parameters())
     room = _ACTIVATION_SHARE * (hardware.memory(device) - weights / slices)
     if device.type == "cpu":
-        room = min(room, _CPU_ACTIVATIONS)
+        trained = sum(each.numel() for each in objective.parameters() if each.requires_grad)
+        useful = math.inf if objective.couples_images else _CPU_ACTIVATIONS * trained
+        room = min(room, max(useful, _CPU_BOUNDS[0]), _CPU_BOUNDS[1])
     if any(getattr(module, "grad_checkpointing", False) for module in objective.modules()):
         room /= 2  # one block's activations come back during backward, unseen by the trial
     return max(2, int(room / per_image))

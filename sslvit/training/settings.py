@@ -20,6 +20,8 @@ class OptimConfig:
     lr_drops: list[float] | None = None
     layer_decay: float = 1.0
     stem_lr_scale: float = 1.0
+    head_lr_scale: float = 1.0
+    freeze_backbone: float = 0.0
     weight_decay: float = 0.05
     final_weight_decay: float | None = None
     betas: list[float] = field(default_factory=lambda: [0.9, 0.95])
@@ -27,12 +29,14 @@ class OptimConfig:
     clip_over: Literal["all", "network", "tensor"] = "all"
 
     def __post_init__(self) -> None:
-        for key in ("lr", "lr_batch_size", "clip_norm"):
+        for key in ("lr", "lr_batch_size", "head_lr_scale", "clip_norm"):
             value = getattr(self, key)
             require(value is None or 0 < value < math.inf, f"optim.{key} must be above 0.")
         for key in ("min_lr", "stem_lr_scale", "weight_decay", "final_weight_decay"):
             require(0 <= (getattr(self, key) or 0) < math.inf, f"optim.{key} must be 0 or more.")
-        require(0 <= self.warmup < 1, "optim.warmup is a share of the run: at least 0, below 1.")
+        for key in ("warmup", "freeze_backbone"):
+            value = getattr(self, key)
+            require(0 <= value < 1, f"optim.{key} is a share of the run: at least 0, below 1.")
         require(0 <= self.warmup_from <= 1, "optim.warmup_from is a share of the peak: 0 to 1.")
         require(
             all(0 < share < 1 for share in self.lr_drops or ()),
@@ -66,14 +70,18 @@ class TrainConfig:
     keep_checkpoints: int = 2
     log_every: int = 20
     validate_every: int | None = None
+    monitor_every: int | None = None
+    monitor_images: int | None = None
+    report: bool = True
     trackers: list[str] = field(default_factory=lambda: ["tensorboard"])
 
     def __post_init__(self) -> None:
         require(0 < self.epochs < math.inf, "train.epochs must be above 0.")
-        counts = ("steps", "batch_size", "micro_batch_size", "threads")
+        counts = ("steps", "batch_size", "micro_batch_size", "threads", "monitor_every")
         for key in (*counts, "checkpoint_every", "keep_checkpoints", "log_every", "validate_every"):
             value = getattr(self, key)
             require(value is None or value > 0, f"train.{key} must be at least 1.")
+        require((self.monitor_images or 0) >= 0, "train.monitor_images must be 0 or more.")
 
     def total_steps(self, samples: int) -> int:
         return self.steps or math.ceil(self.epochs * samples / self.batch_size)

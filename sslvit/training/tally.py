@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sslvit.data.stream import Batch
 from sslvit.errors import InputError, RunError
 
 _MOST_SKIPPED = 25  # in a row. fp16 skips up to 16 while it finds its loss scale.
@@ -30,7 +31,7 @@ class Tally:
         self._open()
 
     def _open(self) -> None:
-        self.steps, self._opened = 0, time.perf_counter()
+        self.steps, self._opened, self._waited = 0, time.perf_counter(), 0.0
         self._sums: dict[str, Tensor] = {}
 
     @contextmanager
@@ -38,6 +39,13 @@ class Tally:
         began = time.perf_counter()
         yield
         self._opened += time.perf_counter() - began
+
+    def timing(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        began = time.perf_counter()
+        for batch in batches:
+            self._waited += time.perf_counter() - began
+            yield batch
+            began = time.perf_counter()
 
     def add(self, outcome: Outcome) -> None:
         values = {name: value.where(outcome.applied, 0) for name, value in outcome.scalars.items()}
@@ -54,7 +62,8 @@ class Tally:
         applied, unreadable = int(sums.pop("applied")), round(sums.pop("unreadable"))
         values = {name: total / applied if applied else None for name, total in sums.items()}
         images = self.steps * self.batch_size
-        values["images_per_second"] = images / (time.perf_counter() - self._opened)
+        seconds = time.perf_counter() - self._opened
+        values |= {"images_per_second": images / seconds, "data_wait": self._waited / seconds}
         counts = {"skipped_steps": self.steps - applied, "unreadable_images": unreadable}
         self.skipped_in_a_row = int(streak)
         self._images += images

@@ -1,4 +1,4 @@
-"""Where numbers go: always `metrics.jsonl`, and Accelerate's trackers."""
+"""Where numbers go: always the run's own logs, and Accelerate's trackers."""
 
 import json
 from pathlib import Path
@@ -9,6 +9,7 @@ from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 
 from sslvit import storage
 from sslvit.errors import require, suggestion
+from sslvit.run_folder import RunFolder, read_log
 
 
 def check_trackers(names: list[str]) -> None:
@@ -27,12 +28,16 @@ class Tracker:
     """Records from step `start` on. What a killed run logged past that step is dropped."""
 
     def __init__(
-        self, accelerator: Accelerator, metrics: Path, start: int, settings: dict[str, Any]
+        self, accelerator: Accelerator, run: RunFolder, start: int, settings: dict[str, Any]
     ) -> None:
-        self.accelerator, self.metrics = accelerator, metrics
+        self.accelerator, self.run = accelerator, run
+        self.earlier: list[dict[str, Any]] = []
         if not accelerator.is_main_process:
             return
-        storage.write_text(metrics, "".join(_lines_up_to(metrics, start)))
+        for path in (run.checks, run.metrics):
+            kept = [line for line in read_log(path) if line["step"] <= start]
+            storage.write_text(path, "".join(f"{json.dumps(line)}\n" for line in kept))
+            self.earlier += kept
         accelerator.init_trackers("sslvit", init_kwargs={"tensorboard": {"purge_step": start + 1}})
         for tracker in accelerator.trackers:
             if tracker.name != "tensorboard":  # there it would show as a second, empty run
@@ -46,18 +51,13 @@ class Tracker:
             tracker.finish()
 
     def log(self, step: int, values: dict[str, float | None]) -> None:
-        if not self.accelerator.is_main_process:
-            return
-        storage.append_line(self.metrics, json.dumps({"step": step, **values}))
-        self.accelerator.log({k: v for k, v in values.items() if v is not None}, step=step)
+        self._write(self.run.metrics, step, values, "")
 
+    def log_check(self, step: int, values: dict[str, float]) -> None:
+        self._write(self.run.checks, step, values, "check/")
 
-def _lines_up_to(metrics: Path, step: int) -> list[str]:
-    kept = []
-    for line in metrics.read_bytes().splitlines() if metrics.exists() else []:
-        try:
-            if json.loads(line)["step"] <= step:
-                kept.append(line.decode() + "\n")
-        except ValueError:  # cut short by a kill
-            continue
-    return kept
+    def _write(self, path: Path, step: int, values: dict[str, Any], prefix: str) -> None:
+        if self.accelerator.is_main_process:
+            storage.append_line(path, json.dumps({"step": step, **values}))
+            known = {prefix + key: value for key, value in values.items() if value is not None}
+            self.accelerator.log(known, step=step)

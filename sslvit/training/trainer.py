@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
+from typing import Any, Protocol
 
 import torch
 from accelerate import Accelerator
@@ -22,6 +23,14 @@ from sslvit.training.settings import OptimConfig, TrainConfig
 from sslvit.training.signals import StopRequests
 from sslvit.training.tally import Outcome, Tally
 from sslvit.training.tracking import Tracker
+
+
+class Observer(Protocol):
+    def score(self, done: int) -> Score | None:
+        """Asked after each step; answers when a score is due."""
+
+    def read(self, line: dict[str, Any]) -> None:
+        """Gets each line that is logged."""
 
 
 class Trainer:
@@ -50,16 +59,18 @@ class Trainer:
         tally: Tally,
         tracker: Tracker,
         checkpoints: Checkpoints,
-        validate: Callable[[int], Score | None],
+        observer: Observer,
     ) -> None:
-        """`validate` is asked after each step, and answers when a score is due."""
         config, total, each = self.config, self.plan.steps, self.plan.split.accumulation
         best, saved, latest = (checkpoints.best() or [-math.inf])[0], steps.start, ""
 
         def log(done: int, score: Score | None = None) -> str:
             values = tally.close() | {"lr": self.optimizer.lr(Step(done - 1, total))}
-            values |= {f"val_{key}": score[key] for key in ("top1", "top5", "balanced") if score}
+            values["progress"] = done / total
+            if score and "balanced" in score:  # a classifier's
+                values |= {f"val_{key}": score[key] for key in ("top1", "top5", "balanced")}
             tracker.log(done, values)
+            observer.read({"step": done, **values})
             tally.check(done, last=done == total)
             return _announce(done, values)
 
@@ -67,7 +78,7 @@ class Trainer:
             StopRequests() as requests,
             Progress("Training", steps.stop * each, done=steps.start * each) as progress,
         ):
-            batches = requests.guard(batches)
+            batches = tally.timing(requests.guard(batches))
             for index in steps:
                 done = index + 1
                 progress.note = f"step {done:,}/{total:,}{latest}"
@@ -82,7 +93,7 @@ class Trainer:
                     raise
 
                 with tally.paused():
-                    score = validate(done)
+                    score = observer.score(done)
                 improved = score is not None and score["top1"] > best
                 saving = done % config.checkpoint_every == 0 or done == steps.stop or improved
                 # A line at every checkpoint keeps the log of a resumed run the same.
@@ -121,20 +132,21 @@ class Trainer:
         unreadable = means.pop("unreadable") * split.batch_size
         finite = torch.stack([value.isfinite().all() for value in means.values()]).all()
         applied, norm = self.optimizer.step(step, finite)
-        self._after_step(replace(step, applied=applied), means)
         scalars = {name: value for name, value in means.items() if not value.ndim}
+        scalars |= self._after_step(replace(step, applied=applied), means)
         return Outcome(scalars | {"grad_norm": norm}, applied, unreadable)
 
     @torch.no_grad()
-    def _after_step(self, step: Step, means: dict[str, Tensor]) -> None:
+    def _after_step(self, step: Step, means: dict[str, Tensor]) -> dict[str, Tensor]:
         """Whether the step was skipped is not known on the host, so its traces are undone."""
         tensors = {name: value for name, value in means.items() if value.ndim}
         named = self.objective.named_buffers() if tensors else ()
         buffers = [each for name, each in named if "backbone." not in name]  # those are constants
         before = [buffer.clone() for buffer in buffers]
-        self.objective.after_step(step, tensors)
+        scalars = self.objective.after_step(step, tensors)
         for buffer, old in zip(buffers, before, strict=True):
             buffer.copy_(buffer.where(step.applied, old))
+        return scalars or {}
 
 
 def _announce(done: int, values: dict[str, float | None]) -> str:

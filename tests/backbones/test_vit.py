@@ -62,10 +62,10 @@ def test_a_local_crop_gets_the_table_resized_by_the_models_rule(rule, how):
     assert vit.net.pos_embed.grad.any()
 
 
-@pytest.mark.parametrize(("uniform", "rates"), [(False, [0, 0.2, 0.4]), (True, [0.4] * 3)])
-def test_drop_path_drops_whole_samples_and_scales_the_rest(uniform, rates):
+@pytest.mark.parametrize(("rule", "rates"), [("linear", [0, 0.2, 0.4]), ("uniform", [0.4] * 3)])
+def test_drop_path_drops_whole_samples_and_scales_the_rest(rule, rates):
     vit = small(depth=3)
-    vit.set_drop_path(0.4, uniform)
+    vit.set_drop_path(0.4, rule)
     for block, rate in zip(vit.train().blocks(), rates, strict=True):
         x = block.drop_path2(torch.ones(4000, 2, 2)).flatten(1)
         assert torch.equal(x.amin(dim=1), x.amax(dim=1))

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import sslvit
-from sslvit import config, distributed, objectives, run
+from sslvit import assembly, config, distributed, objectives
 from sslvit.interchange.export import export
 from sslvit.run_config import load_config
 from sslvit.run_folder import RunFolder
@@ -48,7 +48,7 @@ def test_it_steps_resumes_bit_identically_and_exports(shards, tmp_path, recipe):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_it_builds_at_full_size(recipe):
     with torch.device("meta"):
-        objective = build(recipe, shrink=False)
+        objective = build(recipe, "backbone.weights=null", shrink=False)
     assert objective.encoder().image_size[0] == load_config(recipe).backbone.image_size
 
 
@@ -56,7 +56,7 @@ def test_it_builds_at_full_size(recipe):
 def test_a_step_reaches_every_parameter_and_reads_nothing_back(shards, tmp_path, recipe):
     """On a GPU, each of these operators would make the host wait. DDP needs every gradient."""
     settings = load_config(recipe, tiny(shards, tmp_path, recipe=recipe))
-    objective, accelerator = run.build_objective(settings, CLASSES), distributed.start()
+    objective, accelerator = assembly.build_objective(settings, CLASSES), distributed.start()
     trainer = Trainer(objective, accelerator, settings.train, settings.optim, 12, 0)
     batch = {name: each.to(accelerator.device) for name, each in batch_of(objective, 10).items()}
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:

@@ -10,7 +10,7 @@ from torch.nn.functional import cosine_similarity
 
 import sslvit
 from ranks import Ranks
-from sslvit import InputError, run
+from sslvit import InputError, assembly
 from sslvit.objectives.parts.losses import koleo_loss
 from sslvit.objectives.parts.targets import sinkhorn
 from sslvit.run_config import load_config
@@ -157,7 +157,7 @@ def test_the_teacher_temperature_rises_by_epoch_in_dino_and_by_step_in_dinov2():
 def test_the_last_layer_is_truly_frozen_and_the_teacher_is_what_loads(shards, tmp_path):
     more = ["objective.freeze_last_layer=0.5", "train.keep_checkpoints=3", "train.precision=bf16"]
     overrides = tiny(shards, tmp_path, *more, recipe="dino_vit_s")
-    start = run.build_objective(load_config("dino_vit_s", overrides)).state_dict()
+    start = assembly.build_objective(load_config("dino_vit_s", overrides)).state_dict()
     frozen, _, last = RunFolder(sslvit.train("dino_vit_s", overrides)).saved_checkpoints()
     for checkpoint, moved in ((frozen, False), (last, True)):
         weights = load_file(checkpoint / "objective.safetensors")

@@ -56,7 +56,8 @@ def test_the_loss_equals_transformers_on_the_published_weights():
     torch.testing.assert_close(mae.backbone.net.pos_embed, weights["backbone.net.pos_embed"])
     published = weights.pop("decoder.decoder_pos_embed")
     torch.testing.assert_close(mae.decoder.positions, published[0, 1:])
-    mae.load_state_dict(weights)
+    mae = build("mae_vit_b", f"backbone.weights={folder}", shrink=False)  # with its decoder
+    torch.testing.assert_close(mae.state_dict(), weights)
 
     photos = sorted(shared("photos").iterdir())[:3]
     images = torch.stack([mae.transform()(Image.open(p).convert("RGB"))["images"] for p in photos])

@@ -6,7 +6,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch._dynamo.testing import CompileCounter
 
 import sslvit
-from sslvit import distributed, hardware, run
+from sslvit import assembly, distributed, hardware
 from sslvit.data.locate import open_data
 from sslvit.data.order import Order
 from sslvit.data.stream import Split, TrainingBatches
@@ -21,7 +21,7 @@ RECIPE = "cifar/mae_vit"
 
 def parts(shards, tmp_path, *more):
     settings = load_config(RECIPE, tiny(shards, tmp_path, *more))
-    objective, source = run.build_objective(settings), open_data(shards)
+    objective, source = assembly.build_objective(settings), open_data(shards)
     order = Order(source.shard_sizes, settings.seed, 128)
     return settings, objective, TrainingBatches(source, objective.transform(), order, Split(10))
 
@@ -69,19 +69,25 @@ def test_speed_settings_leave_the_loss_curve_alone(shards, trained, tmp_path, se
     assert losses(other) == pytest.approx(losses(trained), abs=1e-4)
 
 
-@pytest.mark.parametrize(("recipe", "graphs"), [("dinov2_vit_l", 3), ("dino_swin_t", 12)])
-def test_blocks_compile_whole_and_alike_ones_share_a_graph(recipe, graphs):
-    """One each for the teacher, the global and the local views; in a Swin, by stage and shift."""
+@pytest.mark.parametrize(
+    "recipe",
+    ["mae_vit_b", "crossmae_vit_b", "simmim_swin_b", "dino_vit_s", "dino_swin_t", "dinov2_vit_l"],
+)
+def test_what_is_compiled_has_no_break_and_compiles_once_for_any_depth_and_batch(recipe):
+    assert 0 < graphs(recipe, depth=2, steps=1) == graphs(recipe, depth=4, steps=3)
+
+
+def graphs(recipe, depth, steps):
     torch.compiler.reset()
-    depth = "[4,2]" if "swin" in recipe else 4
-    objective = build(recipe, f"backbone.depth={depth}", "backbone.drop_path_rule=linear").train()
+    depth = f"[{depth},2]" if "swin" in recipe else depth
+    objective = build(recipe, f"backbone.depth={depth}").train()
     counter = CompileCounter()
-    for block in plan.blocks(objective):
-        block.compile(backend=counter, fullgraph=True, dynamic=False)
+    for module in plan.compilable(objective):
+        module.compile(backend=counter, fullgraph=True, dynamic=False)
     with torch._dynamo.config.patch(recompile_limit=99):
-        for index in range(2):
-            objective(batch_of(objective, 2), Step(index, 2))["loss"].backward()
-    assert counter.frame_count == graphs
+        for index in range(steps):
+            objective(batch_of(objective, 2), Step(index, 3))["loss"].backward()
+    return counter.frame_count
 
 
 def test_bf16_is_really_used_and_stays_close(shards, trained, tmp_path):

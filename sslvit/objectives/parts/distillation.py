@@ -1,5 +1,6 @@
 """What DINO and its successors share: views, heads, a teacher and their schedules."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,7 +35,8 @@ class DistillationConfig(MultiCropConfig, ObjectiveConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for key in ("prototypes", "head_width", "bottleneck", "student_temp"):
+        require(self.prototypes > 1, "objective.prototypes must be at least 2.")
+        for key in ("head_width", "bottleneck", "student_temp"):
             require(getattr(self, key) > 0, f"objective.{key} must be above 0.")
         for key in ("freeze_last_layer", "temp_warmup"):
             require(0 <= getattr(self, key) <= 1, f"objective.{key} is a share of the run: 0 to 1.")
@@ -71,16 +73,32 @@ class Distillation(Objective):
 
     def views(self, batch: Batch) -> list[Tensor]:
         """The global views [B·2, C, H, W], then any local ones; an image's views are adjacent."""
-        return [self.backbone.normalize(self.colour(*each)) for each in self.multicrop.crops_in(batch)]
+        return [
+            self.backbone.normalize(self.colour(*each)) for each in self.multicrop.crops_in(batch)
+        ]
 
     def teacher_temp(self, step: Step) -> float:
         first, last = self.config.teacher_temp
         return ramp(first, last, self.config.temp_warmup, step.progress, self.config.temp_stairs)
 
-    def after_step(self, step: Step, means: dict[str, Tensor]) -> None:
+    def after_step(self, step: Step, means: dict[str, Tensor]) -> dict[str, Tensor]:
         first, last = self.config.momentum
         share = (1 - cosine(first, last, step.progress)) * step.applied
         self.teacher.follow(self.backbone, self.heads, share)
+        # A collapsed teacher, flat or sharp, is as sure of the batch as of any one image in it.
+        of_batch, of_one = torch.special.entr(means["targets"]).sum(), means["entropy"][0]
+        return {
+            "teacher_entropy": of_one / math.log(self.config.prototypes),
+            "teacher_information": of_batch - of_one,
+            "prototypes_used": of_batch.exp(),
+        }
+
+    def pictures(self, batch: Batch) -> dict[str, Tensor]:
+        large, *small = (
+            each.unflatten(0, (len(batch["global"]), -1)) for each in self.views(batch)
+        )
+        rows = {"First global view": large[:, 0], "Second global view": large[:, 1]}
+        return rows | ({"A local view": small[0][:, 0]} if small else {})
 
     def param_options(self, name: str, parameter: nn.Parameter) -> dict[str, Any]:
         frozen = self.config.freeze_last_layer if ".last_layer." in name else 0.0
@@ -88,6 +106,12 @@ class Distillation(Objective):
 
     def encoder(self) -> Backbone:
         return self.teacher.backbone
+
+
+def target_statistics(targets: Tensor) -> dict[str, Tensor]:
+    """Of the teacher's [B, 2, K], for `Distillation.after_step`."""
+    entropy = -(targets * targets.clamp_min(1e-30).log()).sum(dim=-1).mean()
+    return {"targets": targets.mean(dim=(0, 1)), "entropy": entropy[None]}
 
 
 def by_image(parts: list[Tensor], images: int) -> Tensor:

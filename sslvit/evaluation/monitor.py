@@ -1,0 +1,81 @@
+"""A quick look at a backbone's features on a fixed sample, cheap enough to repeat in a run."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sslvit import seeds
+from sslvit.backbones.base import Backbone
+from sslvit.data.source import Source
+from sslvit.data.subset import Subset
+from sslvit.evaluation import knn
+from sslvit.evaluation.features import Extractor
+from sslvit.evaluation.labels import Labelled
+
+_K = 20
+_PER_CLASS = 20  # with fewer in the sample, most neighbours could not be of the right class
+_LEAST_FOR_KNN = 20
+
+
+@dataclass(frozen=True)
+class Sample:
+    source: Source
+    labels: Tensor | None
+
+
+def choose(train: Source, labelled: Labelled | None, size: int, seed: int) -> Sample:
+    rng = np.random.default_rng(seeds.derive(seed, "monitor"))
+
+    def some(count: int) -> np.ndarray:
+        return np.sort(rng.choice(count, min(size, count), replace=False))
+
+    if labelled is None:
+        # Of remote data, a sample from all over would fetch every shard.
+        return Sample(Subset(train, some(_nearby(train, size))), None)
+    labels = labelled.labels.numpy()[: _nearby(labelled.source, 10 * size)]
+    classes = rng.permutation(np.unique(labels))
+    needed = np.searchsorted(np.bincount(labels)[classes].cumsum(), size) + 1
+    pool = np.flatnonzero(np.isin(labels, classes[: max(2, size // _PER_CLASS, needed)]))
+    part = labelled.part(pool[some(len(pool))])
+    return Sample(part.source, part.labels)
+
+
+def _nearby(source: Source, enough: int) -> int:
+    ends = np.cumsum(source.shard_sizes)
+    return int(ends[ends >= min(enough, ends[-1])][0] if source.is_fetched else ends[-1])
+
+
+def measure(backbone: Backbone, sample: Sample, extractor: Extractor) -> dict[str, float]:
+    # Broken weights are for the trainer to report, which knows the cure.
+    found = extractor.outputs(
+        backbone, sample.source, lambda images: backbone.pooled(images).nan_to_num(0, 0, 0)
+    )
+    x = F.normalize(found.values)
+    values = {"images": len(x), "effective_rank": effective_rank(x), "spread": spread(x)}
+    labels = None if sample.labels is None else sample.labels[found.samples]
+    if labels is not None and len(labels) >= _LEAST_FOR_KNN and len(labels.unique()) > 1:
+        values["knn"] = leave_one_out(x, labels)
+    return values
+
+
+def effective_rank(x: Tensor) -> float:
+    """The exponential of the entropy of the centred features' singular values (Roy, Vetterli)."""
+    singular = torch.linalg.svdvals(x - x.mean(dim=0))
+    return math.exp(torch.special.entr(F.normalize(singular, p=1, dim=0)).sum())
+
+
+def spread(x: Tensor) -> float:
+    """Of unit vectors: 0 if all are alike, 1 if they surround the origin."""
+    return float((x - x.mean(dim=0)).square().sum(dim=1).mean().sqrt())
+
+
+def leave_one_out(x: Tensor, labels: Tensor) -> float:
+    """Top-1 in percent, with each image held out in turn from the vote of the others."""
+    similarity, index = knn.nearest(x, x, min(_K + 1, len(x)), x.device, quiet=True)
+    similarity[index == torch.arange(len(x))[:, None]] = -torch.inf
+    votes = knn.vote(similarity, labels[index], int(labels.max()) + 1)
+    return 100 * int((votes.argmax(dim=1) == labels).sum()) / len(x)

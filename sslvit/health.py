@@ -1,0 +1,153 @@
+"""What a run's logs say about it: the warnings on the way, and the verdict."""
+
+import math
+import statistics
+from collections import deque
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Line = dict[str, Any]  # of metrics.jsonl or of checks.jsonl
+
+_SETTLED = 0.25  # of the run, and at least `_SETTLED_STEPS`: a young teacher is flat by nature
+_SETTLED_STEPS = 50
+_LEAST_INFORMATION = 0.05  # nats
+_WAITING = 0.25  # of the time
+_WINDOW = 3  # lines, of which the median counts
+
+
+@dataclass(frozen=True)
+class Verdict:
+    mood: Literal["good", "unclear", "bad"]
+    headline: str
+    detail: str
+
+
+class Health:
+    """Reads lines in order. Each kind of trouble is reported once."""
+
+    def __init__(self, pretrained: bool) -> None:
+        self.pretrained = pretrained
+        self.warnings: dict[str, str] = {}
+        self.scores: list[Line] = []
+        self.validations: list[Line] = []
+        self._recent: deque[Line] = deque(maxlen=_WINDOW)
+        self._first = self._lowest = self._latest = math.nan
+
+    def read(self, line: Line) -> list[str]:
+        """Returns the warnings that are new."""
+        found = self._check(line) if "loss" not in line else self._training(line)
+        new = {kind: text for kind, text in found.items() if kind not in self.warnings}
+        self.warnings |= new
+        return list(new.values())
+
+    def _check(self, line: Line) -> dict[str, str]:
+        if "knn" not in line:
+            return {}
+        if self.scores and line["images"] != self.scores[0]["images"]:
+            return {}  # a resumed run changed its sample, so the scores do not compare
+        self.scores.append(line)
+        start = self.scores[0]
+        # Fresh features often get worse before they get better.
+        due = self.pretrained or line["progress"] >= 0.5
+        if not (due and line["knn"] < start["knn"] - _margin(start)):
+            return {}
+        cure = "a tenth of optim.lr, or a longer optim.freeze_backbone"
+        return {
+            "sinking": f"k-NN has sunk from {start['knn']:.1f}% to {line['knn']:.1f}% by step "
+            f"{line['step']:,}. Try {cure if self.pretrained else 'a lower optim.lr'}."
+        }
+
+    def _training(self, line: Line) -> dict[str, str]:
+        if "val_top1" in line:
+            self.validations.append(line)
+        if line["loss"] is None:
+            return {}
+        self._recent.append(line)
+        self._latest = line["loss"]
+        if math.isnan(self._first):
+            self._first = self._lowest = line["loss"]
+        if len(self._recent) < _WINDOW:
+            return {}
+        # A teacher is a moving target, so its student's loss may rise in a sound run.
+        found = self._collapse(line) if "teacher_entropy" in line else self._divergence(line)
+        if line["step"] >= _SETTLED_STEPS and self._median("data_wait") > _WAITING:
+            found["loader"] = (
+                f"The model waits for data {self._median('data_wait'):.0%} of the time. If cores "
+                "are idle, raise data.workers; for large photos, pack with --max-side 256."
+            )
+        return found
+
+    def _collapse(self, line: Line) -> dict[str, str]:
+        settled = line["progress"] >= _SETTLED and line["step"] >= _SETTLED_STEPS
+        if not settled or self._median("teacher_information") > _LEAST_INFORMATION:
+            return {}
+        if self._median("teacher_entropy") > 0.5:
+            return {
+                "collapse": f"Collapse to uniform by step {line['step']:,}: the teacher gives "
+                "every image the same flat answer. Try a lower objective.teacher_temp, or in a "
+                "short run a lower objective.momentum."
+            }
+        return {
+            "collapse": f"Collapse to one prototype by step {line['step']:,}: the teacher gives "
+            "every image the same sharp answer. Try a lower objective.centre_momentum, or a "
+            "lower optim.lr."
+        }
+
+    def _divergence(self, line: Line) -> dict[str, str]:
+        loss = self._median("loss")
+        self._lowest = min(self._lowest, loss)
+        if loss - self._lowest <= max(self._first - self._lowest, abs(self._lowest)) / 2:
+            return {}
+        return {
+            "divergence": f"The loss is diverging: from {self._lowest:.3g} up to {loss:.3g} by "
+            f"step {line['step']:,}. Try a lower optim.lr, or set optim.clip_norm."
+        }
+
+    def _median(self, key: str) -> float:
+        return statistics.median(line.get(key) or 0 for line in self._recent)
+
+    def verdict(self) -> Verdict:
+        if self.pretrained and len(self.scores) > 1:
+            return self._against_the_start()
+        if self.warnings.keys() - {"loader"}:
+            return Verdict("bad", "This run is in trouble.", "Its warnings say what to try.")
+        if self.validations:
+            best = max(self.validations, key=lambda line: line["val_top1"])
+            headline = f"The classifier gets {best['val_top1']:.1f}% of the val images right."
+            return Verdict("good", headline, f"That is checkpoints/best, step {best['step']:,}.")
+        if len(self.scores) > 1:
+            start, last = self.scores[0], self.scores[-1]
+            if last["knn"] > start["knn"] + _margin(start):
+                return Verdict("good", "It is learning.", _change(start, last))
+            return Verdict("unclear", "No clear gain so far.", _change(start, last))
+        if math.isnan(self._first):
+            return Verdict("unclear", "Too early to tell.", "No step has been logged yet.")
+        detail = (
+            f"The loss went from {self._first:.3g} to {self._latest:.3g}. For a score, give "
+            "labelled images: data.labelled in pretraining, data.val in fine-tuning."
+        )
+        return Verdict("unclear", "No fault seen, and no score yet.", detail)
+
+    def _against_the_start(self) -> Verdict:
+        start, best = self.scores[0], max(self.scores, key=lambda line: line["knn"])
+        if best is start:
+            detail = f"{_change(start, self.scores[-1])} checkpoints/best holds the start."
+            return Verdict("bad", "Nothing beat the starting weights.", detail)
+        detail = f"{_change(start, best)} That step is checkpoints/best."
+        if best["knn"] > start["knn"] + _margin(start):
+            return Verdict("good", "It beat its starting weights.", detail)
+        return Verdict("unclear", "Nothing clearly beat the starting weights.", detail)
+
+
+def _margin(check: Line) -> float:
+    """Two standard errors of the difference between two scores like this one, in points."""
+    rate = (check["knn"] / 100 * check["images"] + 2) / (check["images"] + 4)
+    return 200 * math.sqrt(2 * rate * (1 - rate) / check["images"])
+
+
+def _change(start: Line, end: Line) -> str:
+    return (
+        f"k-NN among {start['images']:,} labelled images went from {start['knn']:.1f}% at step "
+        f"{start['step']:,} to {end['knn']:.1f}% at step {end['step']:,}; chance can move it by "
+        f"{_margin(start):.1f} points."
+    )

@@ -1,0 +1,1 @@
+"""One HTML page about a run, drawn from its folder alone."""

@@ -1,0 +1,97 @@
+"""Puts the report together."""
+
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import torch
+
+from sslvit import config as configs
+from sslvit import storage
+from sslvit.assembly import build_objective
+from sslvit.data.images import Decoder
+from sslvit.errors import InputError, require
+from sslvit.health import Health
+from sslvit.interchange.load import load_backbone
+from sslvit.objectives.parts.supervised import Supervised
+from sslvit.reporting import gallery
+from sslvit.run_config import RunConfig, load_config
+from sslvit.run_folder import CHECKPOINT, CHECKPOINT_STATE, RUN, RunFolder, read_log
+from sslvit.training import checkpoint
+
+_MOST_CLASSES = 20  # in the confusion matrix
+
+
+def write(run: RunFolder, config: RunConfig | None = None, device: Any = "cpu") -> Path:
+    """`config` is the run's, if it is at hand: only then is a user's own objective imported."""
+    from sslvit.reporting.curves import curves  # Matplotlib takes a second to import
+
+    require(run.marker.is_file(), f"{run.path} is no run folder. Give a run's output_dir.")
+    RUN.read(run.marker)
+    require(run.config.is_file(), f"The run in {run.path} has not begun to train. Try later.")
+    settings = configs.read(run.config)
+    training, checks = read_log(run.metrics), read_log(run.checks)
+    health = Health(pretrained=bool(settings.get("backbone.weights")))
+    for line in (*training, *checks):
+        health.read(line)
+
+    facts: dict[str, Any] = {"panels": [], "confusion": None, "missing": None}
+    try:
+        if latest := run.latest_checkpoint():
+            state = CHECKPOINT.read(latest / CHECKPOINT_STATE)
+            facts |= {"shown_step": state["step"], "confusion": _confusion(run, state["score"])}
+        require(latest, "There is no checkpoint yet.")
+        require(run.gallery.exists(), "The run kept no images to show.")
+        if config is None and "." not in settings["objective.name"]:
+            config = load_config(run.config)
+        facts["panels"] = _panels(run, latest, config, torch.device(device))
+    except InputError as error:  # a live run may also have just pruned that checkpoint
+        facts["missing"] = str(error)
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__), autoescape=True, trim_blocks=True
+    )
+    page = environment.get_template("report.html").render(
+        name=run.path.resolve().name,
+        settings=settings,
+        last=training[-1] if training else None,
+        verdict=health.verdict(),
+        warnings=list(health.warnings.values()),
+        knn=storage.read_json(run.knn_score) if run.knn_score.exists() else None,
+        curves=curves([*training, *checks]),
+        **facts,
+    )
+    with storage.new_file(run.report) as partial:
+        partial.write_text(page, encoding="utf-8", errors="backslashreplace")
+    return run.report
+
+
+def _panels(run: RunFolder, saved: Any, config: RunConfig | None, device: torch.device) -> list:
+    from sslvit.reporting import pictures
+
+    backbone = load_backbone(saved).to(device).eval()
+    items = gallery.load(run.gallery, Decoder(len(backbone.spec.mean)))
+    require(items, "None of the images that the run kept could be read.")
+    panels = pictures.features(backbone, items)
+    if config is None:
+        return panels
+    objective = build_objective(config, ("any", "classes"), saved)
+    if not isinstance(objective, Supervised):  # whose views depend on no class or weight
+        checkpoint.restore_weights(saved, objective)
+    shown = pictures.views(objective.to(device).eval(), items)
+    return [shown, *panels] if shown.rows else panels
+
+
+def _confusion(run: RunFolder, score: dict[str, Any] | None) -> dict[str, Any] | None:
+    if not score and (run.best / CHECKPOINT_STATE).exists():
+        score = CHECKPOINT.read(run.best / CHECKPOINT_STATE)["score"]
+    if not score or "confusion" not in score:
+        return None
+    counts = score["confusion"]
+    weakest = sorted(counts, key=lambda name: score["per_class"][name]["top1"])
+    names = [name for name in counts if name in weakest[:_MOST_CLASSES]]
+    rows = []
+    for name in names:
+        cells, total = [counts[name].get(answer, 0) for answer in names], sum(counts[name].values())
+        rows.append({"name": name, "cells": cells, "total": total, "other": total - sum(cells)})
+    return {"names": names, "rows": rows, "classes": len(counts), "top1": score["top1"]}

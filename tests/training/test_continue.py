@@ -1,0 +1,71 @@
+"""Pretraining that starts from weights."""
+
+import pytest
+import torch
+
+import sslvit
+from sslvit import InputError, objectives
+from sslvit.run_folder import RunFolder
+from sslvit.schedules import Step
+from sslvit.training.optimizer import Optimizer
+from sslvit.training.settings import OptimConfig
+from support import build, saved_tensors, tiny
+
+RECIPES = ["mae_vit_b", "crossmae_vit_b", "simmim_swin_b", "dino_vit_s", "adapt_dinov2_s"]
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_run_hands_on_its_backbone_and_its_heads(shards, tmp_path, recipe):
+    first = sslvit.train(recipe, tiny(shards, tmp_path / "a", "train.steps=3", recipe=recipe))
+    saved = saved_tensors(RunFolder(first).latest_checkpoint())
+    second = build(recipe, f"backbone.weights={first}", "seed=1")
+    for backbone in (second.backbone, second.encoder()):
+        torch.testing.assert_close(backbone.net.state_dict(), saved["model.safetensors"])
+    heads = {
+        name: t for name, t in saved["objective.safetensors"].items() if "backbone" not in name
+    }
+    assert heads
+    torch.testing.assert_close({name: second.state_dict()[name] for name in heads}, heads)
+    assert len(RECIPES) == len(objectives.available()) - 2  # all but those that take labels
+
+
+def test_the_decoder_of_the_authors_file_is_reused_if_it_fits(tmp_path, capsys):
+    shape = ["backbone.width=64", "backbone.heads=1"]
+    source = build("mae_vit_b", *shape)
+    tensors = source.backbone.net.state_dict()
+    for name, tensor in source.decoder.state_dict().items():
+        tensors[name if name == "mask_token" else f"decoder_{name}".replace("predict", "pred")] = (
+            tensor
+        )
+    torch.save({"model": tensors | {"decoder_pos_embed": torch.zeros(1)}}, tmp_path / "mae.pth")
+    given = f"backbone.weights={tmp_path / 'mae.pth'}", "seed=1"
+    torch.testing.assert_close(build("mae_vit_b", *given).state_dict(), source.state_dict())
+    build("mae_vit_b", *given, "objective.decoder_depth=2")
+    assert "not reused" in capsys.readouterr().err
+
+
+def test_the_backbone_waits_for_the_heads_and_then_warms_up_itself():
+    objective = build("adapt_dinov2_s")
+    config = OptimConfig(lr=1.0, warmup=0.5, freeze_backbone=0.2, head_lr_scale=3, weight_decay=0)
+    optimizer = Optimizer(config, objective, 256, "fp32")
+    body, head = objective.backbone.net.norm.bias, objective.heads["view"].mlp[0].bias
+    for index, moves in [(1, (0, 0.6)), (2, (0, 1.2)), (4, (0.5, 2.4)), (6, (1, 2.7135))]:
+        before = body[0].item(), head[0].item()
+        for parameter in optimizer.parameters.values():
+            parameter.grad = torch.ones_like(parameter)  # so that AdamW moves by its rate
+        optimizer.step(Step(index, 10))
+        assert (before[0] - body[0].item(), before[1] - head[0].item()) == pytest.approx(
+            moves, abs=1e-3
+        )
+
+
+def test_only_the_last_blocks_move_if_asked(shards, trained, tmp_path):
+    given = f"backbone.weights={trained}", "backbone.trained_blocks=1"
+    run = sslvit.train("adapt_dinov2_s", tiny(shards, tmp_path, *given, recipe="adapt_dinov2_s"))
+    before, after = (sslvit.load(each)[0].state_dict() for each in (trained, run))
+    moved = {name for name in before if not torch.equal(before[name], after[name])}
+    assert moved == {name for name in before if name.startswith(("blocks.1.", "norm."))}
+    with pytest.raises(InputError, match="at most 2"):
+        build("mae_vit_b", given[0], "backbone.trained_blocks=3")
+    with pytest.raises(InputError, match=r"needs backbone\.weights"):
+        build("mae_vit_b", given[1])

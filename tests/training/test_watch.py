@@ -1,0 +1,157 @@
+"""The checks and warnings of a run, each provoked by a recipe that is really broken."""
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from scipy.stats import entropy
+from sklearn.datasets import load_digits
+from sklearn.model_selection import LeaveOneOut, cross_val_score
+from sklearn.neighbors import KNeighborsClassifier
+
+import sslvit
+from sslvit.data.locate import open_data
+from sslvit.evaluation import labels, monitor
+from sslvit.run_folder import RunFolder
+from support import checks, losses, metrics, on_cpu_only, tiny, train_until, write_images
+
+MAE, DINO = "cifar/mae_vit", "cifar/dino_vit"
+LONGER = ["train.steps=80", "train.batch_size=16", "train.log_every=4", "train.checkpoint_every=99"]
+UPRIGHT = ["objective.flip=false", "objective.crop_area=[0.8,1]", "train.monitor_images=300"]
+
+
+@pytest.fixture(scope="module")
+def digits(tmp_path_factory):
+    root, found = tmp_path_factory.mktemp("digits"), load_digits()
+    for i, (image, label) in enumerate(zip(found.images[:300], found.target, strict=False)):
+        (root / str(label)).mkdir(exist_ok=True)
+        Image.fromarray((15 * image).astype(np.uint8)).save(root / str(label) / f"{i}.png")
+    return root
+
+
+@pytest.fixture(scope="module")
+def good(digits, tmp_path_factory):
+    recipe, more = "cifar/finetune_vit", [*LONGER, *UPRIGHT, "train.steps=300"]
+    return sslvit.train(recipe, tiny(digits, tmp_path_factory.mktemp("good"), *more, recipe=recipe))
+
+
+def warnings_of(capsys, recipe, data, out, *more):
+    capsys.readouterr()
+    sslvit.train(recipe, tiny(data, out, *LONGER, *UPRIGHT, *more, recipe=recipe))
+    # How long the loader takes is no matter for a test.
+    return [line for line in capsys.readouterr().err.splitlines() if "waits for data" not in line]
+
+
+@pytest.mark.parametrize("recipe", [MAE, DINO, "cifar/dinov2_vit", "cifar/simmim_swin"])
+def test_a_sound_run_is_silent(capsys, digits, tmp_path, recipe):
+    more = ["objective.momentum=[0.9,1]"] * ("dino" in recipe)
+    assert warnings_of(capsys, recipe, digits, tmp_path, "optim.lr=1e-3", *more) == []
+
+
+@pytest.mark.parametrize(
+    ("recipe", "fault", "words", "setting"),
+    [
+        (DINO, ["objective.teacher_temp=[0.5,0.5]"], "to uniform", "objective.teacher_temp"),
+        (
+            DINO,
+            ["objective.centre_momentum=1", "objective.momentum=[0.5,0.5]"],
+            "to one prototype",
+            "objective.centre_momentum",
+        ),
+        (MAE, ["optim.lr=3", "optim.warmup=0.9"], "diverging", "optim.lr"),
+    ],
+)
+def test_a_broken_recipe_gets_one_warning(capsys, digits, tmp_path, recipe, fault, words, setting):
+    (warning,) = (w for w in warnings_of(capsys, recipe, digits, tmp_path, *fault) if words in w)
+    assert setting in warning
+
+
+def test_weights_that_only_get_worse_are_kept_as_they_were(capsys, digits, good, tmp_path):
+    more = [f"backbone.weights={good}", "optim.lr=0.1", "train.monitor_every=20"]
+    found = warnings_of(capsys, MAE, digits, tmp_path, *more, "train.checkpoint_every=10")
+    assert sum("has sunk" in warning for warning in found) == 1
+    assert sum("optim.freeze_backbone=0.1" in warning for warning in found) == 1
+    kept, start = (sslvit.load(each)[0].state_dict() for each in (RunFolder(tmp_path).best, good))
+    torch.testing.assert_close(kept, start, rtol=0, atol=0)
+
+    sslvit.train(MAE, tiny(digits, tmp_path, *LONGER, *UPRIGHT, *more, "train.report=true"))
+    assert "Nothing beat the starting weights" in (tmp_path / "report.html").read_text()
+
+
+def test_a_gain_over_the_start_is_kept_as_the_best(capsys, digits, trained, tmp_path):
+    more = [f"backbone.weights={trained}", "train.steps=300", "train.monitor_every=100"]
+    sslvit.train(MAE, tiny(digits, tmp_path, *LONGER, *UPRIGHT, *more))
+    best = max(checks(tmp_path), key=lambda line: line["knn"])
+    assert best["step"] > 0
+    assert RunFolder(tmp_path).best.resolve().name == f"step-{best['step']:08d}"
+    assert "It beat its starting weights" in capsys.readouterr().out
+
+
+@on_cpu_only
+def test_checks_leave_the_run_alone_and_come_once_across_a_resume(shards, tmp_path):
+    def overrides(name, *more):
+        return tiny(shards, tmp_path / name, "backbone.drop_path=0.3", *more, recipe=DINO)
+
+    unwatched = sslvit.train(DINO, overrides("unwatched", "train.monitor_images=0"))
+    for step in (3, 7):  # before the first checkpoint, and after it
+        train_until(step, DINO, overrides("watched", "train.monitor_every=2"))
+    watched = sslvit.train(DINO, overrides("watched", "train.monitor_every=2"))
+    assert losses(watched) == losses(unwatched)
+    assert [line["step"] for line in checks(watched)] == [0, 2, 4, 6, 8, 10, 12]
+    assert checks(unwatched) == []
+
+
+def test_labels_may_come_from_another_set(digits, tmp_path):
+    plain = write_images(tmp_path / "plain", {"": 12})
+    assert "knn" not in checks(sslvit.train(MAE, tiny(plain, tmp_path / "without")))[0]
+    run = sslvit.train(MAE, tiny(plain, tmp_path / "with", *UPRIGHT, f"data.labelled={digits}"))
+    features = sslvit.embed(run, digits, precision="fp32")
+    vote = KNeighborsClassifier(20, metric="cosine", weights=lambda d: np.exp(-d / 0.07))
+    right = cross_val_score(vote, features["features"], features["labels"], cv=LeaveOneOut())
+    assert checks(run)[-1]["knn"] == pytest.approx(100 * right.mean(), abs=0.7)
+
+
+def test_a_sample_of_many_classes_keeps_a_few_whole(digits):
+    source = open_data(digits)
+    sample = monitor.choose(source, labels.labelled(source), 60, seed=0)
+    assert (len(sample.source), len(sample.labels.unique())) == (60, 3)
+
+
+def test_rank_and_spread_of_known_shapes():
+    corners = torch.cat([torch.eye(8)[:5], -torch.eye(8)[:5]])
+    assert monitor.effective_rank(corners) == pytest.approx(5, abs=1e-3)
+    assert monitor.spread(corners) == pytest.approx(1)
+    alike = torch.eye(8)[[0] * 4]
+    assert (monitor.effective_rank(alike), monitor.spread(alike)) == (1, 0)
+
+
+def test_the_teachers_measures_cover_the_global_batch(shards, tmp_path):
+    from sslvit.objectives.parts.distillation import target_statistics
+
+    targets = torch.randn(6, 2, 24).softmax(dim=-1)
+    expected = entropy(targets.numpy(), axis=-1).mean()
+    assert target_statistics(targets)["entropy"].item() == pytest.approx(expected, rel=1e-5)
+    whole, split = (
+        metrics(sslvit.train(DINO, tiny(shards, tmp_path / size, f"{key}={size}", recipe=DINO)))[-1]
+        for key, size in (("train.micro_batch_size", "10"), ("train.micro_batch_size", "3"))
+    )
+    for key in ("teacher_entropy", "teacher_information", "prototypes_used"):
+        assert split[key] == pytest.approx(whole[key], rel=1e-3)
+    nats = whole["teacher_entropy"] * np.log(24) + whole["teacher_information"]
+    assert whole["prototypes_used"] == pytest.approx(np.exp(nats), rel=1e-4)
+
+
+def test_a_slow_loader_is_named(monkeypatch):
+    from sslvit.health import Health
+    from sslvit.training import tally
+
+    clock = iter([0, 0, 3, 4, 4])  # opened; asked; got; closed; opened
+    monkeypatch.setattr(tally.time, "perf_counter", lambda: next(clock))
+    counted = tally.Tally(8, 100, 0)
+    next(counted.timing(iter([{}])))
+    counted.add(tally.Outcome({"loss": torch.ones(())}, torch.tensor(True), torch.zeros(())))
+    line, health = counted.close(), Health(pretrained=False)
+    monkeypatch.undo()
+    (warning,) = (each for step in range(60, 99) for each in health.read(line | {"step": step}))
+    assert "75% of the time" in warning
+    assert "data.workers" in warning
