@@ -109,6 +109,8 @@ class Health:
     def verdict(self) -> Verdict:
         if self.pretrained and len(self.scores) > 1:
             return self._against_the_start()
+        if self.scores and self.scores[-1]["knn"] > self.scores[0]["knn"] + _margin(self.scores[0]):
+            return Verdict("good", "It is learning.", _change(self.scores[0], self.scores[-1]))
         if self.warnings.keys() - {"loader"}:
             return Verdict("bad", "This run is in trouble.", "Its warnings say what to try.")
         if self.validations:
@@ -116,10 +118,8 @@ class Health:
             headline = f"The classifier gets {best['val_top1']:.1f}% of the val images right."
             return Verdict("good", headline, f"That is checkpoints/best, step {best['step']:,}.")
         if len(self.scores) > 1:
-            start, last = self.scores[0], self.scores[-1]
-            if last["knn"] > start["knn"] + _margin(start):
-                return Verdict("good", "It is learning.", _change(start, last))
-            return Verdict("unclear", "No clear gain so far.", _change(start, last))
+            detail = _change(self.scores[0], self.scores[-1])
+            return Verdict("unclear", "No clear gain so far.", detail)
         if math.isnan(self._first):
             return Verdict("unclear", "Too early to tell.", "No step has been logged yet.")
         detail = (

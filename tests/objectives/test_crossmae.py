@@ -10,8 +10,9 @@ from support import batch_of, build
 def attention_by_torch(block, x, context):
     """torch's own multi-head attention, with the block's weights."""
     keys, values = block.kv.weight.chunk(2)
+    biases = torch.cat([block.q.bias, block.kv.bias])
     found, _ = F.multi_head_attention_forward(
-        x, context, context, x.shape[1], block.heads, None, torch.cat([block.q.bias, block.kv.bias]),
+        x, context, context, x.shape[1], block.heads, None, biases,
         None, None, False, 0.0, block.proj.weight, block.proj.bias, use_separate_proj_weight=True,
         q_proj_weight=block.q.weight, k_proj_weight=keys, v_proj_weight=values,
     )  # fmt: skip

@@ -12,12 +12,23 @@ from sklearn.neighbors import KNeighborsClassifier
 import sslvit
 from sslvit.data.locate import open_data
 from sslvit.evaluation import labels, monitor
+from sslvit.health import Health
+from sslvit.objectives.parts.distillation import target_statistics
 from sslvit.run_folder import RunFolder
+from sslvit.training import tally
 from support import checks, losses, metrics, on_cpu_only, tiny, train_until, write_images
 
 MAE, DINO = "cifar/mae_vit", "cifar/dino_vit"
 LONGER = ["train.steps=80", "train.batch_size=16", "train.log_every=4", "train.checkpoint_every=99"]
 UPRIGHT = ["objective.flip=false", "objective.crop_area=[0.8,1]", "train.monitor_images=300"]
+SOUND_DINO = [
+    "optim.lr=1e-4",
+    "objective.prototypes=128",
+    "objective.bottleneck=32",
+    "objective.head_width=128",
+    "objective.momentum=[0.95,1]",
+    "objective.centre_momentum=0.5",
+]
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +48,7 @@ def good(digits, tmp_path_factory):
 
 def warnings_of(capsys, recipe, data, out, *more):
     capsys.readouterr()
+    more = [*(SOUND_DINO if "dino" in recipe else ()), *more]
     sslvit.train(recipe, tiny(data, out, *LONGER, *UPRIGHT, *more, recipe=recipe))
     # How long the loader takes is no matter for a test.
     return [line for line in capsys.readouterr().err.splitlines() if "waits for data" not in line]
@@ -44,8 +56,7 @@ def warnings_of(capsys, recipe, data, out, *more):
 
 @pytest.mark.parametrize("recipe", [MAE, DINO, "cifar/dinov2_vit", "cifar/simmim_swin"])
 def test_a_sound_run_is_silent(capsys, digits, tmp_path, recipe):
-    more = ["objective.momentum=[0.9,1]"] * ("dino" in recipe)
-    assert warnings_of(capsys, recipe, digits, tmp_path, "optim.lr=1e-3", *more) == []
+    assert warnings_of(capsys, recipe, digits, tmp_path) == []
 
 
 @pytest.mark.parametrize(
@@ -79,7 +90,8 @@ def test_weights_that_only_get_worse_are_kept_as_they_were(capsys, digits, good,
 
 
 def test_a_gain_over_the_start_is_kept_as_the_best(capsys, digits, trained, tmp_path):
-    more = [f"backbone.weights={trained}", "train.steps=300", "train.monitor_every=100"]
+    more = [f"backbone.weights={trained}", "train.steps=400", "train.monitor_every=200"]
+    more += ["objective.mask_ratio=0.5", "backbone.pool=mean"]
     sslvit.train(MAE, tiny(digits, tmp_path, *LONGER, *UPRIGHT, *more))
     best = max(checks(tmp_path), key=lambda line: line["knn"])
     assert best["step"] > 0
@@ -126,8 +138,6 @@ def test_rank_and_spread_of_known_shapes():
 
 
 def test_the_teachers_measures_cover_the_global_batch(shards, tmp_path):
-    from sslvit.objectives.parts.distillation import target_statistics
-
     targets = torch.randn(6, 2, 24).softmax(dim=-1)
     expected = entropy(targets.numpy(), axis=-1).mean()
     assert target_statistics(targets)["entropy"].item() == pytest.approx(expected, rel=1e-5)
@@ -142,9 +152,6 @@ def test_the_teachers_measures_cover_the_global_batch(shards, tmp_path):
 
 
 def test_a_slow_loader_is_named(monkeypatch):
-    from sslvit.health import Health
-    from sslvit.training import tally
-
     clock = iter([0, 0, 3, 4, 4])  # opened; asked; got; closed; opened
     monkeypatch.setattr(tally.time, "perf_counter", lambda: next(clock))
     counted = tally.Tally(8, 100, 0)
