@@ -26,27 +26,26 @@ _work: Work  # in a contender's process
 
 @dataclass
 class Result:
-    note: str
+    note: str = ""
     rates: list[float] = field(default_factory=list)  # images/s in each round
     gigabytes: float = 0.0
 
 
 def run(
-    contenders: dict[str, Contender], task: Task, steps: int, rounds: int
+    contenders: dict[str, Contender], task: Task, rounds: int
 ) -> tuple[dict[str, Result], float]:
     """Also the floating-point operations in sslvit's matrix products, per image."""
     with ExitStack() as stack:
         spawn = multiprocessing.get_context("spawn")
         process = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in contenders}
-        results = {
-            name: Result(process[name].submit(_set_up, contender).result())
-            for name, contender in contenders.items()
-        }
+        results = {name: Result() for name in contenders}
+        for name, contender in contenders.items():
+            process[name].submit(_set_up, contender).result()
         for _, name in itertools.product(range(rounds), contenders):
-            process[name].submit(_time, 2 * task.workers).result()  # those prefetched while idle
-            seconds = process[name].submit(_time, steps).result()
-            results[name].rates.append(steps * task.batch_size / seconds)
+            seconds = process[name].submit(_turn, 2 * task.workers, task.steps).result()
+            results[name].rates.append(task.steps * task.batch_size / seconds)
         for name, result in results.items():
+            result.note = process[name].submit(_note).result()
             result.gigabytes = process[name].submit(_peak_bytes).result() / 1e9
         return results, process[COUNTED].submit(_operations).result() / task.batch_size
 
@@ -76,16 +75,22 @@ def spread(values: list[float]) -> str:
     )
 
 
-def _set_up(contender: Contender) -> str:
+def _set_up(contender: Contender) -> None:
     global _work
     multiprocessing.set_start_method(None, force=True)  # data workers start as in a script
     _work = contender()
-    _time(_WARM_UP)
-    return _work.note
+    _turn(_WARM_UP, 0)
 
 
-def _time(steps: int) -> float:
-    return timed(_work.step, steps)
+def _turn(untimed: int, steps: int) -> float:
+    timed(_work.step, untimed)  # uses up what was prefetched while idle
+    seconds = timed(_work.step, steps)
+    torch.cuda.empty_cache()  # the others need the room
+    return seconds
+
+
+def _note() -> str:
+    return _work.note()
 
 
 def _peak_bytes() -> int:

@@ -1,6 +1,8 @@
 """sslvit's side of each contest: the shipped recipes, through the trainer and the stream."""
 
 import itertools
+import time
+from collections import deque
 from collections.abc import Iterator
 
 import torch
@@ -25,10 +27,22 @@ def training(recipe: str, task: Task, compiled: bool) -> Work:
     config = load_config(recipe, [f"train.{key}={value}" for key, value in settings.items()])
     objective = build_objective(config)
     trainer = Trainer(objective, distributed.start(), config.train, config.optim, _STEPS, 0)
-    batches = _stream(task, objective.transform(), trainer.plan.split, DEVICE)
+    split = trainer.plan.split
+    batches = _stream(task, objective.transform(), split, DEVICE)
     steps = itertools.count(_STEPS // 10)  # past any frozen layer
-    note = f"micro-batch {trainer.plan.split.micro_batch_size}"
-    return Work(lambda: trainer.step(batches, Step(next(steps), _STEPS)), note)
+    last_turn: deque[tuple[float, float]] = deque(maxlen=task.steps)
+
+    def step() -> None:
+        began, loaded = time.perf_counter(), [next(batches) for _ in range(split.accumulation)]
+        waited = time.perf_counter() - began
+        trainer.step(iter(loaded), Step(next(steps), _STEPS))
+        last_turn.append((waited, time.perf_counter() - began))
+
+    def note() -> str:
+        waited, seconds = map(sum, zip(*last_turn, strict=True))
+        return f"micro-batch {split.micro_batch_size}, {waited / seconds:.0%} waiting for data"
+
+    return Work(step, note)
 
 
 def loading(recipe: str, task: Task) -> Work:

@@ -35,21 +35,21 @@ MAE_SMALL = {
 }
 
 
-def mae(task: Task, compiled: bool, **shape: int) -> Work:
+def mae(task: Task, compiled: bool, attention: str = "sdpa", **shape: int) -> Work:
     from transformers import ViTMAEConfig, ViTMAEForPreTraining
 
-    config = ViTMAEConfig(norm_pix_loss=True, attn_implementation="sdpa", **shape)
+    config = ViTMAEConfig(norm_pix_loss=True, attn_implementation=attention, **shape)
     model = ViTMAEForPreTraining(config).to(DEVICE).train()
     forward, batches = _compiled(model, compiled), _loader(task, mae_view(config.image_size))
     return _training(task, model, lambda: forward(pixel_values=_moved(next(batches))).loss)
 
 
-def simmim(task: Task, compiled: bool) -> Work:
+def simmim(task: Task, compiled: bool, attention: str = "sdpa") -> Work:
     from transformers import SwinConfig, SwinForMaskedImageModeling
 
     shape = {"embed_dim": 128, "depths": [2, 2, 18, 2], "num_heads": [4, 8, 16, 32]}
     config = SwinConfig(
-        image_size=192, window_size=6, drop_path_rate=0.0, attn_implementation="sdpa", **shape
+        image_size=192, window_size=6, drop_path_rate=0.0, attn_implementation=attention, **shape
     )
     model = SwinForMaskedImageModeling(config).to(DEVICE).train()
     forward = _compiled(model, compiled)
@@ -63,11 +63,12 @@ def simmim(task: Task, compiled: bool) -> Work:
     return _training(task, model, loss, clip=5.0)
 
 
-def dino(task: Task, compiled: bool) -> Work:
+def dino(task: Task, compiled: bool, attention: str = "sdpa") -> Work:
     from lightly.loss import DINOLoss
     from lightly.models.modules import DINOProjectionHead
     from lightly.models.utils import update_momentum
 
+    timm.layers.set_fused_attn(attention == "sdpa")
     vit = timm.create_model(
         "vit_small_patch16_224", num_classes=0, dynamic_img_size=True, drop_path_rate=0.1
     )

@@ -66,14 +66,16 @@ def training(
     name: str, packs: dict, precision: str, limit: float, args: argparse.Namespace
 ) -> None:
     recipe, peer, side, *batch_sizes = TRAINING[name]
-    task = Task(packs[side], batch_sizes[ON_GPU], precision, hardware.default_workers(DEVICE))
+    workers, steps = hardware.default_workers(DEVICE), 50 if ON_GPU else 5 if side else 1
+    task = Task(packs[side], batch_sizes[ON_GPU], precision, workers, steps)
     contenders = {
         who + ", compiled" * compiled: partial(work, task, compiled)
         for who, work in (("peer", peer), ("sslvit", partial(ours.training, recipe)))
         for compiled in ([False] if args.no_compile else [False, True])
     }
-    steps = 50 if ON_GPU else 5 if side else 1
-    results, operations = contest.run(contenders, task, steps, args.rounds)
+    if not ON_GPU and precision == "bf16":  # where sslvit does without the fused kernel too
+        contenders["peer, plain attention"] = partial(peer, task, False, "eager")
+    results, operations = contest.run(contenders, task, args.rounds)
     for who in (who for who in results if "sslvit" in who):
         share = operations * statistics.median(results[who].rates) / limit
         results[who].note += f", {share:.0%} of the matmul rate"
@@ -82,12 +84,12 @@ def training(
 
 def loading(name: str, packs: dict, rounds: int) -> None:
     recipe, view, side = LOADING[name]
-    task = Task(packs[side], 64, "fp32", workers=0)
+    task = Task(packs[side], 64, "fp32", workers=0, steps=4)
     contenders = {"peer": partial(peers.loading, view, replace(task, photos=packs[None]))}
     if side:
         contenders["peer, on the pack"] = partial(peers.loading, view, task)
     contenders["sslvit"] = partial(ours.loading, recipe, task)
-    show(f"{name}: one core", contest.run(contenders, task, 4, rounds)[0])
+    show(f"{name}: one core", contest.run(contenders, task, rounds)[0])
 
 
 def neighbours(rounds: int) -> None:
@@ -95,7 +97,7 @@ def neighbours(rounds: int) -> None:
     centres, labels = torch.randn(100, 768), torch.randint(100, (110_000,))
     features = 0.15 * centres[labels] + torch.randn(110_000, 768)
     problem = features[10_000:], labels[10_000:], features[:10_000]
-    results, answers = {who: contest.Result("") for who in ("peer", "sslvit")}, {}
+    results, answers = {who: contest.Result() for who in ("peer", "sslvit")}, {}
     for _ in range(min(rounds, 3)):
         for who, side in (("peer", peers), ("sslvit", ours)):
             seconds = contest.timed(
@@ -107,12 +109,12 @@ def neighbours(rounds: int) -> None:
 
 
 def show(title: str, results: dict[str, contest.Result]) -> None:
-    print(f"\n{title}\n{'':20}{'images/s (range)':>24}{'ratio (range)':>20}{'peak GB':>9}")
+    print(f"\n{title}\n{'':22}{'images/s (range)':>24}{'ratio (range)':>20}{'peak GB':>9}")
     for who, result in results.items():
         ratios = [a / b for a, b in zip(result.rates, results["peer"].rates, strict=True)]
         memory = f"{result.gigabytes:.2f}" if result.gigabytes else ""
         columns = f"{contest.spread(result.rates):>24}{contest.spread(ratios):>20}{memory:>9}"
-        print(f"{who:20}{columns}  {result.note}", flush=True)
+        print(f"{who:22}{columns}  {result.note}", flush=True)
 
 
 if __name__ == "__main__":

@@ -15,9 +15,10 @@ class Task:
     batch_size: int
     precision: str
     workers: int
+    steps: int  # in a timed turn
 
 
 @dataclass(frozen=True)
 class Work:
     step: Callable[[], object]  # one batch
-    note: str = ""
+    note: Callable[[], str] = str  # asked after the last turn

@@ -11,6 +11,7 @@ Line = dict[str, Any]  # of metrics.jsonl or of checks.jsonl
 _SETTLED = 0.25  # of the run, and at least `_SETTLED_STEPS`: a young teacher is flat by nature
 _SETTLED_STEPS = 50
 _LEAST_INFORMATION = 0.05  # nats
+_LEAST_SPREAD = 0.01
 _WAITING = 0.25  # of the time
 _WINDOW = 3  # lines, of which the median counts
 
@@ -31,7 +32,8 @@ class Health:
         self.scores: list[Line] = []
         self.validations: list[Line] = []
         self._recent: deque[Line] = deque(maxlen=_WINDOW)
-        self._first = self._lowest = self._latest = math.nan
+        self._first = self._lowest = self._latest = self._first_spread = math.nan
+        self._finite = True
 
     def read(self, line: Line) -> list[str]:
         """Returns the warnings that are new."""
@@ -41,26 +43,34 @@ class Health:
         return list(new.values())
 
     def _check(self, line: Line) -> dict[str, str]:
-        if "knn" not in line:
-            return {}
-        if self.scores and line["images"] != self.scores[0]["images"]:
-            return {}  # a resumed run changed its sample, so the scores do not compare
-        self.scores.append(line)
-        start = self.scores[0]
+        if math.isnan(self._first_spread):
+            self._first_spread = line["spread"]
+        if "knn" in line:
+            if self.scores and line["sample"] != self.scores[0]["sample"]:
+                self.scores.clear()  # a resumed run changed its sample: they do not compare
+            self.scores.append(line)
         # Fresh features often get worse before they get better.
-        due = self.pretrained or line["progress"] >= 0.5
-        if not (due and line["knn"] < start["knn"] - _margin(start)):
+        if not (self.pretrained or line["progress"] >= 0.5):
             return {}
-        cure = "a tenth of optim.lr, or a longer optim.freeze_backbone"
-        return {
-            "sinking": f"k-NN has sunk from {start['knn']:.1f}% to {line['knn']:.1f}% by step "
-            f"{line['step']:,}. Try {cure if self.pretrained else 'a lower optim.lr'}."
-        }
+        gentler = "a tenth of optim.lr, or a longer optim.freeze_backbone"
+        cure = f"Try {gentler if self.pretrained else 'a lower optim.lr'}."
+        found, start = {}, self.scores[0] if "knn" in line else None
+        if line["spread"] < min(_LEAST_SPREAD, self._first_spread / 10):
+            found["collapse"] = (
+                f"Collapse by step {line['step']:,}: all images get nearly the same feature. {cure}"
+            )
+        if start and line["knn"] < start["knn"] - _margin(start):
+            found["sinking"] = (
+                f"k-NN has sunk from {start['knn']:.1f}% to {line['knn']:.1f}% by step "
+                f"{line['step']:,}. {cure}"
+            )
+        return found
 
     def _training(self, line: Line) -> dict[str, str]:
         if "val_top1" in line:
             self.validations.append(line)
-        if line["loss"] is None:
+        self._finite = line["loss"] is not None
+        if not self._finite:
             return {}
         self._recent.append(line)
         self._latest = line["loss"]
@@ -96,7 +106,7 @@ class Health:
     def _divergence(self, line: Line) -> dict[str, str]:
         loss = self._median("loss")
         self._lowest = min(self._lowest, loss)
-        if loss - self._lowest <= max(self._first - self._lowest, abs(self._lowest)) / 2:
+        if loss - self._lowest <= max((self._first - self._lowest) / 4, abs(self._lowest) / 2):
             return {}
         return {
             "divergence": f"The loss is diverging: from {self._lowest:.3g} up to {loss:.3g} by "
@@ -107,19 +117,17 @@ class Health:
         return statistics.median(line.get(key) or 0 for line in self._recent)
 
     def verdict(self) -> Verdict:
+        if not self._finite:
+            detail = "Its latest steps were skipped. Try a lower optim.lr, or set optim.clip_norm."
+            return Verdict("bad", "The loss or its gradient is not finite.", detail)
         if self.pretrained and len(self.scores) > 1:
             return self._against_the_start()
-        if self.scores and self.scores[-1]["knn"] > self.scores[0]["knn"] + _margin(self.scores[0]):
-            return Verdict("good", "It is learning.", _change(self.scores[0], self.scores[-1]))
         if self.warnings.keys() - {"loader"}:
             return Verdict("bad", "This run is in trouble.", "Its warnings say what to try.")
         if self.validations:
-            best = max(self.validations, key=lambda line: line["val_top1"])
-            headline = f"The classifier gets {best['val_top1']:.1f}% of the val images right."
-            return Verdict("good", headline, f"That is checkpoints/best, step {best['step']:,}.")
+            return self._of_a_classifier()
         if len(self.scores) > 1:
-            detail = _change(self.scores[0], self.scores[-1])
-            return Verdict("unclear", "No clear gain so far.", detail)
+            return self._from_scratch()
         if math.isnan(self._first):
             return Verdict("unclear", "Too early to tell.", "No step has been logged yet.")
         detail = (
@@ -127,6 +135,23 @@ class Health:
             "labelled images: data.labelled in pretraining, data.val in fine-tuning."
         )
         return Verdict("unclear", "No fault seen, and no score yet.", detail)
+
+    def _of_a_classifier(self) -> Verdict:
+        best = max(self.validations, key=lambda line: line["val_top1"])
+        headline = f"The classifier gets {best['val_top1']:.1f}% of the val images right."
+        detail = f"That is checkpoints/best, step {best['step']:,}."
+        if best["val_above_chance"] > 0:
+            return Verdict("good", headline, detail)
+        return Verdict("unclear", headline, f"Guessing might do as well. {detail}")
+
+    def _from_scratch(self) -> Verdict:
+        start, last = self.scores[0], self.scores[-1]
+        peak = max(self.scores, key=lambda line: line["knn"])
+        if last["knn"] < peak["knn"] - 2 * _margin(peak):  # the highest of many is lucky too
+            return Verdict("unclear", "It has lost ground.", _change(peak, last))
+        if last["knn"] > start["knn"] + _margin(start):
+            return Verdict("good", "It is learning.", _change(start, last))
+        return Verdict("unclear", "No clear gain so far.", _change(start, last))
 
     def _against_the_start(self) -> Verdict:
         start, best = self.scores[0], max(self.scores, key=lambda line: line["knn"])

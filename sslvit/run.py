@@ -1,7 +1,7 @@
 """A whole run: train or resume, score, report."""
 
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from sslvit.data.lanes import choose_lanes
 from sslvit.data.order import Order
 from sslvit.data.source import Source
 from sslvit.data.stream import TrainingBatches
-from sslvit.errors import require
+from sslvit.errors import InputError, RunError, Stopped, require
 from sslvit.evaluation import classifier, knn, metrics
 from sslvit.evaluation.features import Extractor, decoder_for
 from sslvit.objectives.base import Objective
@@ -54,9 +54,16 @@ def run(config: RunConfig, data: Data | None = None, until: int | None = None) -
         checkpoints = checkpoint.Checkpoints(
             folder, identity, config.train.keep_checkpoints, val_data
         )
-        _train(config, data, extractor, checkpoints, latest, until)
+        reporting = config.train.report and accelerator.is_main_process
+        try:
+            _train(config, data, extractor, checkpoints, latest, until)
+        except RunError as error:
+            if reporting and not isinstance(error, Stopped) and folder.config.exists():
+                with suppress(InputError, RunError, OSError):  # such as the same full disk
+                    say(f"The report is {page.write(folder, config, failure=str(error))}.")
+            raise
         _score(config, data, extractor, checkpoints)
-        if config.train.report and accelerator.is_main_process:
+        if reporting:
             say(f"The report is {page.write(folder, config, accelerator.device)}.")
     return folder.path
 
@@ -131,8 +138,10 @@ def _train(
     with Tracker(accelerator, folder, start if latest else -1, settings) as tracker:
         watch = Watch(config, data, trainer, extractor, tracker)
         checkpoints = replace(checkpoints, val_data=watch.scored_data())
-        if config.train.report and watch.sample and not (latest and folder.gallery.exists()):
-            shown = watch.sample.source, decoder, objective.encoder().image_size
+        if latest:
+            watch.check_same_sample(checkpoint.scored_data(latest))
+        if config.train.report and watch.sample:
+            shown = watch.sample.source, decoder, objective.encoder().image_size, bool(latest)
             distributed.on_main(accelerator, lambda: gallery.save(folder.gallery, *shown))
         if not latest and (score := watch.score(0)):  # the starting weights compete too
             checkpoints.save(0, objective, trainer.optimizer, accelerator, score)

@@ -2,12 +2,14 @@
 
 import math
 import time
+import zlib
 from dataclasses import replace
 
 from sslvit.assembly import Data
 from sslvit.backbones.base import Backbone
 from sslvit.backbones.build import create
 from sslvit.console import say, warn
+from sslvit.errors import require
 from sslvit.evaluation import classifier, monitor
 from sslvit.evaluation.features import Extractor
 from sslvit.health import Health, Line
@@ -19,7 +21,8 @@ from sslvit.training.tracking import Tracker
 from sslvit.training.trainer import Trainer
 
 _SHARE = 0.03  # of the run's arithmetic goes into the checks
-_IMAGES = 16, 2000  # in a check: the least and the most
+_MOST_IMAGES = 2000  # in a check
+_LEAST_IMAGES = {"unlabelled": 16, "labelled": 40, "to choose the best": 300}
 _INTERVALS = 4, 20  # checks after the first: what the images give way to, and the most
 
 
@@ -33,14 +36,18 @@ class Watch:
         self.validate_every = config.train.steps_between_validations(len(data.train))
 
         budget = int(_SHARE * self.total * config.train.batch_size * trainer.plan.passes)
-        size = config.train.monitor_images
+        labelled, size = None if self.supervised else data.labelled, config.train.monitor_images
         if size is None:
-            size = min(max(budget // (_INTERVALS[0] + 1), _IMAGES[0]), _IMAGES[1])
-        labelled = None if self.supervised else data.labelled
+            use = "to choose the best" if config.backbone.weights else "labelled"
+            least = _LEAST_IMAGES[use if labelled else "unlabelled"]
+            size = min(max(budget // (_INTERVALS[0] + 1), least), _MOST_IMAGES)
         self.sample = monitor.choose(data.train, labelled, size, config.seed) if size else None
         affordable = budget // len(self.sample.source) - 1 if self.sample else 1
         intervals = min(max(affordable, 1), _INTERVALS[1])
         self.check_every = config.train.monitor_every or math.ceil(self.total / intervals)
+        if self.sample and labelled:
+            count, name = len(self.sample.source), labelled.source.name
+            say(f"Checks score {count:,} images of {name}. Their labels are never trained on.")
 
         self.health = Health(pretrained=bool(config.backbone.weights))
         for line in log.earlier:  # their warnings have been given
@@ -48,8 +55,17 @@ class Watch:
 
     def scored_data(self) -> str | None:
         """The fingerprint of what `score` is taken on."""
-        scored = self.data.val if self.supervised else self.health.pretrained and self.sample
+        competing = self.health.pretrained and self.sample and self.sample.labels is not None
+        scored = self.data.val if self.supervised else self.sample if competing else None
         return scored.source.fingerprint() if scored else None
+
+    def check_same_sample(self, was: str | None) -> None:
+        require(
+            self.supervised or was == self.scored_data(),
+            "This run compares its steps with its starting weights, so it must score the same "
+            "images throughout. Put data.labelled, data.val, data.label_fraction and "
+            "train.monitor_images back as in its config.yaml, or choose another output_dir.",
+        )
 
     def score(self, done: int) -> Score | None:
         """Does what is due after that many steps. Checkpoints compete by what it returns."""
@@ -73,6 +89,7 @@ class Watch:
         values = monitor.measure(self._encoder(), sample, self.extractor)
         self.trainer.objective.train()
         values |= {"progress": done / self.total, "seconds": time.perf_counter() - began}
+        values["sample"] = zlib.crc32(sample.source.fingerprint().encode())
         self.log.log_check(done, values)
         knn = f"k-NN {values['knn']:.1f}%, " if "knn" in values else ""
         say(f"Step {done:,}: {knn}effective rank {values['effective_rank']:.1f}")

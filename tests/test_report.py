@@ -92,6 +92,21 @@ def test_a_live_run_is_reported_as_far_as_it_has_come(shards, tmp_path):
         page.write(RunFolder(shards))
 
 
+def test_a_run_that_fails_says_so_on_its_page(shards, tmp_path):
+    with pytest.raises(sslvit.RunError, match="diverged"):
+        sslvit.train("cifar/mae_vit", reported(shards, tmp_path, "optim.lr=1e30"))
+    assert "Training diverged" in Page(tmp_path).text
+
+
+def test_neither_a_long_strip_nor_broken_pictures_fail_a_run(tmp_path, monkeypatch, capsys):
+    data = write_images(tmp_path / "data", {"": 9})
+    Image.new("RGB", (17000, 20), "red").save(data / "strip.png")
+    monkeypatch.setattr("sslvit.objectives.mae.MAE.pictures", lambda *_: 1 / 0)
+    run = sslvit.train("cifar/mae_vit", reported(data, tmp_path / "run"))
+    assert "ZeroDivisionError" in capsys.readouterr().err
+    assert "among 10" in Page(run).text
+
+
 @pytest.mark.parametrize("normalized", [True, False])
 def test_a_perfect_prediction_is_shown_as_the_image_itself(normalized):
     mae = build("mae_vit_b", f"objective.normalize_pixels={normalized}")

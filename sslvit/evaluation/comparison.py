@@ -1,7 +1,7 @@
 """Models side by side on the same labels, each tested against the first, image by image."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor
 from sslvit import seeds
 from sslvit.backbones.base import Backbone
 from sslvit.backbones.build import create
+from sslvit.backbones.spec import Size
 from sslvit.console import say, warn
 from sslvit.evaluation import knn, metrics, probe
 from sslvit.evaluation.features import Extractor, counts, decoder_for
@@ -29,6 +30,8 @@ class Entrant(NamedTuple):
     bank: Tensor
     queries: Tensor
     heads: dict[str, int]  # see `probe.heads_of`; k-NN uses the first
+    image_size: Size
+    pool: str | None
 
 
 def compare(
@@ -51,6 +54,9 @@ def compare(
         + (" They flatter every score." if len(repeated) else "")
     )
 
+    if len({backbone.image_size for _, backbone in backbones}) > 1:
+        say("The models see the images at different sizes. --image-size gives all the same.")
+
     def entrants() -> Iterator[Entrant]:
         seeds.seed_all(seed, "init")
         for name, backbone in [*backbones, ("untrained", create(first.spec))]:
@@ -60,10 +66,18 @@ def compare(
                 probe.extract(backbone, heads, each.source, extractor) for each in (train, val)
             ]
             backbone.cpu()
-            yield Entrant(name, found[0].values, found[1].values, heads)
+            yield Entrant(
+                name,
+                found[0].values,
+                found[1].values,
+                heads,
+                backbone.image_size,
+                backbone.spec.pool,
+            )
         say("Scoring raw pixels")
         mean, width = known.values.mean(), known.values.shape[1]
-        yield Entrant("raw pixels", known.values - mean, unseen.values - mean, {"pixels": width})
+        centred = known.values - mean, unseen.values - mean
+        yield Entrant("raw pixels", *centred, {"pixels": width}, (_SIDE, _SIDE), None)
 
     chosen = [train.chosen(fraction, seed) for fraction in FRACTIONS]
     rows: list[dict[str, Any]] = []
@@ -72,18 +86,24 @@ def compare(
         if not rows:
             reference = hits
         verdict = _test(scores, hits, reference) if rows else None
-        rows.append({"model": entrant.name, "verdict": verdict, "scores": list(scores)})
+        row = {"model": entrant.name, "image_size": list(entrant.image_size), "pool": entrant.pool}
+        rows.append(row | {"verdict": verdict, "scores": list(scores)})
     keys = val.source.keys()
     copies = [keys[sample] for sample in repeated]
-    return {"duplicates": copies, "samples": len(keys), "models": rows} | counts(known, unseen)
+    result = {"duplicates": copies, "samples": len(keys), "precision": extractor.precision}
+    return result | {"models": rows} | counts(known, unseen)
 
 
 def duplicates(bank: Tensor, queries: Tensor, device: torch.device) -> list[int]:
     """The queries whose picture is in the bank, even if saved again or at another size."""
-    shapes = (each - each.mean(dim=1, keepdim=True) for each in (queries, bank))
+    # Each channel loses its mean, or any two faint pictures of one colour would correlate.
+    channels = (each.unflatten(1, (-1, _SIDE**2)) for each in (queries, bank))
+    shapes = ((each - each.mean(dim=2, keepdim=True)).flatten(1) for each in channels)
     similarity, index = knn.nearest(next(shapes), next(shapes), 1, device, quiet=True)
     close = (queries - bank[index[:, 0]]).abs().mean(dim=1) < 4  # of 255
-    return ((similarity[:, 0] > _SAME_PICTURE) & close).nonzero()[:, 0].tolist()
+    alike = ((similarity[:, 0] > _SAME_PICTURE) & close).tolist()
+    known = {hash(row.tobytes()) for row in bank.numpy()}  # a blank picture has no correlation
+    return [i for i, row in enumerate(queries.numpy()) if alike[i] or hash(row.tobytes()) in known]
 
 
 def _scores(
@@ -137,18 +157,25 @@ def table(result: dict[str, Any]) -> str:
         mark = {"better": "+", "worse": "-", "cannot tell": "?"}.get(score.get("verdict", ""), " ")
         return f"{score['top1']:.1f} ({low:.1f}-{high:.1f}) {mark}"
 
+    def line(name: str, view: str, cells: Iterable[str]) -> str:
+        return f"{name:{width}}  {view:13}" + "".join(each.rjust(23) for each in cells)
+
     rows, lines = result["models"], []
     width = max(len(row["model"]) for row in rows)
+    shares = [
+        "{label_fraction:.0%}: {train_samples:,} labels  ".format(**score)
+        for score in rows[0]["scores"][: len(FRACTIONS)]
+    ]
     for method, title in _METHODS.items():
-        shares = (f"{fraction:.0%} of labels  " for fraction in FRACTIONS)
-        lines += ["", title.ljust(width) + "".join(each.rjust(23) for each in shares)]
+        lines += ["", line(title, "", shares)]
         for row in rows:
+            view = "{}x{} {}".format(*row["image_size"], row["pool"] or "")
             cells = (cell(score) for score in row["scores"] if score["method"] == method)
-            lines.append(row["model"].ljust(width) + "".join(each.rjust(23) for each in cells))
+            lines.append(line(row["model"], view, cells))
     lines += [
         "",
-        f"Top-1 in percent (95% interval) on {result['samples']:,} images.",
+        f"Top-1 in percent (95% interval) on {result['samples']:,} images, in {result['precision']}.",
         f"Against {rows[0]['model']}, by a paired test (+ better, - worse, ? cannot tell):",
         *(f"  {row['model']}: {row['verdict']}" for row in rows[1:]),
     ]
-    return "\n".join(line.rstrip() for line in lines)
+    return "\n".join(each.rstrip() for each in lines)

@@ -55,7 +55,8 @@ class Objective(nn.Module, ABC):
 
     def pictures(self, batch: Batch) -> dict[str, Tensor]:
         """Titled rows for the report, each of normalised images [B, C, H, W]."""
-        return {"View": self.backbone.normalize(batch["images"])} if "images" in batch else {}
+        plain = "images" in batch and batch["images"].ndim == 4
+        return {"View": self.backbone.normalize(batch["images"])} if plain else {}
 
     def param_options(self, name: str, parameter: nn.Parameter) -> dict[str, Any]:
         """How one parameter is trained, where that differs from the `optim` section.

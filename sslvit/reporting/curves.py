@@ -16,17 +16,18 @@ _ABOUT = {
     "val_top1": ("Validation top-1, %", "On data.val."),
     "knn": ("k-NN, %", "Each image of a labelled sample, by the vote of the others."),
     "loss": ("Loss", "With a teacher it may stay level or rise in a sound run."),
-    "effective_rank": ("Effective rank", "Directions that the features use. Near 1 is collapse."),
-    "spread": ("Spread", "0 if all images get one feature; 1 at most."),
+    "effective_rank": ("Effective rank", "How many directions the features vary in."),
+    "spread": ("Spread", "0 is collapse: one feature for all images. 1 at most."),
     "teacher_entropy": ("Teacher entropy / ln K", "1 is a flat answer, 0 a certain one."),
     "teacher_information": ("Teacher information, nats", "Between images. 0 is collapse."),
     "prototypes_used": ("Prototypes in use", "Their effective number in a batch."),
     "grad_norm": ("Gradient norm", "Before clipping."),
-    "lr": ("Learning rate", "Before any factor for a layer or head."),
+    "lr": ("Learning rate", "Before any factor or delay for a layer or head."),
     "images_per_second": ("Images per second", "Over all processes."),
     "data_wait": ("Waiting for data", "As a share of the time."),
 }
-_BOOKKEEPING = {"step", "progress", "seconds", "images", "val_top5", "val_balanced"}
+_BOOKKEEPING = {"step", "progress", "seconds", "images", "sample"}
+_BOOKKEEPING |= {"val_top5", "val_balanced", "val_above_chance"}
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
+from torchvision.transforms.functional import center_crop
 
 from sslvit import storage
 from sslvit.backbones.spec import Size
@@ -17,6 +18,7 @@ from sslvit.errors import InputError
 
 _MOST_IMAGES = 1000
 _MOST_PIXELS = 10_000_000  # at the model's size: 200 images at 224 px
+_MOST_ASPECT = 8  # WebP cannot hold a very long strip
 _MARGIN = 1.5  # over the model's size, for crops to be cut from
 
 
@@ -27,7 +29,9 @@ class Item:
     label: str
 
 
-def save(path: Path, source: Source, decoder: Decoder, size: Size) -> None:
+def save(path: Path, source: Source, decoder: Decoder, size: Size, resumed: bool) -> None:
+    if resumed and path.exists():
+        return
     count = min(len(source), _MOST_IMAGES, max(8, _MOST_PIXELS // math.prod(size)))
     files, keys, labels = [], [], []
     for sample in np.linspace(0, len(source) - 1, count).round().astype(int).tolist():
@@ -36,6 +40,8 @@ def save(path: Path, source: Source, decoder: Decoder, size: Size) -> None:
             image = decoder(data)
         except UnreadableImage:
             continue
+        limit = _MOST_ASPECT * min(image.size)
+        image = center_crop(image, [min(image.height, limit), min(image.width, limit)])
         if (scale := _MARGIN * max(size) / min(image.size)) < 1:
             image.thumbnail((scale * image.width, scale * image.height))
         files.append(encode(image))

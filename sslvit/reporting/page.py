@@ -9,9 +9,10 @@ import torch
 from sslvit import config as configs
 from sslvit import storage
 from sslvit.assembly import build_objective
+from sslvit.console import warn
 from sslvit.data.images import Decoder
 from sslvit.errors import InputError, require
-from sslvit.health import Health
+from sslvit.health import Health, Verdict
 from sslvit.interchange.load import load_backbone
 from sslvit.objectives.parts.supervised import Supervised
 from sslvit.reporting import gallery
@@ -22,7 +23,9 @@ from sslvit.training import checkpoint
 _MOST_CLASSES = 20  # in the confusion matrix
 
 
-def write(run: RunFolder, config: RunConfig | None = None, device: Any = "cpu") -> Path:
+def write(
+    run: RunFolder, config: RunConfig | None = None, device: Any = "cpu", failure: str = ""
+) -> Path:
     """`config` is the run's, if it is at hand: only then is a user's own objective imported."""
     from sslvit.reporting.curves import curves  # Matplotlib takes a second to import
 
@@ -55,7 +58,7 @@ def write(run: RunFolder, config: RunConfig | None = None, device: Any = "cpu") 
         name=run.path.resolve().name,
         settings=settings,
         last=training[-1] if training else None,
-        verdict=health.verdict(),
+        verdict=Verdict("bad", "This run failed.", failure) if failure else health.verdict(),
         warnings=list(health.warnings.values()),
         knn=storage.read_json(run.knn_score) if run.knn_score.exists() else None,
         curves=curves([*training, *checks]),
@@ -78,7 +81,11 @@ def _panels(run: RunFolder, saved: Any, config: RunConfig | None, device: torch.
     objective = build_objective(config, ("any", "classes"), saved)
     if not isinstance(objective, Supervised):  # whose views depend on no class or weight
         checkpoint.restore_weights(saved, objective)
-    shown = pictures.views(objective.to(device).eval(), items)
+    try:
+        shown = pictures.views(objective.to(device).eval(), items)
+    except Exception as error:  # a user's own `pictures` must not fail a finished run
+        warn(f"The report shows no views: the objective's pictures failed with {error!r}.")
+        return panels
     return [shown, *panels] if shown.rows else panels
 
 

@@ -89,7 +89,8 @@ class Checkpoints:
         if best := self.best():
             storage.link(self.run.best, best[1].name)
         for old in self.run.saved_checkpoints()[: -self.keep]:
-            if old.name != self.run.best.resolve().name:
+            # Step 0 holds given weights, which a later step may have beaten only by luck.
+            if old.name not in (self.run.best.resolve().name, self.run.checkpoint(0).name):
                 storage.remove_folder(old)
 
     def score_of(self, folder: Path) -> Score | None:
@@ -109,6 +110,10 @@ class Checkpoints:
 def read_identity(folder: Path) -> Identity:
     state = CHECKPOINT.read(folder / CHECKPOINT_STATE)
     return Identity(**{field.name: state[field.name] for field in fields(Identity)})
+
+
+def scored_data(folder: Path) -> str | None:
+    return CHECKPOINT.read(folder / CHECKPOINT_STATE)["val_data"]
 
 
 def restore_weights(folder: Path, objective: Objective) -> int:

@@ -69,6 +69,8 @@ class Trainer:
             values["progress"] = done / total
             if score and "balanced" in score:  # a classifier's
                 values |= {f"val_{key}": score[key] for key in ("top1", "top5", "balanced")}
+                chance = 100 / len(score["per_class"])
+                values["val_above_chance"] = score["balanced_interval"][0] - chance
             tracker.log(done, values)
             observer.read({"step": done, **values})
             tally.check(done, last=done == total)

@@ -40,6 +40,13 @@ def test_the_table_agrees_with_knn_and_probe_and_finds_copies(trained, images, t
         )
 
 
+def test_faint_pictures_of_one_colour_are_duplicates_only_if_the_same():
+    pink = torch.tensor([230.0, 150, 190]).repeat_interleave(256)
+    faint = pink + torch.randint(-2, 3, (20, 768), generator=torch.Generator().manual_seed(0))
+    bank, queries = torch.cat([faint[:10], pink[None]]), torch.cat([faint[9:], pink[None]])
+    assert comparison.duplicates(bank, queries, torch.device("cpu")) == [0, 11]
+
+
 @pytest.mark.parametrize(
     ("changes", "verdict"),
     [

@@ -73,8 +73,46 @@ def test_a_sound_run_is_silent(capsys, digits, tmp_path, recipe):
     ],
 )
 def test_a_broken_recipe_gets_one_warning(capsys, digits, tmp_path, recipe, fault, words, setting):
-    (warning,) = (w for w in warnings_of(capsys, recipe, digits, tmp_path, *fault) if words in w)
+    found = warnings_of(capsys, recipe, digits, tmp_path, *fault)
+    (warning,) = (each for each in found if "has sunk" not in each)  # which may follow any fault
+    assert words in warning
     assert setting in warning
+
+
+def line_of_checks(step, knn, spread=0.5, sample=1):
+    line = {"step": step, "progress": step / 100, "images": 2000, "sample": sample}
+    return line | {"knn": knn, "spread": spread}
+
+
+@pytest.mark.parametrize(
+    ("lines", "mood", "words"),
+    [
+        ([line_of_checks(0, 20), line_of_checks(100, 60)], "good", "is learning"),
+        ([*map(line_of_checks, (0, 50, 100), (20, 60, 24))], "unclear", "lost ground"),
+        ([line_of_checks(0, 20), line_of_checks(100, 30, spread=0.001)], "bad", "same feature"),
+        ([line_of_checks(0, 20), line_of_checks(100, 60, sample=2)], "unclear", "Too early"),
+        ([{"step": 9, "loss": loss} for loss in [1.9, *[0.45] * 3, *[1] * 3]], "bad", "diverging"),
+        ([{"step": 9, "loss": loss} for loss in (1.0, None)], "bad", "not finite"),
+        ([{"step": 9, "loss": 2, "val_top1": 11, "val_above_chance": -1}], "unclear", "Guessing"),
+        ([{"step": 9, "loss": 2, "val_top1": 41, "val_above_chance": 28}], "good", "41.0%"),
+    ],
+)
+def test_the_verdict_is_no_kinder_than_the_logs(lines, mood, words):
+    health = Health(pretrained=False)
+    warnings = [warning for line in lines for warning in health.read(line)]
+    verdict = health.verdict()
+    assert verdict.mood == mood
+    assert words in " ".join([verdict.headline, verdict.detail, *warnings])
+
+
+def test_even_a_short_run_scores_its_start_and_keeps_its_sample(digits, good, tmp_path):
+    overrides = tiny(digits, tmp_path, f"backbone.weights={good}")
+    train_until(6, MAE, overrides)
+    with pytest.raises(sslvit.InputError, match="must score the same images"):
+        sslvit.train(MAE, [*overrides, "train.monitor_images=100"])
+    sslvit.train(MAE, overrides)
+    assert [(line["step"], line["images"]) for line in checks(tmp_path)] == [(0, 300), (12, 300)]
+    assert RunFolder(tmp_path).checkpoint(0).is_dir()
 
 
 def test_weights_that_only_get_worse_are_kept_as_they_were(capsys, digits, good, tmp_path):

@@ -26,4 +26,10 @@ class Teacher(nn.Module):
         """Moves by that share of its distance to the student."""
         ours = [local(each) for each in self.parameters()]
         theirs = [local(each) for module in (backbone, heads) for each in module.parameters()]
-        torch._foreach_lerp_(ours, theirs, [torch.as_tensor(share).to(ours[0])] * len(ours))
+        share = torch.as_tensor(share).to(ours[0])
+        if share.is_cpu:
+            torch._foreach_lerp_(ours, theirs, share.item())
+        else:  # reading it would stall the device, and lerp has no fused kernel for a 0-d weight
+            moves = torch._foreach_sub(theirs, ours)
+            torch._foreach_mul_(moves, share)
+            torch._foreach_add_(ours, moves)
