@@ -55,7 +55,8 @@ class Health:
         gentler = "a tenth of optim.lr, or a longer optim.freeze_backbone"
         cure = f"Try {gentler if self.pretrained else 'a lower optim.lr'}."
         found, start = {}, self.scores[0] if "knn" in line else None
-        if line["spread"] < min(_LEAST_SPREAD, self._first_spread / 10):
+        collapsed = line["spread"] < min(_LEAST_SPREAD, self._first_spread / 10)
+        if collapsed and "divergence" not in self.warnings:  # which has named the cause
             found["collapse"] = (
                 f"Collapse by step {line['step']:,}: all images get nearly the same feature. {cure}"
             )

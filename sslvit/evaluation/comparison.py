@@ -174,7 +174,7 @@ def table(result: dict[str, Any]) -> str:
             lines.append(line(row["model"], view, cells))
     lines += [
         "",
-        f"Top-1 in percent (95% interval) on {result['samples']:,} images, in {result['precision']}.",
+        "Top-1 in percent (95% interval) on {samples:,} images, in {precision}.".format(**result),
         f"Against {rows[0]['model']}, by a paired test (+ better, - worse, ? cannot tell):",
         *(f"  {row['model']}: {row['verdict']}" for row in rows[1:]),
     ]

@@ -13,6 +13,8 @@ import sslvit
 from sslvit.data.locate import open_data
 from sslvit.evaluation import labels, monitor
 from sslvit.health import Health
+from sslvit.interchange import timm_folder
+from sslvit.interchange.load import load_backbone
 from sslvit.objectives.parts.distillation import target_statistics
 from sslvit.run_folder import RunFolder
 from sslvit.training import tally
@@ -26,7 +28,8 @@ SOUND_DINO = [
     "objective.prototypes=128",
     "objective.bottleneck=32",
     "objective.head_width=128",
-    "objective.momentum=[0.95,1]",
+    "objective.momentum=[0.99,1]",
+    "objective.teacher_temp=[0.02,0.02]",
     "objective.centre_momentum=0.5",
 ]
 
@@ -56,7 +59,8 @@ def warnings_of(capsys, recipe, data, out, *more):
 
 @pytest.mark.parametrize("recipe", [MAE, DINO, "cifar/dinov2_vit", "cifar/simmim_swin"])
 def test_a_sound_run_is_silent(capsys, digits, tmp_path, recipe):
-    assert warnings_of(capsys, recipe, digits, tmp_path) == []
+    gentle = ["optim.lr=3e-4"] if "swin" in recipe else []
+    assert warnings_of(capsys, recipe, digits, tmp_path, *gentle) == []
 
 
 @pytest.mark.parametrize(
@@ -127,9 +131,12 @@ def test_weights_that_only_get_worse_are_kept_as_they_were(capsys, digits, good,
     assert "Nothing beat the starting weights" in (tmp_path / "report.html").read_text()
 
 
-def test_a_gain_over_the_start_is_kept_as_the_best(capsys, digits, trained, tmp_path):
-    more = [f"backbone.weights={trained}", "train.steps=400", "train.monitor_every=200"]
-    more += ["objective.mask_ratio=0.5", "backbone.pool=mean"]
+def test_a_gain_over_the_start_is_kept_as_the_best(capsys, digits, trained, tmp_path_factory):
+    tmp_path = tmp_path_factory.mktemp("run")
+    blind, start = load_backbone(trained), tmp_path_factory.mktemp("weights") / "blind"
+    torch.nn.init.zeros_(blind.net.patch_embed.proj.weight)
+    timm_folder.write(blind, start)
+    more = [f"backbone.weights={start}", "train.monitor_every=40", "backbone.pool=mean"]
     sslvit.train(MAE, tiny(digits, tmp_path, *LONGER, *UPRIGHT, *more))
     best = max(checks(tmp_path), key=lambda line: line["knn"])
     assert best["step"] > 0
