@@ -65,7 +65,8 @@ def test_s3_trains_as_the_local_data_does(shards, trained, tmp_path, monkeypatch
             if path.suffix == ".tar":
                 client.upload_file(path, "data", f"loose/{path.name}")
 
-        run = sslvit.train("cifar/mae_vit", tiny("s3://data/packed", tmp_path, "data.workers=1"))
+        settings = tiny("s3://data/packed", tmp_path, "data.workers=1", f"data.labelled={shards}")
+        run = sslvit.train("cifar/mae_vit", settings)
         assert_bit_identical(run, trained)
         assert contents(open_data("s3://data/loose")) == contents(open_data(shards))
         with pytest.raises(InputError, match=r"s3://data/none\.tar is missing"):

@@ -1,6 +1,7 @@
 """What every shipped recipe, and so every objective, must do. New ones are found by themselves."""
 
 import itertools
+from collections import Counter
 
 import pytest
 import torch
@@ -49,7 +50,7 @@ def test_it_steps_resumes_bit_identically_and_exports(shards, tmp_path, recipe):
 def test_it_builds_at_full_size(recipe):
     with torch.device("meta"):
         objective = build(recipe, "backbone.weights=null", shrink=False)
-    assert objective.encoder().image_size[0] == load_config(recipe).backbone.image_size
+    assert objective.encoder().image_size[0] == (load_config(recipe).backbone.image_size or 224)
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -65,7 +66,9 @@ def test_a_step_reaches_every_parameter_and_reads_nothing_back(shards, tmp_path,
     def inside_adamw(event):  # its CPU kernel reads the step counts
         return event is not None and ("adamw" in event.name or inside_adamw(event.cpu_parent))
 
-    used = {event.name for event in profile.events() if not inside_adamw(event)}
-    assert "aten::addmm" in used
-    assert not used & {"aten::_local_scalar_dense", "aten::nonzero", "aten::masked_select"}
+    used = Counter(event.name for event in profile.events() if not inside_adamw(event))
+    assert used["aten::addmm"]
+    assert used["aten::nonzero"] == used["aten::masked_select"] == 0
+    # The probes' SGD and LARS cannot skip on the device, so they ask whether the step is finite.
+    assert used["aten::_local_scalar_dense"] == (settings.optim.name != "adamw")
     assert len(trainer.optimizer.rule.state) == len(trainer.optimizer.parameters)

@@ -28,7 +28,8 @@ class Teacher(nn.Module):
         theirs = [local(each) for module in (backbone, heads) for each in module.parameters()]
         share = torch.as_tensor(share).to(ours[0])
         if share.is_cpu:
-            torch._foreach_lerp_(ours, theirs, share.item())
+            for each, target in zip(ours, theirs, strict=True):
+                each.lerp_(target, share)
         else:  # reading it would stall the device, and lerp has no fused kernel for a 0-d weight
             moves = torch._foreach_sub(theirs, ours)
             torch._foreach_mul_(moves, share)
