@@ -12,7 +12,8 @@ _SETTLED = 0.25  # of the run, and at least `_SETTLED_STEPS`: a young teacher is
 _SETTLED_STEPS = 50
 _LEAST_INFORMATION = 0.05  # nats
 _LEAST_SPREAD = 0.01
-_WAITING = 0.25  # of the time
+_WAITING = 0.25  # of the time, and at least `_LOST_SECONDS` over the whole run
+_LOST_SECONDS = 300
 _WINDOW = 3  # lines, of which the median counts
 
 
@@ -26,8 +27,8 @@ class Verdict:
 class Health:
     """Reads lines in order. Each kind of trouble is reported once."""
 
-    def __init__(self, pretrained: bool) -> None:
-        self.pretrained = pretrained
+    def __init__(self, pretrained: bool, batch_size: int) -> None:
+        self.pretrained, self.batch_size = pretrained, batch_size
         self.warnings: dict[str, str] = {}
         self.scores: list[Line] = []
         self.validations: list[Line] = []
@@ -81,12 +82,19 @@ class Health:
             return {}
         # A teacher is a moving target, so its student's loss may rise in a sound run.
         found = self._collapse(line) if "teacher_entropy" in line else self._divergence(line)
-        if line["step"] >= _SETTLED_STEPS and self._median("data_wait") > _WAITING:
-            found["loader"] = (
-                f"The model waits for data {self._median('data_wait'):.0%} of the time. If cores "
-                "are idle, raise data.workers; for large photos, pack with --max-side 256."
-            )
-        return found
+        return found | self._loader(line)
+
+    def _loader(self, line: Line) -> dict[str, str]:
+        share = self._median("data_wait")
+        if line["step"] < _SETTLED_STEPS or share <= _WAITING:
+            return {}
+        images = self.batch_size * line["step"] / line["progress"]
+        if share * images / self._median("images_per_second") < _LOST_SECONDS:
+            return {}
+        return {
+            "loader": f"The model waits for data {share:.0%} of the time. If cores are idle, "
+            "raise data.workers; for large photos, pack with --max-side 256."
+        }
 
     def _collapse(self, line: Line) -> dict[str, str]:
         settled = line["progress"] >= _SETTLED and line["step"] >= _SETTLED_STEPS

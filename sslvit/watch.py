@@ -49,7 +49,7 @@ class Watch:
             count, name = len(self.sample.source), labelled.source.name
             say(f"Checks score {count:,} images of {name}. Their labels are never trained on.")
 
-        self.health = Health(pretrained=bool(config.backbone.weights))
+        self.health = Health(bool(config.backbone.weights), config.train.batch_size)
         for line in log.earlier:  # their warnings have been given
             self.health.read(line)
 

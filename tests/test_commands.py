@@ -34,7 +34,9 @@ def test_the_demo_learns_when_run_from_a_wheel_outside_the_checkout(tmp_path):
     shipped = execute("-c", listing, **there).stdout.splitlines()
     assert shipped == [str(tmp_path / f"site/sslvit/configs/{n}.yaml") for n in config.recipes()]
 
-    said = execute("-m", "sslvit", "demo", **there).stdout
+    done = execute("-m", "sslvit", "demo", **there)
+    said = done.stdout
+    assert "waits for data" not in said + done.stderr
     pixels, before, after = map(float, re.findall(r"^  \w.* ([\d.]+)%$", said, re.MULTILINE))
     assert after > max(pixels + 10, before + 25)
     assert timm.create_model(f"local-dir:{tmp_path}/sslvit-demo/export", pretrained=True)

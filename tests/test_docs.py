@@ -83,6 +83,7 @@ def test_links_lead_somewhere():
     for page in (ROOT / "README.md", *DOCS.glob("*.md")):
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / (file or page.name)
-            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert target.is_file(), (page, file)
+            titles = re.findall(r"^#+ (.*)", target.read_text() if anchor else "", re.MULTILINE)
             anchors = {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
             assert not anchor or anchor in anchors, (page, file, anchor)

@@ -34,7 +34,7 @@ def write(
     require(run.config.is_file(), f"The run in {run.path} has not begun to train. Try later.")
     settings = configs.read(run.config)
     training, checks = read_log(run.metrics), read_log(run.checks)
-    health = Health(pretrained=bool(settings.get("backbone.weights")))
+    health = Health(bool(settings.get("backbone.weights")), settings["train.batch_size"])
     for line in (*training, *checks):
         health.read(line)
 

@@ -53,8 +53,7 @@ def warnings_of(capsys, recipe, data, out, *more):
     capsys.readouterr()
     more = [*(SOUND_DINO if "dino" in recipe else ()), *more]
     sslvit.train(recipe, tiny(data, out, *LONGER, *UPRIGHT, *more, recipe=recipe))
-    # How long the loader takes is no matter for a test.
-    return [line for line in capsys.readouterr().err.splitlines() if "waits for data" not in line]
+    return capsys.readouterr().err.splitlines()
 
 
 @pytest.mark.parametrize("recipe", [MAE, DINO, "cifar/dinov2_vit", "cifar/simmim_swin"])
@@ -102,7 +101,7 @@ def line_of_checks(step, knn, spread=0.5, sample=1):
     ],
 )
 def test_the_verdict_is_no_kinder_than_the_logs(lines, mood, words):
-    health = Health(pretrained=False)
+    health = Health(pretrained=False, batch_size=8)
     warnings = [warning for line in lines for warning in health.read(line)]
     verdict = health.verdict()
     assert verdict.mood == mood
@@ -196,14 +195,21 @@ def test_the_teachers_measures_cover_the_global_batch(shards, tmp_path):
     assert whole["prototypes_used"] == pytest.approx(np.exp(nats), rel=1e-4)
 
 
-def test_a_slow_loader_is_named(monkeypatch):
+def test_a_slow_loader_is_named_unless_the_run_is_over_in_minutes(monkeypatch):
     clock = iter([0, 0, 3, 4, 4])  # opened; asked; got; closed; opened
     monkeypatch.setattr(tally.time, "perf_counter", lambda: next(clock))
     counted = tally.Tally(8, 100, 0)
     next(counted.timing(iter([{}])))
     counted.add(tally.Outcome({"loss": torch.ones(())}, torch.tensor(True), torch.zeros(())))
-    line, health = counted.close(), Health(pretrained=False)
+    line = counted.close()
     monkeypatch.undo()
-    (warning,) = (each for step in range(60, 99) for each in health.read(line | {"step": step}))
+
+    def warnings(steps):  # each waits 3 seconds
+        health = Health(pretrained=False, batch_size=8)
+        lines = (line | {"step": step, "progress": step / steps} for step in range(60, 99))
+        return [warning for each in lines for warning in health.read(each)]
+
+    assert warnings(99) == []
+    (warning,) = warnings(101)
     assert "75% of the time" in warning
     assert "data.workers" in warning
