@@ -84,6 +84,25 @@ def test_public_models_give_transformers_features_also_after_each_export(name, t
     torch.testing.assert_close(again(photos, return_tensors="pt").pixel_values, images)
 
 
+@pytest.mark.parametrize("name", PUBLIC[2:])
+@torch.no_grad()
+def test_resized_positions_keep_public_features_where_fresh_ones_lose_them(name):
+    photos = [Image.open(path).convert("RGB") for path in sorted(shared("photos").iterdir())[:4]]
+
+    def features(model, transform):
+        return model(torch.stack(list(map(transform, photos))))
+
+    original, larger = features(*sslvit.load(hub(name))), sslvit.load(name, image_size=256)
+    resized = features(*larger)
+    torch.manual_seed(0)
+    for key, table in larger[0].named_parameters():
+        if key.endswith(("pos_embed", "bias_table")):
+            table.normal_(std=0.02)
+    kept, lost = (torch.cosine_similarity(original, x).mean() for x in (resized, features(*larger)))
+    assert kept > 0.9
+    assert lost < 0.5
+
+
 @torch.no_grad()
 def test_predict_names_the_classes_that_transformers_names(tmp_path):
     folder = hub("google/vit-base-patch16-224")
