@@ -1,6 +1,6 @@
 """Do resized positions give fine-tuning at a larger size a better start than fresh ones?
 
-Fine-tunes each MODEL twice at that size, the same but for the position table or bias tables.
+Scores and fine-tunes each MODEL twice at that size, the same but for its position or bias tables.
 """
 
 import argparse
@@ -35,6 +35,7 @@ def main() -> None:
                         torch.nn.init.normal_(table, std=0.02)
             with tempfile.TemporaryDirectory() as scratch:
                 timm_folder.write(backbone, Path(scratch) / "start")
+                start = sslvit.score_knn(f"{scratch}/start", args.train, args.val)["top1"]
                 settings = {
                     "backbone.weights": f"{scratch}/start",
                     "backbone.image_size": args.image_size,
@@ -51,7 +52,8 @@ def main() -> None:
                 score = json.loads((run / "val.json").read_text())
                 logged = (run / "metrics.jsonl").read_text().splitlines()
             loss = sum(json.loads(line)["loss"] for line in logged) / len(logged)
-            lines.append(f"{model}, {positions}: mean loss {loss:.3f}, top-1 {score['top1']:.1f}%")
+            tuned = f"mean loss {loss:.3f}, top-1 {score['top1']:.1f}%"
+            lines.append(f"{model}, {positions}: k-NN {start:.1f}% at the start, then {tuned}")
     print(*lines, sep="\n")
 
 
