@@ -20,13 +20,14 @@ from sslvit import hardware
 from sslvit.data.pack import pack
 
 ON_GPU = DEVICE.type == "cuda"
+SMALL_MAE = str(Path(__file__).parent / "recipes" / "mae.yaml")
 # Our recipe, the peer, the pack's longest side, and the batch on a CPU and on a GPU.
 TRAINING = {
     "mae": ("mae_vit_b", peers.mae, None, 32, 256),
     "crossmae": ("crossmae_vit_b", peers.mae, None, 32, 256),
     "dino": ("dino_vit_s", peers.dino, None, 16, 128),
     "simmim": ("simmim_swin_b", peers.simmim, None, 16, 128),
-    "mae-32px": ("cifar/mae_vit", partial(peers.mae, **peers.MAE_SMALL), 32, 256, 256),
+    "mae-32px": (SMALL_MAE, partial(peers.mae, **peers.MAE_SMALL), 32, 256, 256),
 }
 LOADING = {
     "mae-loader": ("mae_vit_b", peers.mae_view, None),

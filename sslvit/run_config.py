@@ -72,9 +72,10 @@ class RunConfig:
 
     def __post_init__(self) -> None:
         require(self.output_dir, "output_dir is empty. Name a folder for the run.")
+        needs_whole = self.optim.name in ("lars", "muon") or self.objective.name == "linear"
         require(
-            not self.train.fsdp or (self.optim.name != "lars" and self.objective.name != "linear"),
-            "train.fsdp does not work with LARS or a linear probe. Set train.fsdp=false.",
+            not (self.train.fsdp and needs_whole),
+            "train.fsdp does not work with LARS, Muon or a linear probe. Set train.fsdp=false.",
         )
 
     def without_secrets(self) -> "RunConfig":

@@ -13,6 +13,7 @@ from sslvit.distributed import local
 from sslvit.objectives.base import Objective
 from sslvit.schedules import Step, cosine, ramp
 from sslvit.training import sharding
+from sslvit.training.muon import Muon
 from sslvit.training.settings import OptimConfig
 
 _DROP = 0.1  # the factor at each of `optim.lr_drops`
@@ -26,6 +27,7 @@ class Options:
     lr_scale: float = 1.0
     frozen_until: float = 0.0
     delay: float = 0.0  # share of the run before its schedule begins
+    orthogonal: bool = False  # whether Muon moves it
 
 
 class Optimizer:
@@ -45,8 +47,10 @@ class Optimizer:
             options = Options(**objective.param_options(name, parameter))
             scale = options.lr_scale * _layer_scale(config, objective, name)
             delay = config.freeze_backbone if _network_of(objective, name) == "backbone" else 0.0
-            groups[replace(options, lr_scale=scale, delay=delay)].append(self.slices[name])
-        self.rule = _rule(config, groups)
+            orthogonal = config.name == "muon" and _is_hidden_matrix(name, parameter)
+            options = replace(options, lr_scale=scale, delay=delay, orthogonal=orthogonal)
+            groups[options].append(self.slices[name])
+        self.rule = _rule(config, groups, precision)
         device = next(objective.parameters()).device
         scopes = [_clipped_with(config, objective, name) for name in self.parameters]
         self._together = torch.tensor([[a == b for b in scopes] for a in scopes], device=device)
@@ -81,9 +85,10 @@ class Optimizer:
             if step.progress < max(options.frozen_until, options.delay):
                 for parameter in group["params"]:
                     parameter.grad = None  # with zeros, AdamW would still decay it
-        if self.config.name == "adamw":  # its fused kernel skips without a word to the host
+        skips_itself = isinstance(self.rule, torch.optim.AdamW)  # without a word to the host
+        if skips_itself:
             self.rule.found_inf = (~applied).float()  # type: ignore[attr-defined]
-        if self.config.name == "adamw" or applied:
+        if skips_itself or applied:
             self.rule.step()
         self.scaler.update()
         for each in (*self.parameters.values(), *self.slices.values()):
@@ -120,17 +125,28 @@ class Optimizer:
             self.rule.state[self.slices[name]][moment] = mine
 
 
-def _rule(config: OptimConfig, members: dict[Options, list[Tensor]]) -> torch.optim.Optimizer:
+def _rule(
+    config: OptimConfig, members: dict[Options, list[Tensor]], precision: str
+) -> torch.optim.Optimizer:
     groups: list[dict[str, Any]] = [
-        {"params": each, "options": key} for key, each in members.items()
+        {"params": each, "options": key, "orthogonal": key.orthogonal}
+        for key, each in members.items()
     ]
+    betas = config.betas[0], config.betas[1]
     if config.name == "adamw":
-        return torch.optim.AdamW(groups, betas=(config.betas[0], config.betas[1]), fused=True)
+        return torch.optim.AdamW(groups, betas=betas, fused=True)
+    if config.name == "muon":
+        return Muon(groups, betas, torch.bfloat16 if precision == "bf16" else torch.float32)
     if config.name == "sgd":
         return torch.optim.SGD(groups, momentum=config.betas[0])
     # timm's would adapt only where the decay is above 0; MAE's adapts every matrix.
     groups = [group | {"always_adapt": group["options"].decay} for group in groups]
     return Lars(groups, momentum=config.betas[0], eps=0.0)
+
+
+def _is_hidden_matrix(name: str, parameter: Tensor) -> bool:
+    """A linear layer's inside a block: not a table, a patch embedding or an output layer."""
+    return "blocks" in name.split(".") and name.endswith(".weight") and parameter.ndim == 2
 
 
 def _clipped_with(config: OptimConfig, objective: Objective, name: str) -> str:

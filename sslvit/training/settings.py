@@ -10,7 +10,7 @@ from sslvit.hardware import Precision
 
 @dataclass
 class OptimConfig:
-    name: Literal["adamw", "sgd", "lars"] = "adamw"
+    name: Literal["adamw", "muon", "sgd", "lars"] = "adamw"
     lr: float = 1.5e-4
     lr_batch_size: int | None = 256
     lr_scaling: Literal["linear", "sqrt"] = "linear"

@@ -1,4 +1,5 @@
 import math
+import re
 
 import pytest
 import torch
@@ -82,3 +83,47 @@ def test_scheduled_decay_spares_the_exempt_and_layers_get_their_rates():
     }
     peak = optimizer.lr(Step(5, 10))
     assert {name: groups[name]["lr"] / peak for name in expected} == pytest.approx(expected)
+
+
+def test_muon_moves_the_blocks_matrices_as_torch_does_and_the_rest_as_adamw():
+    optimizer = optimizer_of("mae_vit_b", "optim.name=muon", "optim.lr=1e-3")
+    ours = optimizer.parameters
+    theirs = {name: each.detach().clone() for name, each in ours.items()}
+    start = {name: each.clone() for name, each in theirs.items()}
+    matrices = {name for name in ours if re.search(r"(qkv|attn.proj|fc\d)\.weight", name)}
+    assert len(matrices) == 12
+    step = Step(5, 10)
+    shared = {"lr": optimizer.lr(step), "weight_decay": 0.05}
+    rest = [theirs[name] for name in ours if name not in matrices]
+    groups = [{"params": [each], "weight_decay": 0.05 * (each.ndim > 1)} for each in rest]
+    rules = (
+        torch.optim.Muon([theirs[n] for n in matrices], adjust_lr_fn="match_rms_adamw", **shared),
+        torch.optim.AdamW(groups, betas=(0.9, 0.95), **shared),
+    )
+    torch.manual_seed(0)
+    for _ in range(3):
+        for name, parameter in ours.items():
+            parameter.grad = torch.randn_like(parameter)
+            theirs[name].grad = parameter.grad.clone()
+        optimizer.step(step)
+        for rule in rules:
+            rule.step()
+    for name in ours:
+        error = (ours[name] - theirs[name]).norm() / (theirs[name] - start[name]).norm()
+        assert error < (0.05 if name in matrices else 1e-4), name  # torch's Muon rounds to bf16
+
+
+@pytest.mark.parametrize("rule", ["adamw", "muon", "sgd", "lars"])
+def test_a_gradient_that_is_not_finite_changes_nothing(rule):
+    optimizer = optimizer_of("mae_vit_b", f"optim.name={rule}")
+
+    def step(value):
+        for parameter in optimizer.parameters.values():
+            parameter.grad = torch.full_like(parameter, value)
+        applied, _ = optimizer.step(Step(5, 10))
+        state = optimizer.parameters | optimizer.tensors()
+        return bool(applied), {name: each.detach().clone() for name, each in state.items()}
+
+    (first, before), (second, after) = step(0.1), step(math.nan)
+    assert (first, second) == (True, False)
+    torch.testing.assert_close(after, before, rtol=0, atol=0)
