@@ -1,0 +1,67 @@
+"""Stores toy files of every format: PYTHONPATH=tests python tests/formats/make.py NEW.tar.xz
+
+Add an archive whenever a format's version rises. One that has been released never changes.
+"""
+
+import contextlib
+import json
+import shutil
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+import sslvit
+from sslvit.data.foreign import write_shareable
+from sslvit.data.locate import open_data
+from sslvit.data.pack import pack
+from sslvit.interchange.export import export
+from support import losses, tiny, train_until, write_images
+
+VIT = ["backbone.width=8", "backbone.depth=1"]
+SWIN = ["backbone.width=4", "backbone.depth=[1,1]"]
+# Between them: every objective, backbone and optimizer.
+RUNS = {
+    "mae": ["mae_vit_b", *VIT, "optim.name=muon"],
+    "crossmae": ["crossmae_vit_b", *VIT],
+    "simmim": ["simmim_swin_b", *SWIN],
+    "dino": ["dino_swin_t", *SWIN],
+    "dinov2": ["dinov2_vit_l", *VIT, "backbone.layer_scale=1"],  # or KoLeo measures only rounding
+    "classify": ["cifar/finetune_vit", *VIT, "optim.name=adamw", "data.val=packed"],
+    "lars": ["probe/mae", *VIT],
+    "sgd": ["probe/dino", *VIT],
+}
+SHORT = ["train.steps=4", "train.batch_size=4", "train.checkpoint_every=2", "backbone.drop_path=0"]
+
+
+def make():
+    pack(write_images(Path("images"), {"ant": 3, "bee": 3}), Path("packed"))
+    shutil.rmtree("images")
+    write_shareable(open_data("packed/shard-000000.tar"), Path("indexed"))
+    expected = {"losses": {}, "features": {}}
+    for name, (recipe, *more) in RUNS.items():
+        settings = tiny("packed", name, *SHORT, *more, recipe=recipe)
+        expected["losses"][name] = losses(sslvit.train(recipe, settings))
+        shutil.rmtree(name)
+        train_until(2, recipe, [*settings, f"train.report={name == 'mae'}"])
+    exports = {
+        f"{name}-{library}": (name, library)
+        for name in ("classify", "simmim")
+        for library in ("timm", "transformers")
+    }
+    for folder, (name, library) in exports.items():
+        export(name, Path(folder), library)
+    for model in (*RUNS, *exports):
+        features = sslvit.embed(model, "packed", precision="fp32", workers=0)["features"]
+        expected["features"][model] = features.tolist()
+    Path("expected.json").write_text(json.dumps(expected))
+
+
+if __name__ == "__main__":
+    with (
+        tarfile.open(sys.argv[1], "x:xz") as archive,
+        tempfile.TemporaryDirectory() as scratch,
+        contextlib.chdir(scratch),
+    ):
+        make()
+        archive.add(".", filter=lambda each: each.replace(uname="", gname="", deep=False))
