@@ -42,6 +42,8 @@ def main() -> None:
                     "data.train": args.train,
                     "data.val": args.val,
                     "output_dir": f"{scratch}/run",
+                    "optim.name": "adamw",
+                    "optim.lr": 2e-3,
                     "optim.lr_batch_size": 128,
                     "train.batch_size": 32,
                     "train.steps": args.steps,

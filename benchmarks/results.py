@@ -1,64 +1,131 @@
-"""Trains the CIFAR recipes, and scores each beside its own starting weights.
-
-Scores are scikit-learn's, on `sslvit.embed`'s features. A run that is finished is only scored.
-"""
+"""Measures the tables of docs/results.md on CIFAR-10. A finished run is not trained again."""
 
 import argparse
-import json
-import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
-import peers
 import torch
-from sklearn.linear_model import LogisticRegression
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+from torch import Tensor
 
 import sslvit
+from sslvit import distributed, hardware
 from sslvit.assembly import build_objective
-from sslvit.interchange import timm_folder
+from sslvit.data.images import Decoder
+from sslvit.data.locate import open_data
+from sslvit.evaluation import classifier, knn, labels, metrics, probe
+from sslvit.evaluation.features import Extractor
+from sslvit.interchange.load import load_backbone
 from sslvit.run_config import load_config
+from sslvit.run_folder import RunFolder, read_log
 
 RECIPES = ["mae_vit", "simmim_vit", "simmim_swin", "dino_vit", "dino_swin", "dinov2_vit"]
+PRETRAINING = {"vit": "mae_vit", "swin": "dino_swin"}  # for each fine-tuning recipe
+FEW_LABELS = ["data.label_fraction=0.1", "train.epochs=12"]
+RATES = [1e-3, 3e-3, 1e-2]
+
+
+@dataclass
+class Study:
+    train: str
+    test: str
+    out: Path
+    overrides: list[str]
+
+    def __post_init__(self) -> None:
+        accelerator = distributed.start()
+        precision = hardware.choose_precision("auto", accelerator.device)
+        self.extractor = Extractor(accelerator, precision)
+        self.known, self.unseen = labels.match(open_data(self.train), open_data(self.test))
+        self.sources = self.known.source, self.unseen.source
+
+    def frozen(self, recipe: str) -> Iterator[str]:
+        run = self.run(recipe, recipe)
+        untrained = build_objective(load_config(RunFolder(run).config)).encoder()
+        for title, backbone in (("trained", load_backbone(run)), ("untrained", untrained)):
+            heads = probe.heads_of(backbone, other_poolings=True)
+            found = (probe.extract(backbone, heads, each, self.extractor) for each in self.sources)
+            yield f"{title} {self.scores(*(each.values for each in found), heads)}"
+        yield f"{minutes(run):.1f} minutes"
+
+    def pixels(self) -> Iterator[str]:
+        moments = torch.tensor([IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD])
+        mean, std = 255 * moments.repeat_interleave(32 * 32, dim=1)
+        found = (self.extractor.pixels(each, Decoder(), 32).values for each in self.sources)
+        yield self.scores(*((each - mean) / std for each in found), {"pixels": len(mean)})
+
+    def scores(self, bank: Tensor, queries: Tensor, heads: dict[str, int]) -> str:
+        """Those of `sslvit knn` and `sslvit probe`, from one pass over the images."""
+        accelerator, width = self.extractor.accelerator, min(heads.values())
+        problem = bank[:, :width], self.known.labels, queries[:, :width]
+        (voted,) = knn.classify(*problem, knn.DEFAULT_KS[:1], accelerator)
+        fitted, _ = probe.classify(bank, self.known, queries, heads, accelerator.device, seed=0)
+        top1 = (metrics.accuracies(each, self.unseen)["top1"] for each in (voted, fitted))
+        return "k-NN {:.1f}, probe {:.1f}".format(*top1)
+
+    def few_labels(self, family: str, pretrained: bool) -> Iterator[str]:
+        """The rate is chosen on the tenth of train whose labels would be used last."""
+        others = np.setdiff1d(np.arange(len(self.known.labels)), self.known.chosen(0.9, seed=0))
+        held_out, tried = self.known.part(others), []
+        for rate in RATES:
+            run = self.fine_tune(
+                family, pretrained, f"few_{rate:g}", *FEW_LABELS, f"optim.lr={rate}"
+            )
+            tried.append((self.top1(run, held_out), run))
+            yield f"held out {tried[-1][0]:.1f} at a rate of {rate:g}"
+        _, best = max(tried)
+        yield f"test {self.top1(best, self.unseen):.1f}, {minutes(best):.1f} minutes"
+
+    def all_labels(self, family: str, pretrained: bool) -> Iterator[str]:
+        run = self.fine_tune(family, pretrained, "all")
+        yield f"test {self.top1(run, self.unseen):.1f}, {minutes(run):.1f} minutes"
+
+    def fine_tune(self, family: str, pretrained: bool, name: str, *more: str) -> Path:
+        start = PRETRAINING[family] if pretrained else f"scratch_{family}"
+        weights = [f"backbone.weights={self.run(start, start)}"] if pretrained else []
+        return self.run(f"{start}_{name}", f"finetune_{family}", *weights, *more)
+
+    def run(self, name: str, recipe: str, *more: str) -> Path:
+        places = [f"data.train={self.train}", f"output_dir={self.out / name}"]
+        return sslvit.train(f"cifar/{recipe}", [*places, *more, *self.overrides])
+
+    def top1(self, run: Path, data: labels.Labelled) -> float:
+        backbone = load_backbone(run)
+        return classifier.score(backbone, backbone.logits, data, self.extractor)["top1"]
+
+
+def minutes(run: Path) -> float:
+    """Spent in training steps, without the checks and checkpoints between them."""
+    folder = RunFolder(run)
+    lines, batch_size = read_log(folder.metrics), load_config(folder.config).train.batch_size
+    images = batch_size * np.diff([0, *(line["step"] for line in lines)])
+    return (images / [line["images_per_second"] for line in lines]).sum() / 60
 
 
 def main() -> None:
+    rows = {recipe: partial(Study.frozen, recipe=recipe) for recipe in RECIPES}
+    rows["pixels"] = partial(Study.pixels)
+    for share, family in (("few", "vit"), ("few", "swin"), ("all", "vit")):
+        for start in ("pretrained", "scratch"):
+            measure = Study.few_labels if share == "few" else Study.all_labels
+            rows[f"{share}_{family}_{start}"] = partial(
+                measure, family=family, pretrained=start == "pretrained"
+            )
+
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("train")
     parser.add_argument("test")
-    parser.add_argument("--only", nargs="+", choices=RECIPES, default=RECIPES)
-    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="overrides")
+    parser.add_argument("--only", nargs="+", choices=list(rows), default=list(rows))
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="for every run")
     parser.add_argument("--out", type=Path, default=Path("runs/results"))
     args = parser.parse_args()
 
-    rows = ["| Recipe | k-NN | Untrained | Linear | Untrained | Minutes |"]
-    for name in args.only:
-        recipe = f"cifar/{name}"
-        overrides = [f"data.train={args.train}", f"output_dir={args.out / name}", *args.set]
-        run, config = sslvit.train(recipe, overrides), load_config(recipe, overrides)
-        with tempfile.TemporaryDirectory() as scratch:
-            start = Path(scratch) / "start"
-            timm_folder.write(build_objective(config).encoder(), start)
-            after, before = (scores(model, args.train, args.test) for model in (run, start))
-        figures = after[0], before[0], after[1], before[1], minutes(run, config.train.batch_size)
-        rows.append(f"| `{recipe}` |" + "".join(f" {each:.1f} |" for each in figures))
-        print(*rows, sep="\n", flush=True)
-
-
-def scores(model: Path, train: str, test: str) -> tuple[float, float]:
-    known, unseen = (sslvit.embed(model, data) for data in (train, test))
-    problem = known["features"], known["labels"], unseen["features"]
-    voted = peers.neighbours(*map(torch.from_numpy, problem)).numpy()
-    linear = make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000))
-    fitted = linear.fit(*problem[:2]).predict(problem[2])
-    return 100 * np.mean(voted == unseen["labels"]), 100 * np.mean(fitted == unseen["labels"])
-
-
-def minutes(run: Path, batch_size: int) -> float:
-    lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-    images = batch_size * np.diff([0, *(line["step"] for line in lines)])
-    return (images / [line["images_per_second"] for line in lines]).sum() / 60
+    study = Study(args.train, args.test, args.out, args.set)
+    results = [f"{name}: {'; '.join(rows[name](study))}" for name in args.only]
+    print("", *results, sep="\n")
 
 
 if __name__ == "__main__":

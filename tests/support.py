@@ -78,6 +78,7 @@ def tiny(data, out, *more, recipe="cifar/mae_vit"):
         f"data.train={data}",
         f"output_dir={out}",
         "data.workers=0",
+        *(["optim.name=adamw"] if recipe == "cifar/mae_vit" else []),  # which FSDP can shard
         "optim.lr=3e-3",
         "optim.lr_batch_size=null",
         "train.steps=12",

@@ -11,9 +11,9 @@ backbone:
   name: swin_tiny_patch4_window7_224
   image_size: 32
   patch_size: 4
-  width: 64
-  depth: [2, 2]  # grids of 8 and 4, in windows of 4
-  heads: [2, 4]
+  width: 32
+  depth: [1, 2, 1, 1]  # grids of 8, 4, 2 and 1
+  heads: [1, 2, 4, 8]
   crop_pct: 1.0  # score the whole image
 
 objective:
@@ -21,7 +21,7 @@ objective:
   prototypes: 512
   head_width: 256
   bottleneck: 64
-  freeze_last_layer: 0.1
+  freeze_last_layer: 0.02
   teacher_temp: [0.04, 0.04]
   momentum: [0.97, 1.0]
   crop_area: [0.4, 1.0]
@@ -30,16 +30,18 @@ objective:
   solarize_prob: [0, 0, 0]
 
 optim:
-  lr: 1.0e-3
-  lr_batch_size: 128
+  name: muon
+  lr: 3.0e-3
+  lr_batch_size: 256
+  head_lr_scale: 0.3
   min_lr: 1.0e-6
-  warmup: 0.1
+  warmup: 0.05
   weight_decay: 0.04
   betas: [0.9, 0.95]
   clip_norm: 3.0
   clip_over: tensor
 
 train:
-  epochs: 2
-  batch_size: 128
+  epochs: 20
+  batch_size: 256
   checkpoint_every: 400

@@ -1,5 +1,5 @@
 # Fine-tuning a small Swin on 32 px images, sized for a CPU. Without backbone.weights it trains
-# the network of cifar/simmim_swin from scratch.
+# the network of cifar/dino_swin and cifar/simmim_swin from scratch.
 #
 #   sslvit finetune --config cifar/finetune_swin backbone.weights=MODEL data.train=DATA data.val=DATA
 
@@ -29,7 +29,8 @@ objective:
   head_std: 0.02
 
 optim:
-  lr: 2.0e-3
+  name: muon
+  lr: 3.0e-3
   lr_batch_size: 128
   min_lr: 1.0e-6
   warmup: 0.1

@@ -12,9 +12,9 @@ backbone:
   name: vit_tiny_patch16_224
   image_size: 32
   patch_size: 4
-  width: 192
+  width: 128
   depth: 6
-  heads: 3
+  heads: 8
   crop_pct: 1.0  # score the whole image
   pool: mean
   drop_path: 0.05
@@ -30,7 +30,8 @@ objective:
   head_std: 0.02
 
 optim:
-  lr: 2.0e-3
+  name: muon
+  lr: 3.0e-3
   lr_batch_size: 128
   min_lr: 1.0e-6
   warmup: 0.1
@@ -40,6 +41,6 @@ optim:
   clip_norm: 3.0
 
 train:
-  epochs: 10
+  epochs: 5
   batch_size: 128
   checkpoint_every: 400

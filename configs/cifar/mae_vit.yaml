@@ -11,29 +11,30 @@ backbone:
   name: vit_tiny_patch16_224
   image_size: 32
   patch_size: 4
-  width: 192
+  width: 128
   depth: 6
-  heads: 3
+  heads: 8
   crop_pct: 1.0  # score the whole image
 
 objective:
   name: mae
   mask_ratio: 0.75
   normalize_pixels: true
-  decoder_width: 128
+  decoder_width: 64
   decoder_depth: 2
-  decoder_heads: 4
-  crop_area: [0.2, 1.0]
+  decoder_heads: 2
+  crop_area: [0.5, 1.0]
 
 optim:
-  lr: 1.5e-3
+  name: muon
+  lr: 4.0e-3
   lr_batch_size: 256
   min_lr: 0.0
-  warmup: 0.1
+  warmup: 0.05
   weight_decay: 0.05
   betas: [0.9, 0.95]
 
 train:
-  epochs: 10
+  epochs: 18
   batch_size: 256
   checkpoint_every: 200
