@@ -103,13 +103,13 @@ def index(
     print(f"Indexed {len(source):,} images in {out}. Give that folder as DATA.")
 
 
-@app.command()
+@app.command(context_settings={"ignore_unknown_options": True})  # `_train` explains them
 def pretrain(config: Config, overrides: Overrides = None, dry_run: DryRun = False) -> None:
     """Pretrain a backbone. The same command again resumes it."""
     _train(config, overrides, dry_run, supervised=False)
 
 
-@app.command()
+@app.command(context_settings={"ignore_unknown_options": True})
 def finetune(config: Config, overrides: Overrides = None, dry_run: DryRun = False) -> None:
     """Train a classifier from backbone.weights=MODEL, or from scratch."""
     _train(config, overrides, dry_run, supervised=True)
@@ -119,6 +119,12 @@ def _train(config: str, overrides: list[str] | None, dry_run: bool, supervised: 
     from sslvit import assembly, rehearsal, run
     from sslvit.run_config import load_config
 
+    flags = [word for word in overrides or () if word.startswith("-")]
+    require(
+        not flags,
+        f"No such option: {some_of(flags, 3)}. There are only --config and --dry-run. Write a "
+        "setting as key=value, without dashes, such as train.epochs=10.",
+    )
     settings = load_config(config, overrides or ())
     other = "pretrain, or a recipe such as finetune/vit_b" if supervised else "finetune"
     require(

@@ -94,6 +94,27 @@ def test_a_pattern_that_the_shell_expanded_is_refused(command):
     assert "Quote the pattern" in command("pretrain", "--config", "mae_vit_b", *words, status=2).err
 
 
+@pytest.mark.parametrize("name", ["pretrain", "finetune"])
+@pytest.mark.parametrize("words", [["--data.train", "x"], ["--epochs=3"], ["--dryrun"]])
+def test_a_setting_typed_as_a_flag_is_shown_the_right_form(command, name, words):
+    said = command(name, *words, "--config", "mae_vit_b", status=2).err
+    assert words[0] in said
+    assert "key=value" in said
+
+
+def test_an_export_named_like_a_file_is_refused(command, tmp_path):
+    assert "--format" in command("export", "model", tmp_path / "model.ONNX", status=2).err
+
+
+def test_a_folder_of_models_is_told_from_a_model(command, images, tmp_path):
+    runs, out = tmp_path / "runs", tmp_path / "out"
+    (runs / "notes").mkdir(parents=True)
+    assert "Give a run folder" in command("export", runs, out, status=2).err
+    command("pretrain", "--config", "mae_vit_b", *tiny(images, runs / "a", "train.steps=1"))
+    assert f"in it: {runs / 'a'}." in command("export", runs, out, status=2).err
+    assert "step-00000001" in command("export", runs / "a" / "checkpoints", out, status=2).err
+
+
 def test_help_imports_nothing_heavy():
     done = execute("-X", "importtime", "-m", "sslvit", "--help")
     assert "pretrain" in done.stdout

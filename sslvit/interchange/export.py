@@ -56,6 +56,11 @@ TARGETS = {
 def export(model: str | Path, out: Path, format: str = "timm", **changes: object) -> float:
     """Returns how far the reloaded export's outputs are from ours, as a share of the largest."""
     target = TARGETS[format]
+    require(
+        out.suffix.lower() not in (".onnx", ".pt", ".pth", ".bin", ".safetensors"),
+        f"{out} is named like a file, but an export is a folder. Leave out {out.suffix}, and "
+        f"choose with --format: {', '.join(TARGETS)}.",
+    )
     absent = [name for name in target.needs if importlib.util.find_spec(name) is None]
     require(not absent, f"This format needs more packages: pip install {' '.join(absent)}")
     storage.check_unused(out)

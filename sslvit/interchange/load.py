@@ -1,5 +1,6 @@
 """From what the user calls MODEL to a backbone, whoever wrote it."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -7,10 +8,10 @@ from sslvit import storage
 from sslvit.backbones.base import Backbone
 from sslvit.backbones.build import adapt
 from sslvit.backbones.spec import Size
-from sslvit.errors import InputError, require
+from sslvit.errors import InputError, require, some_of
 from sslvit.interchange import original, tensors, timm_folder, transformers_in
-from sslvit.interchange.locate import locate
-from sslvit.run_folder import CHECKPOINT, CHECKPOINT_BACKBONE, CHECKPOINT_STATE
+from sslvit.interchange.locate import KINDS, locate
+from sslvit.run_folder import CHECKPOINT, CHECKPOINT_BACKBONE, CHECKPOINT_STATE, RunFolder
 
 
 def load_backbone(model: str | Path, **changes: Any) -> Backbone:
@@ -42,7 +43,10 @@ def _read(path: Path) -> tuple[Backbone, Size]:
     if (folder / CHECKPOINT_STATE).is_file():
         CHECKPOINT.read(folder / CHECKPOINT_STATE)
         folder /= CHECKPOINT_BACKBONE
-    require(_has_config(folder), "It is no run, checkpoint or model folder: it has no config.json.")
+    if not _has_config(folder):
+        inside = sorted(str(each) for each in folder.glob("*/") if _is_model(each))
+        advice = f"Name one of those in it: {some_of(inside)}." if inside else KINDS
+        raise InputError(f"It is no run, checkpoint or model folder. {advice}")
     config = storage.read_json(folder / timm_folder.CONFIG)
     if "architecture" in config:
         backbone = timm_folder.read(folder, config)
@@ -51,6 +55,11 @@ def _read(path: Path) -> tuple[Backbone, Size]:
         "model_type" in config, "It is neither timm's nor transformers'. ONNX is not read back."
     )
     return transformers_in.read(folder, config)
+
+
+def _is_model(folder: Path) -> bool:
+    marks = RunFolder(folder).marker, folder / CHECKPOINT_STATE, folder / timm_folder.CONFIG
+    return any(map(os.path.isfile, marks))  # which is False in a folder that we may not read
 
 
 def _has_config(folder: Path) -> bool:

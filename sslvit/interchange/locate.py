@@ -10,7 +10,7 @@ from sslvit.errors import InputError, require
 from sslvit.interchange import tensors
 from sslvit.run_folder import CHECKPOINT_BACKBONE, CHECKPOINT_STATE, RunFolder, damage
 
-_KINDS = (
+KINDS = (
     "Give a run folder, one of its checkpoints, a timm or transformers folder, a .pth file, "
     "or a hub name such as facebook/dinov2-small."
 )
@@ -33,7 +33,7 @@ def locate(model: str | Path) -> Path:
     # `runs/typo` is a mistyped path, which is no business of the hub's.
     local = path.parent != Path() and path.parent.is_dir()
     on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not local
-    require(on_hub, f"No model at {path}. {_KINDS}")
+    require(on_hub, f"No model at {path}. {KINDS}")
     return _download(name)
 
 
@@ -46,6 +46,6 @@ def _download(name: str) -> Path:
     except Exception as error:  # from the hub's client, its HTTP library or the disk
         raise InputError(
             f"No model at {name}, and the Hugging Face hub did not give one "
-            f"({type(error).__name__}). Check the name and the network. {_KINDS}"
+            f"({type(error).__name__}). Check the name and the network. {KINDS}"
         ) from None
     return folder
