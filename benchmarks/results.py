@@ -25,7 +25,7 @@ from sslvit.run_folder import RunFolder, read_log
 RECIPES = ["mae_vit", "simmim_vit", "simmim_swin", "dino_vit", "dino_swin", "dinov2_vit"]
 PRETRAINING = {"vit": "mae_vit", "swin": "dino_swin"}  # for each fine-tuning recipe
 FEW_LABELS = ["data.label_fraction=0.1", "train.epochs=12"]
-RATES = [1e-3, 3e-3, 1e-2]
+RATES = [1e-3, 3e-3, 1e-2, 3e-2]
 
 
 @dataclass

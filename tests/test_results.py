@@ -11,4 +11,4 @@ def test_the_results_script_scores_and_tunes_on_any_labelled_images(tmp_path):
     said = execute(ROOT / "benchmarks" / "results.py", train, test, *options, "--set", *short)
     frozen, tuned = said.stdout.splitlines()[-2:]
     assert re.match(r"dino_swin: trained k-NN [\d.]+, probe [\d.]+; untrained k-NN", frozen)
-    assert re.match(r"few_swin_pretrained: (held out [\d.]+ at a rate of [\d.]+; ){3}test", tuned)
+    assert re.match(r"few_swin_pretrained: (held out [\d.]+ at a rate of [\d.]+; ){4}test", tuned)
