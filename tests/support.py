@@ -104,10 +104,12 @@ def shared(name):
 
 
 def hub(name):
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
 
     try:
-        return Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors"]))
+        for file in ("config.json", "preprocessor_config.json", "model.safetensors"):
+            path = hf_hub_download(name, file)
+        return Path(path).parent
     except Exception as error:
         unavailable(f"needs {name} from the Hugging Face hub: {error}")
 

@@ -4,10 +4,9 @@ import re
 from pathlib import Path
 
 import timm
-from huggingface_hub import snapshot_download
 
 from sslvit.errors import InputError, require
-from sslvit.interchange import tensors
+from sslvit.interchange import hub
 from sslvit.run_folder import CHECKPOINT_BACKBONE, CHECKPOINT_STATE, RunFolder, damage
 
 KINDS = (
@@ -34,18 +33,10 @@ def locate(model: str | Path) -> Path:
     local = path.parent != Path() and path.parent.is_dir()
     on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not local
     require(on_hub, f"No model at {path}. {KINDS}")
-    return _download(name)
-
-
-def _download(name: str) -> Path:
     try:
-        files = ["*config.json", "model*.safetensors"]
-        folder = Path(snapshot_download(name, allow_patterns=files))
-        if not any(folder.glob("model*.safetensors")):
-            snapshot_download(name, allow_patterns=tensors.PYTORCH_WEIGHTS)
+        return hub.download(name)
     except Exception as error:  # from the hub's client, its HTTP library or the disk
         raise InputError(
             f"No model at {name}, and the Hugging Face hub did not give one "
             f"({type(error).__name__}). Check the name and the network. {KINDS}"
         ) from None
-    return folder

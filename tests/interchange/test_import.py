@@ -284,7 +284,7 @@ def test_other_folders_say_why_they_do_not_load(tmp_path, config, message):
 
 def test_a_mistyped_run_is_not_looked_up_on_the_hub(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("sslvit.interchange.locate.snapshot_download", None)
+    monkeypatch.setattr("sslvit.interchange.hub.download", None)
     (tmp_path / "runs").mkdir()
     with pytest.raises(InputError, match=r"No model at runs/typo\. Give"):
         sslvit.load("runs/typo")

@@ -1,5 +1,6 @@
 """Each fault ends in a correct run or a message that names it, with the last checkpoint whole."""
 
+import contextlib
 import math
 import multiprocessing
 import os
@@ -162,8 +163,12 @@ def test_a_dead_process_ends_the_others_with_a_message(shards, tmp_path, victim)
     ranks = start(2, shards, tmp_path, "train.steps=9999", "data.workers=1")
     ranks.wait_for(past_step(5, tmp_path))
     second = psutil.Process(ranks.processes[1].pid)
+    orphans = second.children(recursive=True)
     (second if victim == "rank" else second.children()[0]).kill()
     said = ranks.end(1, -signal.SIGKILL if victim == "rank" else 1)
+    for orphan in orphans:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            orphan.kill()
     assert "Lost contact with another process" in said
     assert victim == "rank" or "A loader process died" in said
     assert RunFolder(tmp_path).latest_checkpoint() is not None
