@@ -11,10 +11,12 @@ from work import DEVICE, Task, Work
 
 from sslvit import distributed, hardware
 from sslvit.assembly import build_objective
+from sslvit.data.images import Decoder
 from sslvit.data.locate import open_data
 from sslvit.data.order import Order
-from sslvit.data.stream import Batch, Split, TrainingBatches, Transform
+from sslvit.data.stream import Batch, Split, TrainingBatches
 from sslvit.evaluation import knn
+from sslvit.objectives.base import Objective
 from sslvit.run_config import load_config
 from sslvit.schedules import Step
 from sslvit.training.trainer import Trainer
@@ -27,8 +29,9 @@ def training(recipe: str, task: Task, compiled: bool) -> Work:
     config = load_config(recipe, [f"train.{key}={value}" for key, value in settings.items()])
     objective = build_objective(config)
     trainer = Trainer(objective, distributed.start(), config.train, config.optim, _STEPS, 0)
+    trainer.compile()
     split = trainer.plan.split
-    batches = _stream(task, objective.transform(), split, DEVICE)
+    batches = _stream(task, objective, split, DEVICE)
     steps = itertools.count(_STEPS // 10)  # past any frozen layer
     last_turn: deque[tuple[float, float]] = deque(maxlen=task.steps)
 
@@ -49,8 +52,8 @@ def loading(recipe: str, task: Task) -> Work:
     torch.set_num_threads(1)
     hardware.keep_freed_memory()  # as in a data worker
     with torch.device("meta"):
-        transform = build_objective(load_config(recipe)).transform()
-    batches = _stream(task, transform, Split(task.batch_size), torch.device("cpu"))
+        objective = build_objective(load_config(recipe))
+    batches = _stream(task, objective, Split(task.batch_size), torch.device("cpu"))
     return Work(lambda: next(batches))
 
 
@@ -58,8 +61,11 @@ def neighbours(bank: Tensor, labels: Tensor, queries: Tensor) -> Tensor:
     return knn.classify(bank, labels, queries, [20], distributed.start())[0, :, 0]
 
 
-def _stream(task: Task, view: Transform, split: Split, device: torch.device) -> Iterator[Batch]:
+def _stream(
+    task: Task, objective: Objective, split: Split, device: torch.device
+) -> Iterator[Batch]:
     source = open_data(task.photos)
-    batches = TrainingBatches(source, view, Order(source.shard_sizes, 0, 128), split)
+    order, decoder = Order(source.shard_sizes, 0, 128), Decoder(resolution=objective.resolution())
+    batches = TrainingBatches(source, objective.transform(), order, split, decoder)
     with batches.steps(0, _STEPS, task.workers, device) as loaded:
         yield from loaded

@@ -36,9 +36,9 @@ class Study:
     overrides: list[str]
 
     def __post_init__(self) -> None:
-        accelerator = distributed.start()
-        precision = hardware.choose_precision("auto", accelerator.device)
-        self.extractor = Extractor(accelerator, precision)
+        world = distributed.start()
+        precision = hardware.choose_precision("auto", world.device)
+        self.extractor = Extractor(world, precision)
         self.known, self.unseen = labels.match(open_data(self.train), open_data(self.test))
         self.sources = self.known.source, self.unseen.source
 
@@ -59,10 +59,10 @@ class Study:
 
     def scores(self, bank: Tensor, queries: Tensor, heads: dict[str, int]) -> str:
         """Those of `sslvit knn` and `sslvit probe`, from one pass over the images."""
-        accelerator, width = self.extractor.accelerator, min(heads.values())
+        world, width = self.extractor.world, min(heads.values())
         problem = bank[:, :width], self.known.labels, queries[:, :width]
-        (voted,) = knn.classify(*problem, knn.DEFAULT_KS[:1], accelerator)
-        fitted, _ = probe.classify(bank, self.known, queries, heads, accelerator.device, seed=0)
+        (voted,) = knn.classify(*problem, knn.DEFAULT_KS[:1], world)
+        fitted, _ = probe.classify(bank, self.known, queries, heads, world.device, seed=0)
         top1 = (metrics.accuracies(each, self.unseen)["top1"] for each in (voted, fitted))
         return "k-NN {:.1f}, probe {:.1f}".format(*top1)
 

@@ -1,12 +1,18 @@
 """Self-supervised pretraining of vision transformers. Only `__all__` is public."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from sslvit.errors import InputError, RunError
 
 if TYPE_CHECKING:
     from sslvit.api import Objective, compare, embed, load, predict, score_knn, score_probe, train
+
+# Read when torch is imported. By default its idle threads spin for milliseconds, and on a busy
+# machine they then keep the working ones from the cores.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
 
 __all__ = [
     "InputError",

@@ -1,6 +1,7 @@
 """The Python API. The commands are thin covers over it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from PIL import Image
 from torch import Tensor, nn
 from torchvision.transforms import Compose, ConvertImageDtype, Normalize
 
-from sslvit import distributed, hardware, run
+from sslvit import distributed, faults, hardware, run
 from sslvit.backbones.base import Backbone
 from sslvit.backbones.build import adapt
 from sslvit.backbones.spec import height_and_width
@@ -20,7 +21,7 @@ from sslvit.data.images import Decoder
 from sslvit.data.locate import open_data
 from sslvit.errors import require
 from sslvit.evaluation import classifier, comparison, knn, labels, probe
-from sslvit.evaluation.features import Extractor
+from sslvit.evaluation.features import SMALLER_JOB, Extractor
 from sslvit.interchange.load import load_backbone
 from sslvit.objectives.base import Objective as Objective
 from sslvit.run_config import load_config
@@ -56,8 +57,9 @@ def embed(
     workers: int | None = None,
 ) -> dict[str, NDArray[Any]]:
     """`features` [N, D] and `keys` [N]; for labelled data also `labels` [N] and `classes`."""
-    backbone, source = _backbone(model, image_size, pool), open_data(data)
-    found = _extractor(precision, workers).features(backbone, source)
+    with _preparing(precision, workers) as extractor:
+        backbone, source = _backbone(model, image_size, pool), open_data(data)
+    found = extractor.features(backbone, source)
     arrays = {"features": found.values.numpy(), "keys": np.array(source.keys())[found.samples]}
     if found.unreadable:
         arrays["unreadable"] = np.array(found.unreadable)
@@ -75,13 +77,14 @@ def predict(
     workers: int | None = None,
 ) -> list[tuple[str, str, float]]:
     """Each image's key, class name and confidence, by a MODEL that has a classifier."""
-    backbone = _backbone(model, image_size, None)
-    require(
-        backbone.spec.classes,
-        f"{model} has no classifier. Train one with `sslvit finetune` and a finetune recipe.",
-    )
-    source = open_data(data)
-    return classifier.predict(backbone, source, _extractor(precision, workers))
+    with _preparing(precision, workers) as extractor:
+        backbone = _backbone(model, image_size, None)
+        require(
+            backbone.spec.classes,
+            f"{model} has no classifier. Train one with `sslvit finetune` and a finetune recipe.",
+        )
+        source = open_data(data)
+    return classifier.predict(backbone, source, extractor)
 
 
 def score_knn(
@@ -100,8 +103,8 @@ def score_knn(
     """The result of `sslvit knn --json`. Of several k, the first gives `top1`."""
     ks = [k] if isinstance(k, int) else list(k or ())
     require(all(each > 0 for each in ks), "k must be at least 1.")
-    backbone, sets = _backbone(model, image_size, pool), _sets(train, val, label_fraction, seed)
-    extractor = _extractor(precision, workers)
+    with _preparing(precision, workers) as extractor:
+        backbone, sets = _backbone(model, image_size, pool), _sets(train, val, label_fraction, seed)
     return knn.score(backbone, *sets, extractor, ks) | _conditions(backbone, sets[0], extractor)
 
 
@@ -118,8 +121,8 @@ def score_probe(
     workers: int | None = None,
 ) -> dict[str, Any]:
     """The result of `sslvit probe --json`. With `pool`, no other pooling is tried."""
-    backbone, sets = _backbone(model, image_size, pool), _sets(train, val, label_fraction, seed)
-    extractor = _extractor(precision, workers)
+    with _preparing(precision, workers) as extractor:
+        backbone, sets = _backbone(model, image_size, pool), _sets(train, val, label_fraction, seed)
     result = probe.score(backbone, *sets, extractor, seed, other_poolings=pool is None)
     return result | _conditions(backbone, sets[0], extractor)
 
@@ -137,9 +140,10 @@ def compare(
 ) -> dict[str, Any]:
     """The result of `sslvit compare --json`. The other models are tested against the first."""
     require(models and not isinstance(models, str | Path), "Give a list of one or more models.")
-    backbones = [(str(model), _backbone(model, image_size, pool)) for model in models]
-    sets = _sets(train, val, 1.0, seed)
-    return comparison.compare(backbones, *sets, _extractor(precision, workers), seed, pool is None)
+    with _preparing(precision, workers) as extractor:
+        backbones = [(str(model), _backbone(model, image_size, pool)) for model in models]
+        sets = _sets(train, val, 1.0, seed)
+    return comparison.compare(backbones, *sets, extractor, seed, pool is None)
 
 
 def _backbone(model: str | Path, image_size: int | None, pool: str | None) -> Backbone:
@@ -156,11 +160,14 @@ def _sets(
     return known.fraction(fraction, seed), unseen
 
 
-def _extractor(precision: str, workers: int | None) -> Extractor:
-    """Call it last, so that no process waits for another that is still indexing data."""
+@contextmanager
+def _preparing(precision: str, workers: int | None) -> Iterator[Extractor]:
+    """The settings are checked before the block opens models and data. The ranks meet after it."""
     require((workers or 0) >= 0, "The number of workers must be 0 or more.")
-    accelerator = distributed.start()
-    return Extractor(accelerator, hardware.choose_precision(precision, accelerator.device), workers)
+    with faults.explained(SMALLER_JOB):
+        world = distributed.start()
+        yield Extractor(world, hardware.choose_precision(precision, world.device), workers)
+        distributed.wait_for_data()
 
 
 def _conditions(backbone: Backbone, train: labels.Labelled, extractor: Extractor) -> dict[str, Any]:

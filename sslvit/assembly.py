@@ -8,8 +8,12 @@ from sslvit import config as configs
 from sslvit import objectives, seeds
 from sslvit.backbones.build import adapt, create
 from sslvit.console import say, warn
+from sslvit.data import locate, remote
 from sslvit.data.locate import open_data
+from sslvit.data.shards import Shards
 from sslvit.data.source import Source
+from sslvit.data.streamed import StreamedTars
+from sslvit.data.windows import FIRST_WINDOW
 from sslvit.errors import require
 from sslvit.evaluation import labels
 from sslvit.evaluation.labels import Labelled
@@ -18,6 +22,7 @@ from sslvit.interchange.load import load_backbone
 from sslvit.objectives.base import Objective
 from sslvit.objectives.parts.supervised import Supervised
 from sslvit.run_config import RunConfig
+from sslvit.run_folder import RunFolder
 from sslvit.training import checkpoint
 
 _MOST_LABELS = 5_000_000  # that are listed just to watch a run
@@ -28,6 +33,7 @@ class Data:
     train: Source
     labelled: Labelled | None  # whose labels may be used: `data.labelled`, or a part of `train`
     val: Labelled | None
+    val_to_match: Source | None = None  # in its place, while the classes of a stream are unknown
 
 
 def is_supervised(config: RunConfig) -> bool:
@@ -40,7 +46,9 @@ def open_all_data(config: RunConfig) -> Data:
         not (supervised and asked.labelled),
         "data.labelled is for pretraining. To train on those labels, give them as data.train.",
     )
-    train, val = open_data(asked.train, "data.train"), None
+    train, val = _open_train(config), None
+    if isinstance(train, StreamedTars) and asked.val and not asked.labelled:
+        return _with_labels_to_come(config, train, open_data(asked.val, "data.val"))
     known = open_data(asked.labelled, "data.labelled") if asked.labelled else train
     if asked.val:
         labelled, val = labels.match(known, open_data(asked.val, "data.val"))
@@ -54,6 +62,44 @@ def open_all_data(config: RunConfig) -> Data:
         warn("Without data.val nothing is validated, and no best checkpoint is kept.")
     labelled = labelled.fraction(asked.label_fraction, config.seed)
     return Data(labelled.source if supervised else train, labelled, val)
+
+
+def scored_sets(config: RunConfig, data: Data) -> tuple[Labelled, Labelled] | None:
+    """What a finished run's score is taken on: the labelled images, and val."""
+    if isinstance(data.train, StreamedTars) and data.val_to_match:
+        labelled, val = labels.match(data.train.whole(), data.val_to_match)
+        return labelled.fraction(config.data.label_fraction, config.seed), val
+    return (data.labelled, data.val) if data.labelled and data.val else None
+
+
+def _open_train(config: RunConfig) -> Source:
+    """Many remote tars without an index are streamed. A resumed run goes on as it began."""
+    found = locate.find(config.data.train, "data.train")
+    streamed = checkpoint.was_streamed(RunFolder(Path(config.output_dir).expanduser()))
+    if streamed and isinstance(found, Shards):  # they have been given an index since
+        found = locate.Tars(found.name, [shard.tar for shard in found.shards])
+    if not isinstance(found, locate.Tars):
+        return locate.opened(found)
+    if streamed is None and sum(map(remote.is_url, found.locations)) > FIRST_WINDOW:
+        streamed = not objectives.find(config.objective.name).reads_labels
+        if not streamed:
+            say("This objective reads labels, so every tar is fetched first to find the classes.")
+    if not streamed:
+        return locate.opened(found)
+    stream = StreamedTars(found.name, found.locations, config.seed)
+    locate.opened(stream.at_hand())
+    return stream
+
+
+def _with_labels_to_come(config: RunConfig, train: StreamedTars, val: Source) -> Data:
+    """Checks make do with the labels of the first tars, and the last score reads them all."""
+    first = train.first(FIRST_WINDOW)
+    labels.require_labels(first)
+    labels.require_labels(val)
+    if len(first.classes) == 1:
+        return Data(train, None, None, val)
+    labelled = labels.labelled(first).fraction(config.data.label_fraction, config.seed)
+    return Data(train, labelled, None, val)
 
 
 def build_objective(

@@ -63,7 +63,8 @@ class Progress:
         self.done += amount
         now = time.monotonic()
         if not self._bar.disable:
-            self._bar.update(self._task, completed=self.done, description=self._status())
+            status = self._status()
+            self._bar.update(self._task, total=self.total, completed=self.done, description=status)
         elif now - self._printed >= self.SECONDS_BETWEEN_LINES and self.done < self.total:
             self._printed = now
             self._print()

@@ -1,54 +1,86 @@
 """Joining the processes that a launcher started, and agreeing between them."""
 
+import functools
+import importlib.util
 import os
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any, Literal, TypeVar
 
 import torch
-from accelerate import Accelerator, DistributedDataParallelKwargs
+import torch.distributed as dist
+from accelerate import PartialState
 from accelerate.utils import broadcast_object_list
 from torch import Tensor
 
-from sslvit import hardware
+from sslvit import hardware, launcher
 from sslvit.errors import InputError, RunError, require
 
 T = TypeVar("T")
 
+_PATIENCE = timedelta(hours=1)  # for a rank that fetches a batch's shards, or saves
+# Opening data may take hours. A rank that stalls in it or dies ends the wait by its own error.
+_PATIENCE_AT_START = timedelta(days=14)
 
-def start(threads: int | None = None, **options: Any) -> Accelerator:
-    for plugin in ("FSDP", "DEEPSPEED", "MEGATRON_LM"):
-        require(
-            os.environ.get(f"ACCELERATE_USE_{plugin}", "false").lower() != "true",
-            f"Your Accelerate settings turn on {plugin}, which sslvit does not use. "
-            "Launch with --multi_gpu or a file from launch/accelerate; train.fsdp=true shards.",
-        )
-    # Accelerate fixes its precision once per process, so sslvit applies autocast itself.
-    accelerator = Accelerator(
-        cpu=not torch.accelerator.is_available(),  # or CPU ranks never connect
-        mixed_precision="no",
-        dynamo_backend="no",
-        kwargs_handlers=[DistributedDataParallelKwargs(gradient_as_bucket_view=True)],
-        **options,
+
+def start(threads: int | None = None) -> PartialState:
+    """This process's device and place among the ranks. Call it before any long work.
+
+    It makes no `Accelerator`: that would fix one precision for the process, the user's own code
+    included.
+    """
+    launcher.check()
+    if not launcher.wants_cpu():
+        hardware.check_cards()
+    cpu = launcher.wants_cpu() or not torch.accelerator.is_available()  # or CPU ranks never connect
+    require(
+        not launcher.pins_cores() or importlib.util.find_spec("pynvml"),
+        "Your Accelerate settings have enable_cpu_affinity, which needs: pip install nvidia-ml-py",
     )
+    world = PartialState(cpu=cpu)
     launched = int(os.environ.get("WORLD_SIZE", "1"))
     require(
-        launched == accelerator.num_processes,
+        launched == world.num_processes,
         f"{launched} processes were launched, but they did not connect. "
         "Start them with `accelerate launch --multi_gpu` or torchrun.",
     )
     hardware.use_threads(threads)
-    return accelerator
+    meet()
+    return world
 
 
 def stop() -> None:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        torch.distributed.destroy_process_group()
+    _hosts.cache_clear()
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def meet(number: int = 0, patience: timedelta = _PATIENCE) -> int:
+    """Waits for every rank, and returns the greatest of their numbers."""
+    if not dist.is_initialized():
+        return number
+    options, shared = dist.AllreduceOptions(), torch.tensor([number])
+    options.reduceOp, options.timeout = dist.ReduceOp.MAX, patience
+    _hosts(dist.group.WORLD).allreduce([shared], options).wait()
+    return int(shared)
+
+
+def wait_for_data() -> None:
+    """Until every rank has opened its data."""
+    meet(patience=_PATIENCE_AT_START)
+
+
+@functools.cache
+def _hosts(world: Any) -> Any:
+    """The ranks again, over gloo. Unlike NCCL, it leaves the GPU alone and notices a dead rank."""
+    store = dist.PrefixStore("sslvit", dist.distributed_c10d._get_default_store())
+    return dist.ProcessGroupGloo(store, world.rank(), world.size(), _PATIENCE)
 
 
 def over_ranks(tensor: Tensor, how: Literal["sum", "max"]) -> Tensor:
     """Reduces in place, without gradient. Every rank must call it."""
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        torch.distributed.all_reduce(tensor, getattr(torch.distributed.ReduceOp, how.upper()))
+    if dist.is_initialized():
+        dist.all_reduce(tensor, getattr(dist.ReduceOp, how.upper()))
     return tensor
 
 
@@ -64,14 +96,15 @@ def local(tensor: Tensor) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
-def on_main(accelerator: Accelerator, action: Callable[[], T]) -> T:
+def on_main(world: PartialState, action: Callable[[], T]) -> T:
     """Runs `action` on the main process. Every rank gets its result or its message."""
     outcome: Any = None
-    if accelerator.is_main_process:
+    if world.is_main_process:
         try:
             outcome = action()
         except (InputError, RunError) as error:
             outcome = error
+    meet()  # in the broadcast, NCCL would wait for ten minutes, and for a dead rank too
     (outcome,) = broadcast_object_list([outcome])
     if isinstance(outcome, InputError | RunError):
         raise outcome

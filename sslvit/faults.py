@@ -14,6 +14,10 @@ _CAUSES = {
         "A loader process died, usually for lack of memory or of room in /dev/shm. "
         "Lower data.workers or --workers."
     ),
+    r"connectFullMesh|Unable to find address for": (
+        "The machines of this run cannot reach each other by their host names. Name the network "
+        "interface that joins them in GLOO_SOCKET_IFNAME."
+    ),
     r"Connection (closed|reset) by peer|Timed out waiting|NCCL|[Gg]loo": (
         "Lost contact with another process of this run. Its own output should say why."
     ),

@@ -1,11 +1,9 @@
-"""What this machine is good at: threads, precision, memory and compilation."""
+"""What this machine is good at: cards, threads, precision and memory."""
 
 import ctypes
-import importlib.util
 import os
 import platform
-import shutil
-import sysconfig
+import re
 from pathlib import Path
 from typing import Literal
 
@@ -13,7 +11,8 @@ import joblib
 import psutil
 import torch
 
-from sslvit.errors import require
+from sslvit import cards, launcher
+from sslvit.errors import InputError, require
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -23,32 +22,70 @@ def processes_here() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
+def node() -> tuple[int, int]:
+    """This machine's number, and how many there are."""
+    rank, ranks = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+    return rank // processes_here(), max(1, ranks // processes_here())
+
+
 def cores(physical: bool = False) -> int:
     """This process's share of the cores that affinity and container limits leave."""
-    return max(1, joblib.cpu_count(only_physical_cores=physical) // processes_here())
+    count = joblib.cpu_count(only_physical_cores=physical)
+    if launcher.pins_cores():  # then these are one socket's, which only some of the ranks share
+        return max(1, min(count, psutil.cpu_count(logical=not physical) // processes_here()))
+    return max(1, count // processes_here())
+
+
+def check_cards() -> None:
+    """Refuses NVIDIA cards that this PyTorch cannot use, rather than go on without them."""
+    if torch.version.hip or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return
+    if torch.cuda.is_available():
+        capability = torch.cuda.get_device_capability()
+        if _has_kernels(capability):
+            return
+        fault = "has no kernels for this GPU's compute capability, {}.{}".format(*capability)
+    elif torch.version.cuda and torch.cuda.device_count():
+        fault = f"cannot start CUDA {torch.version.cuda} with this machine's NVIDIA driver"
+    elif not torch.version.cuda and cards.installed():
+        fault = "was built without CUDA, and this machine has an NVIDIA GPU"
+    else:
+        return
+    raise InputError(
+        f"PyTorch {torch.__version__} {fault}. {cards.cure()}\n"
+        "To use the CPU instead, put CUDA_VISIBLE_DEVICES= before the command."
+    )
+
+
+def _has_kernels(capability: tuple[int, int]) -> bool:
+    """Machine code (`sm_80`) serves its own major version; PTX (`compute_80`) all later ones."""
+    for kind, major, minor in re.findall(r"(\w+)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list())):
+        built = int(major), int(minor)
+        if built <= capability and (kind == "compute" or built[0] == capability[0]):
+            return True
+    return False
 
 
 def use_threads(threads: int | None = None) -> None:
-    """Undoes the launchers' default of one thread. Any other OMP_NUM_THREADS is kept."""
-    launched = "ACCELERATE_MIXED_PRECISION" in os.environ or "LOCAL_RANK" in os.environ
+    """Undoes the launchers' default of one thread. The user's own OMP_NUM_THREADS is kept."""
     if threads is not None:
         torch.set_num_threads(threads)
-    elif launched and os.environ.get("OMP_NUM_THREADS", "1") == "1":
+    elif launcher.left_one_thread():
         torch.set_num_threads(cores(physical=True))
 
 
-def keep_freed_memory() -> None:
-    """Stops glibc from handing each step's activations back, only to fault them in again."""
+def keep_freed_memory(most: int = -1) -> None:
+    """Stops glibc from handing memory back, only to fault it in again. -1 keeps any amount."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max = -1, -4  # from malloc.h
         libc = ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, -1)
+        libc.mallopt(trim_threshold, most)
         libc.mallopt(mmap_max, 0)
 
 
 def default_workers(device: torch.device) -> int:
     # On a CPU, loading is a few percent of a step, and a worker takes a core from the model.
-    return cores() // 8 if device.type == "cpu" else min(max(cores() - 1, 1), 16)
+    return cores() // 8 if device.type == "cpu" else max(cores() - 1, 1)
 
 
 def memory(device: torch.device) -> int:
@@ -62,13 +99,16 @@ def memory(device: torch.device) -> int:
 
 
 def choose_precision(asked: str, device: torch.device) -> str:
+    if asked == "auto":
+        asked = launcher.precision() or "auto"
     require(
         asked == "auto" or asked in _DTYPES,
         f"Unknown precision {asked}. Use auto, fp32, bf16 or fp16.",
     )
     require(
         asked != "fp16" or device.type != "cpu",
-        "Precision fp16 needs a GPU. On a CPU use auto, bf16 or fp32.",
+        "Precision fp16 needs a GPU. On a CPU use bf16 or fp32, also in Accelerate's "
+        "mixed_precision.",
     )
     if asked != "auto":
         return asked
@@ -82,12 +122,3 @@ def choose_precision(asked: str, device: torch.device) -> str:
 def autocast(device: torch.device, precision: str) -> torch.autocast:
     enabled = precision != "fp32"
     return torch.autocast(device.type, _DTYPES[precision] if enabled else None, enabled)
-
-
-def can_compile(device: torch.device) -> bool:
-    """Whether the tools that torch.compile calls are installed."""
-    headers = (Path(sysconfig.get_path("include")) / "Python.h").exists()
-    if device.type == "cuda":
-        compiler = shutil.which(os.environ.get("CC", "gcc"))
-        return bool(headers and compiler and importlib.util.find_spec("triton"))
-    return bool(device.type == "cpu" and headers and shutil.which(os.environ.get("CXX", "g++")))

@@ -6,11 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from sslvit import assembly, distributed, faults, hardware, run
+from sslvit import assembly, distributed, faults, run
 from sslvit.console import say
 from sslvit.data.subset import Subset
 from sslvit.evaluation.features import Extractor
 from sslvit.evaluation.labels import Labelled
+from sslvit.forecast import forecast
 from sslvit.interchange.export import export
 from sslvit.interchange.load import load_backbone
 from sslvit.run_config import RunConfig
@@ -25,44 +26,45 @@ def rehearse(config: RunConfig) -> None:
     real = RunFolder(Path(config.output_dir).expanduser().resolve())
     real.check_ours()
     scratch = (real.path if real.path.is_dir() else real.path.parent) / f".{real.path.name}.dry-run"
-    data = assembly.open_all_data(config)
-    accelerator = distributed.start(config.train.threads)
+    world, precision = run.connect(config)
+    data, extractor = assembly.open_all_data(config), Extractor(world, precision, workers=0)
+    distributed.wait_for_data()
+    run.identify(config, data, extractor, real, distributed.on_main(world, real.latest_checkpoint))
     steps = config.train.total_steps(len(data.train))
-    precision = hardware.choose_precision(config.train.precision, accelerator.device)
-    run.identify(
-        config, data, precision, real, distributed.on_main(accelerator, real.latest_checkpoint)
-    )
 
     objective = assembly.build_objective(config, data.train.classes)
-    planned = plan.prepare(objective, config.train, steps, accelerator)
-    say(f"The real run would take {planned.describe(accelerator.device)}.")
+    planned = plan.prepare(objective, config.train, steps, world)
+    say(f"The real run would take {planned.describe(world.device)}.")
+    if estimate := forecast(config, planned, steps, world.device):
+        say(estimate.partition("\n")[0])
     say("Rehearsing it with one micro-batch per step.")
     size = planned.split.micro_batch_size
     del objective
 
     train = replace(
         config.train,
-        steps=max(steps, 2),
-        batch_size=size * accelerator.num_processes,
+        steps=max(steps * planned.split.accumulation, 2),  # as much work, so `auto` compiles
+        batch_size=size * world.num_processes,
         micro_batch_size=size,
-        compile=config.train.compile is True,  # `auto` could add minutes
+        compile=config.train.compile if planned.compile else False,
         monitor_images=0 if config.train.monitor_images == 0 else _SCORED,
         report=False,
         trackers=[name for name in config.train.trackers if name == "tensorboard"],
     )
     one_lane = replace(config.data, lanes=1)  # so that few remote shards are fetched
     small = replace(config, output_dir=str(scratch), data=one_lane, train=train)
-    data = replace(data, labelled=_few(data.labelled), val=_few(data.val))
-    distributed.on_main(accelerator, lambda: shutil.rmtree(scratch, ignore_errors=True))
+    data = assembly.Data(data.train, _few(data.labelled), _few(data.val))
+    distributed.on_main(world, lambda: shutil.rmtree(scratch, ignore_errors=True))
     try:
         run.run(small, replace(data, labelled=None, val=None), until=1)
         run.run(small, data, until=2)
         if data.val is None:
-            few = Subset(data.train, np.arange(min(_SCORED, len(data.train))))
-            Extractor(accelerator, precision, 0).features(load_backbone(scratch), few)
-        distributed.on_main(accelerator, lambda: export(scratch, scratch / "export"))
+            pool = data.train.at_hand()
+            few = Subset(pool, np.arange(min(_SCORED, len(pool))))
+            extractor.features(load_backbone(scratch), few)
+        distributed.on_main(world, lambda: export(scratch, scratch / "export"))
     finally:
-        if accelerator.is_main_process:
+        if world.is_main_process:
             shutil.rmtree(scratch, ignore_errors=True)
     say("The dry run loaded, stepped, saved, resumed, scored and exported. It kept nothing.")
 

@@ -1,13 +1,12 @@
 """The schema of a whole run, and what may change in it when the run resumes."""
 
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from sslvit import config as configs
-from sslvit import objectives
+from sslvit import launcher, objectives
 from sslvit.backbones.settings import BackboneConfig
 from sslvit.console import warn
 from sslvit.data import remote
@@ -75,7 +74,8 @@ class RunConfig:
         needs_whole = self.optim.name in ("lars", "muon") or self.objective.name == "linear"
         require(
             not (self.train.fsdp and needs_whole),
-            "train.fsdp does not work with LARS, Muon or a linear probe. Set train.fsdp=false.",
+            "FSDP does not work with LARS, Muon or a linear probe. Turn it off, in train.fsdp or "
+            "in your Accelerate settings.",
         )
 
     def without_secrets(self) -> "RunConfig":
@@ -88,11 +88,12 @@ class RunConfig:
 def load_config(config: str | Path, overrides: Iterable[str] = ()) -> RunConfig:
     settings = configs.read(config, overrides)
     settings.setdefault("output_dir", f"runs/{Path(config).stem}")
-    typed = _typed(settings)
-    launcher = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")  # "no" is also its default
-    if typed.train.precision == "auto" and launcher != "no":
-        return _typed(settings | {"train.precision": launcher})
-    return typed
+    launcher.check()
+    own, usual = _typed(settings).train, TrainConfig()
+    for key, value in launcher.train_settings().items():
+        if getattr(own, key) == getattr(usual, key):  # a choice in sslvit's own key wins
+            settings[f"train.{key}"] = value
+    return _typed(settings)
 
 
 def _typed(settings: configs.Settings) -> RunConfig:

@@ -47,6 +47,15 @@ class RunFolder:
         return self.path / "gallery.npz"
 
     @property
+    def sample(self) -> Path:
+        return self.path / "sample.json"
+
+    @property
+    def ledger(self) -> Path:
+        """The counts of streamed tars."""
+        return self.path / "streamed-tars"
+
+    @property
     def report(self) -> Path:
         return self.path / "report.html"
 
@@ -107,6 +116,8 @@ class RunFolder:
                 self.metrics,
                 self.checks,
                 self.gallery,
+                self.sample,
+                self.ledger,
                 self.report,
                 self.checkpoints,
                 self.knn_score,

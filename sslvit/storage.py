@@ -1,10 +1,14 @@
 """Writes that appear whole or not at all, and JSON files that carry a format version."""
 
+import errno
+import hashlib
 import json
 import os
+import secrets
 import shutil
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +18,7 @@ from filelock import FileLock, Timeout
 from sslvit.errors import InputError, RunError, require
 
 PARTIAL = ".sslvit-partial"
+_UNSUPPORTED = {errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP}  # what some shared disks answer
 
 
 @dataclass(frozen=True)
@@ -104,7 +109,7 @@ def check_unused(path: Path) -> None:
 def new_file(path: Path) -> Iterator[Path]:
     """Yields a path to write, which replaces `path` once it is whole."""
     check_writable(path)
-    partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL}")
+    partial = _hidden(path)
     try:
         yield partial
         _flush(partial)
@@ -144,12 +149,18 @@ def new_folder(path: Path) -> Iterator[Path]:
 
 
 def link(path: Path, name: str) -> None:
-    """Points `path` at its neighbour `name`, in one step."""
+    """Points `path` at its neighbour `name` in one step. Where there are no links, it is a copy."""
     partial = path.with_name(f".{path.name}.link")
     try:
         partial.unlink(missing_ok=True)
-        partial.symlink_to(name)
-        if path.is_dir() and not path.is_symlink():  # copying the run turned the link into a folder
+        try:
+            partial.symlink_to(name)
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED | {errno.EPERM, errno.EACCES}:
+                raise
+            partial = _hidden(path)
+            shutil.copytree(path.with_name(name), partial, copy_function=shutil.copyfile)
+        if path.is_dir() and not path.is_symlink():  # copying a run also turns links into folders
             remove_folder(path)
         partial.replace(path)
     except OSError as error:
@@ -157,22 +168,52 @@ def link(path: Path, name: str) -> None:
 
 
 def remove_folder(path: Path) -> None:
-    """Renames first, so that a kill cannot leave half a folder under its real name."""
-    shutil.rmtree(path.replace(path.with_name(f".{path.name}{PARTIAL}")))
+    """Renames first, so that a kill cannot leave half a folder under its real name.
+
+    NFS keeps a file for as long as anyone reads it. What stays is for `remove_leftovers`.
+    """
+    shutil.rmtree(path.replace(_hidden(path)), ignore_errors=True)
+
+
+def remove_leftovers(folder: Path) -> None:
+    for leftover in folder.glob(f".*{PARTIAL}"):
+        shutil.rmtree(leftover, ignore_errors=True)
 
 
 @contextmanager
-def exclusive(path: Path, refusal: str, patience: float = 0.0) -> Iterator[None]:
-    """Holds a lock that the system frees when the process ends, however it ends."""
+def locked(path: Path, patience: float = -1) -> Iterator[None]:
+    """Holds a lock that the system frees when the process ends, however it ends.
+
+    On a disk without locks, one in the temporary folder serves this machine's processes.
+    """
     lock = FileLock(path, timeout=patience)
     try:
         lock.acquire()
-    except Timeout:
-        raise InputError(refusal) from None
+    except (OSError, NotImplementedError) as error:
+        if isinstance(error, OSError) and error.errno not in _UNSUPPORTED:
+            raise
+        name = hashlib.sha256(os.fsencode(path.resolve())).hexdigest()
+        lock = FileLock(Path(tempfile.gettempdir(), f"sslvit-{os.getuid()}-{name}.lock"), patience)
+        lock.acquire()
     try:
         yield
     finally:
         lock.release()
+
+
+@contextmanager
+def exclusive(path: Path, refusal: str, patience: float = 0.0) -> Iterator[None]:
+    with ExitStack() as held:
+        try:
+            held.enter_context(locked(path, patience))
+        except Timeout:
+            raise InputError(refusal) from None
+        yield
+
+
+def _hidden(path: Path) -> Path:
+    """A name beside `path` that no other process or machine will choose."""
+    return path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL}")
 
 
 def _unwritten(path: Path, error: OSError) -> RunError:

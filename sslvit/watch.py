@@ -4,7 +4,9 @@ import math
 import time
 import zlib
 from dataclasses import replace
+from functools import partial
 
+from sslvit import distributed
 from sslvit.assembly import Data
 from sslvit.backbones.base import Backbone
 from sslvit.backbones.build import create
@@ -31,20 +33,25 @@ class Watch:
         self, config: RunConfig, data: Data, trainer: Trainer, extractor: Extractor, log: Tracker
     ) -> None:
         self.data, self.trainer, self.log = data, trainer, log
-        self.extractor, self.total = replace(extractor, quiet=True), trainer.plan.steps
+        self.extractor, total = replace(extractor, quiet=True), trainer.plan.steps
         self.supervised = isinstance(trainer.objective, Supervised)
         self.validate_every = config.train.steps_between_validations(len(data.train))
 
-        budget = int(_SHARE * self.total * config.train.batch_size * trainer.plan.passes)
+        budget = int(_SHARE * total * config.train.batch_size * trainer.plan.passes)
         labelled, size = None if self.supervised else data.labelled, config.train.monitor_images
         if size is None:
             use = "to choose the best" if config.backbone.weights else "labelled"
             least = _LEAST_IMAGES[use if labelled else "unlabelled"]
             size = min(max(budget // (_INTERVALS[0] + 1), least), _MOST_IMAGES)
-        self.sample = monitor.choose(data.train, labelled, size, config.seed) if size else None
+        self.sample = None
+        if size:
+            pool = data.train.at_hand()
+            choice = partial(monitor.choose, pool, labelled, size, config.seed, log.run.sample)
+            chosen = distributed.on_main(extractor.world, choice)
+            self.sample = monitor.sample_of(pool, labelled, chosen)
         affordable = budget // len(self.sample.source) - 1 if self.sample else 1
         intervals = min(max(affordable, 1), _INTERVALS[1])
-        self.check_every = config.train.monitor_every or math.ceil(self.total / intervals)
+        self.check_every = config.train.monitor_every or math.ceil(total / intervals)
         if self.sample and labelled:
             count, name = len(self.sample.source), labelled.source.name
             say(f"Checks score {count:,} images of {name}. Their labels are never trained on.")
@@ -67,11 +74,11 @@ class Watch:
             "train.monitor_images back as in its config.yaml, or choose another output_dir.",
         )
 
-    def score(self, done: int) -> Score | None:
+    def score(self, done: int, total: int) -> Score | None:
         """Does what is due after that many steps. Checkpoints compete by what it returns."""
-        objective, score, last = self.trainer.objective, None, done == self.total
+        objective, score, last = self.trainer.objective, None, done == total
         if self.sample and (done % self.check_every == 0 or last):
-            score = self._check(self.sample, done)
+            score = self._check(self.sample, done, total)
         due = done and (done % self.validate_every == 0 or last)
         if due and self.data.val and isinstance(objective, Supervised):
             backbone = self._encoder()
@@ -84,11 +91,11 @@ class Watch:
         for warning in self.health.read(line):
             warn(warning)
 
-    def _check(self, sample: monitor.Sample, done: int) -> Score | None:
+    def _check(self, sample: monitor.Sample, done: int, total: int) -> Score | None:
         began = time.perf_counter()
         values = monitor.measure(self._encoder(), sample, self.extractor)
         self.trainer.objective.train()
-        values |= {"progress": done / self.total, "seconds": time.perf_counter() - began}
+        values |= {"progress": done / total, "seconds": time.perf_counter() - began}
         values["sample"] = zlib.crc32(sample.source.fingerprint().encode())
         self.log.log_check(done, values)
         knn = f"k-NN {values['knn']:.1f}%, " if "knn" in values else ""

@@ -3,17 +3,10 @@ import os
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run side by side
 
 import pytest
-import torch
 
 import sslvit
 from sslvit.data.pack import pack
 from support import tiny, write_images
-
-
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
 
 
 @pytest.fixture(autouse=True)

@@ -8,8 +8,8 @@ import tempfile
 import time
 from pathlib import Path
 
-_FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["sslvit.api", "sslvit.cli", "torch._dynamo"])
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["sslvit.api", "sslvit.cli", "torch._dynamo"])
 
 
 def free_port():
@@ -20,6 +20,7 @@ def free_port():
 
 def _main(words, environment, log, prelude):
     os.setpgrp()
+    multiprocessing.set_start_method(None, force=True)  # data workers start as in a script
     os.environ.update(environment)
     for stream in (1, 2):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
@@ -44,7 +45,7 @@ class Ranks:
         for rank in range(count):
             own = {"RANK": str(rank), "LOCAL_RANK": str(rank)} if count > 1 else {}
             arguments = list(map(str, words)), shared | own, self.log, prelude
-            self.processes.append(_FORKS.Process(target=_main, args=arguments))
+            self.processes.append(FORKS.Process(target=_main, args=arguments))
             self.processes[-1].start()
 
     def wait_for(self, condition):

@@ -1,99 +1,198 @@
+"""The CUDA path, on a real GPU or else on the simulated card. The CPU's fp32 is the reference."""
+
+import json
+import math
+import shutil
+import signal
+
 import numpy as np
 import pytest
 import torch
 
-import sslvit
-from sslvit import assembly, distributed
-from sslvit.data.locate import open_data
-from sslvit.data.order import Order
-from sslvit.data.stream import TrainingBatches
-from sslvit.evaluation import knn, probe
-from sslvit.run_config import load_config
-from sslvit.schedules import Step
-from sslvit.training.trainer import Trainer
-from support import CLASSES, ON_CPU, execute, launch, losses, tiny, train_until
+import gpu
+import gpu_jobs as jobs
+from gpu import on_cpu, on_gpu, on_two_gpus, real_only
+from sslvit import RunError
+from sslvit.evaluation import knn
+from sslvit.run_folder import RunFolder
+from support import losses, metrics, tiny, write_images
 
 pytestmark = pytest.mark.cuda
-RECIPE = "cifar/mae_vit"
-OTHERS = {
-    "simmim_swin_b": "objective.norm_window=5",
-    "dino_swin_t": "objective.region_loss=true",
-    "dinov2_vit_l": "objective.targets=sinkhorn",
-    "finetune/swin_b": "objective.erase_prob=0",  # its noise is drawn on the device
+simulated_only = pytest.mark.skipif(gpu.REAL, reason="needs the simulator's insight")
+MAE, DINO = "mae_vit_b", "dino_vit_s"
+# Every objective, without the random draws that are made on the device.
+RECIPES = {
+    MAE: [],
+    "crossmae_vit_b": ["optim.name=muon"],
+    "simmim_swin_b": ["objective.norm_window=5"],
+    DINO: [],
+    "dino_swin_t": ["objective.region_loss=true"],
+    # With its usual tiny layer scale, KoLeo would measure only rounding.
+    "dinov2_vit_l": ["objective.targets=sinkhorn", "backbone.layer_scale=1"],
+    "finetune/swin_b": ["objective.erase_prob=0"],
+    "probe/mae": [],
 }
+ERROR = {"fp32": 2e-3, "bf16": 0.03, "fp16": 0.01}  # of a loss, relative
+
+
+def settings(recipe, data, out, *more):
+    short = ["train.steps=8", "optim.lr=3e-4", "backbone.drop_path=0", f"data.val={data}"]
+    return tiny(data, out, *short, *RECIPES[recipe], *more, recipe=recipe)
 
 
 @pytest.fixture(scope="module")
-def on_cpu(shards, tmp_path_factory):
-    out = tmp_path_factory.mktemp("cpu")
-    execute("-m", "sslvit.pretrain", "--config", RECIPE, *tiny(shards, out), env=ON_CPU)
-    return out
+def reference(shards, tmp_path_factory):
+    gpu.require_a_card()
+    runs = {}
+
+    def of(recipe):
+        if recipe not in runs:
+            out = tmp_path_factory.mktemp("cpu")
+            runs[recipe] = on_cpu(jobs.train, recipe, settings(recipe, shards, out))
+        return runs[recipe]
+
+    return of
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize(("precision", "error"), [("fp32", 1e-3), ("bf16", 0.03), ("fp16", 0.03)])
-def test_a_resumed_gpu_run_follows_the_cpu(shards, on_cpu, tmp_path, precision, error, compiled):
-    more = [f"train.precision={precision}", f"train.compile={compiled}", "data.workers=2"]
-    train_until(6, RECIPE, tiny(shards, tmp_path, *more))
-    sslvit.train(RECIPE, tiny(shards, tmp_path, *more))
-    assert losses(tmp_path) == pytest.approx(losses(on_cpu), abs=error)
+@pytest.mark.parametrize(
+    ("recipe", "precision"),
+    [(MAE, "fp32"), *((recipe, half) for recipe in RECIPES for half in ("bf16", "fp16"))],
+)
+def test_each_objective_trains_resumes_scores_and_exports(
+    shards, reference, tmp_path, recipe, precision
+):
+    overrides = settings(recipe, shards, tmp_path, f"train.precision={precision}")
+    features = on_gpu(jobs.train_resume_score_and_export, recipe, overrides, shards, precision)
+    assert losses(tmp_path) == pytest.approx(losses(reference(recipe)), rel=ERROR[precision])
+    assert not any("skipped_steps" in line for line in metrics(tmp_path))
+    (score,) = (path for path in (tmp_path / "knn.json", tmp_path / "val.json") if path.exists())
+    assert json.loads(score.read_text())["samples"] == 53
+    exact = on_cpu(jobs.embed, tmp_path / "export", shards)
+    assert np.linalg.norm(features - exact) < ERROR[precision] * np.linalg.norm(exact)
 
 
-@pytest.mark.parametrize(("precision", "compiled"), [("bf16", True), ("fp16", False)])
-@pytest.mark.parametrize(("recipe", "setting"), OTHERS.items())
-def test_each_method_follows_the_cpu(shards, tmp_path, recipe, setting, precision, compiled):
-    def overrides(name, *more):
-        return tiny(shards, tmp_path / name, setting, "backbone.drop_path=0", *more, recipe=recipe)
-
-    command = "finetune" if "finetune" in recipe else "pretrain"
-    execute("-m", "sslvit", command, "--config", recipe, *overrides("cpu"), env=ON_CPU)
-    more = [f"train.precision={precision}", f"train.compile={compiled}", f"data.val={shards}"]
-    found = losses(sslvit.train(recipe, overrides("gpu", *more)))
-    assert found == pytest.approx(losses(tmp_path / "cpu"), rel=0.15)
+@real_only
+@pytest.mark.parametrize("recipe", [MAE, "simmim_swin_b", "dinov2_vit_l"])
+def test_compiled_blocks_follow_the_cpu(shards, reference, tmp_path, recipe):
+    more = ["train.precision=bf16", "train.compile=true", "data.workers=2"]
+    jobs.train(recipe, settings(recipe, shards, tmp_path, *more))
+    assert losses(tmp_path) == pytest.approx(losses(reference(recipe)), rel=ERROR["bf16"])
 
 
-def test_the_probe_fits_on_the_gpu_as_on_the_host(shards, on_cpu, monkeypatch):
-    host = sslvit.score_probe(on_cpu, shards, shards, precision="fp32")["top1"]
-    monkeypatch.setattr(probe, "_SMALL", 0)
-    assert sslvit.score_probe(on_cpu, shards, shards)["top1"] == pytest.approx(host, abs=8)
+QUIET = ["train.log_every=99", "train.checkpoint_every=99", "train.monitor_images=0"]
+QUIET += ["train.steps=6", "train.micro_batch_size=4", "train.validate_every=99"]
 
 
-@pytest.mark.parametrize(("recipe", "setting"), [(RECIPE, "seed=0"), *OTHERS.items()])
-def test_a_step_never_waits_for_the_gpu(shards, tmp_path, recipe, setting):
-    config = load_config(
-        recipe, tiny(shards, tmp_path, "train.precision=auto", setting, recipe=recipe)
-    )
-    objective, source, accelerator = (
-        assembly.build_objective(config, CLASSES),
-        open_data(shards),
-        distributed.start(),
-    )
-    trainer = Trainer(objective, accelerator, config.train, config.optim, 12, 0)
-    order = Order(source.shard_sizes, 0, 4)
-    batches = TrainingBatches(source, objective.transform(), order, trainer.plan.split)
-    with batches.steps(0, 3, 1, accelerator.device) as loaded:
-        trainer.step(loaded, Step(0, 12))
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            scalars = [trainer.step(loaded, Step(index, 12)) for index in (1, 2)]
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    assert all(each.applied.is_cuda and each.applied for each in scalars)
+@pytest.mark.parametrize(
+    ("recipe", "precision"), [*((recipe, "bf16") for recipe in RECIPES), (DINO, "fp16")]
+)
+def test_a_step_that_logs_nothing_never_waits_for_the_gpu(shards, tmp_path, recipe, precision):
+    more = [*QUIET, f"train.precision={precision}", "backbone.drop_path=0.1"]
+    more += ["data.workers=1"] if recipe == MAE else []
+    run = on_gpu(jobs.train_without_waits, recipe, settings(recipe, shards, tmp_path, *more))
+    assert [line["step"] for line in metrics(run)] == [6]
 
 
-def test_features_and_neighbours_equal_the_cpus(shards, on_cpu, tmp_path):
-    out = tmp_path / "cpu.npz"
-    execute("-m", "sslvit", "embed", on_cpu, shards, out, "--precision", "fp32", env=ON_CPU)
-    features = sslvit.embed(on_cpu, shards, precision="fp32")["features"]
-    np.testing.assert_allclose(features, np.load(out)["features"], atol=1e-2)
-
-    queries, bank = torch.randn(100, 32), torch.randn(70_000, 32)
-    there, here = (knn.nearest(queries, bank, 5, torch.device(name)) for name in ("cuda", "cpu"))
-    torch.testing.assert_close(there[0], here[0])
-    assert (there[1] == here[1]).float().mean() > 0.99
+def test_the_loss_scalers_own_skips_are_no_divergence(shards, reference, tmp_path):
+    factors = [1, 1, *[math.inf] * 5, 1]  # more in a row than a run of eight may skip
+    overrides = settings(MAE, shards, tmp_path, "train.precision=fp16")
+    lines = metrics(on_gpu(jobs.train_with_gradients, MAE, overrides, factors))
+    assert [line.get("overflowed_steps", 0) for line in lines] == [0, 0, 1, 1, 1, 1, 1, 0]
+    assert not any("skipped_steps" in line for line in lines)
+    assert losses(tmp_path)[:3] == pytest.approx(losses(reference(MAE))[:3], rel=0.01)
+    assert all(math.isfinite(loss) for loss in losses(tmp_path))
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_two_gpus_follow_the_cpu(shards, on_cpu, tmp_path):
-    launch(2, "sslvit.pretrain", "--config", RECIPE, *tiny(shards, tmp_path), env={})
-    assert losses(tmp_path) == pytest.approx(losses(on_cpu), abs=1e-3)
+def test_the_first_step_finds_the_loss_scale(shards, tmp_path):
+    overrides = settings(MAE, shards, tmp_path, "train.precision=fp16")
+    run = on_gpu(jobs.train_with_gradients, MAE, overrides, [2.0**12] * 8)
+    assert all(line["grad_norm"] is not None for line in metrics(run))
+    state = json.loads((RunFolder(run).latest_checkpoint() / "checkpoint.json").read_text())
+    assert 1 <= state["loss_scale"]["scale"] < 2**12
+
+
+def test_gradients_that_no_loss_scale_fits_are_divergence(shards, tmp_path):
+    overrides = settings(MAE, shards, tmp_path, "train.precision=fp16")
+    with pytest.raises(RunError, match="Training diverged"):
+        on_gpu(jobs.train_with_gradients, MAE, overrides, [math.inf] * 8)
+
+
+def test_the_probe_fits_on_the_gpu_as_on_the_host(shards, reference, tmp_path):
+    sets = reference(MAE), shards, write_images(tmp_path, {"ant": 40, "bee": 40, "cat": 40}, seed=1)
+    there, here = on_gpu(jobs.probe_on_the_device, *sets), on_cpu(jobs.probe_on_the_host, *sets)
+    assert there["top1"] == pytest.approx(here["top1"], abs=2)
+
+
+def test_neighbours_equal_the_cpus():
+    generator = torch.Generator().manual_seed(0)
+    queries, bank = (torch.randn(count, 32, generator=generator) for count in (100, 70_000))
+    there = on_gpu(jobs.nearest, queries, bank)
+    here = knn.nearest(queries, bank, 5, torch.device("cpu"))
+    np.testing.assert_allclose(there[0], here[0], atol=1e-5)
+    assert (there[1] == here[1].numpy()).mean() > 0.99
+
+
+@simulated_only
+def test_scoring_waits_once_for_many_batches(shards, reference):
+    assert on_gpu(jobs.downloads_while_embedding, reference("simmim_swin_b"), shards) == 1
+
+
+@pytest.mark.parametrize("recipe", [MAE, DINO])
+@pytest.mark.parametrize(("precision", "fsdp"), [("bf16", False), ("fp16", False), ("bf16", True)])
+def test_two_ranks_train_resume_and_score(shards, reference, tmp_path, recipe, precision, fsdp):
+    more = [f"train.precision={precision}", f"train.fsdp={fsdp}", "train.micro_batch_size=3"]
+    words = ["--config", recipe, *settings(recipe, shards, tmp_path, *more)]
+    said = on_two_gpus("pretrain", *words)
+    assert "processes: 2" in said
+    assert f"on cuda, {precision}{', FSDP' * fsdp}\n" in said
+    whole = losses(tmp_path)
+    assert whole == pytest.approx(losses(reference(recipe)), rel=ERROR[precision])
+    assert json.loads((tmp_path / "knn.json").read_text())["samples"] == 53
+
+    shutil.rmtree(RunFolder(tmp_path).checkpoint(8))
+    assert "Resuming from step 4" in on_two_gpus("pretrain", *words)
+    assert losses(tmp_path) == pytest.approx(whole, rel=1e-3)
+    assert on_cpu(jobs.embed, tmp_path, shards).shape == (53, 32)
+
+
+@simulated_only
+@pytest.mark.parametrize("fsdp", [False, True])
+def test_two_ranks_never_wait_for_their_gpus(shards, tmp_path, fsdp):
+    more = [*QUIET, "train.precision=bf16", f"train.fsdp={fsdp}"]
+    words = ["--config", DINO, *settings(DINO, shards, tmp_path, *more)]
+    prelude = "import gpu_jobs; gpu_jobs.forbid_waits(2, 5).start()"
+    assert on_two_gpus("pretrain", *words, prelude=prelude).count("No waits.") == 2
+
+
+@simulated_only
+def test_fsdp_gathers_each_block_once_a_step_in_bf16(shards, tmp_path):
+    prelude = """
+import torch.distributed as dist
+from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather
+def gather(self, *args, whole=DefaultAllGather.__call__, **options):
+    if rank == 0:
+        print("Gathered", (args or [options["output_tensor"]])[0].dtype, flush=True)
+    return whole(self, *args, **options)
+DefaultAllGather.__call__ = gather
+"""
+    more = [*QUIET, "train.precision=bf16", "train.fsdp=true"]  # two micro-batches a step
+    words = ["--config", DINO, *settings(DINO, shards, tmp_path, *more)]
+    said = on_two_gpus("pretrain", *words, prelude=prelude)
+    assert said.count("Gathered torch.bfloat16") == 6 * 4  # the student's and the teacher's
+    assert said.count("Gathered") == 6 * 5  # and the rest, in fp32
+
+
+@simulated_only
+def test_under_nccl_a_dead_rank_ends_the_others_at_once(shards, tmp_path):
+    gpu.require_a_card()
+    prelude = """
+import os
+from sslvit.data.stream import TrainingBatches
+def make(self, piece, whole=TrainingBatches.make):
+    return os.kill(os.getpid(), 9) if (rank, piece.batch) == (1, 3) else whole(self, piece)
+TrainingBatches.make = make
+"""
+    words = ["pretrain", "--config", MAE, *settings(MAE, shards, tmp_path)]
+    said = gpu.simulated_ranks(*words, prelude=prelude).end(1, -signal.SIGKILL)
+    assert "Lost contact with another process" in said
+    assert "Traceback" not in said

@@ -33,7 +33,11 @@ def resize_table(table: Tensor, old: Size, new: Size, rule: PositionResize = "bi
         factors = [(n + 0.1) / m for n, m in zip(new, old, strict=True)]
         picture = F.interpolate(picture, scale_factor=factors, mode="bicubic")
     else:
-        picture = F.interpolate(picture, size=new, mode="bicubic", antialias=rule == "antialias")
+        antialias = rule == "antialias"
+        if antialias and picture.is_mps:  # which has no backward pass for it
+            picture = picture.cpu()
+        picture = F.interpolate(picture, size=new, mode="bicubic", antialias=antialias)
+        picture = picture.to(table.device)
     return torch.cat([table[:, :-patches], picture.flatten(2).transpose(1, 2)], dim=1)
 
 

@@ -6,6 +6,7 @@ The least recently used go first. One that is being read stays readable, even if
 import gzip
 import hashlib
 import os
+import socket
 import time
 import zlib
 from contextlib import suppress
@@ -13,14 +14,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from sslvit import storage
 from sslvit.data import remote
 from sslvit.errors import InputError, RunError, require
 
 _DEFAULT_GB = "50"
-_SUFFIXES = (".tar", ".reserved", ".download", ".unpacking")
 
 
 def home() -> Path:
@@ -37,7 +37,9 @@ def limit() -> int:
 
 
 def is_gzipped(location: str) -> bool:
-    return remote.redact(location).lower().endswith((".gz", ".tgz"))
+    return any(
+        name.lower().endswith((".gz", ".tgz")) for name in (remote.redact(location), location)
+    )
 
 
 def is_needed(location: str) -> bool:
@@ -57,13 +59,18 @@ class File:
         with suppress(FileNotFoundError):
             return _use(self._copy)
         storage.make_folder(self._copy.parent)
-        with FileLock(self._copy.with_suffix(".lock")):
+        with storage.locked(self._copy.with_suffix(".lock")):
             if not self._copy.exists():
                 self._fetch()
             return _use(self._copy)
 
+    def fetch(self) -> None:
+        self.open().close()
+
     def keep(self) -> bool:
-        """Marks the copy as in use. False if there is none."""
+        """Marks the copy as in use. False if it has yet to be fetched."""
+        if not is_needed(self.location):
+            return True
         try:
             os.utime(self._copy)
         except FileNotFoundError:
@@ -75,7 +82,7 @@ class File:
 
     @property
     def _copy(self) -> Path:
-        identity = os.fsencode(f"{remote.redact(self.location)} {self.version}")
+        identity = os.fsencode(f"{self.location} {self.version}")
         return home() / "shards" / f"{hashlib.sha256(identity).hexdigest()}.tar"
 
     def _fetch(self) -> None:
@@ -84,7 +91,11 @@ class File:
             remote.is_url(self.location),
             is_gzipped(self.location),
         )
-        _, reserved, download, unpacking = map(self._copy.with_suffix, _SUFFIXES)
+        # By machine, since on a disk without locks two of them may fetch it at once.
+        reserved, download, unpacking = (
+            self._copy.with_suffix(f".{socket.gethostname()}.{stage}")
+            for stage in ("reserved", "download", "unpacking")
+        )
         needed = self.room + ((self.size or 0) if url and gzipped else 0)
         require(
             needed <= limit(),
@@ -97,9 +108,9 @@ class File:
                 remote.download(self.location, download, self.size)
             if gzipped:
                 _gunzip(download if url else Path(self.location), unpacking, name)
-            with FileLock(reserved.parent / "room.lock"):
+            with storage.locked(reserved.parent / "room.lock"):
                 (unpacking if gzipped else download).replace(self._copy)
-                reserved.unlink()
+                reserved.unlink(missing_ok=True)
         except OSError as error:
             raise RunError(
                 f"Could not put {name} in the cache {home()}: {error.strerror}. "
@@ -119,20 +130,21 @@ def _use(copy: Path) -> IO[bytes]:
 
 def _reserve(reserved: Path, needed: int) -> bool:
     """Makes room, and holds it with a sparse file of that size."""
-    with FileLock(reserved.parent / "room.lock"):
+    with storage.locked(reserved.parent / "room.lock"):
         reserved.unlink(missing_ok=True)  # left by a process that was killed
         found = {}
         for path in reserved.parent.iterdir():
-            if path.suffix in _SUFFIXES[:2]:
+            if path.suffix in (".tar", ".reserved"):
                 with suppress(FileNotFoundError):
                     found[path] = path.stat()
         excess = sum(each.st_size for each in found.values()) + needed - limit()
         for path in sorted(found, key=lambda each: found[each].st_mtime_ns):
             if excess <= 0:
                 break
-            with suppress(Timeout), FileLock(path.with_suffix(".lock"), timeout=0):
-                for suffix in _SUFFIXES:
-                    path.with_suffix(suffix).unlink(missing_ok=True)
+            lock = path.with_name(f"{path.name.partition('.')[0]}.lock")
+            with suppress(Timeout), storage.locked(lock, patience=0):
+                for stale in (path, path.with_suffix(".download"), path.with_suffix(".unpacking")):
+                    stale.unlink(missing_ok=True)
                 excess -= found[path].st_size
         if excess <= 0:
             with reserved.open("wb") as stream:

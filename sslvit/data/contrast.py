@@ -36,7 +36,7 @@ def warn_if_flat(name: str, std: list[float]) -> None:
 
 def glance_at(source: Source, decoder: Decoder) -> None:
     first, found = next(size for size in source.shard_sizes if size), []  # so one shard is fetched
-    for data, _ in source.read(range(0, first, -(-first // _GLANCE))):
+    for data, _ in source.iterate(range(0, first, -(-first // _GLANCE))):
         with suppress(UnreadableImage):
             found.append(moments(decoder(data)))
     if found:

@@ -28,8 +28,8 @@ class Folder(Source):
         number: dict[str | None, int] = {name: i for i, name in enumerate(self.classes)}
         self._labels = np.array([number.get(name, UNLABELLED) for name in names], dtype=np.int64)
 
-    def read(self, samples: Sequence[int]) -> list[tuple[bytes, int]]:
-        return [(self._bytes(sample), int(self._labels[sample])) for sample in samples]
+    def iterate(self, samples: Sequence[int]) -> Iterator[tuple[bytes, int]]:
+        return ((self._bytes(sample), int(self._labels[sample])) for sample in samples)
 
     def _bytes(self, sample: int) -> bytes:
         try:

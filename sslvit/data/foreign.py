@@ -8,7 +8,6 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 from joblib import Parallel, delayed
 
 from sslvit import hardware, storage
@@ -24,13 +23,13 @@ _SCAN_ALONE = 1 << 30  # bytes; for fewer, starting workers takes longer than th
 
 def index_tars(name: str, tars: list[str]) -> Index:
     with ThreadPoolExecutor(16) as threads:
-        files = list(threads.map(_describe, tars))
-    _scan_new([file for file in files if not _is_indexed(file)])
+        files = list(threads.map(describe, tars))
+    _scan_new([file for file in files if not _was_scanned(file)])
 
     shards, names, without_image, several_images = [], [], [], []
     shared: dict[int, str] = {}
     for file in files:
-        shard, findings = _indexed(file)
+        shard, findings = indexed(file)
         its = {int(label): text for label, text in findings.classes.items()}
         if any(shared.get(label, text) != text for label, text in its.items()):
             shared = {}  # from another packed set, with its own numbering
@@ -43,7 +42,7 @@ def index_tars(name: str, tars: list[str]) -> Index:
         warn(f"{name} has entries without an image, which are left out: {some_of(without_image)}.")
     if several_images:
         warn(f"{name} has keys with several images, each now a sample: {some_of(several_images)}.")
-    stems = " ".join(remote.redact(tar).rpartition("/")[2] for tar in tars)
+    stems = " ".join(remote.name_of(tar) for tar in tars)
     if len(set(re.findall(r"(?<![a-z])(train|val|test)", stems.lower()))) > 1:
         warn(
             f"{name} has tars of several splits. To take one, give a pattern such as '*train*.tar'."
@@ -74,7 +73,7 @@ def write_shareable(source: Shards, out: Path) -> None:
         index.write_index(folder, entries, source.classes, value_range=source.value_range)
 
 
-def _describe(tar: str) -> cache.File:
+def describe(tar: str) -> cache.File:
     if remote.is_url(tar):
         size, stamp = remote.describe(tar)
     else:
@@ -84,22 +83,22 @@ def _describe(tar: str) -> cache.File:
 
 
 def _table(file: cache.File) -> Path:
-    where = remote.redact(file.location) if remote.is_url(file.location) else ""
+    where = file.location if remote.is_url(file.location) else ""
     identity = os.fsencode(f"{where} {file.version} {INDEX.version}")
     return cache.home() / "index" / f"{hashlib.sha256(identity).hexdigest()}.npz"
 
 
-def _is_indexed(file: cache.File) -> bool:
+def _was_scanned(file: cache.File) -> bool:
     return _table(file).exists() and _table(file).with_suffix(".json").exists()
 
 
-def _indexed(file: cache.File) -> tuple[Shard, Findings]:
+def indexed(file: cache.File) -> tuple[Shard, Findings]:
     table = _table(file)
     summary = table.with_suffix(".json")
-    if not _is_indexed(file):
+    if not _was_scanned(file):
         storage.make_folder(table.parent)
-        with FileLock(table.with_suffix(".lock")):
-            if not _is_indexed(file):
+        with storage.locked(table.with_suffix(".lock")):
+            if not _was_scanned(file):
                 with file.open() as stream:
                     shard, findings = index.scan(stream, file.location, table)
                 entry = index.entry_of(shard, shard.name) | {"bytes": file.size}
@@ -112,8 +111,9 @@ def _indexed(file: cache.File) -> tuple[Shard, Findings]:
 def _scan_new(new: list[cache.File]) -> None:
     # Ranks that share a cache start at different tars, and so share the work.
     first = len(new) * int(os.environ.get("RANK", "0")) // int(os.environ.get("WORLD_SIZE", "1"))
-    jobs = (delayed(_indexed)(file) for file in new[first:] + new[:first])
+    jobs = (delayed(indexed)(file) for file in new[first:] + new[:first])
     workers = hardware.cores() if sum(file.room for file in new) > _SCAN_ALONE else 1
+    workers = min(workers, max(len(new), 1))
     with Progress("Indexing", len(new)) as progress:
         for _ in Parallel(workers, return_as="generator")(jobs):
             progress.advance(1)

@@ -1,6 +1,7 @@
 """The one way from bytes to a picture, for packing, training and scoring."""
 
 import io
+import math
 import warnings
 from dataclasses import dataclass
 from pathlib import PurePath
@@ -46,11 +47,27 @@ def read_file(path: str) -> bytes:
 
 
 @dataclass(frozen=True)
+class Resolution:
+    """The least that a whole image must keep, for no view of it to be enlarged."""
+
+    pixels: float
+    side: int  # the shorter one
+
+    def __or__(self, other: "Resolution") -> "Resolution":
+        return Resolution(max(self.pixels, other.pixels), max(self.side, other.side))
+
+    def size_for(self, width: int, height: int) -> tuple[int, int]:
+        scale = max(math.sqrt(self.pixels / (width * height)), self.side / min(width, height))
+        return math.ceil(scale * width), math.ceil(scale * height)
+
+
+@dataclass(frozen=True)
 class Decoder:
     """Gives the upright 8-bit picture that a viewer would show."""
 
     channels: int = 3
     value_range: ValueRange | None = None  # of files with more than 8 bits
+    resolution: Resolution | None = None  # lets a large JPEG be decoded at 1/2, 1/4 or 1/8
 
     def __call__(self, data: bytes) -> Image.Image:
         try:
@@ -59,6 +76,8 @@ class Decoder:
             image = Image.open(io.BytesIO(data), formats=_FORMATS)
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
+            if self.resolution:
+                image.draft(None, self.resolution.size_for(*image.size))
             return self.convert(image)
         except UnidentifiedImageError:
             raise UnreadableImage("not an image" if data else "empty file") from None

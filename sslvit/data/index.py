@@ -5,7 +5,6 @@ in memory, so memory grows with the shards and not with the samples.
 """
 
 import hashlib
-import json
 import os
 import tarfile
 from collections.abc import Sequence
@@ -124,10 +123,7 @@ def read_index(folder: str) -> Index | None:
 def _content(folder: str) -> object:
     location = remote.join(folder, INDEX_FILE)
     if remote.is_url(folder):
-        try:
-            return json.loads(remote.read(location))
-        except (remote.Missing, ValueError):
-            return None
+        return remote.read_json(location)
     if not Path(table_of(folder, 0)).exists():
         return None
     require(

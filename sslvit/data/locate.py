@@ -6,6 +6,7 @@ import re
 import shlex
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from braceexpand import braceexpand
 
@@ -20,22 +21,51 @@ MAX_SHARDS = 1_000_000
 _TARS = (".tar", ".tar.gz", ".tgz")
 
 
+class Tars(NamedTuple):
+    """Other people's, which have no index yet."""
+
+    name: str
+    locations: list[str]
+
+
 def open_data(data: str | Path, given_as: str = "DATA") -> Source:
     """`given_as` is the key or flag that held the path, for messages."""
-    name, path = str(data), Path(data).expanduser()
-    require(name, f"{given_as} is empty. Give the path of your data.")
-    if remote.is_url(name):
-        source = _open_url(name, given_as)
-    elif path.is_dir():
-        source = _open_folder(path)
-    else:
-        source = _open_tars(name, [str(path)] if path.exists() else _expand(str(path), given_as))
+    return opened(find(data, given_as))
+
+
+def opened(found: Source | Tars) -> Source:
+    source = Shards(found.name, foreign.index_tars(*found)) if isinstance(found, Tars) else found
     kinds = ", ".join(sorted(EXTENSIONS))
     require(len(source), f"No images in {source.name}. sslvit reads {kinds}.")
     return source
 
 
-def _open_folder(path: Path) -> Source:
+def find(data: str | Path, given_as: str) -> Source | Tars:
+    """It reads no tar."""
+    name = str(data)
+    require(name, f"{given_as} is empty. Give the path of your data.")
+    _refuse_pipe(name, given_as)
+    if not remote.is_url(name) and (path := Path(name).expanduser()).exists():
+        return _open_folder(path) if path.is_dir() else _open_tars(name, [str(path)])
+    parts = remote.split(name)
+    if len(parts) == 1 and remote.is_url(name):
+        return _open_url(name, given_as)
+    patterns = [part if remote.is_url(part) else str(Path(part).expanduser()) for part in parts]
+    tars = [tar for pattern in patterns for tar in _expand(pattern, given_as)]
+    return _open_tars(remote.redact(name), list(dict.fromkeys(tars)))
+
+
+def _refuse_pipe(data: str, given_as: str) -> None:
+    if data.startswith("pipe:"):
+        addresses = re.findall(r"[^\s'\"]*(?:://|\.tar)[^\s'\"]*", data.removeprefix("pipe:"))
+        address = remote.redact(addresses[0]) if addresses else "s3://bucket/{000..099}.tar"
+        raise InputError(
+            f"{given_as} is a pipe: command, and sslvit runs none. It fetches shards itself, so "
+            f"give just their address, with any token that it needs: {shlex.quote(address)}"
+        )
+
+
+def _open_folder(path: Path) -> Source | Tars:
     if packed := index.read_index(str(path)):
         return Shards(str(path), packed)
     folder = Folder(path)
@@ -53,13 +83,13 @@ def _open_folder(path: Path) -> Source:
     return _open_tars(str(path), [str(path / name) for name in at_top]) if at_top else folder
 
 
-def _open_url(url: str, given_as: str) -> Source:
+def _open_url(url: str, given_as: str) -> Source | Tars:
     name = remote.redact(url)
-    if name.lower().endswith(_TARS) or "{" in name or glob.has_magic(name):
+    if _is_tar(url) or "{" in url or remote.is_pattern(url):
         return _open_tars(name, _expand(url, given_as))
     if packed := index.read_index(url):
         return Shards(name, packed)
-    tars = [each for each in remote.expand(remote.join(url, "*")) if each.lower().endswith(_TARS)]
+    tars = [file for file in remote.expand(remote.join(url, "*")) if _is_tar(file)]
     require(
         tars,
         f"Found neither an {index.INDEX_FILE} nor tars at {name}. Check the address and your "
@@ -79,7 +109,7 @@ def _expand(pattern: str, given_as: str) -> list[str]:
     except ValueError:
         raise InputError(f"No data at {name}, and its braces do not match.") from None
     require(
-        url or parts != [pattern] or glob.has_magic(pattern),
+        url or parts != [pattern] or glob.has_magic(pattern) or Path(pattern).exists(),
         f"No data at {name}. Pack a folder of images there:\n"
         f"  sslvit pack IMAGE_FOLDER {shlex.quote(name)}\n"
         f"or point {given_as} at packed data, WebDataset tars or a folder of images.",
@@ -93,23 +123,20 @@ def _expand(pattern: str, given_as: str) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def _open_tars(name: str, tars: list[str]) -> Source:
+def _open_tars(name: str, tars: list[str]) -> Source | Tars:
     local = [Path(tar) for tar in tars if not remote.is_url(tar)]
     strays = [str(tar) for tar in local if tar.is_dir() or is_image_name(tar.name)]
     require(not strays, f"{some_of(strays, 2)}: not a tar. Give tars, or one folder of images.")
     # Part of a packed set needs no scan.
-    folders = {_folder_of(tar) for tar in tars}
+    folders = {remote.folder_of(tar) for tar in tars}
     if len(folders) == 1 and (packed := index.read_index(folder := folders.pop())):
         known = {shard.tar: shard for shard in packed.shards}
-        wanted = [remote.join(folder, remote.redact(tar).rpartition("/")[2]) for tar in tars]
+        wanted = [remote.join(folder, remote.name_of(tar)) for tar in tars]
         if all(tar in known for tar in wanted):
             return Shards(name, replace(packed, shards=[known[tar] for tar in wanted]))
-    return Shards(name, foreign.index_tars(name, tars))
+    return Tars(name, tars)
 
 
-def _folder_of(tar: str) -> str:
-    return (
-        re.sub(r"/[^/?]*(?=\?|$)", "", tar, count=1)
-        if remote.is_url(tar)
-        else str(Path(tar).parent)
-    )
+def _is_tar(url: str) -> bool:
+    """By its path, or by a query such as `?file=a.tar`."""
+    return any(name.lower().endswith(_TARS) for name in (remote.redact(url), url))

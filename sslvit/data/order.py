@@ -24,10 +24,12 @@ _FEISTEL_ROUNDS = 8
 
 
 class Order:
-    def __init__(self, shard_sizes: Sequence[int], seed: int, lanes: int) -> None:
+    def __init__(
+        self, shard_sizes: Sequence[int], seed: int, lanes: int, shuffle_shards: bool = True
+    ) -> None:
         self.sizes = np.asarray(shard_sizes, dtype=np.int64)
         self.samples = int(self.sizes.sum())
-        self.seed = seed
+        self.seed, self.shuffle_shards = seed, shuffle_shards
         self.lanes = min(lanes, self.samples)
         self._first = np.cumsum(self.sizes) - self.sizes
 
@@ -41,25 +43,33 @@ class Order:
     def batch(self, step: int, size: int) -> Ints:
         """The positions of a step, arranged so that a slice of them stays within few lanes."""
         positions = np.arange(step * size, (step + 1) * size, dtype=np.int64)
-        return positions[np.argsort(self._on_line(positions), kind="stable")]
+        return positions[np.argsort(self.on_line(positions), kind="stable")]
 
     def samples_at(self, positions: Ints) -> Ints:
         """Each position's sample, numbered through the shards as they are stored."""
-        epochs, places = positions // self.samples, self._on_line(positions)
+        epochs, places = positions // self.samples, self.on_line(positions)
         samples = np.empty_like(positions)
         for epoch in np.unique(epochs):
             here = epochs == epoch
             samples[here] = self._samples_on_line(int(epoch), places[here])
         return samples
 
-    def _on_line(self, positions: Ints) -> Ints:
+    def epoch_size(self, seen: int) -> int:
+        return self.samples
+
+    def look_ahead(self, position: int, end: int) -> int | None:
+        """The position whose shards to fetch now, half a shard on in each lane, if before `end`."""
+        later = position + self.lanes * int(self.sizes.mean()) // 2
+        return later if later < end else None
+
+    def on_line(self, positions: Ints) -> Ints:
         depth, turn = np.divmod(positions % self.samples, self.lanes)
         return self._lane_start[turn] + depth
 
     def _samples_on_line(self, epoch: int, places: Ints) -> Ints:
         epoch_key = np.uint64(seeds.derive(self.seed, "order", epoch))
         keys = _mix(epoch_key + np.arange(len(self.sizes), dtype=np.uint64) * _GOLDEN)
-        line = np.argsort(keys)
+        line = np.argsort(keys) if self.shuffle_shards else np.arange(len(keys))
         ends = np.cumsum(self.sizes[line])
         slot = np.searchsorted(ends, places, side="right")
         shard = line[slot]

@@ -1,17 +1,20 @@
-"""Files over http(s), S3 and the Hugging Face hub, with time-outs and retries.
+"""Files over http(s), object stores and the Hugging Face hub, with time-outs and retries.
 
 No message quotes a library's error or a whole URL, because either may hold a token.
 """
 
+import functools
 import glob
+import json
 import os
 import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import quote, urlsplit
 
 import fsspec
-from fsspec.callbacks import Callback
+from fsspec.callbacks import Callback, TqdmCallback
 from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_random_exponential
 
 from sslvit.errors import InputError, RunError, require
@@ -22,7 +25,11 @@ TIMEOUT = 60.0  # seconds without a byte
 ATTEMPTS = 6
 FIRST_WAIT = 2.0  # seconds, at most; it doubles with each attempt
 _SECRETS = re.compile(r"(?<=://)([^/@]*|[^/:@]+:(?!\d+/)[^@]*)@|\?.*")  # not hf's name@revision
-_SCHEMES = ("http", "https", "s3", "hf")
+_SEPARATOR = re.compile(r"::(?![^\[\]]*\][:/])")  # WebDataset's, but not in [::1]
+_PACKAGES = {"http": "aiohttp", "https": "aiohttp", "s3": "s3fs", "gs": "gcsfs", "az": "adlfs"}
+_PACKAGES |= {"hf": "huggingface-hub"}
+_STAMPS = ("ETag", "Last-Modified", "LastModified", "blob_id")
+_unsigned: set[str] = set()  # buckets
 
 
 class Missing(InputError):
@@ -37,9 +44,30 @@ def is_url(location: str) -> bool:
     return "://" in location
 
 
+def is_pattern(url: str) -> bool:
+    return glob.has_magic(urlsplit(redact(url)).path)
+
+
+def split(locations: str) -> list[str]:
+    """`a.tar::b.tar` names two."""
+    return _SEPARATOR.split(locations)
+
+
 def redact(location: str) -> str:
     """Without a password or a query."""
-    return _SECRETS.sub("", location) if is_url(location) else location
+    return "::".join(_SECRETS.sub("", part) if is_url(part) else part for part in split(location))
+
+
+def folder_of(location: str) -> str:
+    """With the query, as `join` takes it."""
+    if not is_url(location):
+        return str(Path(location).parent)
+    path, mark, query = location.partition("?")
+    return path.rpartition("/")[0] + mark + query
+
+
+def name_of(location: str) -> str:
+    return redact(location).rpartition("/")[2]
 
 
 def join(folder: str, name: str) -> str:
@@ -53,19 +81,26 @@ def describe(url: str) -> tuple[int, str]:
     """The file's size, and something that changes when it does."""
     info = _attempt(url, lambda system: system.info(url))
     require(info.get("size") is not None, f"The server does not give the size of {redact(url)}.")
-    stamps = [info.get(key) for key in ("ETag", "Last-Modified", "LastModified", "blob_id")]
+    stamps = [info.get(key) for key in _STAMPS] + ([info["etag"]] if "etag" in info else [])
     return info["size"], repr(stamps)
 
 
-def read(url: str) -> bytes:
-    return _attempt(url, lambda system: system.cat_file(url))
+def read_json(url: str) -> object:
+    """None if there is no such file, or it holds something else."""
+    try:
+        return json.loads(_attempt(url, lambda system: system.cat_file(url)))
+    except (Missing, ValueError):
+        return None
 
 
 def expand(pattern: str) -> list[str]:
-    if not glob.has_magic(redact(pattern)):
+    """Any query goes with the request for the listing, and with each match."""
+    if not is_pattern(pattern):
         return [pattern]
-    found = _attempt(pattern, lambda system: map(system.unstrip_protocol, system.glob(pattern)))
-    return sorted(found)
+    path, mark, query = pattern.partition("?") if pattern.startswith("http") else (pattern, "", "")
+    found = _attempt(pattern, lambda system: map(system.unstrip_protocol, system.glob(path)))
+    scheme = path.partition("://")[0]  # as it was given: fsspec knows several for gs and az
+    return sorted(f"{scheme}://{url.partition('://')[2]}{mark}{query}" for url in found)
 
 
 def download(url: str, path: Path, size: int | None) -> None:
@@ -75,7 +110,9 @@ def download(url: str, path: Path, size: int | None) -> None:
                 raise _WrongSize(f"it has more than the {size:,} bytes it had when indexed")
 
     def get(system: Any) -> None:
-        system.get_file(url, str(path), callback=Limit())
+        # Given a callback that it does not know, the hub's reads one small range after another.
+        watch = TqdmCallback({"disable": True}) if url.startswith("hf:") else Limit()
+        system.get_file(url, str(path), callback=watch)
         if size not in (None, got := path.stat().st_size):
             raise _WrongSize(f"it has {got:,} bytes, but had {size:,} when indexed")
 
@@ -84,6 +121,16 @@ def download(url: str, path: Path, size: int | None) -> None:
 
 def _attempt(url: str, action: Callable[[Any], T]) -> T:
     system = _file_system(url)
+
+    def act() -> T:
+        try:
+            return action(system)
+        except Exception as error:
+            if not _lacks_credentials(error):
+                raise
+        _unsigned.add(_bucket(url))  # a public bucket needs none, if the request is not signed
+        return action(_file_system(url))
+
     retrying = Retrying(
         retry=retry_if_exception(
             lambda error: isinstance(error, Exception) and not _refused(error)
@@ -93,7 +140,7 @@ def _attempt(url: str, action: Callable[[Any], T]) -> T:
         reraise=True,
     )
     try:
-        return retrying(action, system)
+        return retrying(act)
     except Exception as error:  # each file system has errors of its own
         if _refused(error):
             raise Missing(
@@ -108,20 +155,53 @@ def _attempt(url: str, action: Callable[[Any], T]) -> T:
 
 def _file_system(url: str) -> Any:
     scheme = url.partition("://")[0]
-    require(scheme in _SCHEMES, f"Cannot read {redact(url)}. Use {', '.join(_SCHEMES)} or a path.")
+    require(
+        scheme in _PACKAGES, f"Cannot read {redact(url)}. Use {', '.join(_PACKAGES)} or a path."
+    )
     try:
         if scheme == "s3":
-            limits = {"connect_timeout": TIMEOUT, "read_timeout": TIMEOUT}
-            return fsspec.filesystem("s3", config_kwargs=limits, use_listings_cache=False)
-        if scheme == "hf":
-            return fsspec.filesystem("hf")
-        from aiohttp import ClientTimeout
-
-        timeout = ClientTimeout(sock_connect=TIMEOUT, sock_read=TIMEOUT)
-        return fsspec.filesystem(scheme, client_kwargs={"timeout": timeout, "trust_env": True})
+            return fsspec.filesystem(
+                "s3",
+                anon=_bucket(url) in _unsigned,
+                max_concurrency=1,  # otherwise a download holds ten parts of 50 MB in memory
+                config_kwargs={"connect_timeout": TIMEOUT, "read_timeout": TIMEOUT},
+                use_listings_cache=False,
+            )
+        if scheme in ("http", "https"):
+            listing = is_pattern(url)
+            return _http(os.getpid(), TIMEOUT, url.partition("?")[2] if listing else "")
+        return fsspec.filesystem(scheme)
     except ImportError:
-        package = "s3fs" if scheme == "s3" else "aiohttp"
+        package = _PACKAGES[scheme]
         raise InputError(f"Reading {scheme} needs another package: pip install {package}") from None
+    except ValueError:  # adlfs, when it knows of no account
+        raise InputError(f"Set the account and credentials for {redact(url)} first.") from None
+
+
+@functools.lru_cache
+def _http(process: int, timeout: float, listing_query: str) -> Any:
+    """One for each process, as connections do not survive a fork."""
+    from aiohttp import ClientTimeout
+    from fsspec.implementations.http import HTTPFileSystem
+    from yarl import URL
+
+    class Verbatim(HTTPFileSystem):
+        """aiohttp would tidy an address (`%2F` to `/`), which breaks its signature."""
+
+        cachable = False
+
+        def encode_url(self, url: str) -> URL:
+            url += f"?{listing_query}" if listing_query and "?" not in url else ""
+            return URL(quote(url, safe="%:/?#[]@!$&'()*+,;="), encoded=True)
+
+    limits = ClientTimeout(sock_connect=timeout, sock_read=timeout)
+    return Verbatim(
+        client_kwargs={"timeout": limits, "trust_env": True, "requote_redirect_url": False}
+    )
+
+
+def _bucket(url: str) -> str:
+    return url.split("/")[2]
 
 
 def _origin(error: BaseException) -> BaseException:
@@ -140,8 +220,11 @@ def _refused(error: BaseException) -> bool:
     if status := _status(error):
         return 400 <= status < 500 and status not in (408, 429)
     origin = _origin(error)
-    no_keys = type(origin).__name__ == "NoCredentialsError"
-    return no_keys or isinstance(origin, FileNotFoundError | PermissionError)
+    return isinstance(origin, FileNotFoundError | PermissionError)
+
+
+def _lacks_credentials(error: BaseException) -> bool:
+    return type(_origin(error)).__name__ == "NoCredentialsError"
 
 
 def _cause(error: BaseException) -> str:

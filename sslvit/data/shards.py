@@ -1,13 +1,12 @@
 """Random access to the samples of indexed tars, here or elsewhere."""
 
 import hashlib
+import itertools
 import json
 import os
-import threading
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -17,12 +16,13 @@ from numpy.typing import NDArray
 from sslvit.console import is_main
 from sslvit.data import cache, remote
 from sslvit.data.index import Index, Shard
+from sslvit.data.prefetch import Prefetcher
 from sslvit.data.source import UNLABELLED, Source
-from sslvit.errors import InputError, RunError, require
+from sslvit.errors import InputError, require
 
 _CURE = "Restore it, or pack the images again."
 _TABLE_BYTES = 64 << 20  # per process: 2.8 million samples, or 560 shards from `pack`
-_PREFETCHES = 4  # at a time, per process
+_ASKED_FOR = 256  # sizes of remote shards, at the start. Every download is checked again.
 
 
 class Shards(Source):
@@ -31,40 +31,26 @@ class Shards(Source):
         self.shard_sizes = [shard.samples for shard in self.shards]
         self.value_range, self._names = index.value_range, index.names
         self._number = {text: number for number, text in enumerate(self.classes)}
-        self._tables: LRUCache[int, NDArray[np.void]] = LRUCache(_TABLE_BYTES, _weight)
-        self._first = np.cumsum([0, *self.shard_sizes])
+        self._starts = np.cumsum([0, *self.shard_sizes])
         self._cached = [shard.plain_size for shard in self.shards if cache.is_needed(shard.tar)]
         self.is_fetched = bool(self._cached)
-        self._fetching: set[tuple[int, int]] = set()  # process and shard
+        self._tables, self._prefetcher = Tables(), Prefetcher()
         # An index from elsewhere may be out of date. One process asks a server, not all.
-        doubted = [
-            s for s in self.shards if not s.version and (is_main() or not remote.is_url(s.tar))
-        ]
+        doubted = [shard for shard in self.shards if not shard.version]
+        here = [shard for shard in doubted if not remote.is_url(shard.tar)]
+        there = [shard for shard in doubted if remote.is_url(shard.tar) and is_main()]
         with ThreadPoolExecutor(16) as threads:
-            list(threads.map(_check_size, doubted))
+            list(threads.map(_check_size, here + there[:: -(1 + len(there) // _ASKED_FOR)]))
 
-    def read(self, samples: Sequence[int]) -> list[tuple[bytes, int]]:
-        numbers, inside = self._locate(samples)
-        found: dict[int, tuple[bytes, int]] = {}
-        for number in np.unique(numbers):
-            slots = np.flatnonzero(numbers == number)
-            read = self._read_from(int(number), inside[slots])
-            found.update(zip(slots.tolist(), read, strict=True))
-        return [found[slot] for slot in range(len(samples))]
+    def iterate(self, samples: Sequence[int]) -> Iterator[tuple[bytes, int]]:
+        for number, inside in runs_by_shard(self._starts, samples):
+            for data, label in self._tables.read(self.shards[number], inside):
+                yield data, self._label(number, label)
 
     def expect(self, samples: Sequence[int]) -> None:
-        for number in np.unique(self._locate(samples)[0]).tolist():
-            file, job = self.shards[number].file, (os.getpid(), number)
-            if cache.is_needed(file.location) and not file.keep() and job not in self._fetching:
-                if sum(process == job[0] for process, _ in list(self._fetching)) >= _PREFETCHES:
-                    continue
-                self._fetching.add(job)
-                threading.Thread(target=self._prefetch, args=(file, job), daemon=True).start()
-
-    def _prefetch(self, file: cache.File, job: tuple[int, int]) -> None:
-        with suppress(InputError, RunError):  # the read will meet it again, and report it
-            file.open().close()
-        self._fetching.discard(job)
+        for number in {number for number, _ in runs_by_shard(self._starts, samples)}:
+            if not (file := self.shards[number].file).keep():
+                self._prefetcher.start(number, file.fetch)
 
     def shards_at_once(self) -> int | None:
         fits = sum(self._cached) <= cache.limit()
@@ -78,7 +64,7 @@ class Shards(Source):
         return [key for shard in self.shards for key in shard.keys()]
 
     def key(self, sample: int) -> str:
-        (number,), (inside,) = self._locate([sample])
+        ((number, (inside,)),) = runs_by_shard(self._starts, [sample])
         return self.shards[number].keys()[inside]
 
     def labels(self) -> NDArray[np.int64]:
@@ -91,25 +77,41 @@ class Shards(Source):
     def _label(self, shard: int, stored: int) -> int:
         return stored if stored == UNLABELLED else self._number[self._names[shard][stored]]
 
-    def _locate(self, samples: Sequence[int]) -> tuple[NDArray[np.intp], NDArray[np.int64]]:
-        numbers = np.searchsorted(self._first, samples, side="right") - 1
-        return numbers, np.asarray(samples, dtype=np.int64) - self._first[numbers]
 
-    def _read_from(self, number: int, inside: NDArray[np.int64]) -> list[tuple[bytes, int]]:
-        shard, found = self.shards[number], []
-        if number not in self._tables:
-            self._tables[number] = shard.rows()
+class Tables:
+    """Reads images by the tables of their shards, and keeps the tables that it used last."""
+
+    def __init__(self) -> None:
+        self._rows: LRUCache[str, NDArray[np.void]] = LRUCache(_TABLE_BYTES, _weight)
+
+    def read(self, shard: Shard, inside: NDArray[np.int64]) -> Iterator[tuple[bytes, int]]:
+        """Each image, and its label as stored."""
+        if shard.digest not in self._rows:
+            self._rows[shard.digest] = shard.rows()
         try:
             with shard.file.open() as tar:
-                for offset, size, crc32, label in self._tables[number][inside].tolist():
+                for offset, size, crc32, label in self._rows[shard.digest][inside].tolist():
                     data = os.pread(tar.fileno(), size, offset)
                     if zlib.crc32(data) != crc32:
                         shard.file.forget()
                         raise InputError(f"{shard.name} has changed since it was indexed. {_CURE}")
-                    found.append((data, self._label(number, label)))
+                    yield data, label
         except OSError as error:
             raise InputError(f"Cannot read {shard.name}: {error.strerror}. {_CURE}") from None
-        return found
+
+
+def runs_by_shard(
+    starts: NDArray[np.int64], samples: Sequence[int]
+) -> Iterator[tuple[int, NDArray[np.int64]]]:
+    """For each run of samples from one shard: its number, and their places in it."""
+    wanted = np.asarray(samples, dtype=np.int64)
+    numbers = np.searchsorted(starts, wanted, side="right") - 1
+    inside, edges = (
+        wanted - starts[numbers],
+        np.flatnonzero(np.diff(numbers, prepend=-1, append=-1)),
+    )
+    for first, stop in itertools.pairwise(edges.tolist()):
+        yield int(numbers[first]), inside[first:stop]
 
 
 def _check_size(shard: Shard) -> None:

@@ -1,7 +1,7 @@
 """What every kind of DATA offers: numbered samples with random access."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,8 +22,8 @@ class Source(ABC):
         return sum(self.shard_sizes)
 
     @abstractmethod
-    def read(self, samples: Sequence[int]) -> list[tuple[bytes, int]]:
-        """Each sample's encoded image and label."""
+    def iterate(self, samples: Sequence[int]) -> Iterator[tuple[bytes, int]]:
+        """Each sample's encoded image and label. One is in memory at a time."""
 
     @abstractmethod
     def fingerprint(self) -> str:
@@ -36,6 +36,17 @@ class Source(ABC):
     @abstractmethod
     def labels(self) -> NDArray[np.int64]:
         """Every sample's label, or UNLABELLED."""
+
+    def read(self, samples: Sequence[int]) -> list[tuple[bytes, int]]:
+        return list(self.iterate(samples))
+
+    def at_hand(self) -> "Source":
+        """The part that can be looked at before training: all of it, unless it is a stream."""
+        return self
+
+    def stand_in(self, sample: int) -> int:
+        """The sample to take in place of an unreadable one."""
+        return (sample + 1) % len(self)
 
     def key(self, sample: int) -> str:
         return self.keys()[sample]

@@ -1,10 +1,8 @@
 """Batches for one rank: shuffled and seeded for training, each sample once for evaluation."""
 
 import math
-import signal
 import sys
-from collections.abc import Callable, Generator, Sequence
-from contextlib import closing
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,18 +10,17 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, default_collate
 
-from sslvit import hardware, seeds
+from sslvit import seeds
 from sslvit.data.images import Decoder, UnreadableImage
+from sslvit.data.loader import Batch, Batches, Piece, collate, load
 from sslvit.data.order import Ints, Order
 from sslvit.data.source import Source
-from sslvit.errors import InputError, RunError
+from sslvit.data.windows import WindowOrder
+from sslvit.errors import InputError
 
-Batch = dict[str, Tensor]
 Transform = Callable[[Image.Image], Batch]
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 _STAND_INS = 100  # samples tried in place of an unreadable one
 _NAMED = 20  # unreadable images that one process names
 
@@ -50,39 +47,70 @@ class Split:
 
 
 @dataclass(frozen=True)
-class TrainingBatches(Dataset[Batch]):
-    """Micro-batch `i` of this rank. It depends on nothing before it: any worker can make it."""
+class Length:
+    order: Order | WindowOrder
+    batch_size: int
+    steps_for: Callable[[int], int]  # given the samples in an epoch
+
+    def steps(self, done: int) -> int:
+        """In a stream's first epoch it is an estimate, which follows from the steps `done`."""
+        return max(done, self.steps_for(self.order.epoch_size(done * self.batch_size)))
+
+
+@dataclass(frozen=True)
+class TrainingBatches:
+    """This rank's micro-batches. One depends on nothing before it: any worker can make it."""
 
     source: Source
     transform: Transform
-    order: Order
+    order: Order | WindowOrder
     split: Split
     decoder: Decoder = field(default_factory=Decoder)
+    length: Length | None = None  # of the run, past which nothing is fetched
     _named: set[int] = field(default_factory=set)
 
+    @property
+    def batch_size(self) -> int:
+        return self.split.micro_batch_size
+
     def __getitem__(self, i: int) -> Batch:
-        step, micro = divmod(i, self.split.accumulation)
-        positions = self._positions(step, micro)
-        samples = self.order.samples_at(positions).tolist()
+        return self.make(Piece(i))
+
+    def make(self, piece: Piece) -> Batch:
+        step, micro = divmod(piece.batch, self.split.accumulation)
+        total = self.length.steps(step) if self.length else sys.maxsize
+        if step >= total:  # workers run ahead
+            return {}
+        positions = piece.of(self._positions(step, micro).tolist())
+        samples = self.order.samples_at(np.array(positions, dtype=np.int64)).tolist()
         if self.source.is_fetched:
             self.source.expect(samples)  # so that several shards come at once
-        contents = self.source.read(samples)
-        if self.source.is_fetched:  # half a shard ahead in each lane
-            ahead = self.order.lanes * int(self.order.sizes.mean()) // (2 * self.split.batch_size)
-            self.source.expect(self.order.samples_at(self._positions(step + ahead, micro)).tolist())
 
-        views = []
-        for position, sample, content in zip(positions.tolist(), samples, contents, strict=True):
+        views, contents = [], self.source.iterate(samples)
+        for position, sample, content in zip(positions, samples, contents, strict=True):
             image, label, replaced = self._readable(sample, *content)
             seeds.seed_host(self.order.seed, "view", position)
             views.append({**self.transform(image), "labels": label, "unreadable": replaced})
+        if self.source.is_fetched and piece.number == 0:
+            self._fetch_ahead(step, micro, total)
         return collate(views)
+
+    def blank(self) -> dict[str, Any]:
+        return blank_sample(self.transform, self.decoder)
+
+    def _fetch_ahead(self, step: int, micro: int, total: int) -> None:
+        size = self.split.batch_size
+        later = self.order.look_ahead(step * size, end=total * size)
+        if later is not None:
+            self.source.expect(
+                self.order.samples_at(self._positions(later // size, micro)).tolist()
+            )
 
     def _positions(self, step: int, micro: int) -> Ints:
         return self.split.part(self.order.batch(step, self.split.batch_size), micro)
 
     def _readable(self, sample: int, data: bytes, label: int) -> tuple[Image.Image, int, bool]:
-        """In place of an unreadable image comes the next readable one as stored, with its label."""
+        """In place of an unreadable image comes a readable neighbour, with its label."""
         for skipped in range(_STAND_INS):
             try:
                 return self.decoder(data), label, skipped > 0
@@ -91,21 +119,24 @@ class TrainingBatches(Dataset[Batch]):
                     self._named.add(sample)
                     key = self.source.key(sample)
                     print(f"Warning: Cannot read {key} ({error}): replaced.", file=sys.stderr)
-            sample = (sample + 1) % len(self.source)
+            sample = self.source.stand_in(sample)
             ((data, label),) = self.source.read([sample])
         raise InputError(
             f"{_STAND_INS} images in a row cannot be read in {self.source.name}, up to "
             f"{self.source.key(sample)}. Check that data."
         )
 
-    def steps(self, start: int, stop: int, workers: int | None, device: torch.device) -> "Batches":
+    def steps(
+        self, start: int, stop: int | None, workers: int | None, device: torch.device
+    ) -> Batches:
+        """Without `stop`, for as long as they are asked for."""
         each = self.split.accumulation
-        return load(self, range(start * each, stop * each), workers, device)
+        return load(self, range(start * each, stop * each if stop else 2**40), workers, device)
 
 
 @dataclass(frozen=True)
-class EvaluationBatches(Dataset[Batch]):
-    """Batch `i` of the samples, in their order. The last one may be short; none is padded."""
+class EvaluationBatches:
+    """The samples in their order. The last batch may be short; none is padded."""
 
     source: Source
     decoder: Decoder
@@ -115,80 +146,27 @@ class EvaluationBatches(Dataset[Batch]):
     def __len__(self) -> int:
         return math.ceil(len(self.source) / self.batch_size)
 
-    def __getitem__(self, i: int) -> Batch:
-        everything, start = range(len(self.source)), i * self.batch_size
-        contents = self.source.read(everything[start : start + self.batch_size])
+    def make(self, piece: Piece) -> Batch:
+        rest = range(len(self.source))[piece.batch * self.batch_size :]
+        samples = piece.of(rest[: self.batch_size])
+        views = [self._view(data) for data, _ in self.source.iterate(samples)]
         if self.source.is_fetched:
-            self.source.expect(everything[start + max(self.source.shard_sizes) :][:1])
-        return collate([self._view(data) for data, _ in contents])
+            self.source.expect(rest[max(self.source.shard_sizes) :][:1])
+        return collate(views)
+
+    def blank(self) -> dict[str, Any]:
+        return {
+            "images": self.view(self.decoder.convert(Image.new("L", (1, 1)))),
+            "unreadable": True,
+        }
 
     def _view(self, data: bytes) -> dict[str, Any]:
         try:
             return {"images": self.view(self.decoder(data)), "unreadable": False}
         except UnreadableImage:
-            blank = self.decoder.convert(Image.new("L", (1, 1)))
-            return {"images": self.view(blank), "unreadable": True}
+            return self.blank()
 
 
-def collate(samples: list[dict[str, Any]]) -> Batch:
-    """Images stay interleaved, as they were decoded: the device separates channels faster."""
-
-    def stack(values: list[Any]) -> Tensor:
-        if isinstance(first := values[0], Tensor) and first.ndim > 2 and first.stride(-3) == 1:
-            return default_collate([each.movedim(-3, -1) for each in values]).movedim(-1, -3)
-        return default_collate(values)
-
-    return {name: stack([sample[name] for sample in samples]) for name in samples[0]}
-
-
-Batches = closing[Generator[Batch, None, None]]
-
-
-def load(
-    batches: Dataset[Batch], numbers: Sequence[int], workers: int | None, device: torch.device
-) -> Batches:
-    """The numbered batches on the device, in order. Leaving the context stops the workers."""
-
-    def on_device() -> Generator[Batch, None, None]:
-        loader = DataLoader(
-            _ErrorsAsValues(batches),
-            batch_size=None,
-            sampler=numbers,
-            num_workers=hardware.default_workers(device) if workers is None else workers,
-            worker_init_fn=_start_worker,
-            pin_memory=device.type == "cuda",
-            generator=torch.Generator(),  # or starting would draw from the global one
-        )
-        running: Any = iter(loader)
-        try:
-            for batch in running:
-                if isinstance(batch, Exception):
-                    raise batch
-                yield {name: each.to(device, non_blocking=True) for name, each in batch.items()}
-        finally:
-            if loader.num_workers:  # they ignore SIGTERM, so Python's exit would wait for ever
-                running._shutdown_workers()
-                for worker in running._workers:
-                    worker.kill()
-
-    return closing(on_device())
-
-
-def _start_worker(_: int) -> None:
-    hardware.keep_freed_memory()
-    # A signal to the whole job reaches workers too, and their death would break the last save.
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-
-
-@dataclass(frozen=True)
-class _ErrorsAsValues(Dataset[Any]):
-    """An error raised in a worker would come back with a traceback pasted into its message."""
-
-    batches: Dataset[Batch]
-
-    def __getitem__(self, i: int) -> Batch | Exception:
-        try:
-            return self.batches[i]
-        except (InputError, RunError) as error:
-            return error
+def blank_sample(transform: Transform, decoder: Decoder) -> dict[str, Any]:
+    picture = decoder.convert(Image.new("RGB", (256, 256)))
+    return {**transform(picture), "labels": 0, "unreadable": False}

@@ -1,7 +1,7 @@
 """Some of a source's samples, as a source."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,8 +18,8 @@ class Subset(Source):
         ends = np.searchsorted(samples, np.cumsum(whole.shard_sizes))
         self.shard_sizes = np.diff(ends, prepend=0).tolist()
 
-    def read(self, samples: Sequence[int]) -> list[tuple[bytes, int]]:
-        return self.whole.read(self.samples[list(samples)].tolist())
+    def iterate(self, samples: Sequence[int]) -> Iterator[tuple[bytes, int]]:
+        return self.whole.iterate(self.samples[list(samples)].tolist())
 
     def expect(self, samples: Sequence[int]) -> None:
         self.whole.expect(self.samples[list(samples)].tolist())

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from sslvit.data.images import Resolution
 from sslvit.errors import require
 
 _ASPECT = 4 / 3  # widest crop; its inverse is the tallest
@@ -28,6 +29,10 @@ class RandomCrop:
 
     def __call__(self, image: Image.Image) -> Tensor:  # [C, H, W] uint8
         return self._resize(as_tensor(image.crop(self.box(*image.size)))).movedim(-1, -3)
+
+    @property
+    def resolution(self) -> Resolution:
+        return Resolution(math.prod(self.size) * _ASPECT / self.area[0], max(self.size))
 
     def several(self, pixels: Tensor, count: int) -> Tensor:  # [H, W, C] to [count, C, H, W]
         views = []

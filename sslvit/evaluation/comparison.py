@@ -48,7 +48,7 @@ def compare(
         for each in (train, val)
     )
     train, val = train.part(known.samples), val.part(unseen.samples)
-    repeated = duplicates(known.values, unseen.values, extractor.accelerator.device)
+    repeated = duplicates(known.values, unseen.values, extractor.world.device)
     (warn if len(repeated) > len(val.labels) / 100 else say)(
         f"{len(repeated):,} of {len(val.labels):,} val images are duplicates of train images."
         + (" They flatter every score." if len(repeated) else "")
@@ -115,7 +115,7 @@ def _scores(
     seed: int,
 ) -> Iterator[tuple[dict[str, Any], Tensor]]:
     """Each method's score at each fraction, and which val images it got right."""
-    accelerator, queries = extractor.accelerator, entrant.queries
+    world, queries = extractor.world, entrant.queries
     width = next(iter(entrant.heads.values()))
     for method, (fraction, samples) in itertools.product(
         _METHODS, zip(FRACTIONS, chosen, strict=True)
@@ -124,13 +124,9 @@ def _scores(
         bank = entrant.bank if part is train else entrant.bank[samples]
         if method == "knn":
             ks = [min(knn.DEFAULT_KS[0], len(bank))]
-            (answers,) = knn.classify(
-                bank[:, :width], part.labels, queries[:, :width], ks, accelerator
-            )
+            (answers,) = knn.classify(bank[:, :width], part.labels, queries[:, :width], ks, world)
         else:
-            answers, _ = probe.classify(
-                bank, part, queries, entrant.heads, accelerator.device, seed
-            )
+            answers, _ = probe.classify(bank, part, queries, entrant.heads, world.device, seed)
         found = metrics.accuracies(answers, val)
         score = {"method": method, "label_fraction": fraction, "train_samples": len(bank)}
         score |= {key: found[key] for key in ("top1", "top1_interval", "balanced")}

@@ -8,21 +8,25 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from accelerate import Accelerator
+from accelerate import PartialState
+from accelerate.utils import gather
 from torch import Tensor
 from torchvision.transforms import Compose, PILToTensor, Resize
 
-from sslvit import faults, hardware
+from sslvit import distributed, faults, hardware
 from sslvit.backbones.base import Backbone
 from sslvit.backbones.view import evaluation_view
 from sslvit.console import Progress, is_main, warn
-from sslvit.data import contrast, stream
-from sslvit.data.images import Decoder
+from sslvit.data import contrast, loader, stream
+from sslvit.data.images import Decoder, Resolution
 from sslvit.data.order import Ints
 from sslvit.data.source import Source
 from sslvit.errors import RunError, require, some_of
 
+SMALLER_JOB = "Use a smaller image size, half precision or fewer images."
 _TOKENS_PER_BATCH = {"cpu": 4096, "cuda": 65536}
+_TOKEN_WIDTH = 768  # ViT-B's
+_BYTES_PER_DOWNLOAD = 64 << 20  # each one makes the host wait for the device
 
 
 class Extracted(NamedTuple):
@@ -36,31 +40,40 @@ def counts(train: Extracted, val: Extracted) -> dict[str, object]:
     return {"train_samples": len(train.samples), "unreadable": unreadable}
 
 
-def decoder_for(backbone: Backbone, source: Source) -> Decoder:
-    return Decoder(len(backbone.spec.mean), source.value_range or backbone.spec.value_range)
+def decoder_for(
+    backbone: Backbone, source: Source, resolution: Resolution | None = None
+) -> Decoder:
+    value_range = source.value_range or backbone.spec.value_range
+    return Decoder(len(backbone.spec.mean), value_range, resolution)
+
+
+def batch_size(backbone: Backbone, device: torch.device) -> int:
+    """A Swin starts with many tokens, but narrow ones, so they count by their width."""
+    first = math.prod(backbone.image_size) // backbone.patch_size**2
+    tokens = max(backbone.num_patches, first * backbone.stem_dim // _TOKEN_WIDTH)
+    return max(1, _TOKENS_PER_BATCH.get(device.type, 8192) // tokens)
 
 
 @dataclass(frozen=True)
 class Extractor:
-    accelerator: Accelerator
+    world: PartialState
     precision: str
     workers: int | None = None
     quiet: bool = False
+    resolution: Resolution | None = None  # without one, the pixels are exactly the library's
 
     def features(self, backbone: Backbone, source: Source) -> Extracted:
         return self.outputs(backbone, source, backbone.pooled)
 
-    @faults.explained("Use a smaller image size, half precision or fewer images.")
+    @faults.explained(SMALLER_JOB)
     @torch.no_grad()
     def outputs(
         self, backbone: Backbone, source: Source, compute: Callable[[Tensor], Tensor]
     ) -> Extracted:
         """`compute` of each normalised image."""
-        device = self.accelerator.device
+        device = self.world.device
         backbone.to(device).eval()
-        tokens = math.prod(backbone.image_size) // backbone.patch_size**2
-        size = max(1, _TOKENS_PER_BATCH.get(device.type, 8192) // tokens)
-        decoder = decoder_for(backbone, source)
+        size, decoder = batch_size(backbone, device), decoder_for(backbone, source, self.resolution)
         if is_main() and not self.quiet:
             contrast.glance_at(source, decoder)
         batches = stream.EvaluationBatches(source, decoder, evaluation_view(backbone.spec), size)
@@ -85,25 +98,28 @@ class Extractor:
     def _collect(
         self, batches: stream.EvaluationBatches, run: Callable[[Tensor], Tensor], width: int
     ) -> Extracted:
-        accelerator, source, size = self.accelerator, batches.source, batches.batch_size
-        device, ranks = accelerator.device, accelerator.num_processes
+        world, source, size = self.world, batches.source, batches.batch_size
+        device, ranks = world.device, world.num_processes
         found, bad = torch.empty(len(source), width), torch.empty(len(source), dtype=torch.bool)
         # Ranks take whole batches in turn, so a sample's output does not depend on their number.
-        mine = range(accelerator.process_index, len(batches), ranks)
+        mine = range(world.process_index, len(batches), ranks)
+        at_once = size * ranks * min(max(_BYTES_PER_DOWNLOAD // (4 * width * size * ranks), 1), 64)
         with (
-            stream.load(batches, mine, self.workers, device) as loaded,
+            loader.load(batches, mine, self.workers, device) as loaded,
             Progress("Embedding", len(source), quiet=self.quiet) as progress,
         ):
-            for rows, flags in zip(found.split(size * ranks), bad.split(size * ranks), strict=True):
-                part = torch.zeros(size, width + 1, device=device)  # gathering needs one shape
-                if (batch := next(loaded, None)) is not None:
+            for rows, flags in zip(found.split(at_once), bad.split(at_once), strict=True):
+                turns = math.ceil(len(rows) / (size * ranks))
+                parts = torch.zeros(turns, size, width + 1, device=device)  # one shape, to gather
+                for part, batch in zip(parts, loaded, strict=False):
                     count = len(batch["images"])
                     part[:count, :-1], part[:count, -1] = run(batch["images"]), batch["unreadable"]
-                part = accelerator.gather(part)[: len(rows)].cpu()
-                rows[:], flags[:] = part[:, :-1], part[:, -1] > 0
+                    progress.advance(min(count * ranks, progress.total - progress.done))
+                distributed.meet()
+                in_order = gather(parts[None]).transpose(0, 1).flatten(0, 2)[: len(rows)].cpu()
+                rows[:], flags[:] = in_order[:, :-1], in_order[:, -1] > 0
                 if not rows.isfinite().all():
                     raise RunError(f"The model's outputs are not finite in {self.precision}.")
-                progress.advance(len(rows))
         return _without(bad.numpy(), found, source, self.quiet)
 
 

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from accelerate import Accelerator
+from accelerate import PartialState
 from torch import Tensor
 
+from sslvit import distributed
 from sslvit.backbones.base import Backbone
 from sslvit.console import Progress, warn
 from sslvit.evaluation import metrics
@@ -34,7 +35,7 @@ def score(
     if max(ks) > len(bank):
         warn(f"Only {len(bank):,} train images can vote, so k stops there.")
     ks = list(dict.fromkeys(min(k, len(bank)) for k in ks))
-    answers = classify(bank, train.labels, queries, ks, extractor.accelerator)
+    answers = classify(bank, train.labels, queries, ks, extractor.world)
     results = [metrics.accuracies(each, val) for each in answers]
     by_k = {
         str(k): {key: result[key] for key in ("top1", "top5", "balanced")}
@@ -44,11 +45,11 @@ def score(
 
 
 def classify(
-    bank: Tensor, labels: Tensor, queries: Tensor, ks: Sequence[int], accelerator: Accelerator
+    bank: Tensor, labels: Tensor, queries: Tensor, ks: Sequence[int], world: PartialState
 ) -> Tensor:
     """The ranked classes [len(ks), Q, 5]. Each rank searches for its share of the queries."""
-    mine = torch.arange(len(queries))[accelerator.process_index :: accelerator.num_processes]
-    similarity, index = nearest(queries[mine], bank, max(ks), accelerator.device)
+    mine = torch.arange(len(queries))[world.process_index :: world.num_processes]
+    similarity, index = nearest(queries[mine], bank, max(ks), world.device)
     answers = torch.zeros(len(ks), len(queries), metrics.PLACES, dtype=torch.long)
     classes = int(labels.max()) + 1
     for start in range(0, len(mine), QUERY_CHUNK):
@@ -57,7 +58,7 @@ def classify(
             votes = vote(similarity[rows, :k], labels[index[rows, :k]], classes)
             # A class that no neighbour named is no answer, even if it would fill a place.
             answers[i, mine[rows]] = metrics.ranked(votes.masked_fill(votes == 0, -torch.inf))
-    return accelerator.reduce(answers.to(accelerator.device), "sum").cpu()
+    return distributed.over_ranks(answers.to(world.device), "sum").cpu()
 
 
 def nearest(

@@ -60,12 +60,16 @@ def match(train: Source, val: Source) -> tuple[Labelled, Labelled]:
     return voters, labelled(val, train.classes)
 
 
-def labelled(source: Source, classes: list[str] | None = None) -> Labelled:
+def require_labels(source: Source) -> None:
     require(
         source.classes,
         f"{source.name} has no labels, and this needs them. "
         "Put the images in one subfolder per class.",
     )
+
+
+def labelled(source: Source, classes: list[str] | None = None) -> Labelled:
+    require_labels(source)
     require(
         len(classes or source.classes) > 1,
         f"{source.name} has the one class {source.classes[0]}, and this needs two or more. "

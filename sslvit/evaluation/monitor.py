@@ -1,15 +1,19 @@
 """A quick look at a backbone's features on a fixed sample, cheap enough to repeat in a run."""
 
+import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
-from sslvit import seeds
+from sslvit import seeds, storage
 from sslvit.backbones.base import Backbone
+from sslvit.data.images import Resolution
 from sslvit.data.source import Source
 from sslvit.data.subset import Subset
 from sslvit.evaluation import knn
@@ -27,21 +31,41 @@ class Sample:
     labels: Tensor | None
 
 
-def choose(train: Source, labelled: Labelled | None, size: int, seed: int) -> Sample:
+def choose(
+    train: Source, labelled: Labelled | None, size: int, seed: int, store: Path
+) -> NDArray[np.int64]:
+    """The samples of `labelled`, or else of `train`, for `sample_of`.
+
+    They are stored, because a later NumPy may draw others from the same seed.
+    """
+    request = [(labelled.source if labelled else train).fingerprint(), bool(labelled), size, seed]
+    stored = storage.read_json(store) if store.exists() else {}
+    if stored.get("request") != request:
+        stored = {"request": request, "samples": _draw(train, labelled, size, seed).tolist()}
+        storage.write_text(store, json.dumps(stored))
+    return np.array(stored["samples"], dtype=np.int64)
+
+
+def sample_of(train: Source, labelled: Labelled | None, chosen: NDArray[np.int64]) -> Sample:
+    if labelled is None:
+        return Sample(Subset(train, chosen), None)
+    part = labelled.part(chosen)
+    return Sample(part.source, part.labels)
+
+
+def _draw(train: Source, labelled: Labelled | None, size: int, seed: int) -> NDArray[np.int64]:
     rng = np.random.default_rng(seeds.derive(seed, "monitor"))
 
-    def some(count: int) -> np.ndarray:
+    def some(count: int) -> NDArray[np.int64]:
         return np.sort(rng.choice(count, min(size, count), replace=False))
 
     if labelled is None:
-        # Of remote data, a sample from all over would fetch every shard.
-        return Sample(Subset(train, some(_nearby(train, size))), None)
+        return some(_nearby(train, size))  # of remote data, more would fetch every shard
     labels = labelled.labels.numpy()[: _nearby(labelled.source, 10 * size)]
     classes = rng.permutation(np.unique(labels))
     needed = np.searchsorted(np.bincount(labels)[classes].cumsum(), size) + 1
     pool = np.flatnonzero(np.isin(labels, classes[: max(2, size // _PER_CLASS, needed)]))
-    part = labelled.part(pool[some(len(pool))])
-    return Sample(part.source, part.labels)
+    return pool[some(len(pool))]
 
 
 def _nearby(source: Source, enough: int) -> int:
@@ -50,6 +74,8 @@ def _nearby(source: Source, enough: int) -> int:
 
 
 def measure(backbone: Backbone, sample: Sample, extractor: Extractor) -> dict[str, float]:
+    # Checks are compared only with each other, so large photos need not be decoded whole.
+    extractor = replace(extractor, resolution=Resolution(0, 2 * max(backbone.image_size)))
     # Broken weights are for the trainer to report, which knows the cure.
     found = extractor.outputs(
         backbone, sample.source, lambda images: backbone.pooled(images).nan_to_num(0, 0, 0)

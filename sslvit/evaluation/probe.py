@@ -45,7 +45,7 @@ def score(
     train, val, device = (
         train.part(known.samples),
         val.part(unseen.samples),
-        extractor.accelerator.device,
+        extractor.world.device,
     )
     answers, choice = classify(known.values, train, unseen.values, heads, device, seed)
     chosen = {"head": choice.head, "standardized": choice.standardize, "c": choice.c}

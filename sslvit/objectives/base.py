@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from sslvit.backbones.base import Backbone
+from sslvit.data.images import Resolution
 from sslvit.data.stream import Batch, Transform
 from sslvit.schedules import Step
 
@@ -25,6 +26,7 @@ class Objective(nn.Module, ABC):
 
     Config: ClassVar[type[ObjectiveConfig]] = ObjectiveConfig
     couples_images = False  # whether an image's loss depends on the rest of its micro-batch
+    reads_labels: ClassVar[bool] = True  # then remote tars are all indexed before the first step
 
     def __init__(self, config: Any, backbone: Backbone) -> None:
         super().__init__()
@@ -37,6 +39,10 @@ class Objective(nn.Module, ABC):
 
         The global generators of torch, NumPy and `random` are seeded for each sample.
         """
+
+    def resolution(self) -> Resolution | None:
+        """What `transform` needs of an image, if that may be less than all of its pixels."""
+        return None
 
     @abstractmethod
     def forward(self, batch: Batch, step: Step) -> dict[str, Tensor]:

@@ -10,8 +10,9 @@ from timm.data.random_erasing import RandomErasing
 from torch import Tensor, nn
 
 from sslvit.backbones.base import Backbone
+from sslvit.data.images import Resolution
 from sslvit.data.stream import Batch, Transform
-from sslvit.data.views import check_area
+from sslvit.data.views import RandomCrop, check_area
 from sslvit.errors import InputError, require
 from sslvit.objectives.base import ObjectiveConfig
 from sslvit.objectives.parts.supervised import OneView, Supervised
@@ -77,6 +78,9 @@ class Classify(Supervised):
             normalize=False,
         )
         return OneView(view)
+
+    def resolution(self) -> Resolution:
+        return RandomCrop(self.backbone.image_size, self.config.crop_area).resolution
 
     def forward(self, batch: Batch, step: Step) -> dict[str, Tensor]:
         images, targets = self._mixed(batch)

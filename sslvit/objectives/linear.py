@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from sslvit.backbones.base import Backbone
 from sslvit.backbones.build import adapt
+from sslvit.data.images import Resolution
 from sslvit.data.stream import Batch, Transform
 from sslvit.data.views import RandomCrop, check_area
 from sslvit.errors import require
@@ -57,6 +58,9 @@ class Linear(Supervised):
     def transform(self) -> Transform:
         config, size = self.config, self.backbone.image_size
         return OneView(RandomCrop(size, config.crop_area, config.flip, config.resampling))
+
+    def resolution(self) -> Resolution:
+        return RandomCrop(self.backbone.image_size, self.config.crop_area).resolution
 
     def forward(self, batch: Batch, step: Step) -> dict[str, Tensor]:
         x = self._features(self.backbone.normalize(batch["images"]))

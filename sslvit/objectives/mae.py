@@ -12,6 +12,7 @@ from sslvit.backbones.block import LeanBlock, through
 from sslvit.backbones.patches import put_patches, take_patches
 from sslvit.backbones.positions import sincos_table
 from sslvit.backbones.vit import ViT
+from sslvit.data.images import Resolution
 from sslvit.data.stream import Batch, Transform
 from sslvit.data.views import RandomCrop, check_area
 from sslvit.errors import InputError, require
@@ -44,6 +45,7 @@ class MAE(Objective):
     Config = MAEConfig
     config: MAEConfig
     backbone: ViT
+    reads_labels = False
 
     def __init__(self, config: MAEConfig, backbone: Backbone) -> None:
         if not isinstance(backbone, ViT):
@@ -70,6 +72,9 @@ class MAE(Objective):
     def transform(self) -> Transform:
         crop = RandomCrop(self.backbone.image_size, self.config.crop_area, self.config.flip)
         return MaskedView(crop, self.backbone.num_patches)
+
+    def resolution(self) -> Resolution:
+        return RandomCrop(self.backbone.image_size, self.config.crop_area).resolution
 
     def forward(self, batch: Batch, step: Step) -> dict[str, Tensor]:
         images = self.backbone.normalize(batch["images"])

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from sslvit.backbones.base import Backbone, enlarge
 from sslvit.backbones.spec import Size
 from sslvit.backbones.vit import ViT
+from sslvit.data.images import Resolution
 from sslvit.data.stream import Batch, Transform
 from sslvit.data.views import RandomCrop, check_area
 from sslvit.errors import require
@@ -41,6 +42,7 @@ class SimMIMConfig(ObjectiveConfig):
 class SimMIM(Objective):
     Config = SimMIMConfig
     config: SimMIMConfig
+    reads_labels = False
 
     def __init__(self, config: SimMIMConfig, backbone: Backbone) -> None:
         super().__init__(config, backbone)
@@ -68,6 +70,9 @@ class SimMIM(Objective):
         config = self.config
         crop = RandomCrop(self.backbone.image_size, config.crop_area, config.flip, "bilinear")
         return MaskedView(crop, self.cells, self.masked)
+
+    def resolution(self) -> Resolution:
+        return RandomCrop(self.backbone.image_size, self.config.crop_area).resolution
 
     def forward(self, batch: Batch, step: Step) -> dict[str, Tensor]:
         images, mask = self.backbone.normalize(batch["images"]), batch["mask"]

@@ -3,7 +3,7 @@
 import io
 import math
 import zipfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +12,7 @@ from torchvision.transforms.functional import center_crop
 
 from sslvit import storage
 from sslvit.backbones.spec import Size
-from sslvit.data.images import Decoder, UnreadableImage
+from sslvit.data.images import Decoder, Resolution, UnreadableImage
 from sslvit.data.source import Source
 from sslvit.errors import InputError
 
@@ -33,6 +33,7 @@ def save(path: Path, source: Source, decoder: Decoder, size: Size, resumed: bool
     if resumed and path.exists():
         return
     count = min(len(source), _MOST_IMAGES, max(8, _MOST_PIXELS // math.prod(size)))
+    decoder = replace(decoder, resolution=Resolution(0, math.ceil(_MARGIN * max(size))))
     files, keys, labels = [], [], []
     for sample in np.linspace(0, len(source) - 1, count).round().astype(int).tolist():
         ((data, label),) = source.read([sample])

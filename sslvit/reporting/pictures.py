@@ -13,7 +13,7 @@ from sslvit import hardware, seeds
 from sslvit.backbones.base import Backbone
 from sslvit.backbones.view import evaluation_view
 from sslvit.backbones.vit import ViT
-from sslvit.data.stream import collate
+from sslvit.data.loader import collate
 from sslvit.objectives.base import Objective
 from sslvit.reporting.gallery import Item, encode
 

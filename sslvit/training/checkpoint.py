@@ -1,12 +1,12 @@
 """Checkpoints: safetensors and JSON, written whole or not at all, the same for any ranks."""
 
-import shutil
+from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import Accelerator
+from accelerate import PartialState
 from torch import Tensor
 
 from sslvit import distributed, storage
@@ -38,6 +38,7 @@ class Identity:
     lanes: int  # likewise
     data_fingerprint: str
     data_samples: int
+    stated_counts: dict[str, int] | None = None  # of streamed tars, by their place in the stream
 
 
 @dataclass(frozen=True)
@@ -52,17 +53,17 @@ class Checkpoints:
         step: int,
         objective: Objective,
         optimizer: Optimizer,
-        accelerator: Accelerator,
+        world: PartialState,
         score: Score | None = None,
     ) -> None:
         """Every rank must call it."""
         weights, moments = (
-            sharding.whole(objective.state_dict(), accelerator.is_main_process),
-            sharding.whole(optimizer.tensors(), accelerator.is_main_process),
+            sharding.whole(objective.state_dict(), world.is_main_process),
+            sharding.whole(optimizer.tensors(), world.is_main_process),
         )
         state = {"step": step, "loss_scale": optimizer.scaler.state_dict(), **asdict(self.identity)}
         state |= {"val_data": self.val_data, "score": score}
-        distributed.on_main(accelerator, lambda: self._write(objective, weights, moments, state))
+        distributed.on_main(world, lambda: self._write(objective, weights, moments, state))
 
     def _write(
         self,
@@ -78,20 +79,21 @@ class Checkpoints:
                 f"Training diverged by step {state['step']:,}: the weights are out of range. "
                 "Earlier checkpoints are kept. Start a new run with a lower optim.lr."
             )
-        for leftover in self.run.checkpoints.glob(f".*{storage.PARTIAL}"):
-            shutil.rmtree(leftover)
+        storage.remove_leftovers(self.run.checkpoints)
         encoder, rest = _apart(objective, weights)
         with storage.new_folder(self.run.checkpoint(state["step"])) as folder:
             timm_folder.write(objective.encoder(), folder / CHECKPOINT_BACKBONE, encoder)
             write_tensors(folder / CHECKPOINT_OBJECTIVE, rest)
             write_tensors(folder / _OPTIMIZER, moments)
             CHECKPOINT.write(folder / CHECKPOINT_STATE, state | {"crc32": checksums(folder)})
-        if best := self.best():
+        best = self.best()
+        if best and not _is_same(self.run.best, best[1]):
             storage.link(self.run.best, best[1].name)
+        # Step 0 holds given weights, which a later step may have beaten only by luck.
         for old in self.run.saved_checkpoints()[: -self.keep]:
-            # Step 0 holds given weights, which a later step may have beaten only by luck.
-            if old.name not in (self.run.best.resolve().name, self.run.checkpoint(0).name):
-                storage.remove_folder(old)
+            if old != self.run.checkpoint(0) and not _is_same(self.run.best, old):
+                with suppress(OSError):  # a busy shared disk: the next save tries again
+                    storage.remove_folder(old)
 
     def score_of(self, folder: Path) -> Score | None:
         try:
@@ -107,9 +109,27 @@ class Checkpoints:
         return max(top1s, key=lambda pair: pair[0], default=None)
 
 
+def _is_same(best: Path, checkpoint: Path) -> bool:
+    """Whether `best` is a link to that checkpoint, or a copy of it."""
+    try:
+        return (best / CHECKPOINT_STATE).read_bytes() == (
+            checkpoint / CHECKPOINT_STATE
+        ).read_bytes()
+    except OSError:
+        return False
+
+
 def read_identity(folder: Path) -> Identity:
     state = CHECKPOINT.read(folder / CHECKPOINT_STATE)
-    return Identity(**{field.name: state[field.name] for field in fields(Identity)})
+    return Identity(**{key.name: state[key.name] for key in fields(Identity) if key.name in state})
+
+
+def was_streamed(run: RunFolder) -> bool | None:
+    """Whether the run began on tars that it had not counted. None for a new run."""
+    for folder in run.saved_checkpoints():
+        with suppress(InputError):  # damage is reported when the run resumes
+            return read_identity(folder).stated_counts is not None
+    return None
 
 
 def scored_data(folder: Path) -> str | None:

@@ -85,15 +85,23 @@ class Optimizer:
             if step.progress < max(options.frozen_until, options.delay):
                 for parameter in group["params"]:
                     parameter.grad = None  # with zeros, AdamW would still decay it
-        skips_itself = isinstance(self.rule, torch.optim.AdamW)  # without a word to the host
-        if skips_itself:
+        # Fused AdamW can skip a step without a word to the host, but not on MPS.
+        fused = isinstance(self.rule, torch.optim.AdamW)
+        if fused:
             self.rule.found_inf = (~applied).float()  # type: ignore[attr-defined]
-        if skips_itself or applied:
+        if (fused and applied.device.type in ("cpu", "cuda")) or applied:
             self.rule.step()
         self.scaler.update()
         for each in (*self.parameters.values(), *self.slices.values()):
             each.grad = None
         return applied, norm
+
+    def loss_scale(self) -> Tensor:
+        """1 except in fp16. It stays on the device."""
+        return self.scaler.scale(torch.ones((), device=self._together.device))
+
+    def lower_loss_scale(self, factor: float) -> None:
+        self.scaler.update(new_scale=max(self.scaler.get_scale() / factor, 1.0))
 
     def _clip(self) -> Tensor:
         """Returns the norm of the whole gradient, from before."""

@@ -5,18 +5,19 @@ restarted run makes the same ones and stays bit-identical.
 """
 
 import math
-from contextlib import ExitStack
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import torch
-from accelerate import Accelerator
-from PIL import Image
+from accelerate import PartialState
 from torch import Tensor, nn
-from torch.utils.data import default_collate
 
-from sslvit import hardware
+from sslvit import distributed, hardware
 from sslvit.data.images import Decoder
-from sslvit.data.stream import Split
+from sslvit.data.loader import Batch, collate
+from sslvit.data.stream import Split, blank_sample
 from sslvit.errors import require
 from sslvit.objectives.base import Objective
 from sslvit.objectives.parts.fused import Fused
@@ -24,6 +25,7 @@ from sslvit.schedules import Step
 from sslvit.training.settings import TrainConfig
 
 _BYTES_PER_PARAMETER = 18  # weight, gradient, two moments and a half-precision copy
+_GATHERED = 4  # under FSDP, the most that a whole copy takes beside the slices
 _ACTIVATION_SHARE = 0.6  # of what is left; the rest covers backward's scratch space
 # On a CPU, a larger micro-batch only spreads the cost of casting the weights and adding up their
 # gradients. So its activations take this many bytes per trained parameter, within these bounds.
@@ -32,7 +34,9 @@ _CPU_BOUNDS = 1 << 30, 3 << 30
 # Compiling fuses memory-bound work, so it pays once a rank has this many bytes of activations
 # ahead of it: about ten minutes of training on a GPU. A CPU gains little, so it takes hours.
 _WORTH_COMPILING = {"cpu": 3e12, "cuda": 5e13}
-_GRAPHS = 128  # a Swin needs one per stage, shift, view size and micro-batch size, and the teacher
+_WORTH_TIMING = 3e10  # likewise: a minute or two on a CPU
+_TIMED_ON_A_CPU = 16  # images
+_EVEN_SPLIT = 0.85  # equal micro-batches may be this much of the largest that fit
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,7 @@ class Plan:
     compile: bool
     sharded: bool
     passes: float  # the work of training on an image, in forward passes of the encoder
+    images_per_second: float | None  # over all ranks, by a trial. No choice depends on it.
 
     def describe(self, device: torch.device) -> str:
         split = self.split
@@ -56,11 +61,9 @@ class Plan:
         )
 
 
-def prepare(
-    objective: Objective, config: TrainConfig, steps: int, accelerator: Accelerator
-) -> Plan:
+def prepare(objective: Objective, config: TrainConfig, steps: int, world: PartialState) -> Plan:
     """Moves the objective to the device and sets it up as the returned plan says."""
-    device, ranks = accelerator.device, accelerator.num_processes
+    device, ranks = world.device, world.num_processes
     objective.to(device).train()
     for module in objective.modules():
         if hasattr(module, "grad_checkpointing"):  # timm's switch
@@ -71,33 +74,21 @@ def prepare(
         hardware.keep_freed_memory()
         _choose_attention(objective, precision)
     sharded = config.fsdp and ranks > 1
-    require(
-        not sharded or precision != "fp16",
-        "train.fsdp needs bf16 or fp32: with fp16, the ranks' loss scales would drift apart.",
-    )
     per_image = activation_bytes(objective, device, precision)
     passes = _passes(objective, device)
     fitting = _images_that_fit(objective, device, per_image, ranks if sharded else 1)
-    fitting_on_each = accelerator.gather(torch.tensor([fitting], device=device))
-    limit = config.micro_batch_size or int(fitting_on_each.min())
-    accumulation = _accumulation(config, ranks, limit)
-
-    work = per_image * steps * config.batch_size / ranks
-    pays = work > _WORTH_COMPILING.get(device.type, math.inf) and hardware.can_compile(device)
-    compiled = pays if config.compile == "auto" else config.compile
-    if compiled:
-        require(
-            hardware.can_compile(device),
-            "train.compile=true needs a CPU with g++, or a CUDA GPU with gcc and Triton, and "
-            "Python's headers. Install them or set train.compile=false.",
-        )
-        torch._dynamo.config.recompile_limit = _GRAPHS
-        for module in compilable(objective):  # alike blocks share one compiled graph
-            module.compile(dynamic=False)
-    first = accelerator.process_index - accelerator.local_process_index
+    limit = config.micro_batch_size or -distributed.meet(-fitting)  # the least of any rank
+    first = world.process_index - world.local_process_index
     node = range(first, first + hardware.processes_here())
-    split = Split(config.batch_size, accelerator.process_index, ranks, accumulation, node)
-    return Plan(steps, split, precision, compiled, sharded, passes)
+    accumulation = _accumulation(config, ranks, limit)
+    split = Split(config.batch_size, world.process_index, ranks, accumulation, node)
+
+    work, speed = per_image * steps * config.batch_size / ranks, None
+    if work > _WORTH_TIMING and not sharded:  # whole, a sharded model may not fit a backward pass
+        speed = ranks * _images_per_second(objective, device, precision, split.micro_batch_size)
+    pays = work > _WORTH_COMPILING.get(device.type, math.inf)
+    compiled = pays if config.compile == "auto" else config.compile
+    return Plan(steps, split, precision, compiled, sharded, passes, speed)
 
 
 def _choose_attention(objective: Objective, precision: str) -> None:
@@ -157,12 +148,34 @@ def _passes(objective: Objective, device: torch.device) -> float:
     return training / sum(amount for amount, _ in work)
 
 
+def _images_per_second(
+    objective: Objective, device: torch.device, precision: str, micro_batch_size: int
+) -> float:
+    """Of a forward and backward pass, uncompiled, after one that warms the device up."""
+    images = min(micro_batch_size, _TIMED_ON_A_CPU) if device.type == "cpu" else micro_batch_size
+    for count in (min(images, 2) if device.type == "cpu" else images, images):
+        began = time.perf_counter()
+        with _blank_batch(objective, device, count) as batch:
+            with hardware.autocast(device, precision):
+                loss = objective(batch, Step(0, 1))["loss"]
+            loss.backward()
+            loss.item()  # waits for the device
+        seconds = time.perf_counter() - began
+        objective.zero_grad()
+    return images / seconds
+
+
 def _trial(objective: Objective, device: torch.device, images: int) -> None:
-    """A forward pass on blank images, which leaves no trace in running statistics."""
-    picture = Decoder(len(objective.backbone.spec.mean)).convert(Image.new("RGB", (256, 256)))
-    batch = default_collate([{**objective.transform()(picture), "labels": 0}] * images)
+    with _blank_batch(objective, device, images) as batch:
+        objective(batch, Step(0, 1))
+
+
+@contextmanager
+def _blank_batch(objective: Objective, device: torch.device, images: int) -> Iterator[Batch]:
+    """What is done with it leaves no trace in running statistics."""
+    sample = blank_sample(objective.transform(), Decoder(len(objective.backbone.spec.mean)))
     buffers = [buffer.clone() for buffer in objective.buffers()]
-    objective({key: value.to(device) for key, value in batch.items()}, Step(0, 1))
+    yield {key: value.to(device) for key, value in collate([sample] * images).items()}
     for buffer, before in zip(objective.buffers(), buffers, strict=True):
         buffer.copy_(before)
 
@@ -170,8 +183,11 @@ def _trial(objective: Objective, device: torch.device, images: int) -> None:
 def _images_that_fit(
     objective: Objective, device: torch.device, per_image: int, slices: int
 ) -> int:
-    weights = _BYTES_PER_PARAMETER * sum(tensor.numel() for tensor in objective.parameters())
-    room = _ACTIVATION_SHARE * (hardware.memory(device) - weights / slices)
+    per_parameter = (
+        _BYTES_PER_PARAMETER if slices == 1 else _BYTES_PER_PARAMETER / slices + _GATHERED
+    )
+    weights = per_parameter * sum(tensor.numel() for tensor in objective.parameters())
+    room = _ACTIVATION_SHARE * (hardware.memory(device) - weights)
     if device.type == "cpu":
         trained = sum(each.numel() for each in objective.parameters() if each.requires_grad)
         useful = math.inf if objective.couples_images else _CPU_ACTIVATIONS * trained
@@ -192,5 +208,5 @@ def _accumulation(config: TrainConfig, ranks: int, limit: int) -> int:
     if config.micro_batch_size is not None:
         return fewest
     # Equal micro-batches have one shape, which compiles once.
-    counts = range(fewest, min(2 * fewest, config.batch_size // ranks + 1))
+    counts = range(fewest, min(int(fewest / _EVEN_SPLIT), config.batch_size // ranks) + 1)
     return next((n for n in counts if per_rank % n == 0), fewest)

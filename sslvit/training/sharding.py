@@ -1,4 +1,4 @@
-"""FSDP2: each rank keeps a slice of every parameter, and gathers one block at a time."""
+"""FSDP2: each rank keeps a slice of every parameter, its gradient and its moments."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -6,15 +6,36 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from sslvit import launcher
 
-def shard(root: nn.Module, blocks: Iterable[nn.Module], device: torch.device) -> nn.Module:
+
+def shard(
+    root: nn.Module, blocks: Iterable[nn.Module], device: torch.device, precision: str
+) -> nn.Module:
+    """A block that has been gathered stays so until `reshard`, for all views and micro-batches."""
     mesh = init_device_mesh(device.type, (torch.distributed.get_world_size(),))
-    for module in (*blocks, root):
-        fully_shard(module, mesh=mesh)
+    # Autocast would round a block's matrices to bf16 anyway. A CPU's norms do not take that.
+    halved = precision == "bf16" and device.type == "cuda"
+    policy = MixedPrecisionPolicy(
+        torch.bfloat16 if halved else None, reduce_dtype=torch.float32, cast_forward_inputs=False
+    )
+    frugal = launcher.reshards_after_forward()
+    for block in blocks:
+        fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=frugal)
+    # The embeddings and heads stay in fp32, and so does the residual stream that they start.
+    sharded = fully_shard(root, mesh=mesh, reshard_after_forward=False)
+    sharded.set_reshard_after_backward(frugal)
     return root
+
+
+def reshard(root: nn.Module) -> None:
+    """Drops what was gathered, so that the parameters are this rank's slices again."""
+    for module in root.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
 
 
 def whole(tensors: dict[str, Tensor], wanted: bool = True) -> dict[str, Tensor]:

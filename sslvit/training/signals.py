@@ -1,20 +1,16 @@
 """Stopping all ranks at one point: on a signal, or when one of them cannot get its data."""
 
-import itertools
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, Self
 
-import torch
-import torch.distributed as dist
-
-from sslvit.data.stream import STOP_SIGNALS, Batch
+from sslvit import distributed
+from sslvit.data.loader import STOP_SIGNALS, Batch
 from sslvit.errors import InputError, RunError, Stopped
 
 _NO_DATA = 1000  # above any signal's number
-_meetings = itertools.count()
 
 
 class _Woken(BaseException):
@@ -26,10 +22,6 @@ class StopRequests:
 
     def __init__(self) -> None:
         self._received, self._waiting, self._handlers = 0, False, dict[int, Any]()
-        # NCCL would make the host wait for the GPU, so there the ranks meet in their store.
-        self._store: Any = None
-        if dist.is_initialized() and dist.get_backend() != "gloo":
-            self._store = dist.distributed_c10d._get_default_store()
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
@@ -58,7 +50,7 @@ class StopRequests:
                     failure = error
                 finally:
                     self._waiting = False
-            reason = self._greatest(_NO_DATA if failure else self._received)
+            reason = distributed.meet(_NO_DATA if failure else self._received)
             if reason == _NO_DATA:
                 raise failure or RunError(
                     "Another process could not read its data: see its output."
@@ -66,20 +58,3 @@ class StopRequests:
             if reason:
                 raise Stopped(signal.Signals(reason))
             yield batch
-
-    def _greatest(self, number: int) -> int:
-        if not dist.is_initialized():
-            return number
-        if self._store is None:
-            shared = torch.tensor([number])
-            dist.all_reduce(shared, dist.ReduceOp.MAX)
-            return int(shared)
-        store, meeting = self._store, next(_meetings)
-        if number:
-            store.append(f"sslvit/reasons/{meeting}", f" {number}")
-        if store.add("sslvit/arrived", 1) % dist.get_world_size() == 0:  # the last one decides
-            key = f"sslvit/reasons/{meeting}"
-            reasons = store.get(key).split() if store.check([key]) else [0]
-            store.delete_key(f"sslvit/decided/{meeting - 1}")
-            store.set(f"sslvit/decided/{meeting}", str(max(map(int, reasons))))
-        return int(store.get(f"sslvit/decided/{meeting}"))

@@ -11,13 +11,14 @@ from torch import Tensor
 from sslvit.data.stream import Batch
 from sslvit.errors import InputError, RunError
 
-_MOST_SKIPPED = 25  # in a row. fp16 skips up to 16 while it finds its loss scale.
+_MOST_SKIPPED = 25  # in a row
 _ENOUGH_IMAGES = 200  # to judge the share of unreadable ones
 
 
 class Outcome(NamedTuple):
     scalars: dict[str, Tensor]  # means over the global batch
     applied: Tensor  # false if the step was skipped
+    overflowed: Tensor  # true if that was only because fp16's loss scale was too high
     unreadable: Tensor  # images in the global batch
 
 
@@ -48,23 +49,30 @@ class Tally:
             began = time.perf_counter()
 
     def add(self, outcome: Outcome) -> None:
-        values = {name: value.where(outcome.applied, 0) for name, value in outcome.scalars.items()}
-        values |= {"applied": outcome.applied.float(), "unreadable": outcome.unreadable}
+        sound = outcome.applied | outcome.overflowed
+        values = {name: value.where(sound, 0) for name, value in outcome.scalars.items()}
+        values["grad_norm"] = values["grad_norm"].where(outcome.applied, 0)
+        values |= {"applied": outcome.applied.float(), "sound": sound.float()}
+        values["unreadable"] = outcome.unreadable
         self._sums = {name: self._sums.get(name, 0) + value for name, value in values.items()}
-        self._streak = (self._streak + 1) * ~outcome.applied
+        self._streak = (self._streak + ~sound) * ~outcome.applied
         self.steps += 1
 
     def close(self) -> dict[str, float | None]:
-        """Means over the steps that were applied, and counts of what went wrong."""
+        """Means over the steps that were finite, and counts of what went wrong."""
         assert isinstance(self._streak, Tensor)
         *numbers, streak = torch.stack([*self._sums.values(), self._streak.float()]).tolist()
         sums = dict(zip(self._sums, numbers, strict=True))
-        applied, unreadable = int(sums.pop("applied")), round(sums.pop("unreadable"))
-        values = {name: total / applied if applied else None for name, total in sums.items()}
+        applied, sound, unreadable = (
+            round(sums.pop(n)) for n in ("applied", "sound", "unreadable")
+        )
+        values = {name: total / sound if sound else None for name, total in sums.items()}
+        values["grad_norm"] = sums["grad_norm"] / applied if applied else None
         images = self.steps * self.batch_size
         seconds = time.perf_counter() - self._opened
         values |= {"images_per_second": images / seconds, "data_wait": self._waited / seconds}
-        counts = {"skipped_steps": self.steps - applied, "unreadable_images": unreadable}
+        counts = {"skipped_steps": self.steps - sound, "overflowed_steps": sound - applied}
+        counts["unreadable_images"] = unreadable
         self.skipped_in_a_row = int(streak)
         self._images += images
         self._unreadable += unreadable

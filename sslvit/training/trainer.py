@@ -1,13 +1,14 @@
 """The training loop, for every objective."""
 
+import itertools
 import math
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
-from accelerate import Accelerator
+from accelerate import PartialState
 from torch import Tensor
 
 from sslvit import distributed, hardware, seeds
@@ -16,7 +17,7 @@ from sslvit.data.stream import Batch
 from sslvit.errors import InputError, RunError
 from sslvit.objectives.base import Objective
 from sslvit.schedules import Step
-from sslvit.training import plan, sharding
+from sslvit.training import compiling, plan, sharding
 from sslvit.training.checkpoint import Checkpoints, Score
 from sslvit.training.optimizer import Optimizer
 from sslvit.training.settings import OptimConfig, TrainConfig
@@ -24,9 +25,17 @@ from sslvit.training.signals import StopRequests
 from sslvit.training.tally import Outcome, Tally
 from sslvit.training.tracking import Tracker
 
+_HEADROOM = 8  # under the first loss scale that fits, so that the next steps fit too
+
+
+class Course(NamedTuple):
+    start: int  # the steps already taken
+    total: Callable[[int], int]  # the run's steps, as known when so many are done
+    until: int | None = None  # to stop before the end
+
 
 class Observer(Protocol):
-    def score(self, done: int) -> Score | None:
+    def score(self, done: int, total: int) -> Score | None:
         """Asked after each step; answers when a score is due."""
 
     def read(self, line: dict[str, Any]) -> None:
@@ -37,36 +46,47 @@ class Trainer:
     def __init__(
         self,
         objective: Objective,
-        accelerator: Accelerator,
+        world: PartialState,
         config: TrainConfig,
         optim: OptimConfig,
         steps: int,
         seed: int,
     ) -> None:
-        self.objective, self.accelerator = objective, accelerator
+        self.objective, self.world = objective, world
         self.config, self.seed = config, seed
-        self.plan = plan.prepare(objective, config, steps, accelerator)
+        self.plan = plan.prepare(objective, config, steps, world)
+        self.model: Any = objective
         if self.plan.sharded:
-            self.model = sharding.shard(objective, plan.blocks(objective), accelerator.device)
-        else:
-            self.model = accelerator.prepare_model(objective)  # DDP when there are several ranks
+            sharding.shard(objective, plan.blocks(objective), world.device, self.plan.precision)
+        elif world.num_processes > 1:
+            self.model = torch.nn.parallel.DistributedDataParallel(
+                objective, gradient_as_bucket_view=True
+            )
         self.optimizer = Optimizer(optim, objective, config.batch_size, self.plan.precision)
+
+    def compile(self) -> None:
+        """If the plan says so. It comes apart from the rest because it takes a while."""
+        if self.plan.compile:
+            modules, required = plan.compilable(self.objective), self.config.compile is True
+            compiled = compiling.compile_in_place(modules, self.world.device, required)
+            self.plan = replace(self.plan, compile=compiled)
 
     def fit(
         self,
         batches: Iterator[Batch],
-        steps: range,
+        course: Course,
         tally: Tally,
         tracker: Tracker,
         checkpoints: Checkpoints,
         observer: Observer,
     ) -> None:
-        config, total, each = self.config, self.plan.steps, self.plan.split.accumulation
-        best, saved, latest = (checkpoints.best() or [-math.inf])[0], steps.start, ""
+        config, accumulation = self.config, self.plan.split.accumulation
+        done, total = course.start, course.total(course.start)
+        best, saved, latest = (checkpoints.best() or [-math.inf])[0], done, ""
+        lr = 0.0  # of the last step
 
-        def log(done: int, score: Score | None = None) -> str:
-            values = tally.close() | {"lr": self.optimizer.lr(Step(done - 1, total))}
-            values["progress"] = done / total
+        def log(score: Score | None = None) -> str:
+            values = tally.close() | {"lr": lr, "progress": done / total}
             if score and "balanced" in score:  # a classifier's
                 values |= {f"val_{key}": score[key] for key in ("top1", "top5", "balanced")}
                 chance = 100 / len(score["per_class"])
@@ -78,65 +98,98 @@ class Trainer:
 
         with (
             StopRequests() as requests,
-            Progress("Training", steps.stop * each, done=steps.start * each) as progress,
+            Progress("Training", total * accumulation, done=done * accumulation) as progress,
         ):
             batches = tally.timing(requests.guard(batches))
-            for index in steps:
-                done = index + 1
-                progress.note = f"step {done:,}/{total:,}{latest}"
+            while done < (course.until or total):
+                step, progress.note = Step(done, total), f"step {done + 1:,}/{total:,}{latest}"
                 try:
-                    tally.add(self.step(batches, Step(index, total), lambda: progress.advance(1)))
+                    tally.add(self.step(batches, step, lambda: progress.advance(1)))
                 except (InputError, RunError):
                     # A step can take minutes and changes nothing before its end: it is given up.
                     if tally.steps:
-                        log(index)
-                    if index > saved and tally.skipped_in_a_row < 2:
-                        checkpoints.save(index, self.objective, self.optimizer, self.accelerator)
+                        log()
+                    if done > saved and tally.skipped_in_a_row < 2:
+                        checkpoints.save(done, self.objective, self.optimizer, self.world)
                     raise
+                done, total, lr = done + 1, course.total(done + 1), self.optimizer.lr(step)
+                last = done == (course.until or total)
+                progress.total = (course.until or total) * accumulation
 
                 with tally.paused():
-                    score = observer.score(done)
+                    score = observer.score(done, total)
                 improved = score is not None and score["top1"] > best
-                saving = done % config.checkpoint_every == 0 or done == steps.stop or improved
+                saving = done % config.checkpoint_every == 0 or last or improved
                 # A line at every checkpoint keeps the log of a resumed run the same.
                 if saving or score or done % config.log_every == 0:
-                    latest = log(done, score)
+                    latest = log(score)
                 # Weights whose steps keep failing must not push the good checkpoints out.
-                if saving and (tally.skipped_in_a_row < 2 or done == steps.stop):
-                    checkpoints.save(done, self.objective, self.optimizer, self.accelerator, score)
+                if saving and (tally.skipped_in_a_row < 2 or last):
+                    checkpoints.save(done, self.objective, self.optimizer, self.world, score)
                     saved, best = done, score["top1"] if score and improved else best
-            progress.note = f"step {steps.stop:,}/{total:,}{latest}"
+            progress.note = f"step {done:,}/{total:,}{latest}"
 
     def step(
         self, batches: Iterator[Batch], step: Step, tick: Callable[[], None] = lambda: None
     ) -> Outcome:
         """One optimizer step. Its outcome stays on the device: reading it would stall that."""
-        split, accelerator = self.plan.split, self.accelerator
+        micro_batches = itertools.islice(batches, self.plan.split.accumulation)
+        if step.index == 0 and self.plan.precision == "fp16":
+            return self._first_step_in_fp16(list(micro_batches), step, tick)
+        return self._step(micro_batches, step, tick)
+
+    def _first_step_in_fp16(
+        self, micro_batches: list[Batch], step: Step, tick: Callable[[], None]
+    ) -> Outcome:
+        """Repeated until the loss scale fits, which would otherwise cost up to 16 steps."""
+        outcome = self._step(micro_batches, step, tick)
+        if outcome.overflowed:
+            while outcome.overflowed:
+                outcome = self._step(micro_batches, step, lambda: None)
+            self.optimizer.lower_loss_scale(_HEADROOM)
+        return outcome
+
+    def _gradients(
+        self, micro_batches: Iterable[Batch], step: Step, tick: Callable[[], None]
+    ) -> dict[str, Tensor]:
+        """Accumulates them, and returns this rank's part of the means of `forward`'s outputs."""
+        split, ddp = self.plan.split, self.model is not self.objective
         sums: dict[str, Tensor] = {}
-        for micro in range(split.accumulation):
-            batch = next(batches)
+        for micro, batch in enumerate(micro_batches):
             seeds.seed_all(self.seed, "step", step.index, split.rank, micro)
             # Micro-batches may differ in size, and gradients are averaged over the ranks.
             share = len(batch["labels"]) / split.batch_size
             # FSDP reduces every time, because unreduced gradients are not sharded.
-            reducing = micro == split.accumulation - 1 or self.plan.sharded
-            with nullcontext() if reducing else accelerator.no_sync(self.model):
-                with hardware.autocast(accelerator.device, self.plan.precision):
+            with self.model.no_sync() if ddp and micro < split.accumulation - 1 else nullcontext():
+                with hardware.autocast(self.world.device, self.plan.precision):
                     outputs = self.model(batch, step)
                 self.optimizer.scaler.scale(outputs["loss"] * share * split.ranks).backward()
-            for name, value in (
-                outputs | {"unreadable": batch["unreadable"].float().mean()}
-            ).items():
+            outputs = outputs | {"unreadable": batch["unreadable"].float().mean()}
+            for name, value in outputs.items():
                 sums[name] = sums.get(name, 0) + value.detach().float() * share
             tick()
+        return sums
+
+    def _step(
+        self, micro_batches: Iterable[Batch], step: Step, tick: Callable[[], None]
+    ) -> Outcome:
+        with ExitStack() as stack:
+            if self.plan.compile and self.config.compile == "auto":
+                stack.enter_context(compiling.forgiving())
+            if self.plan.sharded:
+                stack.callback(sharding.reshard, self.objective)
+            sums = self._gradients(micro_batches, step, tick)
 
         means = distributed.sum_each(sums)
-        unreadable = means.pop("unreadable") * split.batch_size
+        unreadable = means.pop("unreadable") * self.plan.split.batch_size
         finite = torch.stack([value.isfinite().all() for value in means.values()]).all()
+        scale = self.optimizer.loss_scale()
         applied, norm = self.optimizer.step(step, finite)
+        # The scaler's own skip. Once the scale is down to 1, the gradient itself is too large.
+        overflowed = finite & (self.optimizer.loss_scale() < scale) & (scale > 1)
         scalars = {name: value for name, value in means.items() if not value.ndim}
         scalars |= self._after_step(replace(step, applied=applied), means)
-        return Outcome(scalars | {"grad_norm": norm}, applied, unreadable)
+        return Outcome(scalars | {"grad_norm": norm}, applied, overflowed, unreadable)
 
     @torch.no_grad()
     def _after_step(self, step: Step, means: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -188,9 +188,9 @@ def test_a_shared_index_spares_everyone_the_scan(server, tmp_path, monkeypatch, 
         assert contents(open_data(data)) == {"0": (picture(0), "owl"), "1": (picture(1), "cat")}
 
 
-@pytest.mark.parametrize("data", ["pipe:touch ran", "ftp://127.0.0.1/a.tar", "zip::file://a.tar"])
+@pytest.mark.parametrize("data", ["ftp://127.0.0.1/a.tar", "zip::file://a.tar"])
 def test_only_known_protocols_are_used(data):
-    with pytest.raises(InputError, match=r"No data at|Use http, https, s3, hf"):
+    with pytest.raises(InputError, match=r"No data at|Use http, https, s3, gs, az, hf"):
         open_data(data)
 
 

@@ -57,9 +57,9 @@ def test_it_builds_at_full_size(recipe):
 def test_a_step_reaches_every_parameter_and_reads_nothing_back(shards, tmp_path, recipe):
     """On a GPU, each of these operators would make the host wait. DDP needs every gradient."""
     settings = load_config(recipe, tiny(shards, tmp_path, recipe=recipe))
-    objective, accelerator = assembly.build_objective(settings, CLASSES), distributed.start()
-    trainer = Trainer(objective, accelerator, settings.train, settings.optim, 12, 0)
-    batch = {name: each.to(accelerator.device) for name, each in batch_of(objective, 10).items()}
+    objective, world = assembly.build_objective(settings, CLASSES), distributed.start()
+    trainer = Trainer(objective, world, settings.train, settings.optim, 12, 0)
+    batch = {name: each.to(world.device) for name, each in batch_of(objective, 10).items()}
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         trainer.step(itertools.repeat(batch), Step(11, 12))
 

@@ -75,9 +75,6 @@ def forward(self, batch, step, whole=MAE.forward):
         os.killpg(0, {int(number)})
     return whole(self, batch, step)
 MAE.forward = forward
-if {number == signal.SIGUSR1}:  # agree as under NCCL
-    import torch
-    torch.distributed.get_backend = lambda *_: "nccl"
 """
     ranks = start(count, shards, tmp_path / "run", *more, "data.workers=1", prelude=prelude)
     said = ranks.end(*[128 + number] * count)
@@ -93,22 +90,22 @@ if {number == signal.SIGUSR1}:  # agree as under NCCL
 
 @pytest.mark.parametrize("fault", ["stall", "failure"])
 def test_a_run_that_waits_for_data_or_gets_none_still_saves(shards, tmp_path, monkeypatch, fault):
-    def getitem(self, i, whole=TrainingBatches.__getitem__):
-        if i == 6 and fault == "stall":
+    def make(self, piece, whole=TrainingBatches.make):
+        if piece.batch == 6 and fault == "stall":
             os.kill(os.getpid(), signal.SIGTERM)
             time.sleep(999)
-        if i == 6:
+        if piece.batch == 6:
             raise RunError("Could not fetch")
-        return whole(self, i)
+        return whole(self, piece)
 
-    monkeypatch.setattr(TrainingBatches, "__getitem__", getitem)
+    monkeypatch.setattr(TrainingBatches, "make", make)
     with pytest.raises(RunError, match=r"Stopped by SIGTERM|Could not fetch"):
         sslvit.train(RECIPE, tiny(shards, tmp_path))
     assert RunFolder(tmp_path).latest_checkpoint() == RunFolder(tmp_path).checkpoint(6)
 
 
 def test_a_bug_in_a_worker_keeps_its_message_and_leaves_no_worker(shards, tmp_path, monkeypatch):
-    monkeypatch.setattr(TrainingBatches, "__getitem__", lambda *_: torch.ones(2) + torch.ones(3))
+    monkeypatch.setattr(TrainingBatches, "make", lambda *_: torch.ones(2) + torch.ones(3))
     before = set(multiprocessing.active_children())
     with pytest.raises(RuntimeError, match="must match the size"):
         sslvit.train(RECIPE, tiny(shards, tmp_path, "data.workers=1"))

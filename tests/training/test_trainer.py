@@ -12,7 +12,7 @@ from sslvit.data.order import Order
 from sslvit.data.stream import Split, TrainingBatches
 from sslvit.run_config import load_config
 from sslvit.schedules import Step
-from sslvit.training import plan
+from sslvit.training import compiling, plan
 from sslvit.training.trainer import Trainer
 from support import batch_of, build, losses, metrics, tiny, train_until
 
@@ -63,7 +63,7 @@ def test_the_trainer_equals_a_plain_loop(shards, tmp_path, clip):
     ],
 )
 def test_speed_settings_leave_the_loss_curve_alone(shards, trained, tmp_path, setting):
-    if "compile" in setting and not hardware.can_compile(distributed.start().device):
+    if "compile" in setting and compiling.fault_on(distributed.start().device):
         pytest.skip("needs a compiler")
     other = sslvit.train(RECIPE, tiny(shards, tmp_path, setting))
     assert losses(other) == pytest.approx(losses(trained), abs=1e-4)
@@ -111,12 +111,12 @@ def test_epochs_become_steps(shards, tmp_path):
 def test_checkpointing_saves_memory_and_the_micro_batch_fits_the_machine(
     shards, tmp_path, monkeypatch
 ):
-    accelerator = distributed.start()
+    world = distributed.start()
 
     def planned(*more):
         settings, mae, _ = parts(shards, tmp_path, "train.batch_size=600", *more)
-        split = Trainer(mae, accelerator, settings.train, settings.optim, 1, 0).plan.split
-        return split, plan.activation_bytes(mae, accelerator.device, "fp32")
+        split = Trainer(mae, world, settings.train, settings.optim, 1, 0).plan.split
+        return split, plan.activation_bytes(mae, world.device, "fp32")
 
     roomy, per_image = planned()
     assert roomy.micro_batch_size == 600

@@ -1,13 +1,16 @@
 """What DINO and its successors share: views, heads, a teacher and their schedules."""
 
 import math
+import operator
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from sslvit.backbones.base import Backbone
+from sslvit.data.images import Resolution
 from sslvit.data.stream import Batch, Transform
 from sslvit.errors import require
 from sslvit.objectives.base import Objective, ObjectiveConfig
@@ -57,6 +60,7 @@ class DistillationConfig(MultiCropConfig, ObjectiveConfig):
 
 class Distillation(Objective):
     config: DistillationConfig
+    reads_labels = False
 
     def __init__(self, config: DistillationConfig, backbone: Backbone, heads: list[str]) -> None:
         super().__init__(config, backbone)
@@ -70,6 +74,9 @@ class Distillation(Objective):
 
     def transform(self) -> Transform:
         return self.multicrop
+
+    def resolution(self) -> Resolution:
+        return reduce(operator.or_, (crop.resolution for crop in self.multicrop.crops.values()))
 
     def views(self, batch: Batch) -> list[Tensor]:
         """The global views [B·2, C, H, W], then any local ones; an image's views are adjacent."""

@@ -1,0 +1,55 @@
+"""torch.compile, block by block, where it works."""
+
+import functools
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, ExitStack
+
+import torch
+import torch._dynamo
+import torch._functorch.config
+from torch import Tensor, nn
+
+from sslvit import distributed, launcher
+from sslvit.console import warn
+from sslvit.errors import require
+
+_GRAPHS = 128  # a Swin needs one per stage, shift, view size and micro-batch size, and the teacher
+_NEEDS = "On a CPU it needs g++ and Python's headers; on a GPU, gcc, those headers and Triton."
+
+
+def compile_in_place(modules: Iterable[nn.Module], device: torch.device, required: bool) -> bool:
+    """Returns whether it did, which is the same on every rank."""
+    fault = fault_on(device)
+    if distributed.meet(fault is not None):
+        why = f"torch.compile fails here ({fault or 'on another machine of the run'}). {_NEEDS}"
+        require(not required, f"{why} Mend that, or set train.compile=false.")
+        warn(f"{why} Training goes on uncompiled.")
+        return False
+    torch._dynamo.config.recompile_limit = _GRAPHS
+    for module in modules:  # alike blocks share one compiled graph
+        module.compile(**launcher.compile_options())
+    return True
+
+
+@functools.cache
+def fault_on(device: torch.device) -> str | None:
+    """Why a trial does not compile, if it does not."""
+
+    def trial(x: Tensor) -> Tensor:
+        return (x.sin() * x).sum()
+
+    try:
+        x = torch.ones(64, device=device, requires_grad=True)
+        torch.compile(trial, **launcher.compile_options())(x).backward()
+    except Exception as error:  # each stage of the compiler has errors of its own
+        return " ".join(str(error).strip().splitlines()[:2])[:300] or type(error).__name__
+    return None
+
+
+def forgiving() -> AbstractContextManager[object]:
+    """Inside, a graph that fails to compile runs as it is, with torch's warning."""
+    stack = ExitStack()
+    stack.enter_context(torch._dynamo.config.patch(suppress_errors=True))
+    # Compiled only when it first runs, a backward pass would fail too late for that.
+    stack.enter_context(torch._functorch.config.patch(force_non_lazy_backward_lowering=True))
+    return stack
