@@ -7,6 +7,7 @@ host memory, and counts the host's waits.
 import multiprocessing
 import os
 import runpy
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 
@@ -77,12 +78,13 @@ def no_waiting():
     else:
         before = waits()
         yield
-        assert not waits() - before
+        assert not waits() - before, waits() - before
 
 
 def waits():
     """So far, by source line. Only the simulator counts them."""
-    return _simulator["syncs"].copy()
+    noted = _simulator["syncs"].items()  # it also notes fp64 tensors, which are no wait
+    return Counter({place: count for place, count in noted if place[1] != "float64"})
 
 
 def _elsewhere(context, environment, simulated, job, arguments):

@@ -65,12 +65,13 @@ def train_with_gradients(recipe, overrides, factors):
 
 
 def probe_on_the_device(model, train, val):
-    with mock.patch.object(probe, "_SMALL", 0):
+    with mock.patch.multiple(probe, _SMALL=0, STRENGTHS=[0.1, 1.0]):
         return sslvit.score_probe(model, train, val, precision="fp32", workers=0)
 
 
 def probe_on_the_host(model, train, val):
-    return sslvit.score_probe(model, train, val, precision="fp32", workers=0)
+    with mock.patch.object(probe, "STRENGTHS", [0.1, 1.0]):
+        return sslvit.score_probe(model, train, val, precision="fp32", workers=0)
 
 
 def nearest(queries, bank):

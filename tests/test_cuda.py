@@ -141,6 +141,7 @@ def test_scoring_waits_once_for_many_batches(shards, reference):
 @pytest.mark.parametrize(("precision", "fsdp"), [("bf16", False), ("fp16", False), ("bf16", True)])
 def test_two_ranks_train_resume_and_score(shards, reference, tmp_path, recipe, precision, fsdp):
     more = [f"train.precision={precision}", f"train.fsdp={fsdp}", "train.micro_batch_size=3"]
+    more.append("train.monitor_images=8")
     words = ["--config", recipe, *settings(recipe, shards, tmp_path, *more)]
     said = on_two_gpus("pretrain", *words)
     assert "processes: 2" in said

@@ -85,16 +85,30 @@ class Optimizer:
             if step.progress < max(options.frozen_until, options.delay):
                 for parameter in group["params"]:
                     parameter.grad = None  # with zeros, AdamW would still decay it
-        # Fused AdamW can skip a step without a word to the host, but not on MPS.
-        fused = isinstance(self.rule, torch.optim.AdamW)
-        if fused:
-            self.rule.found_inf = (~applied).float()  # type: ignore[attr-defined]
-        if (fused and applied.device.type in ("cpu", "cuda")) or applied:
-            self.rule.step()
+        self._apply_if(applied)
         self.scaler.update()
         for each in (*self.parameters.values(), *self.slices.values()):
             each.grad = None
         return applied, norm
+
+    def _apply_if(self, applied: Tensor) -> None:
+        """On CUDA, without asking the device whether to."""
+        if isinstance(self.rule, torch.optim.AdamW):
+            self.rule.found_inf = (~applied).float()  # type: ignore[attr-defined]
+            if applied.is_cuda or applied:  # on MPS, the fused kernel would ignore that
+                self.rule.step()
+            return
+        # SGD and LARS take the step, and it is undone. A momentum that is new was zero.
+        weights, state = list(self.slices.values()), self.rule.state
+        before = [
+            (weight.clone(), {name: old.clone() for name, old in state.get(weight, {}).items()})
+            for weight in weights
+        ]
+        self.rule.step()
+        for weight, (old_weight, old_state) in zip(weights, before, strict=True):
+            weight.copy_(weight.where(applied, old_weight))
+            for name, moment in state.get(weight, {}).items():
+                moment.copy_(moment.where(applied, old_state.get(name, 0)))
 
     def loss_scale(self) -> Tensor:
         """1 except in fp16. It stays on the device."""
