@@ -13,6 +13,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -29,6 +30,7 @@ class Result:
     note: str = ""
     rates: list[float] = field(default_factory=list)  # images/s in each round
     gigabytes: float = 0.0
+    failure: Exception | None = None
 
 
 def run(
@@ -39,15 +41,26 @@ def run(
         spawn = multiprocessing.get_context("spawn")
         process = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in contenders}
         results = {name: Result() for name in contenders}
+        running = dict(process)
+
+        def ask(name: str, question: Callable[..., Any], *arguments: object) -> Any:
+            """One that fails, or lacks its package, drops out and leaves the others to it."""
+            try:
+                return running[name].submit(question, *arguments).result() if name in running else 0
+            except Exception as error:
+                results[name] = Result(f"did not run: {error!r}"[:200], failure=error)
+                running.pop(name).shutdown()
+                return 0
+
         for name, contender in contenders.items():
-            process[name].submit(_set_up, contender).result()
+            ask(name, _set_up, contender)
         for _, name in itertools.product(range(rounds), contenders):
-            seconds = process[name].submit(_turn, 2 * task.workers, task.steps).result()
-            results[name].rates.append(task.steps * task.batch_size / seconds)
-        for name, result in results.items():
-            result.note = process[name].submit(_note).result()
-            result.gigabytes = process[name].submit(_peak_bytes).result() / 1e9
-        return results, process[COUNTED].submit(_operations).result() / task.batch_size
+            if seconds := ask(name, _turn, 2 * task.workers, task.steps):
+                results[name].rates.append(task.steps * task.batch_size / seconds)
+        for name in list(running):
+            results[name].note = ask(name, _note) or results[name].note
+            results[name].gigabytes = ask(name, _peak_bytes) / 1e9
+        return results, ask(COUNTED, _operations) / task.batch_size
 
 
 def matmul_rate(precision: str) -> float:
@@ -69,6 +82,8 @@ def timed(action: Callable[[], object], times: int = 1) -> float:
 
 
 def spread(values: list[float]) -> str:
+    if not values:
+        return ""
     digits = 2 if statistics.median(values) < 100 else 0
     return "{1:.{0}f} ({2:.{0}f}-{3:.{0}f})".format(
         digits, statistics.median(values), min(values), max(values)

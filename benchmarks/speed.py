@@ -5,6 +5,7 @@ Training is timed from the bytes of the files to the end of the optimizer step.
 
 import argparse
 import statistics
+import sys
 import tempfile
 from dataclasses import replace
 from functools import partial
@@ -14,10 +15,13 @@ import contest
 import ours
 import peers
 import torch
+from large_photos import write_mosaics
 from work import DEVICE, Task
 
 from sslvit import hardware
 from sslvit.data.pack import pack
+
+Results = dict[str, contest.Result]
 
 ON_GPU = DEVICE.type == "cuda"
 SMALL_MAE = str(Path(__file__).parent / "recipes" / "mae.yaml")
@@ -32,6 +36,7 @@ TRAINING = {
 LOADING = {
     "mae-loader": ("mae_vit_b", peers.mae_view, None),
     "mae-loader-256": ("mae_vit_b", peers.mae_view, 256),
+    "mae-loader-12mp": ("mae_vit_b", peers.mae_view, "12mp"),
     "dino-loader": ("dino_vit_s", peers.dino_views, None),
 }
 
@@ -52,20 +57,26 @@ def main() -> None:
         packs = {side: Path(scratch) / str(side) for side in (None, 256, 32)}
         for side, out in packs.items():
             pack(args.photos, out, max_side=side)
+        if "mae-loader-12mp" in args.only:
+            packs["12mp"] = Path(scratch) / "12mp"
+            pack(write_mosaics(packs[None], Path(scratch) / "mosaics"), packs["12mp"])
         machine = torch.cuda.get_device_name() if ON_GPU else f"{torch.get_num_threads()} threads"
         print(f"{machine}, torch {torch.__version__}, {precision}: {limit / 1e9:,.0f} GFLOP/s")
+        results = []
         for name in args.only:
             if name in TRAINING:
-                training(name, packs, precision, limit, args)
+                results.append(training(name, packs, precision, limit, args))
             elif name in LOADING:
-                loading(name, packs, args.rounds)
+                results.append(loading(name, packs, args.rounds))
             else:
-                neighbours(args.rounds)
+                results.append(neighbours(args.rounds))
+    ours_only = [result for each in results for who, result in each.items() if "sslvit" in who]
+    sys.exit(any(result.failure for result in ours_only))
 
 
 def training(
     name: str, packs: dict, precision: str, limit: float, args: argparse.Namespace
-) -> None:
+) -> Results:
     recipe, peer, side, *batch_sizes = TRAINING[name]
     workers, steps = hardware.default_workers(DEVICE), 50 if ON_GPU else 5 if side else 1
     task = Task(packs[side], batch_sizes[ON_GPU], precision, workers, steps)
@@ -77,23 +88,25 @@ def training(
     if not ON_GPU and precision == "bf16":  # where sslvit does without the fused kernel too
         contenders["peer, plain attention"] = partial(peer, task, False, "eager")
     results, operations = contest.run(contenders, task, args.rounds)
-    for who in (who for who in results if "sslvit" in who):
+    for who in (who for who in results if "sslvit" in who and results[who].rates):
         share = operations * statistics.median(results[who].rates) / limit
         results[who].note += f", {share:.0%} of the matmul rate"
-    show(f"{name}: batch {task.batch_size}, {operations / 1e9:.3g} GFLOP per image", results)
+    return show(f"{name}: batch {task.batch_size}, {operations / 1e9:.3g} GFLOP per image", results)
 
 
-def loading(name: str, packs: dict, rounds: int) -> None:
+def loading(name: str, packs: dict, rounds: int) -> Results:
     recipe, view, side = LOADING[name]
-    task = Task(packs[side], 64, "fp32", workers=0, steps=4)
-    contenders = {"peer": partial(peers.loading, view, replace(task, photos=packs[None]))}
-    if side:
+    shrunk = isinstance(side, int)
+    task = Task(packs[side], 16 if side == "12mp" else 64, "fp32", workers=0, steps=4)
+    originals = replace(task, photos=packs[None]) if shrunk else task
+    contenders = {"peer": partial(peers.loading, view, originals)}
+    if shrunk:
         contenders["peer, on the pack"] = partial(peers.loading, view, task)
     contenders["sslvit"] = partial(ours.loading, recipe, task)
-    show(f"{name}: one core", contest.run(contenders, task, rounds)[0])
+    return show(f"{name}: one core", contest.run(contenders, task, rounds)[0])
 
 
-def neighbours(rounds: int) -> None:
+def neighbours(rounds: int) -> Results:
     torch.manual_seed(0)
     centres, labels = torch.randn(100, 768), torch.randint(100, (110_000,))
     features = 0.15 * centres[labels] + torch.randn(110_000, 768)
@@ -106,16 +119,17 @@ def neighbours(rounds: int) -> None:
             )
             results[who].rates.append(10_000 / seconds)
     results["sslvit"].note = f"{(answers['peer'] == answers['sslvit']).sum():,} answers the same"
-    show("knn: 10,000 queries on 100,000 x 768", results)
+    return show("knn: 10,000 queries on 100,000 x 768", results)
 
 
-def show(title: str, results: dict[str, contest.Result]) -> None:
+def show(title: str, results: Results) -> Results:
     print(f"\n{title}\n{'':22}{'images/s (range)':>24}{'ratio (range)':>20}{'peak GB':>9}")
     for who, result in results.items():
-        ratios = [a / b for a, b in zip(result.rates, results["peer"].rates, strict=True)]
+        ratios = [a / b for a, b in zip(result.rates, results["peer"].rates, strict=False)]
         memory = f"{result.gigabytes:.2f}" if result.gigabytes else ""
         columns = f"{contest.spread(result.rates):>24}{contest.spread(ratios):>20}{memory:>9}"
         print(f"{who:22}{columns}  {result.note}", flush=True)
+    return results
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@
 #SBATCH --job-name sslvit
 #SBATCH --ntasks-per-node 1
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --requeue
 #SBATCH --open-mode append
 #SBATCH --signal B:USR1@300
@@ -15,8 +16,8 @@ HEAD=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 export HEAD NODES=$SLURM_JOB_NUM_NODES PORT=${PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 
 warned=
-# Accelerate's launcher dies of USR1, and passes TERM on. This reaches the processes that train.
-trap 'warned=yes; scancel --signal TERM "$SLURM_JOB_ID"' USR1
+# Unlike TERM, USR1 does not start the launcher's countdown to killing the processes that save.
+trap 'warned=yes; scancel --signal USR1 "$SLURM_JOB_ID"' USR1
 # shellcheck disable=SC2016
 srun --kill-on-bad-exit=1 bash -c 'NODE=$SLURM_NODEID exec launch/train.sh "$@"' train "$@" &
 step=$!

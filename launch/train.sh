@@ -21,6 +21,17 @@ elif [ "$gpus" -gt 1 ]; then
 else
     exec python3 -m "sslvit.$command" "$@"  # the launcher would leave it five seconds to save
 fi
-export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-240}  # to save after a signal
-exec accelerate launch --quiet "${options[@]}" --num_processes "$((nodes * gpus))" \
-    --main_process_port "${PORT:-29500}" -m "sslvit.$command" "$@"
+
+# A launcher that is told to stop leaves its processes 30 seconds, which a large checkpoint may
+# exceed. Later versions of torch than 2.11 can be given more; here signals also go past it.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-240}
+(
+    trap '' USR1
+    exec accelerate launch --quiet "${options[@]}" --num_processes "$((nodes * gpus))" \
+        --main_process_port "${PORT:-29500}" -m "sslvit.$command" "$@"
+) &
+launcher=$!
+trap 'pkill -TERM -P "$launcher" || kill "$launcher"' INT TERM USR1
+set +e
+while wait "$launcher"; status=$?; kill -0 "$launcher" 2>/dev/null; do :; done  # a trap ends `wait`
+exit "$status"

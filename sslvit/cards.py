@@ -4,6 +4,7 @@ Set-up runs this before PyTorch is installed, so it imports only the standard li
 `python -m sslvit.cards`, it prints uv's name for that build, unless the usual one will do.
 """
 
+import re
 import shlex
 import shutil
 import subprocess
@@ -28,8 +29,8 @@ def installed() -> list[Card]:
         return []
     query = ["nvidia-smi", "--query-gpu=name,driver_version,compute_cap", "--format=csv,noheader"]
     answer = subprocess.run(query, capture_output=True, text=True, check=False)
-    rows = [line.rsplit(", ", 2) for line in answer.stdout.splitlines() if not answer.returncode]
-    return [Card(name, int(driver.split(".")[0]), float(cap)) for name, driver, cap in rows]
+    rows = re.findall(r"^(.*), (\d+)[\d.]*, (\d+\.\d+)$", answer.stdout, re.MULTILINE)
+    return [Card(name, int(driver), float(capability)) for name, driver, capability in rows]
 
 
 def build_for(cards: list[Card]) -> str | None:

@@ -1,7 +1,6 @@
 # One process: a GPU, or the CPU if there is none.
-# Precision and compiling are sslvit's own keys: train.precision and train.compile.
+# Without mixed_precision or dynamo_config, sslvit chooses them: see docs/accelerate.md.
 compute_environment: LOCAL_MACHINE
 distributed_type: "NO"
 num_processes: 1
-mixed_precision: "no"
 use_cpu: false

@@ -1,5 +1,5 @@
 # Several machines. num_processes counts all their GPUs, and each has its own machine_rank.
-# Precision and compiling are sslvit's own keys: train.precision and train.compile.
+# Without mixed_precision or dynamo_config, sslvit chooses them: see docs/accelerate.md.
 compute_environment: LOCAL_MACHINE
 distributed_type: MULTI_GPU
 num_machines: 2
@@ -9,5 +9,4 @@ main_process_ip: 127.0.0.1  # set it to the address of machine 0
 main_process_port: 29500
 rdzv_backend: static
 same_network: true
-mixed_precision: "no"
 use_cpu: false

@@ -57,7 +57,7 @@ def find(data: str | Path, given_as: str) -> Source | Tars:
 
 def _refuse_pipe(data: str, given_as: str) -> None:
     if data.startswith("pipe:"):
-        addresses = re.findall(r"[^\s'\"]*(?:://|\.tar)[^\s'\"]*", data.removeprefix("pipe:"))
+        addresses = re.findall(r"[^\s'\"]*(?:://|\.tar)[^\s'\";|]*", data.removeprefix("pipe:"))
         address = remote.redact(addresses[0]) if addresses else "s3://bucket/{000..099}.tar"
         raise InputError(
             f"{given_as} is a pipe: command, and sslvit runs none. It fetches shards itself, so "

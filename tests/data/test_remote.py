@@ -2,16 +2,18 @@
 
 import gzip
 import json
+import os
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import boto3
+import fsspec
 import pytest
-from moto.server import ThreadedMotoServer
+from fsspec.callbacks import TqdmCallback
+from fsspec.implementations.local import LocalFileSystem
 
 import sslvit
-from servers import serve
+from servers import bucket, serve
 from sslvit import InputError, RunError
 from sslvit.data import cache, foreign, index, remote
 from sslvit.data.locate import open_data
@@ -43,36 +45,92 @@ def test_http_gives_the_local_samples_and_fetches_each_shard_once(server, shards
     assert server.sent == sum(tar.stat().st_size for tar in shards.glob("*.tar"))
 
 
-def test_s3_trains_as_the_local_data_does(shards, trained, tmp_path, monkeypatch):
-    moto = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    moto.start()
-    try:
-        settings = {
-            "ACCESS_KEY_ID": "dummy",
-            "SECRET_ACCESS_KEY": "dummy",
-            "EC2_METADATA_DISABLED": "true",
-        }
-        settings |= {
-            "ENDPOINT_URL": "http://{}:{}".format(*moto.get_host_and_port()),
-            "DEFAULT_REGION": "us-east-1",
-        }
-        for name, value in settings.items():
-            monkeypatch.setenv(f"AWS_{name}", value)
-        client = boto3.client("s3")
-        client.create_bucket(Bucket="data")
-        for path in shards.rglob("*.*"):
-            client.upload_file(path, "data", f"packed/{path.relative_to(shards)}")
-            if path.suffix == ".tar":
-                client.upload_file(path, "data", f"loose/{path.name}")
-
-        settings = tiny("s3://data/packed", tmp_path, "data.workers=1", f"data.labelled={shards}")
-        run = sslvit.train("cifar/mae_vit", settings)
+def test_s3_trains_as_the_local_data_does(server, shards, trained, tmp_path, monkeypatch):
+    with bucket(tmp_path / "www", monkeypatch):
+        more = ["data.workers=1", f"data.labelled={shards}"]
+        run = sslvit.train("cifar/mae_vit", tiny("s3://data/packed", tmp_path / "run", *more))
         assert_bit_identical(run, trained)
         assert contents(open_data("s3://data/loose")) == contents(open_data(shards))
         with pytest.raises(InputError, match=r"s3://data/none\.tar is missing"):
             open_data("s3://data/none.tar")
-    finally:
-        moto.stop()
+
+
+def test_a_public_bucket_needs_no_credentials(server, shards, tmp_path, monkeypatch):
+    monkeypatch.setattr(remote, "_unsigned", set())
+    with bucket(tmp_path / "www", monkeypatch, public=True):
+        assert contents(open_data("s3://data/packed")) == contents(open_data(shards))
+        assert remote._file_system("s3://data").max_concurrency == 1
+
+
+@pytest.mark.parametrize("scheme", ["gs", "az", "hf"])
+def test_other_stores_go_through_their_file_systems(server, shards, tmp_path, monkeypatch, scheme):
+    callbacks = set()
+
+    class Store(LocalFileSystem):
+        @classmethod
+        def _strip_protocol(cls, path):
+            return path.replace(f"{scheme}://", "/")
+
+        def unstrip_protocol(self, name):
+            return f"alias:/{name}"
+
+        def get_file(self, source, target, callback):
+            callbacks.add(type(callback))
+            shutil.copy(self._strip_protocol(source), target)
+
+    monkeypatch.setattr(fsspec, "filesystem", {scheme: Store()}.get)
+    for name in ("packed", "loose"):
+        found = open_data(f"{scheme}:/{tmp_path}/www/{name}")
+        assert contents(found) == contents(open_data(shards))
+    assert (callbacks == {TqdmCallback}) == (scheme == "hf")  # with another, the hub reads ranges
+
+
+def test_addresses_that_differ_only_in_their_query_are_different_shards(server, tmp_path):
+    for part in range(3):
+        tar = write_tar(tmp_path / "www" / f"{part}.tar", {f"{part}.png": picture(part)})
+        os.utime(tar, (0, 0))
+        server.routes[f"/get.tar?part={part}"] = server.routes[f"/get?{part}.tar"] = f"/{part}.tar"
+    expected = {str(part): (picture(part), None) for part in range(3)}
+    for pattern in ("get.tar?part={0..2}", "get?{0..2}.tar"):
+        assert contents(open_data(f"{server.url}/{pattern}")) == expected
+
+
+def test_a_signed_address_is_sent_as_it_is(server, shards, tmp_path):
+    query = "?sig=a%2Fb%3D%7E+c&x=%2c"
+    (tmp_path / "www" / "loose").rename(tmp_path / "www" / "é b")
+    for pattern in ("é b/*.tar", "é b", "%C3%A9%20b/shard-00000{0..4}.tar"):
+        assert contents(open_data(f"{server.url}/{pattern}{query}")) == contents(open_data(shards))
+    assert all(request.endswith(query) for request in server.requests + server.heads)
+
+
+def test_double_colons_join_addresses_and_paths(server, shards, tmp_path):
+    here, there = tmp_path / "www" / "loose", f"{server.url}/loose"
+    data = f"{there}/shard-00000{{0..1}}.tar?k={SECRET}::{here}/shard-00000[23].tar"
+    source = open_data(f"{data}::{there}/shard-000004.tar")
+    assert contents(source) == contents(open_data(shards))
+    assert SECRET not in source.name
+    assert source.name.endswith("shard-000004.tar")
+    assert remote.split("http://[::1]:80/a.tar::b[12].tar") == [
+        "http://[::1]:80/a.tar",
+        "b[12].tar",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("command", "address"),
+    [
+        ("aws s3 cp s3://b/{000..009}.tar -", "'s3://b/{000..009}.tar'"),
+        (f"curl -H 'Authorization:{SECRET}' 'http://h/a.tar?k={SECRET}' || true", "http://h/a.tar"),
+        ("cat /data/a.tar; touch ran", "/data/a.tar"),
+    ],
+)
+def test_a_pipe_is_never_run_and_its_address_is_given(tmp_path, monkeypatch, command, address):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match="runs none") as refusal:
+        sslvit.train("cifar/mae_vit", tiny(f"pipe:{command}", "run"))
+    assert str(refusal.value).endswith(address)
+    assert SECRET not in str(refusal.value)
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_server_that_fails_for_a_while_is_outlasted(server, shards, monkeypatch):

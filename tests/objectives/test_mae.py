@@ -1,3 +1,4 @@
+import copy
 import math
 import re
 
@@ -7,9 +8,14 @@ from PIL import Image
 from safetensors.torch import load_file
 from transformers import ViTMAEConfig, ViTMAEForPreTraining
 
-from sslvit import InputError
+from sslvit import InputError, distributed
+from sslvit.data.locate import open_data
+from sslvit.data.order import Order
+from sslvit.data.stream import Split, TrainingBatches
+from sslvit.run_config import load_config
 from sslvit.schedules import Step
-from support import build, hub, shared
+from sslvit.training.trainer import Trainer
+from support import build, hub, shared, tiny
 
 RENAMED = {
     "vit.embeddings.cls_token": "backbone.net.cls_token",
@@ -69,8 +75,8 @@ def test_the_loss_equals_transformers_on_the_published_weights():
         assert ours < 1.5
 
 
-@pytest.mark.parametrize("normalized", [True, False])
-def test_loss_and_gradients_equal_transformers_on_random_weights(tmp_path, normalized):
+def twins(tmp_path, normalized, spread):
+    """Ours and transformers', with the same random weights."""
     mae = build("mae_vit_b", f"objective.normalize_pixels={normalized}")
     config = ViTMAEConfig(
         image_size=16,
@@ -84,7 +90,7 @@ def test_loss_and_gradients_equal_transformers_on_random_weights(tmp_path, norma
         decoder_num_attention_heads=2,
         decoder_intermediate_size=64,
         layer_norm_eps=1e-6,
-        initializer_range=0.3,
+        initializer_range=spread,
         norm_pix_loss=normalized,
     )
     peer = ViTMAEForPreTraining(config)
@@ -93,7 +99,55 @@ def test_loss_and_gradients_equal_transformers_on_random_weights(tmp_path, norma
     weights = in_our_names(tmp_path)
     del weights["decoder.decoder_pos_embed"]
     mae.load_state_dict(weights)
+    return mae, peer
 
+
+def test_fifty_steps_of_the_trainer_equal_transformers_in_a_plain_loop(shards, tmp_path):
+    mae, peer = twins(tmp_path, normalized=True, spread=0.05)
+    more = ["train.steps=50", "train.micro_batch_size=4", "optim.warmup=0.1"]
+    config, source = load_config("mae_vit_b", tiny(shards, tmp_path, *more)), open_data(shards)
+    batches = TrainingBatches(source, mae.transform(), Order(source.shard_sizes, 0, 4), Split(10))
+    trainer = Trainer(mae, distributed.start(), config.train, config.optim, 50, 0)
+    device, trained = trainer.world.device, [p for p in peer.parameters() if p.requires_grad]
+    groups = [[p for p in trained if (p.ndim > 1) == decayed] for decayed in (True, False)]
+    adamw = torch.optim.AdamW(
+        [{"params": groups[0]}, {"params": groups[1], "weight_decay": 0}],
+        0,
+        (0.9, 0.95),
+        1e-8,
+        0.05,
+    )
+    normalize = copy.deepcopy(mae.backbone).cpu().normalize
+
+    def class_tokens(images):
+        peer.config.mask_ratio = 0
+        theirs = peer.vit(normalize(images)).last_hidden_state[:, 0]
+        peer.config.mask_ratio = 0.75
+        return mae.backbone(normalize(images).to(device)).pooled.cpu(), theirs
+
+    start, ours, theirs = class_tokens(batches[99]["images"])[1], [], []
+    for step in range(50):
+        batch = batches[step]
+        micro = ({name: each[i::3].to(device) for name, each in batch.items()} for i in range(3))
+        ours.append(trainer.step(micro, Step(step, 50)).scalars["loss"].item())
+        for group in adamw.param_groups:
+            falling = (1 + math.cos(math.pi * (step - 5) / 45)) / 2
+            group["lr"] = 3e-3 * (step / 5 if step < 5 else falling)
+        loss = peer(normalize(batch["images"]), noise=batch["shuffle"].argsort().float()).loss
+        loss.backward()
+        adamw.step()
+        adamw.zero_grad()
+        theirs.append(loss.item())
+    assert ours == pytest.approx(theirs, abs=1e-4)
+    assert sum(ours[-5:]) < 0.97 * sum(ours[:5])
+    found, expected = class_tokens(batches[99]["images"])
+    assert (expected - start).abs().mean() > 0.1
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("normalized", [True, False])
+def test_loss_and_gradients_equal_transformers_on_random_weights(tmp_path, normalized):
+    mae, peer = twins(tmp_path, normalized, spread=0.3)
     ours, theirs = both_losses(mae, peer, torch.randint(256, (5, 3, 16, 16), dtype=torch.uint8))
     torch.testing.assert_close(ours, theirs)
     (ours + theirs).backward()

@@ -3,9 +3,13 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
+import time
+from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from accelerate.commands.config.config_args import load_config_from_file
@@ -15,7 +19,7 @@ from ranks import Ranks, free_port
 from servers import serve
 from sslvit.data.pack import pack
 from sslvit.run_folder import RunFolder
-from support import ON_CPU, ROOT, losses, saved_tensors, tiny, write_images
+from support import ON_CPU, ROOT, losses, metrics, saved_tensors, tiny, write_images
 
 
 @pytest.mark.parametrize("recipe", ["dinov2_vit_l", "dino_swin_t", "finetune/vit_b"])
@@ -101,3 +105,38 @@ def test_two_nodes_train_on_five_times_their_caches_and_each_fetches_about_half(
     lanes = f"data.lanes={json.loads(state.read_text())['lanes']}"
     local = sslvit.train("cifar/mae_vit", tiny(data, tmp_path / "local", *more, lanes))
     assert losses(tmp_path / "run") == pytest.approx(losses(local), abs=1e-3)
+
+
+def test_ranks_wait_for_one_that_indexes_for_longer_than_any_other_wait(shards, tmp_path):
+    prelude = """
+import datetime, time
+from sslvit import distributed, run
+def open_all_data(config, whole=run.open_all_data):
+    distributed.meet.__defaults__ = 0, datetime.timedelta(seconds=1)
+    time.sleep(3 * rank)
+    return whole(config)
+def wait_for_data(whole=distributed.wait_for_data, usual=distributed.meet.__defaults__):
+    whole()
+    distributed.meet.__defaults__ = usual
+run.open_all_data, distributed.wait_for_data = open_all_data, wait_for_data
+"""
+    words = ["pretrain", "--config", "cifar/mae_vit", *tiny(shards, tmp_path, "train.steps=2")]
+    assert "processes: 2" in Ranks(2, *words, prelude=prelude).end()
+
+
+def test_the_script_passes_a_signal_to_the_ranks_which_save(shards, tmp_path):
+    overrides = tiny(shards, tmp_path, "train.steps=9999", "train.checkpoint_every=9999")
+    there = {"GPUS": "2", "PORT": str(free_port()), "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "0"}
+    there["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    command = [ROOT / "launch" / "train.sh", "pretrain", "--config", "cifar/mae_vit", *overrides]
+    with subprocess.Popen(command, env=os.environ | ON_CPU | there) as script:
+        while not (RunFolder(tmp_path).metrics.exists() and metrics(tmp_path)):
+            assert script.poll() is None
+            time.sleep(0.05)
+        (launcher,) = psutil.Process(script.pid).children()
+        for process in (launcher, script):  # as Slurm does
+            process.send_signal(signal.SIGUSR1)
+    assert script.returncode != 0
+    assert RunFolder(tmp_path).latest_checkpoint() == RunFolder(tmp_path).checkpoint(
+        len(metrics(tmp_path))
+    )

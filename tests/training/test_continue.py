@@ -1,5 +1,6 @@
 """Pretraining that starts from weights."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -69,3 +70,10 @@ def test_only_the_last_blocks_move_if_asked(shards, trained, tmp_path):
         build("mae_vit_b", given[0], "backbone.trained_blocks=3")
     with pytest.raises(InputError, match=r"needs backbone\.weights"):
         build("mae_vit_b", given[1])
+
+
+def test_a_run_keeps_its_sample_when_numpy_draws_another(shards, trained, tmp_path, monkeypatch):
+    overrides = tiny(shards, tmp_path, f"backbone.weights={trained}", "train.monitor_images=30")
+    train_until(6, "cifar/mae_vit", overrides)
+    monkeypatch.setattr(np.random, "default_rng", lambda _: np.random.Generator(np.random.SFC64(1)))
+    assert len({line["sample"] for line in checks(sslvit.train("cifar/mae_vit", overrides))}) == 1

@@ -1,4 +1,7 @@
 import math
+import re
+import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -6,13 +9,14 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch._dynamo.testing import CompileCounter
 
 import sslvit
+from ranks import Ranks
 from sslvit import assembly, distributed, hardware
 from sslvit.data.locate import open_data
 from sslvit.data.order import Order
 from sslvit.data.stream import Split, TrainingBatches
 from sslvit.run_config import load_config
 from sslvit.schedules import Step
-from sslvit.training import compiling, plan
+from sslvit.training import compiling, plan, tracking
 from sslvit.training.trainer import Trainer
 from support import batch_of, build, losses, metrics, tiny, train_until
 
@@ -125,6 +129,83 @@ def test_checkpointing_saves_memory_and_the_micro_batch_fits_the_machine(
     tight, _ = planned()
     assert 50 <= tight.micro_batch_size < 200
     assert tight.micro_batch_size * tight.accumulation == 600
+
+
+@pytest.mark.parametrize(
+    ("ranks", "limit", "size"), [(8, 60, 52), (1, 60, 59), (8, 70, 64), (8, 34, 32)]
+)
+def test_micro_batches_are_equal_only_if_that_costs_little(ranks, limit, size):
+    accumulation = plan._accumulation(load_config("dinov2_vit_l").train, ranks, limit)
+    assert Split(2048, 0, ranks, accumulation).micro_batch_size == size
+
+
+@pytest.mark.parametrize("broken", ["compiler", "one graph"])
+def test_auto_goes_on_when_compiling_fails(shards, trained, tmp_path, broken):
+    prelude = f"""
+import torch._inductor.compile_fx as inductor, torch._inductor.config as config
+from sslvit.training import plan
+plan._WORTH_COMPILING["cpu"] = 0
+def compile_fx(graph, inputs, **_):
+    assert len(graph.graph.nodes) < 9, "too hard"
+    return graph.forward
+if {broken == "compiler"}:
+    config.cpp.cxx, config.force_disable_caches = ("/bin/false",), True
+else:
+    inductor.compile_fx = compile_fx
+"""
+
+    def run(name, *more):
+        words = ["pretrain", "--config", RECIPE, *tiny(shards, tmp_path / name, *more)]
+        return Ranks(1, *words, prelude=prelude)
+
+    said = run("auto").end()
+    assert losses(tmp_path / "auto") == pytest.approx(losses(trained), abs=1e-4)
+    if broken == "compiler":
+        assert "goes on uncompiled" in said
+        assert "fp32, compiled" not in said
+        assert "goes on uncompiled" in run("dry", "--dry-run").end()
+        assert "set train.compile=false" in run("forced", "train.compile=true").end(2)
+    else:
+        assert "too hard" in said
+
+
+def test_a_long_run_is_timed_before_any_other_work_and_told_what_to_run(
+    shards, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr(plan, "_WORTH_COMPILING", {})
+    train_until(0, RECIPE, tiny(shards, tmp_path, "train.steps=1e9"))
+    said = capsys.readouterr().out
+    speed = float(
+        re.search(r"about [\d,]+ (days|years), at the ([\d,.]+)", said)[2].replace(",", "")
+    )
+    assert said.index("This will take") < said.index("steps of 10 images")
+    if "on cpu" in said:
+        assert f"sslvit pretrain --config adapt_dinov2_s data.train={shards}" in said
+        steps = int(re.search(r"train.steps=(\d+) train.batch_size=10", said)[1])
+        assert steps * 10 / speed == pytest.approx(3600, rel=0.01)
+
+
+def test_timing_a_run_does_not_change_it(shards, trained, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(plan, "_WORTH_TIMING", 0)
+    assert losses(sslvit.train(RECIPE, tiny(shards, tmp_path))) == pytest.approx(losses(trained))
+    said = capsys.readouterr().out
+    assert "This will take" in said
+    assert "instead" not in said
+
+
+def test_a_resumed_run_goes_on_in_its_wandb_run(shards, tmp_path, monkeypatch):
+    wandb = mock.Mock()
+    wandb.init.side_effect = lambda **options: mock.Mock(id=options.get("id", "first"))
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    monkeypatch.setattr(tracking, "get_available_trackers", lambda: ["wandb"])
+    monkeypatch.setenv("WANDB_PROJECT", "ours")
+    overrides = tiny(shards, tmp_path, "train.trackers=wandb")
+    train_until(5, RECIPE, overrides)
+    sslvit.train(RECIPE, overrides)
+    assert [call.kwargs for call in wandb.init.call_args_list] == [
+        {"project": "ours"},
+        {"project": "ours", "id": "first", "resume": "allow"},
+    ]
 
 
 def test_tensorboard_gets_each_step_once_across_a_resume(shards, tmp_path):
