@@ -33,8 +33,10 @@ def start(threads: int | None = None) -> PartialState:
     if not launcher.wants_cpu():
         hardware.check_cards()
     cpu = launcher.wants_cpu() or not torch.accelerator.is_available()  # or CPU ranks never connect
+    launcher.pass_on_affinity()
     require(
-        not launcher.pins_cores() or importlib.util.find_spec("pynvml"),
+        not (launcher.pins_cores() and torch.cuda.is_available())
+        or importlib.util.find_spec("pynvml"),
         "Your Accelerate settings have enable_cpu_affinity, which needs: pip install nvidia-ml-py",
     )
     world = PartialState(cpu=cpu)

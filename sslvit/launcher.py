@@ -95,6 +95,12 @@ def wants_cpu() -> bool:
     return _is_on("ACCELERATE_USE_CPU")
 
 
+def pass_on_affinity() -> None:
+    """The launcher passes `enable_cpu_affinity` on from a flag, but drops it from a config file."""
+    if _chosen("enable_cpu_affinity"):
+        os.environ["ACCELERATE_CPU_AFFINITY"] = "1"
+
+
 def pins_cores() -> bool:
     return _is_on("ACCELERATE_CPU_AFFINITY")
 

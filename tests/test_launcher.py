@@ -70,7 +70,11 @@ FOLLOWED = [
     ({"mixed_precision": "fp16"}, lambda: (train().precision, precision()), ("fp16", "fp16")),
     ({"compute_environment": "LOCAL_MACHINE"}, launcher.precision, None),
     ({"use_cpu": True}, launcher.wants_cpu, True),
-    ({"enable_cpu_affinity": True}, launcher.pins_cores, True),
+    (
+        {"enable_cpu_affinity": True},
+        lambda: launcher.pass_on_affinity() or launcher.pins_cores(),
+        True,
+    ),
     ({"debug": True}, lambda: os.environ["ACCELERATE_DEBUG_MODE"], "true"),
     ({"gpu_ids": "2,3"}, lambda: os.environ["CUDA_VISIBLE_DEVICES"], "2,3"),
     (dynamo(), lambda: (train().compile, option("backend")()), (True, "inductor")),
@@ -118,7 +122,7 @@ def launched(tmp_path, monkeypatch):
     """Puts this process where the launcher would, and returns what it would give torchrun."""
     monkeypatch.setattr("accelerate.utils.launch.is_fp8_available", lambda: True)
     cuda = lambda **_: ("cuda", torch.cuda)  # noqa: E731
-    monkeypatch.setattr("accelerate.utils.launch.get_torch_accelerator_backend", cuda, False)
+    monkeypatch.setattr("accelerate.utils.launch.get_torch_accelerator_backend", cuda)
 
     def under(config, *flags):
         words = ["--config_file", written(tmp_path, config), *flags, "-m", "sslvit.pretrain"]
@@ -127,7 +131,7 @@ def launched(tmp_path, monkeypatch):
         )
         several = args.multi_gpu or args.use_fsdp or args.use_megatron_lm
         found = prepare_multi_gpu_env(args) if several else prepare_simple_launcher_cmd_env(args)[1]
-        for name, value in found.items():
+        for name, value in ({"ACCELERATE_CPU_AFFINITY": "0"} | found).items():
             monkeypatch.setenv(name, value)
         monkeypatch.setattr(launcher, "_launcher_arguments", lambda: words)
         return args
@@ -175,7 +179,7 @@ def test_a_setting_is_refused_by_name_before_data_or_model_is_opened(launched, c
 
 
 def test_the_machines_settings_reach_torchrun(launched):
-    args = launched(MACHINES)
+    args = launched(MACHINES, "--rdzv_backend", "c10d", "--same_network")
     launcher.check()
     found = args.nproc_per_node, args.nnodes, args.node_rank, args.master_addr, args.master_port
     assert (*found, args.rdzv_backend) == ("4", "2", 1, "127.0.0.1", "1234", "c10d")
@@ -207,10 +211,12 @@ def test_pinned_ranks_share_all_the_cores_and_need_nvml(launched, monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
     monkeypatch.setattr(hardware.joblib, "cpu_count", lambda **_: 48)  # one of two sockets
     monkeypatch.setattr(psutil, "cpu_count", lambda **_: 96)
-    assert hardware.cores() == 12
+    monkeypatch.setattr(hardware, "check_cards", lambda: None)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setitem(sys.modules, "pynvml", None)
     with pytest.raises(InputError, match=r"enable_cpu_affinity.*nvidia-ml-py"):
         distributed.start()
+    assert hardware.cores() == 12
 
 
 @pytest.mark.parametrize("chosen", [False, True])

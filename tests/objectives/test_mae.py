@@ -120,7 +120,7 @@ def test_fifty_steps_of_the_trainer_equal_transformers_in_a_plain_loop(shards, t
     normalize = copy.deepcopy(mae.backbone).cpu().normalize
 
     def class_tokens(images):
-        peer.config.mask_ratio = 0
+        peer.config.mask_ratio = 0.0
         theirs = peer.vit(normalize(images)).last_hidden_state[:, 0]
         peer.config.mask_ratio = 0.75
         return mae.backbone(normalize(images).to(device)).pooled.cpu(), theirs

@@ -10,7 +10,7 @@ from sslvit.run_folder import RunFolder
 from sslvit.schedules import Step
 from sslvit.training.optimizer import Optimizer
 from sslvit.training.settings import OptimConfig
-from support import build, saved_tensors, tiny
+from support import build, checks, saved_tensors, tiny, train_until
 
 RECIPES = ["mae_vit_b", "crossmae_vit_b", "simmim_swin_b", "dino_vit_s", "adapt_dinov2_s"]
 
