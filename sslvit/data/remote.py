@@ -98,9 +98,8 @@ def expand(pattern: str) -> list[str]:
     if not is_pattern(pattern):
         return [pattern]
     path, mark, query = pattern.partition("?") if pattern.startswith("http") else (pattern, "", "")
-    found = _attempt(pattern, lambda system: map(system.unstrip_protocol, system.glob(path)))
-    scheme = path.partition("://")[0]  # as it was given: fsspec knows several for gs and az
-    return sorted(f"{scheme}://{url.partition('://')[2]}{mark}{query}" for url in found)
+    scheme, found = path.partition("://")[0], _attempt(pattern, lambda system: system.glob(path))
+    return sorted((url if is_url(url) else f"{scheme}://{url}") + mark + query for url in found)
 
 
 def download(url: str, path: Path, size: int | None) -> None:

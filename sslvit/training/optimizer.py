@@ -92,10 +92,10 @@ class Optimizer:
         return applied, norm
 
     def _apply_if(self, applied: Tensor) -> None:
-        """On CUDA, without asking the device whether to."""
+        """Without asking the device whether to, except on MPS."""
         if isinstance(self.rule, torch.optim.AdamW):
             self.rule.found_inf = (~applied).float()  # type: ignore[attr-defined]
-            if applied.is_cuda or applied:  # on MPS, the fused kernel would ignore that
+            if not applied.is_mps or applied:  # there, the fused kernel would ignore that
                 self.rule.step()
             return
         # SGD and LARS take the step, and it is undone. A momentum that is new was zero.

@@ -71,8 +71,8 @@ def test_other_stores_go_through_their_file_systems(server, shards, tmp_path, mo
         def _strip_protocol(cls, path):
             return path.replace(f"{scheme}://", "/")
 
-        def unstrip_protocol(self, name):
-            return f"alias:/{name}"
+        def glob(self, pattern):
+            return [path.lstrip("/") for path in super().glob(pattern)]
 
         def get_file(self, source, target, callback):
             callbacks.add(type(callback))

@@ -69,6 +69,5 @@ def test_a_step_reaches_every_parameter_and_reads_nothing_back(shards, tmp_path,
     used = Counter(event.name for event in profile.events() if not inside_adamw(event))
     assert used["aten::addmm"]
     assert used["aten::nonzero"] == used["aten::masked_select"] == 0
-    # The probes' SGD and LARS cannot skip on the device, so they ask whether the step is finite.
-    assert used["aten::_local_scalar_dense"] == (settings.optim.name in ("sgd", "lars"))
+    assert used["aten::_local_scalar_dense"] == 0
     assert len(trainer.optimizer.rule.state) == len(trainer.optimizer.parameters)

@@ -167,9 +167,10 @@ def test_labels_may_come_from_another_set(digits, tmp_path):
     assert checks(run)[-1]["knn"] == pytest.approx(100 * right.mean(), abs=0.7)
 
 
-def test_a_sample_of_many_classes_keeps_a_few_whole(digits):
+def test_a_sample_of_many_classes_keeps_a_few_whole(digits, tmp_path):
     source = open_data(digits)
-    sample = monitor.choose(source, labels.labelled(source), 60, seed=0)
+    sets = source, labels.labelled(source)
+    sample = monitor.sample_of(*sets, monitor.choose(*sets, 60, 0, tmp_path / "sample.json"))
     assert (len(sample.source), len(sample.labels.unique())) == (60, 3)
 
 
@@ -200,7 +201,8 @@ def test_a_slow_loader_is_named_unless_the_run_is_over_in_minutes(monkeypatch):
     monkeypatch.setattr(tally.time, "perf_counter", lambda: next(clock))
     counted = tally.Tally(8, 100, 0)
     next(counted.timing(iter([{}])))
-    counted.add(tally.Outcome({"loss": torch.ones(())}, torch.tensor(True), torch.zeros(())))
+    scalars = dict.fromkeys(["loss", "grad_norm"], torch.ones(()))
+    counted.add(tally.Outcome(scalars, torch.tensor(True), torch.tensor(False), torch.zeros(())))
     line = counted.close()
     monkeypatch.undo()
 
