@@ -9,9 +9,10 @@ from sslvit.run_config import RunConfig
 from sslvit.training.plan import Plan
 
 _HOUR = 3600
-_ABSURD = 12 * _HOUR  # without a GPU
+_ABSURD_RUN, _ABSURD_STEP = 3 * _HOUR, 180  # seconds, without a GPU
 _UNITS = {"years": 365 * 24 * _HOUR, "days": 24 * _HOUR, "hours": _HOUR, "minutes": 60}
 _SMALL_BATCH = 64
+_ADAPT_QUICKLY = "backbone.image_size=112 train.steps=300"
 
 
 def forecast(config: RunConfig, plan: Plan, steps: int, device: torch.device) -> str:
@@ -23,7 +24,7 @@ def forecast(config: RunConfig, plan: Plan, steps: int, device: torch.device) ->
         f"This will take about {_in_words(seconds)}, at the {plan.images_per_second:,.1f} images/s "
         "of a trial micro-batch."
     )
-    if device.type == "cuda" or seconds < _ABSURD:
+    if device.type == "cuda" or (seconds < _ABSURD_RUN and seconds / steps < _ABSURD_STEP):
         return estimate
     return f"{estimate}\n{_alternatives(config, plan.images_per_second)}"
 
@@ -36,8 +37,8 @@ def _alternatives(config: RunConfig, images_per_second: float) -> str:
     lines = ["That is work for GPUs. It goes on unless you press Ctrl-C. On this machine, instead:"]
     if not (is_supervised(config) or config.backbone.weights):
         lines += [
-            "  Adapt public weights to your images, which gains the most for the time:",
-            f"    sslvit pretrain --config adapt_dinov2_s {data}",
+            "  Adapt public weights to your images, at half their size:",
+            f"    sslvit pretrain --config adapt_dinov2_s {data} {_ADAPT_QUICKLY}",
             "  Pretrain a small ViT at 32 px:",
             f"    sslvit pretrain --config cifar/mae_vit {data}",
         ]
