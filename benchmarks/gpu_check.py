@@ -95,7 +95,9 @@ def parts(
     return {
         "main": _training("mae_vit_b", data, scratch, target=6000),
         "main-dino": _training("dino_vit_s", data, scratch, target=1800),
-        "tests": Part(["-m", "pytest", "-m", "cuda", "-q", "--tb=line", "-n", _test_workers()]),
+        "tests": Part(
+            ["-m", "pytest", "tests/test_cuda.py", "-q", "--tb=line", "-n", _test_workers()]
+        ),
         **first_speed,
         "profile": Part(["benchmarks/step_profile.py", scratch / "photos"]),
         "dry-run": Part(["-m", "sslvit", "pretrain", *rehearsal]),
