@@ -7,6 +7,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Any, Literal, NoReturn
 
@@ -45,6 +46,21 @@ Pool = Annotated[
 ]
 Precision = Annotated[Literal["auto", "fp32", "bf16", "fp16"], Option(help="Of the forward pass.")]
 Workers = Annotated[int | None, Option(help="Loader processes.  [default: by the cores]")]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"sslvit {metadata.version('sslvit')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -195,11 +211,11 @@ def probe(
 @contextmanager
 def _score(json: Path | None, describe: Callable[[Any], str]) -> Iterator[dict[str, Any]]:
     """Checks the output before the work, and reports the result after it."""
-    from sslvit import storage
+    from sslvit import outputs, storage
     from sslvit.evaluation.metrics import summary
 
     if json:
-        storage.check_output(json, ".json")
+        outputs.check_scores(json)
     result: dict[str, Any] = {}
     yield result
     if is_main():
@@ -223,11 +239,11 @@ def compare(
     workers: Workers = None,
 ) -> None:
     """Did it help? k-NN and linear probes at 1%, 10% and all of the labels, in one table."""
-    from sslvit import api, storage
+    from sslvit import api, outputs, storage
     from sslvit.evaluation.comparison import table
 
     if json:
-        storage.check_output(json, ".json")
+        outputs.check_scores(json)
     result = api.compare(
         models, train, val, seed=seed,
         image_size=image_size, pool=pool, precision=precision, workers=workers,
@@ -262,9 +278,9 @@ def embed(
     """Write the features of every image."""
     import numpy as np
 
-    from sslvit import api, storage
+    from sslvit import api, outputs, storage
 
-    storage.check_output(out, ".npz")
+    outputs.check_features(out)
     arrays = api.embed(
         model, data, image_size=image_size, pool=pool, precision=precision, workers=workers
     )
@@ -285,10 +301,10 @@ def predict(
     workers: Workers = None,
 ) -> None:
     """Name the class of every image, with a fine-tuned model."""
-    from sslvit import api, storage
+    from sslvit import api, outputs
     from sslvit.evaluation.classifier import write_csv
 
-    storage.check_output(out, ".csv")
+    outputs.check_predictions(out)
     rows = api.predict(model, data, image_size=image_size, precision=precision, workers=workers)
     if is_main():
         write_csv(out, rows)

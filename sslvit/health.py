@@ -6,6 +6,8 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from sslvit.run_folder import Best
+
 Line = dict[str, Any]  # of metrics.jsonl or of checks.jsonl
 
 _SETTLED = 0.25  # of the run, and at least `_SETTLED_STEPS`: a young teacher is flat by nature
@@ -31,7 +33,6 @@ class Health:
         self.pretrained, self.batch_size = pretrained, batch_size
         self.warnings: dict[str, str] = {}
         self.scores: list[Line] = []
-        self.validations: list[Line] = []
         self._recent: deque[Line] = deque(maxlen=_WINDOW)
         self._first = self._lowest = self._latest = self._first_spread = math.nan
         self._finite = True
@@ -69,8 +70,6 @@ class Health:
         return found
 
     def _training(self, line: Line) -> dict[str, str]:
-        if "val_top1" in line:
-            self.validations.append(line)
         self._finite = line["loss"] is not None
         if not self._finite:
             return {}
@@ -125,7 +124,7 @@ class Health:
     def _median(self, key: str) -> float:
         return statistics.median(line.get(key) or 0 for line in self._recent)
 
-    def verdict(self) -> Verdict:
+    def verdict(self, best: Best | None = None) -> Verdict:
         if not self._finite:
             detail = "Its latest steps were skipped. Try a lower optim.lr, or set optim.clip_norm."
             return Verdict("bad", "The loss or its gradient is not finite.", detail)
@@ -133,8 +132,8 @@ class Health:
             return self._against_the_start()
         if self.warnings.keys() - {"loader"}:
             return Verdict("bad", "This run is in trouble.", "Its warnings say what to try.")
-        if self.validations:
-            return self._of_a_classifier()
+        if best and "balanced" in best.score:
+            return self._of_a_classifier(best.step, best.score)
         if len(self.scores) > 1:
             return self._from_scratch()
         if math.isnan(self._first):
@@ -145,11 +144,10 @@ class Health:
         )
         return Verdict("unclear", "No fault seen, and no score yet.", detail)
 
-    def _of_a_classifier(self) -> Verdict:
-        best = max(self.validations, key=lambda line: line["val_top1"])
-        headline = f"The classifier gets {best['val_top1']:.1f}% of the val images right."
-        detail = f"That is checkpoints/best, step {best['step']:,}."
-        if best["val_above_chance"] > 0:
+    def _of_a_classifier(self, step: int, score: Line) -> Verdict:
+        headline = f"The classifier gets {score['top1']:.1f}% of the val images right."
+        detail = f"That is checkpoints/best, step {step:,}."
+        if above_chance(score) > 0:
             return Verdict("good", headline, detail)
         return Verdict("unclear", headline, f"Guessing might do as well. {detail}")
 
@@ -171,6 +169,11 @@ class Health:
         if best["knn"] > start["knn"] + _margin(start):
             return Verdict("good", "It beat its starting weights.", detail)
         return Verdict("unclear", "Nothing clearly beat the starting weights.", detail)
+
+
+def above_chance(score: Line) -> float:
+    """The points by which a classifier's balanced accuracy surely beats guessing."""
+    return score["balanced_interval"][0] - 100 / len(score["per_class"])
 
 
 def _margin(check: Line) -> float:

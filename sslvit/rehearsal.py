@@ -1,5 +1,6 @@
 """`--dry-run`: every stage of a run in small, before anyone waits in a queue for the real one."""
 
+import secrets
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -25,7 +26,6 @@ _SCORED = 16  # images each of train and val
 def rehearse(config: RunConfig) -> None:
     real = RunFolder(Path(config.output_dir).expanduser().resolve())
     real.check_ours()
-    scratch = (real.path if real.path.is_dir() else real.path.parent) / f".{real.path.name}.dry-run"
     world, precision = run.connect(config)
     data, extractor = assembly.open_all_data(config), Extractor(world, precision, workers=0)
     distributed.wait_for_data()
@@ -52,12 +52,14 @@ def rehearse(config: RunConfig) -> None:
         trackers=[name for name in config.train.trackers if name == "tensorboard"],
     )
     one_lane = replace(config.data, lanes=1)  # so that few remote shards are fetched
+    # A name of its own, for several dry runs at once.
+    name = f".{real.path.name}.dry-run-{distributed.on_main(world, lambda: secrets.token_hex(4))}"
+    scratch = (real.path if real.path.is_dir() else real.path.parent) / name
     small = replace(config, output_dir=str(scratch), data=one_lane, train=train)
     data = assembly.Data(data.train, _few(data.labelled), _few(data.val))
-    distributed.on_main(world, lambda: shutil.rmtree(scratch, ignore_errors=True))
     try:
-        run.run(small, replace(data, labelled=None, val=None), until=1)
-        run.run(small, data, until=2)
+        for step in (1, 2):
+            run.run(small, data, until=step)
         if data.val is None:
             pool = data.train.at_hand()
             few = Subset(pool, np.arange(min(_SCORED, len(pool))))

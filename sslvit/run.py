@@ -3,13 +3,15 @@
 import shutil
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from accelerate import PartialState
 
 from sslvit import config as configs
 from sslvit import distributed, faults, hardware, storage
-from sslvit.assembly import Data, open_all_data, restored, scored_sets
+from sslvit.assembly import Data, is_supervised, open_all_data, restored, scored_sets
 from sslvit.console import say, warn
 from sslvit.data import contrast, counts
 from sslvit.data.lanes import choose_lanes
@@ -22,6 +24,8 @@ from sslvit.errors import InputError, RunError, Stopped, require
 from sslvit.evaluation import classifier, knn, metrics
 from sslvit.evaluation.features import Extractor, decoder_for
 from sslvit.forecast import forecast
+from sslvit.interchange.descent import descent_of
+from sslvit.interchange.locate import locate
 from sslvit.objectives.base import Objective
 from sslvit.objectives.parts.supervised import Supervised
 from sslvit.reporting import gallery, page
@@ -58,6 +62,7 @@ def run(config: RunConfig, data: Data | None = None, until: int | None = None) -
             folder, identity, config.train.keep_checkpoints, val_data
         )
         reporting = config.train.report and world.is_main_process
+        _rescore(config, data, extractor, checkpoints)
         try:
             _train(config, data, extractor, checkpoints, latest, until)
         except RunError as error:
@@ -94,6 +99,11 @@ def identify(
             stated = source.stated = (
                 (was.stated_counts or {}) if was else counts.stated(source.tars)
             )
+        weights = config.backbone.weights
+        descent = was.descent if was else None
+        if weights and not was:
+            locate(weights, quiet=True)  # a hub name is known for one once it has been fetched
+            descent = descent_of(weights)
         asked = was.lanes if was else config.data.lanes
         now = checkpoint.Identity(
             configs.flatten(config.without_secrets()),
@@ -102,6 +112,7 @@ def identify(
             source.fingerprint(),
             len(source),
             stated,
+            descent,
         )
         if was:
             check_same_run(was, now, folder)
@@ -122,6 +133,21 @@ def _check_agreement(identity: checkpoint.Identity, data: Data, folder: RunFolde
         folder.marker.exists(),
         f"This machine does not see {folder.path}. Put output_dir on a disk that all share.",
     )
+
+
+def _rescore(
+    config: RunConfig, data: Data, extractor: Extractor, checkpoints: checkpoint.Checkpoints
+) -> None:
+    """After `data.val` has changed, a classifier's checkpoints compete on the new images."""
+    world = extractor.world
+    stale = distributed.on_main(world, checkpoints.scored_on_other_data)
+    if data.val and is_supervised(config):
+        for folder in stale:
+            objective: Any = restored(config, data.train, folder)[0].to(world.device)
+            score = classifier.score(objective.encoder(), objective.logits, data.val, extractor)
+            say(f"data.val has changed. On it, {folder.name} has a top-1 of {score['top1']:.2f}%.")
+            distributed.on_main(world, partial(checkpoints.replace_score, folder, score))
+    distributed.on_main(world, checkpoints.run.update_links)
 
 
 def _train(
@@ -175,7 +201,7 @@ def _train(
             course = Course(start, length.steps, until)
             trainer.fit(loaded, course, tally, tracker, checkpoints, watch)
     if until is None:
-        verdict = watch.health.verdict()
+        verdict = watch.health.verdict(folder.best_checkpoint())
         say(f"Done. The model is in {folder.path}.\n{verdict.headline} {verdict.detail}")
 
 
@@ -239,5 +265,6 @@ def _score(
         result = knn.score(backbone, labelled, val, extractor)
     distributed.on_main(extractor.world, lambda: storage.write_json(path, result))
     say(f"{title} on {val.source.name}:\n{metrics.summary(result)}")
-    if best := checkpoints.best():
-        say(f"The best, with top-1 {best[0]:.2f}% at {best[1].name}, is {folder.best}.")
+    if best := folder.best_checkpoint():
+        top1 = best.score["top1"]
+        say(f"The best, with top-1 {top1:.2f}% at {best.folder.name}, is {folder.best}.")

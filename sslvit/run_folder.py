@@ -5,11 +5,11 @@ import re
 import shutil
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial, reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from sslvit import storage
 from sslvit.console import warn
@@ -20,6 +20,12 @@ CHECKPOINT = storage.Format("sslvit-checkpoint", 1)
 CHECKPOINT_STATE = "checkpoint.json"
 CHECKPOINT_BACKBONE = "backbone"
 CHECKPOINT_OBJECTIVE = "objective.safetensors"
+
+
+class Best(NamedTuple):
+    folder: Path
+    step: int
+    score: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -73,6 +79,17 @@ class RunFolder:
         return self.checkpoints / "best"
 
     @property
+    def last(self) -> Path:
+        """A link to the newest checkpoint."""
+        return self.checkpoints / "last"
+
+    @property
+    def parts(self) -> list[Path]:
+        """What a run writes and replaces."""
+        logs = [self.config, self.metrics, self.checks, self.sample, self.ledger, self.gallery]
+        return [*logs, self.report, self.checkpoints, self.knn_score, self.val_score]
+
+    @property
     def tensorboard(self) -> Path:
         return self.path / "tensorboard"
 
@@ -109,25 +126,41 @@ class RunFolder:
         )
         return None
 
+    def scored_checkpoints(self) -> dict[Path, dict[str, Any]]:
+        """Each one's state, oldest first."""
+        states = {}
+        for folder in self.saved_checkpoints():
+            with suppress(InputError):  # an old checkpoint that is damaged must not stop the run
+                states[folder] = CHECKPOINT.read(folder / CHECKPOINT_STATE)
+        return {folder: state for folder, state in states.items() if state["score"]}
+
+    def best_checkpoint(self) -> Best | None:
+        """The first with the highest top-1, of those scored on the same data as the newest.
+
+        It goes by the checkpoints themselves: a kill may leave the link stale, and a copy lose it.
+        """
+        states = self.scored_checkpoints()
+        if not states:
+            return None
+        data = states[next(reversed(states))]["val_data"]
+        rivals = [
+            Best(at, s["step"], s["score"]) for at, s in states.items() if s["val_data"] == data
+        ]
+        return max(rivals, key=lambda rival: rival.score["top1"])
+
+    def update_links(self) -> None:
+        if (best := self.best_checkpoint()) and not _is_same(self.best, best.folder):
+            storage.link(self.best, best.folder.name, or_copy=True)
+        if saved := self.saved_checkpoints():
+            storage.link(self.last, saved[-1].name, or_copy=False)  # a copy at each save is dear
+
     def check_ours(self) -> None:
-        if not self.marker.exists():
-            for path in (
-                self.config,
-                self.metrics,
-                self.checks,
-                self.gallery,
-                self.sample,
-                self.ledger,
-                self.report,
-                self.checkpoints,
-                self.knn_score,
-                self.val_score,
-            ):
-                require(
-                    not path.exists(),
-                    f"{path} was not written by sslvit, and the run would replace it. "
-                    "Choose another output_dir.",
-                )
+        for path in () if self.marker.exists() else self.parts:
+            require(
+                not path.exists(),
+                f"{path} was not written by sslvit, and the run would replace it. "
+                "Choose another output_dir.",
+            )
 
     @contextmanager
     def claim(self) -> Iterator[None]:
@@ -140,6 +173,15 @@ class RunFolder:
             if not self.marker.exists():
                 RUN.write(self.marker, {})
             yield
+
+
+def _is_same(best: Path, checkpoint: Path) -> bool:
+    """Whether `best` is a link to that checkpoint, or a copy of it."""
+    try:
+        states = [(folder / CHECKPOINT_STATE).read_bytes() for folder in (best, checkpoint)]
+    except OSError:
+        return False
+    return states[0] == states[1]
 
 
 def read_log(path: Path) -> list[dict[str, Any]]:

@@ -89,15 +89,6 @@ def check_writable(path: Path) -> None:
     make_folder(path.parent)
 
 
-def check_output(path: Path, suffix: str) -> None:
-    """A result may replace an earlier one, but not a file of another kind named by mistake."""
-    check_writable(path)
-    require(
-        not path.exists() or path.suffix.lower() == suffix,
-        f"{path} exists and is no {suffix} file, so it is not replaced. Choose another name.",
-    )
-
-
 def check_unused(path: Path) -> None:
     require(
         not path.exists() or (path.is_dir() and not any(path.iterdir())),
@@ -148,8 +139,8 @@ def new_folder(path: Path) -> Iterator[Path]:
             lock.unlink(missing_ok=True)
 
 
-def link(path: Path, name: str) -> None:
-    """Points `path` at its neighbour `name` in one step. Where there are no links, it is a copy."""
+def link(path: Path, name: str, or_copy: bool) -> None:
+    """Points `path` at its neighbour `name` in one step, on a disk that has links."""
     partial = path.with_name(f".{path.name}.link")
     try:
         partial.unlink(missing_ok=True)
@@ -158,6 +149,8 @@ def link(path: Path, name: str) -> None:
         except OSError as error:
             if error.errno not in _UNSUPPORTED | {errno.EPERM, errno.EACCES}:
                 raise
+            if not or_copy:
+                return
             partial = _hidden(path)
             shutil.copytree(path.with_name(name), partial, copy_function=shutil.copyfile)
         if path.is_dir() and not path.is_symlink():  # copying a run also turns links into folders

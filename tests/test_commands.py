@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import timm
 
+import sslvit
 from sslvit import cli, config, hardware
 from support import ON_CPU, ROOT, execute, launch, losses, shared, tiny
 
@@ -87,6 +88,32 @@ def test_a_bad_output_is_refused_before_any_work(command, tmp_path):
     assert "is a folder" in command("embed", "no-model", "no-data", tmp_path, status=2).err
     (tmp_path / "0.tar").write_bytes(b"precious")
     assert "not replaced" in command("embed", "model", "data", tmp_path / "0.tar", status=2).err
+
+
+def test_an_output_replaces_only_an_earlier_one_of_its_kind(command, shards, tmp_path):
+    recipe = "cifar/finetune_vit"
+    run = sslvit.train(recipe, tiny(shards, tmp_path / "run", "train.steps=1", recipe=recipe))
+    np.savez(tmp_path / "mine.npz", features=np.ones(1), notes=np.ones(1))
+    (tmp_path / "mine.csv").write_text("file,label\na.png,cat\n")
+    (tmp_path / "mine.json").write_text('{"samples": 3}')
+    commands = {
+        ".npz": ["embed", run, shards],
+        ".csv": ["predict", run, shards],
+        ".json": ["knn", run, "--train", shards, "--val", shards, "--json"],
+    }
+    for suffix, words in commands.items():
+        before = (mine := tmp_path / f"mine{suffix}").read_bytes()
+        assert "not replaced" in command(*words, mine, status=2).err
+        assert mine.read_bytes() == before
+        for _ in range(2):
+            command(*words, run / f"output{suffix}")
+    (tmp_path / "link.json").symlink_to(run / "run.json")
+    for part in ("run.json", "val.json", "checkpoints/last/checkpoint.json", "../link.json"):
+        assert "is part of the run" in command(*commands[".json"], run / part, status=2).err
+
+
+def test_the_version_is_shown(command):
+    assert re.fullmatch(r"sslvit \d+\.\d+\.\d+\n", command("--version").out)
 
 
 def test_a_pattern_that_the_shell_expanded_is_refused(command):

@@ -15,6 +15,7 @@ from sslvit.data.source import Source
 from sslvit.evaluation import metrics
 from sslvit.evaluation.features import Extractor
 from sslvit.evaluation.labels import Labelled
+from sslvit.outputs import PREDICTION_COLUMNS
 
 Prediction = tuple[str, str, float]  # key, class name, confidence
 
@@ -50,7 +51,7 @@ def write_csv(path: Path, predictions: list[Prediction]) -> None:
         partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as stream,
     ):
         writer = csv.writer(stream)
-        writer.writerow(["key", "class", "confidence"])
+        writer.writerow(PREDICTION_COLUMNS)
         writer.writerows(
             [_text(key), _text(name), f"{sure:.4f}"] for key, name, sure in predictions
         )

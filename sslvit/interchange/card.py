@@ -15,7 +15,7 @@ _POOLING = {
 
 
 def model_card(
-    backbone: Backbone, model: str, found: Path, library: str, error: float, resized: bool
+    backbone: Backbone, descent: list[str], found: Path, library: str, error: float, resized: bool
 ) -> str:
     spec = backbone.spec
     task = "image-classification" if spec.classes else "image-feature-extraction"
@@ -24,7 +24,8 @@ def model_card(
         f"{backbone.family} of {millions:.1f}M parameters, with {len(backbone.blocks())} blocks "
         f"and patches of {backbone.patch_size} pixels.",
         f"Features: {backbone.dim} wide, from {_POOLING[spec.pool]}.",
-        *_history(model, found, scored=not resized),
+        *descent,
+        *([] if resized else _score(found)),
         f"Reloaded in {library}, its outputs differed from sslvit's by {error:.1e} of the largest.",
     ]
     sections = [
@@ -69,28 +70,15 @@ def usage(spec: BackboneSpec, library: str, folder: str) -> str:
     )
 
 
-def _history(model: str, found: Path, scored: bool) -> list[str]:
-    if not (found / CHECKPOINT_STATE).is_file():
-        return [f"Converted from {_source(model)}, whose licence still applies."]
-    state = CHECKPOINT.read(found / CHECKPOINT_STATE)
-    settings = state["settings"]
-    start = settings["backbone.weights"]
-    if settings["objective.name"] == "linear":  # its head is not exported
-        return [f"The backbone of {_source(start)}, unchanged." if start else "Untrained."]
-    facts = [
-        f"Trained with sslvit's objective `{settings['objective.name']}` on "
-        f"{state['data_samples']:,} images, for {state['step']:,} steps of "
-        f"{settings['train.batch_size']:,} in {state['precision']}.",
-        f"Started from {_source(start)}, whose licence still applies."
-        if start
-        else "From scratch.",
+def _score(found: Path) -> list[str]:
+    """A pretraining run's own checks compare only with each other, so they are not quoted."""
+    state = (
+        CHECKPOINT.read(found / CHECKPOINT_STATE) if (found / CHECKPOINT_STATE).is_file() else {}
+    )
+    score = state.get("score") or {}
+    if "samples" not in score or state["settings"]["objective.name"] == "linear":
+        return []
+    return [
+        f"Top-1 on the run's {score['samples']:,} validation images, which also chose its best "
+        f"checkpoint: {score['top1']:.2f}%."
     ]
-    if scored and (score := state["score"]):
-        facts.append(f"Top-1 on the run's validation data: {score['top1']:.2f}%.")
-    return facts
-
-
-def _source(model: str) -> str:
-    path = Path(model).expanduser()
-    name = path.name if path.exists() or path.is_absolute() else model
-    return f"`{json.dumps(name)[1:-1].replace('`', '')}`"

@@ -18,8 +18,10 @@ from sslvit.backbones.spec import BackboneSpec
 from sslvit.console import warn
 from sslvit.errors import InputError, RunError, require
 from sslvit.interchange import card, onnx_out, timm_folder, transformers_out
+from sslvit.interchange.descent import descent_of
 from sslvit.interchange.load import load_backbone
 from sslvit.interchange.locate import locate
+from sslvit.run_folder import CHECKPOINT_STATE
 
 TOLERANCE = 1e-4
 
@@ -65,18 +67,27 @@ def export(model: str | Path, out: Path, format: str = "timm", **changes: object
     require(not absent, f"This format needs more packages: pip install {' '.join(absent)}")
     storage.check_unused(out)
     found = locate(model)  # once: a live run may save another checkpoint meanwhile
+    descent = descent_of(found if (found / CHECKPOINT_STATE).is_file() else model)
     backbone = load_backbone(found, **changes).eval()
     with storage.new_folder(out) as folder:
         target.write(backbone, folder)
+        _keep_descent(folder / timm_folder.CONFIG, descent)
         error = _difference(backbone, target, folder)
         if not error <= TOLERANCE:
             raise RunError(
                 f"Reloaded in {format}, its outputs differ by {error:.1e}, so nothing was "
                 "written. That library cannot express this model: try another format."
             )
-        text = card.model_card(backbone, str(model), found, format, error, bool(changes))
+        text = card.model_card(backbone, descent, found, format, error, bool(changes))
         storage.write_text(folder / "README.md", text)
     return error
+
+
+def _keep_descent(path: Path, descent: list[str]) -> None:
+    """For the card of whatever is trained from this export."""
+    config = storage.read_json(path) if path.is_file() else {}
+    if "sslvit" in config:
+        storage.write_json(path, config | {"sslvit": config["sslvit"] | {"descent": descent}})
 
 
 @torch.no_grad()

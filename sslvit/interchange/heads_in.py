@@ -20,7 +20,7 @@ class Heads(NamedTuple):
 
 
 def read_heads(model: str | Path) -> Heads | None:
-    path = locate(model)
+    path = locate(model, quiet=True)
     if (path / CHECKPOINT_STATE).is_file():
         settings = CHECKPOINT.read(path / CHECKPOINT_STATE)["settings"]
         return Heads(beside_backbones(tensors.read_tensors(path / CHECKPOINT_OBJECTIVE)), settings)

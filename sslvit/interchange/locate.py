@@ -5,6 +5,7 @@ from pathlib import Path
 
 import timm
 
+from sslvit.console import say, warn
 from sslvit.errors import InputError, require
 from sslvit.interchange import hub
 from sslvit.run_folder import CHECKPOINT_BACKBONE, CHECKPOINT_STATE, RunFolder, damage
@@ -15,24 +16,23 @@ KINDS = (
 )
 
 
-def locate(model: str | Path) -> Path:
+def locate(model: str | Path, quiet: bool = False) -> Path:
     path = Path(model).expanduser()
+    if (run := RunFolder(path.parent.parent)).marker.is_file():
+        if path == run.last:
+            return _last(run)
+        if path == run.best:
+            best = run.best_checkpoint()
+            if best is None:
+                raise InputError(f"The run {run.path} scored no checkpoint. Take {run.last}.")
+            return _whole(best.folder)
     if str(model) and path.exists():
-        run = RunFolder(path)
-        if not run.marker.is_file():
-            fault = (path / CHECKPOINT_STATE).exists() and damage(path, CHECKPOINT_BACKBONE)
-            require(not fault, f"The checkpoint {path} is damaged: {fault}. Take another.")
-            return path
-        if latest := run.latest_checkpoint(CHECKPOINT_BACKBONE):
-            return latest
-        raise InputError(f"The run {path} has no checkpoint yet. Let it train for longer.")
+        return _of_run(RunFolder(path), quiet) if RunFolder(path).marker.is_file() else _whole(path)
 
-    name = str(model).removeprefix("hf-hub:")
-    name = f"timm/{name}" if "/" not in name and "." in name and timm.is_model(name) else name
     # `runs/typo` is a mistyped path, which is no business of the hub's.
-    local = path.parent != Path() and path.parent.is_dir()
-    on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not local
-    require(on_hub, f"No model at {path}. {KINDS}")
+    name, local = hub_name(model), path.parent != Path() and path.parent.is_dir()
+    if name is None or local:
+        raise InputError(f"No model at {path}. {KINDS}")
     try:
         return hub.download(name)
     except Exception as error:  # from the hub's client, its HTTP library or the disk
@@ -40,3 +40,34 @@ def locate(model: str | Path) -> Path:
             f"No model at {name}, and the Hugging Face hub did not give one "
             f"({type(error).__name__}). Check the name and the network. {KINDS}"
         ) from None
+
+
+def hub_name(model: str | Path) -> str | None:
+    """None if it cannot be one."""
+    name = str(model).removeprefix("hf-hub:")
+    name = f"timm/{name}" if "/" not in name and "." in name and timm.is_model(name) else name
+    return name if re.fullmatch(r"\w([\w.-]*\w)?/\w([\w.-]*\w)?", name) else None
+
+
+def _of_run(run: RunFolder, quiet: bool) -> Path:
+    last, best = _last(run), run.best_checkpoint()
+    if best is None or best.folder == last:
+        return last
+    if fault := damage(best.folder, CHECKPOINT_BACKBONE):
+        warn(f"The best checkpoint, {best.folder}, is damaged: {fault}. Taking the last.")
+        return last
+    if not quiet:
+        say(f"Using the best checkpoint of {run.path}, step {best.step:,}. The last is {run.last}.")
+    return best.folder
+
+
+def _last(run: RunFolder) -> Path:
+    if latest := run.latest_checkpoint(CHECKPOINT_BACKBONE):
+        return latest
+    raise InputError(f"The run {run.path} has no checkpoint yet. Let it train for longer.")
+
+
+def _whole(path: Path) -> Path:
+    fault = (path / CHECKPOINT_STATE).exists() and damage(path, CHECKPOINT_BACKBONE)
+    require(not fault, f"The checkpoint {path} is damaged: {fault}. Take another.")
+    return path

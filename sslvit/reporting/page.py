@@ -1,5 +1,6 @@
 """Puts the report together."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +11,20 @@ from sslvit import config as configs
 from sslvit import storage
 from sslvit.assembly import build_objective
 from sslvit.console import warn
+from sslvit.data import remote
 from sslvit.data.images import Decoder
 from sslvit.errors import InputError, require
 from sslvit.health import Health, Verdict
+from sslvit.interchange.descent import public_name
 from sslvit.interchange.load import load_backbone
 from sslvit.objectives.parts.supervised import Supervised
 from sslvit.reporting import gallery
 from sslvit.run_config import RunConfig, load_config
-from sslvit.run_folder import CHECKPOINT, CHECKPOINT_STATE, RUN, RunFolder, read_log
+from sslvit.run_folder import CHECKPOINT, CHECKPOINT_STATE, RUN, Best, RunFolder, read_log
 from sslvit.training import checkpoint
 
 _MOST_CLASSES = 20  # in the confusion matrix
+_PLACES = ("output_dir", "data.train", "data.val", "data.labelled", "backbone.weights")
 
 
 def write(
@@ -38,27 +42,32 @@ def write(
     for line in (*training, *checks):
         health.read(line)
 
+    best = run.best_checkpoint()
     facts: dict[str, Any] = {"panels": [], "confusion": None, "missing": None}
     try:
         if latest := run.latest_checkpoint():
             state = CHECKPOINT.read(latest / CHECKPOINT_STATE)
-            facts |= {"shown_step": state["step"], "confusion": _confusion(run, state["score"])}
+            facts |= {"shown_step": state["step"], "confusion": _confusion(best)}
         require(latest, "There is no checkpoint yet.")
         require(run.gallery.exists(), "The run kept no images to show.")
         if config is None and "." not in settings["objective.name"]:
             config = load_config(run.config)
         facts["panels"] = _panels(run, latest, config, torch.device(device))
     except InputError as error:  # a live run may also have just pruned that checkpoint
-        facts["missing"] = str(error)
+        facts["missing"] = _without_paths(str(error), run, settings)
+    failure = _without_paths(failure, run, settings)
+    places = {
+        key: _without_paths(settings[key], run, settings) for key in _PLACES if settings.get(key)
+    }
 
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__), autoescape=True, trim_blocks=True
     )
     page = environment.get_template("report.html").render(
         name=run.path.resolve().name,
-        settings=settings,
+        settings=settings | places,
         last=training[-1] if training else None,
-        verdict=Verdict("bad", "This run failed.", failure) if failure else health.verdict(),
+        verdict=Verdict("bad", "This run failed.", failure) if failure else health.verdict(best),
         warnings=list(health.warnings.values()),
         knn=storage.read_json(run.knn_score) if run.knn_score.exists() else None,
         curves=curves([*training, *checks]),
@@ -89,10 +98,18 @@ def _panels(run: RunFolder, saved: Any, config: RunConfig | None, device: torch.
     return [shown, *panels] if shown.rows else panels
 
 
-def _confusion(run: RunFolder, score: dict[str, Any] | None) -> dict[str, Any] | None:
-    if not score and (run.best / CHECKPOINT_STATE).exists():
-        score = CHECKPOINT.read(run.best / CHECKPOINT_STATE)["score"]
-    if not score or "confusion" not in score:
+def _without_paths(text: str, run: RunFolder, settings: dict[str, Any]) -> str:
+    """The page is made to be passed on, so of each place it keeps only the last name."""
+    places = [str(settings[key]) for key in _PLACES if settings.get(key)]
+    for place in sorted([*places, str(run.path), str(run.path.resolve())], key=len, reverse=True):
+        if "/" in place:
+            text = text.replace(place, "::".join(map(public_name, remote.split(place))))
+    return re.sub(r"(?<![\w.:/*}])/(?:[^\s/]+/)+(?=[^\s/])", "", text)  # any other, in a message
+
+
+def _confusion(best: Best | None) -> dict[str, Any] | None:
+    """Of the checkpoint that the verdict is about."""
+    if not best or "confusion" not in (score := best.score):
         return None
     counts = score["confusion"]
     weakest = sorted(counts, key=lambda name: score["per_class"][name]["top1"])

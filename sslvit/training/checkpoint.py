@@ -1,5 +1,6 @@
 """Checkpoints: safetensors and JSON, written whole or not at all, the same for any ranks."""
 
+import math
 from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
@@ -21,6 +22,7 @@ from sslvit.run_folder import (
     CHECKPOINT_STATE,
     RunFolder,
     checksums,
+    damage,
 )
 from sslvit.training import sharding
 from sslvit.training.optimizer import Optimizer
@@ -39,6 +41,7 @@ class Identity:
     data_fingerprint: str
     data_samples: int
     stated_counts: dict[str, int] | None = None  # of streamed tars, by their place in the stream
+    descent: list[str] | None = None  # of the starting weights
 
 
 @dataclass(frozen=True)
@@ -86,37 +89,32 @@ class Checkpoints:
             write_tensors(folder / CHECKPOINT_OBJECTIVE, rest)
             write_tensors(folder / _OPTIMIZER, moments)
             CHECKPOINT.write(folder / CHECKPOINT_STATE, state | {"crc32": checksums(folder)})
-        best = self.best()
-        if best and not _is_same(self.run.best, best[1]):
-            storage.link(self.run.best, best[1].name)
+        self.run.update_links()
         # Step 0 holds given weights, which a later step may have beaten only by luck.
+        best = self.run.best_checkpoint()
         for old in self.run.saved_checkpoints()[: -self.keep]:
-            if old != self.run.checkpoint(0) and not _is_same(self.run.best, old):
+            if old not in (self.run.checkpoint(0), best and best.folder):
                 with suppress(OSError):  # a busy shared disk: the next save tries again
                     storage.remove_folder(old)
 
     def score_of(self, folder: Path) -> Score | None:
-        try:
-            state = CHECKPOINT.read(folder / CHECKPOINT_STATE)
-        except InputError:  # an old checkpoint that is damaged must not stop the run
-            return None
-        return state["score"] if state["val_data"] == self.val_data else None
+        state = self.run.scored_checkpoints().get(folder)
+        return state["score"] if state and state["val_data"] == self.val_data else None
 
-    def best(self) -> tuple[float, Path] | None:
-        """The highest top-1 among the saved checkpoints, and the first that reached it."""
-        scores = [(self.score_of(each), each) for each in self.run.saved_checkpoints()]
-        top1s = [(score["top1"], each) for score, each in scores if score]
-        return max(top1s, key=lambda pair: pair[0], default=None)
+    def top1_to_beat(self) -> float:
+        best = self.run.best_checkpoint()
+        return best.score["top1"] if best and self.score_of(best.folder) else -math.inf
 
+    def scored_on_other_data(self) -> list[Path]:
+        states = self.run.scored_checkpoints()
+        stale = (folder for folder, state in states.items() if state["val_data"] != self.val_data)
+        return [folder for folder in stale if damage(folder) is None]
 
-def _is_same(best: Path, checkpoint: Path) -> bool:
-    """Whether `best` is a link to that checkpoint, or a copy of it."""
-    try:
-        return (best / CHECKPOINT_STATE).read_bytes() == (
-            checkpoint / CHECKPOINT_STATE
-        ).read_bytes()
-    except OSError:
-        return False
+    def replace_score(self, folder: Path, score: Score) -> None:
+        state = CHECKPOINT.read(folder / CHECKPOINT_STATE)
+        CHECKPOINT.write(
+            folder / CHECKPOINT_STATE, state | {"val_data": self.val_data, "score": score}
+        )
 
 
 def read_identity(folder: Path) -> Identity:

@@ -15,6 +15,7 @@ from sslvit import distributed, hardware, seeds
 from sslvit.console import Progress, say, warn
 from sslvit.data.stream import Batch
 from sslvit.errors import InputError, RunError
+from sslvit.health import above_chance
 from sslvit.objectives.base import Objective
 from sslvit.schedules import Step
 from sslvit.training import compiling, plan, sharding
@@ -82,15 +83,14 @@ class Trainer:
     ) -> None:
         config, accumulation = self.config, self.plan.split.accumulation
         done, total = course.start, course.total(course.start)
-        best, saved, latest = (checkpoints.best() or [-math.inf])[0], done, ""
+        best, saved, latest = checkpoints.top1_to_beat(), done, ""
         lr = 0.0  # of the last step
 
         def log(score: Score | None = None) -> str:
             values = tally.close() | {"lr": lr, "progress": done / total}
             if score and "balanced" in score:  # a classifier's
                 values |= {f"val_{key}": score[key] for key in ("top1", "top5", "balanced")}
-                chance = 100 / len(score["per_class"])
-                values["val_above_chance"] = score["balanced_interval"][0] - chance
+                values["val_above_chance"] = above_chance(score)
             tracker.log(done, values)
             observer.read({"step": done, **values})
             tally.check(done, last=done == total)

@@ -156,7 +156,7 @@ def test_old_checkpoints_go_only_once_the_new_one_is_whole(shards, tmp_path, mon
 
     (tmp_path / "checkpoints" / ".step-00000006.sslvit-partial").mkdir()  # as a kill leaves it
     sslvit.train(RECIPE, overrides)
-    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-00000012"]
+    assert {path.name for path in (tmp_path / "checkpoints").iterdir()} == {"step-00000012", "last"}
 
 
 def test_checkpoints_hold_no_pickle_and_a_newer_version_is_refused(shards, trained, tmp_path):

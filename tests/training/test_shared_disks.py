@@ -31,7 +31,7 @@ def test_a_folder_that_cannot_be_removed_yet_goes_at_a_later_save(shards, tmp_pa
         folder = RunFolder(sslvit.train("cifar/mae_vit", overrides))
     assert folder.saved_checkpoints() == [folder.checkpoint(12)]
     storage.remove_leftovers(folder.checkpoints)
-    assert list(folder.checkpoints.iterdir()) == [folder.checkpoint(12)]
+    assert set(folder.checkpoints.iterdir()) == {folder.checkpoint(12), folder.last}
 
 
 def test_a_disk_without_locks_holds_the_run_and_the_cache(shards, trained, tmp_path, monkeypatch):

@@ -1,0 +1,49 @@
+"""Where a model's weights came from, in words that name no path of this machine."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import try_to_load_from_cache
+
+from sslvit import storage
+from sslvit.interchange.locate import hub_name, locate
+from sslvit.interchange.timm_folder import CONFIG
+from sslvit.run_folder import CHECKPOINT, CHECKPOINT_STATE
+
+
+def descent_of(model: str | Path) -> list[str]:
+    """One sentence for each stage of its life, the first one first."""
+    if not Path(model).expanduser().exists():
+        return [_given(public_name(model))]
+    found = locate(model, quiet=True)
+    if (found / CHECKPOINT_STATE).is_file():
+        return _of_checkpoint(CHECKPOINT.read(found / CHECKPOINT_STATE))
+    config = storage.read_json(found / CONFIG) if (found / CONFIG).is_file() else {}
+    stored = config.get("sslvit", {}).get("descent")
+    return [str(line) for line in stored] if stored else [_given(public_name(model))]
+
+
+def public_name(model: str | Path) -> str:
+    """A hub name whole, and of a path only the last part."""
+    name = hub_name(model)
+    # `runs/mine` looks like a hub name too, once that folder has gone.
+    on_hub = name and isinstance(try_to_load_from_cache(name, CONFIG), str)
+    return name if name and on_hub else Path(model).expanduser().resolve().name
+
+
+def _of_checkpoint(state: dict[str, Any]) -> list[str]:
+    settings = state["settings"]
+    start, objective = settings["backbone.weights"], settings["objective.name"]
+    earlier = state.get("descent") or [_given(public_name(start)) if start else "Began untrained."]
+    if objective == "linear" or not state["step"]:  # a probe's head is not exported
+        return earlier
+    return [
+        *earlier,
+        f"Trained with sslvit's objective `{objective}` on {state['data_samples']:,} images, for "
+        f"{state['step']:,} steps of {settings['train.batch_size']:,} in {state['precision']}.",
+    ]
+
+
+def _given(name: str) -> str:
+    return f"Began as `{json.dumps(name)[1:-1].replace('`', '')}`, whose licence still applies."
