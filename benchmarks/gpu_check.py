@@ -16,6 +16,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
@@ -95,9 +96,7 @@ def parts(
     return {
         "main": _training("mae_vit_b", data, scratch, target=6000),
         "main-dino": _training("dino_vit_s", data, scratch, target=1800),
-        "tests": Part(
-            ["-m", "pytest", "tests/test_cuda.py", "-q", "--tb=line", "-n", _test_workers()]
-        ),
+        "tests": Part(["-m", "pytest", "tests/test_cuda.py", "-q", "--tb=line", *_side_by_side()]),
         **first_speed,
         "profile": Part(["benchmarks/step_profile.py", scratch / "photos"]),
         "dry-run": Part(["-m", "sslvit", "pretrain", *rehearsal]),
@@ -105,8 +104,8 @@ def parts(
     }
 
 
-def _test_workers() -> int:
-    return min(max((os.cpu_count() or 1) // 2, 1), 6)
+def _side_by_side() -> list[object]:
+    return ["-n", min(max((os.cpu_count() or 1) // 2, 1), 6)] if find_spec("xdist") else []
 
 
 def _training(recipe: str, data: str, scratch: Path, target: int) -> Part:

@@ -27,7 +27,7 @@ def main() -> None:
         times = {
             event.key: event.self_device_time_total if ON_GPU else event.self_cpu_time_total
             for event in profiled.key_averages()
-            if event.device_type.name.lower() == DEVICE.type
+            if event.device_type.name.lower() == DEVICE.type and not event.is_user_annotation
         }
         busy = sum(times.values())
         print(f"{recipe}: {1e3 * seconds / _STEPS:.0f} ms a step, {busy / 1e6 / seconds:.0%} busy")

@@ -174,7 +174,9 @@ def _train(
     optim = config.optim
     if isinstance(objective, Supervised) and not config.backbone.weights:
         optim = replace(optim, layer_decay=1.0)  # it protects pretrained layers, and these are not
-    trainer = Trainer(objective, world, config.train, optim, total, config.seed)
+    # Choices follow from the first estimate of the length, so that a resumed run makes the same.
+    planned = length.steps(0)
+    trainer = Trainer(objective, world, config.train, optim, planned, config.seed)
     if latest:
         checkpoint.restore_optimizer(latest, trainer.optimizer)
     if until is None and (estimate := forecast(config, trainer.plan, total - start, world.device)):
@@ -184,7 +186,7 @@ def _train(
 
     split = trainer.plan.split
     batches = TrainingBatches(source, objective.transform(), order, split, decoder, length)
-    tally = Tally(config.train.batch_size, total, config.data.max_unreadable)
+    tally = Tally(config.train.batch_size, planned, config.data.max_unreadable)
     settings = checkpoints.identity.settings
     with Tracker(config.train.trackers, folder, start if latest else -1, settings) as tracker:
         watch = Watch(config, data, trainer, extractor, tracker)

@@ -31,9 +31,9 @@ def embed(model, data):
     return sslvit.embed(model, data, precision="fp32", workers=0)["features"]
 
 
-def forbid_waits(first, stop):
+def forbid_waits(first, stop, stack):
     """From the start of one step to that of another, so with all that the loop does between."""
-    whole, stack = Trainer.step, ExitStack()
+    whole = Trainer.step
 
     def step(self, batches, at, *rest):
         if at.index == first:
@@ -47,7 +47,7 @@ def forbid_waits(first, stop):
 
 
 def train_without_waits(recipe, overrides):
-    with forbid_waits(2, 5):
+    with ExitStack() as stack, forbid_waits(2, 5, stack):
         return sslvit.train(recipe, overrides)
 
 

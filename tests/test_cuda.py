@@ -161,7 +161,7 @@ def test_two_ranks_train_resume_and_score(shards, reference, tmp_path, recipe, p
 def test_two_ranks_never_wait_for_their_gpus(shards, tmp_path, fsdp):
     more = [*QUIET, "train.precision=bf16", f"train.fsdp={fsdp}"]
     words = ["--config", DINO, *settings(DINO, shards, tmp_path, *more)]
-    prelude = "import gpu_jobs; gpu_jobs.forbid_waits(2, 5).start()"
+    prelude = "import gpu_jobs; gpu_jobs.forbid_waits(2, 5, gpu_jobs.ExitStack()).start()"
     assert on_two_gpus("pretrain", *words, prelude=prelude).count("No waits.") == 2
 
 

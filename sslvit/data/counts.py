@@ -11,6 +11,7 @@ from typing import Any
 from braceexpand import braceexpand
 
 from sslvit.data import remote
+from sslvit.errors import RunError
 
 _MOST_FILES = 256  # of img2dataset's, which has one for each tar
 
@@ -46,5 +47,8 @@ def _of_img2dataset(tar: str) -> Any:
 
 
 def _read(url: str) -> dict[str, Any]:
-    content = remote.read_json(url)
+    try:
+        content = remote.read_json(url)
+    except RunError:
+        return {}
     return content if isinstance(content, dict) else {}

@@ -25,7 +25,8 @@ TIMEOUT = 60.0  # seconds without a byte
 ATTEMPTS = 6
 FIRST_WAIT = 2.0  # seconds, at most; it doubles with each attempt
 _SECRETS = re.compile(r"(?<=://)([^/@]*|[^/:@]+:(?!\d+/)[^@]*)@|\?.*")  # not hf's name@revision
-_SEPARATOR = re.compile(r"::(?![^\[\]]*\][:/])")  # WebDataset's, but not in [::1]
+# WebDataset's, before an address or a tar. Any other is part of a password, a query or [::1].
+_SEPARATOR = re.compile(r"::(?=\w+://|(?![^\[]*\])[^@:]*\.(?:tar|tgz))")
 _PACKAGES = {"http": "aiohttp", "https": "aiohttp", "s3": "s3fs", "gs": "gcsfs", "az": "adlfs"}
 _PACKAGES |= {"hf": "huggingface-hub"}
 _STAMPS = ("ETag", "Last-Modified", "LastModified", "blob_id")
@@ -50,7 +51,7 @@ def is_pattern(url: str) -> bool:
 
 def split(locations: str) -> list[str]:
     """`a.tar::b.tar` names two."""
-    return _SEPARATOR.split(locations)
+    return _SEPARATOR.split(locations) if is_url(locations) else locations.split("::")
 
 
 def redact(location: str) -> str:

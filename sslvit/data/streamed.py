@@ -16,7 +16,6 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from cachetools import LRUCache
 from numpy.typing import NDArray
 
 from sslvit import hardware, seeds, storage
@@ -30,7 +29,6 @@ from sslvit.errors import require, some_of
 OPENING = 2  # tars that every process reads before training starts
 PATIENCE = 120.0  # seconds without a count from the other machines, before one is made here
 _POLL = 0.05  # seconds
-_SHARDS_REMEMBERED = 4096
 
 
 class StreamedTars(Source):
@@ -48,7 +46,7 @@ class StreamedTars(Source):
         self.opening = self.first(OPENING)
         self.shard_sizes = list(self.opening.shard_sizes)
         self.stated: dict[str, int] = {}  # see `counts.stated`
-        self._shards: LRUCache[int, Shard] = LRUCache(_SHARDS_REMEMBERED)
+        self._shards: dict[int, Shard] = {}  # those that this process has met
         self._tables, self._prefetcher = Tables(), Prefetcher()
 
     def first(self, tars: int) -> Shards:
@@ -153,10 +151,10 @@ class StreamedTars(Source):
     def _count_soon(self, numbers: Sequence[int]) -> None:
         for number in numbers:
             if not self._is_counted(number):
-                self._prefetcher.start(number, partial(self._indexed, number))
+                self._prefetcher.start(number, partial(self._shard, number))
 
     def _fetch(self, number: int) -> None:
-        self._indexed(number).file.fetch()
+        self._shard(number).file.fetch()
 
     def _shard(self, number: int) -> Shard:
         if number not in self._shards:

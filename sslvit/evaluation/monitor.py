@@ -38,12 +38,13 @@ def choose(
 
     They are stored, because a later NumPy may draw others from the same seed.
     """
-    request = [(labelled.source if labelled else train).fingerprint(), bool(labelled), size, seed]
+    pool = labelled.source if labelled else train
+    request = f"{size} {'labelled' if labelled else 'images'} of {pool.fingerprint()}, seed {seed}"
     stored = storage.read_json(store) if store.exists() else {}
-    if stored.get("request") != request:
-        stored = {"request": request, "samples": _draw(train, labelled, size, seed).tolist()}
+    if request not in stored:
+        stored[request] = _draw(train, labelled, size, seed).tolist()
         storage.write_text(store, json.dumps(stored))
-    return np.array(stored["samples"], dtype=np.int64)
+    return np.array(stored[request], dtype=np.int64)
 
 
 def sample_of(train: Source, labelled: Labelled | None, chosen: NDArray[np.int64]) -> Sample:

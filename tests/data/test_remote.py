@@ -253,6 +253,9 @@ def test_only_known_protocols_are_used(data):
 
 
 def test_redacting_keeps_ports_and_revisions():
+    for url in ("https://me:pa::ss@host/a.tar", "https://host/a.tar?sig=a::b"):
+        assert (remote.split(url), remote.redact(url)) == ([url], "https://host/a.tar")
+    assert remote.split("http://[::1]/a.tar") == ["http://[::1]/a.tar"]
     assert remote.redact("https://me:a/b@host:80/x.tar?k=1") == "https://host:80/x.tar"
     for url in ("hf://datasets/org/name@main/x.tar", "http://host:80/a@b.tar", "a?b@c"):
         assert remote.redact(url) == url

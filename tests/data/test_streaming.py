@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 from collections import Counter
 
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 import sslvit
 from ranks import Ranks
 from servers import bucket, serve
-from sslvit import InputError
+from sslvit import InputError, watch
 from sslvit.data import counts, streamed
 from sslvit.data.streamed import StreamedTars
 from sslvit.data.windows import WindowOrder, windows
@@ -18,6 +19,7 @@ from sslvit.objectives.mae import MAE, MaskedView
 from sslvit.run_folder import RunFolder
 from support import (
     assert_bit_identical,
+    checks,
     losses,
     metrics,
     on_cpu_only,
@@ -176,8 +178,36 @@ os.environ["SSLVIT_CACHE"] += str(rank)
         overrides = tiny(f"{server.url}/{{00000..00119}}.tar", tmp_path / "run", *more)
         Ranks(2, "pretrain", "--config", RECIPE, *overrides, prelude=prelude).end()
     assert len(losses(tmp_path / "run")) == -(-sum(sizes) // 48)
-    print("FETCHED", server.sent / total)
     assert 1 <= server.sent / total < 1.25
+
+
+def test_a_resumed_stream_checks_the_images_and_steps_that_it_would_have(
+    server, shards, trained, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(watch, "_LEAST_IMAGES", {"to choose the best": 20})
+    monkeypatch.setattr(watch, "_SHARE", 0.15)  # so that the sample follows from the run's length
+    more = [*TWO_EPOCHS, f"backbone.weights={trained}", f"data.labelled={shards}"]
+    whole = sslvit.train(RECIPE, tiny(server.data, tmp_path / "whole", *more))
+    train_until(21, RECIPE, tiny(server.data, tmp_path / "run", *more))
+    run = sslvit.train(RECIPE, tiny(server.data, tmp_path / "run", *more))
+    found = [[(line["step"], line["sample"]) for line in checks(each)] for each in (run, whole)]
+    assert found[0] == found[1]
+    assert 20 < checks(run)[0]["images"] < 53
+
+
+def test_every_expected_tar_is_fetched_ahead_and_asked_about_once(server, tmp_path):
+    tars = [f"{server.url}/set/{number:05d}.tar" for number in range(30)]
+    first = stream_of(tmp_path / "www/set", tmp_path / "ledger")
+    first.count(range(30))
+    source = StreamedTars("tars", tars, 0)
+    source.ledger = first.ledger
+    assert source.has_counted(30)
+    deadline = time.monotonic() + 60
+    while len({request for request in server.requests if ".tar" in request}) < 30:
+        source.expect(range(sum(source.shard_sizes)))
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    assert len(server.heads) <= 34  # the ends and the opening were also asked about at the start
 
 
 def test_a_count_that_no_other_machine_gives_is_made_here(tmp_path, monkeypatch):

@@ -63,7 +63,7 @@ def test_the_backbone_waits_for_the_heads_and_then_warms_up_itself():
 def test_only_the_last_blocks_move_if_asked(shards, trained, tmp_path):
     given = f"backbone.weights={trained}", "backbone.trained_blocks=1"
     run = sslvit.train("adapt_dinov2_s", tiny(shards, tmp_path, *given, recipe="adapt_dinov2_s"))
-    before, after = (sslvit.load(each)[0].state_dict() for each in (trained, run))
+    before, after = (sslvit.load(each)[0].state_dict() for each in (trained, RunFolder(run).last))
     moved = {name for name in before if not torch.equal(before[name], after[name])}
     assert moved == {name for name in before if name.startswith(("blocks.1.", "norm."))}
     with pytest.raises(InputError, match="at most 2"):

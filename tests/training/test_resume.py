@@ -181,5 +181,5 @@ def test_a_run_starts_from_given_weights_and_resumes_without_them(shards, traine
     overrides = tiny(shards, tmp_path / "run", f"backbone.weights={start}", "optim.lr=1e-12")
     train_until(5, RECIPE, overrides)
     shutil.rmtree(start)
-    ended = sslvit.load(sslvit.train(RECIPE, overrides))[0]
+    ended = sslvit.load(RunFolder(sslvit.train(RECIPE, overrides)).last)[0]
     torch.testing.assert_close(ended.state_dict(), sslvit.load(trained)[0].state_dict())
