@@ -21,7 +21,7 @@ from pathlib import Path
 
 import psutil
 
-from sslvit import cards
+from sslvit.runtime import cards
 
 ROOT = Path(__file__).resolve().parent.parent
 SECONDS = 460  # for a part; with stopping it, under eight minutes
@@ -92,14 +92,14 @@ def parts(
         for name, names in contests.items()
     }
     first_speed = dict(list(speed.items())[:2])
-    rehearsal = ["--config", "mae_vit_b", "--dry-run", data, f"output_dir={scratch / 'dry'}"]
+    dry_run = ["--config", "mae_vit_b", "--dry-run", data, f"output_dir={scratch / 'dry'}"]
     return {
         "main": _training("mae_vit_b", data, scratch, target=6000),
         "main-dino": _training("dino_vit_s", data, scratch, target=1800),
         "tests": Part(["-m", "pytest", "tests/test_cuda.py", "-q", "--tb=line", *_side_by_side()]),
         **first_speed,
         "profile": Part(["benchmarks/step_profile.py", scratch / "photos"]),
-        "dry-run": Part(["-m", "sslvit", "pretrain", *rehearsal]),
+        "dry-run": Part(["-m", "sslvit", "pretrain", *dry_run]),
         **speed,
     }
 

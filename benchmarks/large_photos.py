@@ -5,8 +5,8 @@ from pathlib import Path
 
 from PIL import Image
 
-from sslvit.data.images import Decoder
-from sslvit.data.locate import open_data
+from sslvit.data.images.decoder import Decoder
+from sslvit.data.sources.opening import open_data
 
 _SIZE = 4000, 3000
 _COUNT = 16

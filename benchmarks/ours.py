@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 from work import DEVICE, Task, Work
 
-from sslvit import distributed, hardware
-from sslvit.assembly import build_objective
-from sslvit.data.images import Decoder
-from sslvit.data.locate import open_data
-from sslvit.data.order import Order
-from sslvit.data.stream import Batch, Split, TrainingBatches
-from sslvit.evaluation import knn
+from sslvit.data.images.decoder import Decoder
+from sslvit.data.loading.batches import Batch, Split, TrainingBatches
+from sslvit.data.loading.order import Order
+from sslvit.data.sources.opening import open_data
+from sslvit.evaluation import weighted_knn
 from sslvit.objectives.base import Objective
-from sslvit.run_config import load_config
-from sslvit.schedules import Step
+from sslvit.run.assembly import build_objective
+from sslvit.run.config import load_config
+from sslvit.runtime import distributed, hardware
+from sslvit.runtime.schedules import Step
 from sslvit.training.trainer import Trainer
 
 _STEPS = 10**6
@@ -58,7 +58,7 @@ def loading(recipe: str, task: Task) -> Work:
 
 
 def neighbours(bank: Tensor, labels: Tensor, queries: Tensor) -> Tensor:
-    return knn.classify(bank, labels, queries, [20], distributed.start())[0, :, 0]
+    return weighted_knn.classify(bank, labels, queries, [20], distributed.start())[0, :, 0]
 
 
 def _stream(

@@ -18,8 +18,8 @@ from torch.utils.data import DataLoader, Dataset, RandomSampler
 from torchvision import transforms as T
 from work import DEVICE, Task, Work
 
-from sslvit import hardware
-from sslvit.data.locate import open_data
+from sslvit.data.sources.opening import open_data
+from sslvit.runtime import hardware
 
 MAE_SMALL = {
     "image_size": 32,

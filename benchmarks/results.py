@@ -12,15 +12,15 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor
 
 import sslvit
-from sslvit import distributed, hardware
-from sslvit.assembly import build_objective
-from sslvit.data.images import Decoder
-from sslvit.data.locate import open_data
-from sslvit.evaluation import classifier, knn, labels, metrics, probe
+from sslvit.data.images.decoder import Decoder
+from sslvit.data.sources.opening import open_data
+from sslvit.evaluation import classifier, labels, linear_probe, metrics, weighted_knn
 from sslvit.evaluation.features import Extractor
 from sslvit.interchange.load import load_backbone
-from sslvit.run_config import load_config
-from sslvit.run_folder import RunFolder, read_log
+from sslvit.run.assembly import build_objective
+from sslvit.run.config import load_config
+from sslvit.runtime import distributed, hardware
+from sslvit.runtime.run_folder import RunFolder, read_log
 
 RECIPES = ["mae_vit", "simmim_vit", "simmim_swin", "dino_vit", "dino_swin", "dinov2_vit"]
 PRETRAINING = {"vit": "mae_vit", "swin": "dino_swin"}  # for each fine-tuning recipe
@@ -46,8 +46,10 @@ class Study:
         run = self.run(recipe, recipe)
         untrained = build_objective(load_config(RunFolder(run).config)).encoder()
         for title, backbone in (("trained", load_backbone(run)), ("untrained", untrained)):
-            heads = probe.heads_of(backbone, other_poolings=True)
-            found = (probe.extract(backbone, heads, each, self.extractor) for each in self.sources)
+            heads = linear_probe.heads_of(backbone, other_poolings=True)
+            found = (
+                linear_probe.extract(backbone, heads, each, self.extractor) for each in self.sources
+            )
             yield f"{title} {self.scores(*(each.values for each in found), heads)}"
         yield f"{minutes(run):.1f} minutes"
 
@@ -61,8 +63,8 @@ class Study:
         """Those of `sslvit knn` and `sslvit probe`, from one pass over the images."""
         world, width = self.extractor.world, min(heads.values())
         problem = bank[:, :width], self.known.labels, queries[:, :width]
-        (voted,) = knn.classify(*problem, knn.DEFAULT_KS[:1], world)
-        fitted, _ = probe.classify(bank, self.known, queries, heads, world.device, seed=0)
+        (voted,) = weighted_knn.classify(*problem, weighted_knn.DEFAULT_KS[:1], world)
+        fitted, _ = linear_probe.classify(bank, self.known, queries, heads, world.device, seed=0)
         top1 = (metrics.accuracies(each, self.unseen)["top1"] for each in (voted, fitted))
         return "k-NN {:.1f}, probe {:.1f}".format(*top1)
 

@@ -16,10 +16,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from sslvit.data.locate import open_data
-from sslvit.data.order import Order
-from sslvit.data.pack import pack
-from sslvit.data.stream import Split, TrainingBatches
+from sslvit.data.loading.batches import Split, TrainingBatches
+from sslvit.data.loading.order import Order
+from sslvit.data.packing.pack import pack
+from sslvit.data.sources.opening import open_data
 
 
 def write_images(folder: Path, count: int) -> None:

@@ -18,8 +18,8 @@ import torch
 from large_photos import write_mosaics
 from work import DEVICE, Task
 
-from sslvit import hardware
-from sslvit.data.pack import pack
+from sslvit.data.packing.pack import pack
+from sslvit.runtime import hardware
 
 Results = dict[str, contest.Result]
 

@@ -8,7 +8,7 @@ import ours
 from torch.profiler import profile
 from work import DEVICE, Task
 
-from sslvit import hardware
+from sslvit.runtime import hardware
 
 ON_GPU = DEVICE.type == "cuda"
 _STEPS, _ROWS = 5 if ON_GPU else 1, 16

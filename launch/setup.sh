@@ -22,7 +22,7 @@ fi
 
 echo "Installing into .venv. With PyTorch this takes a few minutes, once."
 [ -x .venv/bin/pip ] || "$python" -m venv .venv
-build=$(.venv/bin/python -m sslvit.cards)
+build=$(.venv/bin/python -m sslvit.runtime.cards)
 if [ -n "$build" ]; then
     echo "PyTorch's usual build does not suit this GPU or its driver. Taking $build."
     .venv/bin/python -m pip install --quiet uv

@@ -12,19 +12,20 @@ from PIL import Image
 from torch import Tensor, nn
 from torchvision.transforms import Compose, ConvertImageDtype, Normalize
 
-from sslvit import distributed, faults, hardware, run
 from sslvit.backbones.base import Backbone
 from sslvit.backbones.build import adapt
+from sslvit.backbones.preprocessing import evaluation_view
 from sslvit.backbones.spec import height_and_width
-from sslvit.backbones.view import evaluation_view
-from sslvit.data.images import Decoder
-from sslvit.data.locate import open_data
+from sslvit.data.images.decoder import Decoder
+from sslvit.data.sources.opening import open_data
 from sslvit.errors import require
-from sslvit.evaluation import classifier, comparison, knn, labels, probe
+from sslvit.evaluation import classifier, comparison, labels, linear_probe, weighted_knn
 from sslvit.evaluation.features import SMALLER_JOB, Extractor
 from sslvit.interchange.load import load_backbone
 from sslvit.objectives.base import Objective as Objective
-from sslvit.run_config import load_config
+from sslvit.run import runner
+from sslvit.run.config import load_config
+from sslvit.runtime import distributed, faults, hardware
 
 
 def load(
@@ -44,7 +45,7 @@ def train(config: str | Path, overrides: Iterable[str] = ()) -> Path:
 
     `overrides` are as on the command line: `["data.train=shards", "train.epochs=10"]`.
     """
-    return run.run(load_config(config, overrides))
+    return runner.run(load_config(config, overrides))
 
 
 def embed(
@@ -105,7 +106,9 @@ def score_knn(
     require(all(each > 0 for each in ks), "k must be at least 1.")
     with _preparing(precision, workers) as extractor:
         backbone, sets = _backbone(model, image_size, pool), _sets(train, val, label_fraction, seed)
-    return knn.score(backbone, *sets, extractor, ks) | _conditions(backbone, sets[0], extractor)
+    return weighted_knn.score(backbone, *sets, extractor, ks) | _conditions(
+        backbone, sets[0], extractor
+    )
 
 
 def score_probe(
@@ -123,7 +126,7 @@ def score_probe(
     """The result of `sslvit probe --json`. With `pool`, no other pooling is tried."""
     with _preparing(precision, workers) as extractor:
         backbone, sets = _backbone(model, image_size, pool), _sets(train, val, label_fraction, seed)
-    result = probe.score(backbone, *sets, extractor, seed, other_poolings=pool is None)
+    result = linear_probe.score(backbone, *sets, extractor, seed, other_poolings=pool is None)
     return result | _conditions(backbone, sets[0], extractor)
 
 

@@ -14,8 +14,8 @@ from typing import Annotated, Any, Literal, NoReturn
 import typer
 from typer import Argument, Option
 
-from sslvit.console import is_main
 from sslvit.errors import InputError, RunError, Stopped, require, some_of
+from sslvit.runtime.console import is_main
 
 app = typer.Typer(
     help="Pretrain vision transformers without labels, score them and export them.",
@@ -33,7 +33,7 @@ Config = Annotated[str, Option(help="A YAML file, or a shipped recipe such as ma
 Overrides = Annotated[
     list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as data.train=shards.")
 ]
-DryRun = Annotated[bool, Option("--dry-run", help="Rehearse every stage briefly; keep nothing.")]
+DryRun = Annotated[bool, Option("--dry-run", help="Try every stage briefly; keep nothing.")]
 Train = Annotated[str, Option(metavar="DATA", help=f"Labelled images to learn from. {_DATA}")]
 Val = Annotated[str, Option(metavar="DATA", help="Labelled images to classify.")]
 Json = Annotated[Path | None, Option(metavar="FILE", help="Also write the result here.")]
@@ -93,7 +93,7 @@ def pack(
     ] = None,
 ) -> None:
     """Turn a folder of images into shuffled WebDataset shards."""
-    from sslvit.data import pack as packing
+    from sslvit.data.packing import pack as packing
 
     paths = src.expanduser(), out.expanduser(), labels and labels.expanduser()
     packed = packing.pack(*paths, label_column, max_side, value_range)
@@ -108,14 +108,14 @@ def index(
     out: Annotated[Path, Argument(metavar="OUT", help="A new folder, which then serves as DATA.")],
 ) -> None:
     """Index other people's tars once, for everyone who reads them."""
-    from sslvit import storage
-    from sslvit.data import foreign, locate, shards
+    from sslvit.data.sources import indexing, opening, shards
+    from sslvit.runtime import storage
 
     storage.check_unused(out.expanduser())
-    source = locate.open_data(tars, "TARS")
+    source = opening.open_data(tars, "TARS")
     if not isinstance(source, shards.Shards):
         raise InputError(f"{tars} holds images, not tars. Use sslvit pack.")
-    foreign.write_shareable(source, out.expanduser())
+    indexing.write_shareable(source, out.expanduser())
     print(f"Indexed {len(source):,} images in {out}. Give that folder as DATA.")
 
 
@@ -132,8 +132,9 @@ def finetune(config: Config, overrides: Overrides = None, dry_run: DryRun = Fals
 
 
 def _train(config: str, overrides: list[str] | None, dry_run: bool, supervised: bool) -> None:
-    from sslvit import assembly, rehearsal, run
-    from sslvit.run_config import load_config
+    from sslvit.run import runner
+    from sslvit.run.config import load_config
+    from sslvit.run.dry_run import dry_run as try_briefly
 
     flags = [word for word in overrides or () if word.startswith("-")]
     require(
@@ -144,11 +145,11 @@ def _train(config: str, overrides: list[str] | None, dry_run: bool, supervised: 
     settings = load_config(config, overrides or ())
     other = "pretrain, or a recipe such as finetune/vit_b" if supervised else "finetune"
     require(
-        assembly.is_supervised(settings) == supervised,
+        settings.supervised == supervised,
         f"The objective {settings.objective.name} learns {'without' if supervised else 'from'} "
         f"labels. Use sslvit {other}.",
     )
-    (rehearsal.rehearse if dry_run else run.run)(settings)
+    (try_briefly if dry_run else runner.run)(settings)
 
 
 @app.command()
@@ -211,8 +212,8 @@ def probe(
 @contextmanager
 def _score(json: Path | None, describe: Callable[[Any], str]) -> Iterator[dict[str, Any]]:
     """Checks the output before the work, and reports the result after it."""
-    from sslvit import outputs, storage
-    from sslvit.evaluation.metrics import summary
+    from sslvit.evaluation.scores import summary
+    from sslvit.runtime import outputs, storage
 
     if json:
         outputs.check_scores(json)
@@ -239,8 +240,9 @@ def compare(
     workers: Workers = None,
 ) -> None:
     """Did it help? k-NN and linear probes at 1%, 10% and all of the labels, in one table."""
-    from sslvit import api, outputs, storage
-    from sslvit.evaluation.comparison import table
+    from sslvit import api
+    from sslvit.evaluation.comparison_table import table
+    from sslvit.runtime import outputs, storage
 
     if json:
         outputs.check_scores(json)
@@ -259,8 +261,8 @@ def report(
     run: Annotated[Path, Argument(metavar="RUN", help="A run folder, finished or live.")],
 ) -> None:
     """Write RUN/report.html: the verdict, curves, and what the model sees."""
-    from sslvit.reporting import page
-    from sslvit.run_folder import RunFolder
+    from sslvit.run.report import page
+    from sslvit.runtime.run_folder import RunFolder
 
     print(f"Wrote {page.write(RunFolder(run.expanduser()))}.")
 
@@ -278,7 +280,8 @@ def embed(
     """Write the features of every image."""
     import numpy as np
 
-    from sslvit import api, outputs, storage
+    from sslvit import api
+    from sslvit.runtime import outputs, storage
 
     outputs.check_features(out)
     arrays = api.embed(
@@ -301,8 +304,9 @@ def predict(
     workers: Workers = None,
 ) -> None:
     """Name the class of every image, with a fine-tuned model."""
-    from sslvit import api, outputs
-    from sslvit.evaluation.classifier import write_csv
+    from sslvit import api
+    from sslvit.evaluation.predictions_csv import write_csv
+    from sslvit.runtime import outputs
 
     outputs.check_predictions(out)
     rows = api.predict(model, data, image_size=image_size, precision=precision, workers=workers)
@@ -347,7 +351,7 @@ def main(command: str | None = None) -> None:
         _fail(error, status=1)
     except SystemExit as done:
         if not done.code and "WORLD_SIZE" in os.environ:
-            from sslvit import distributed
+            from sslvit.runtime import distributed
 
             distributed.stop()
         raise

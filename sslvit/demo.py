@@ -12,15 +12,17 @@ from PIL import Image
 from sklearn.datasets import load_digits
 from sklearn.neighbors import KNeighborsClassifier
 
-from sslvit import api, assembly, config, distributed, run, storage
-from sslvit.console import say
-from sslvit.data.images import Decoder
-from sslvit.data.locate import open_data
-from sslvit.data.pack import pack
-from sslvit.evaluation import knn, labels
+from sslvit import api
+from sslvit.data.images.decoder import Decoder
+from sslvit.data.packing.pack import pack
+from sslvit.data.sources.opening import open_data
+from sslvit.evaluation import labels, weighted_knn
 from sslvit.evaluation.features import Extractor
 from sslvit.interchange.export import export
-from sslvit.run_config import load_config
+from sslvit.run import assembly, runner
+from sslvit.run.config import load_config
+from sslvit.runtime import distributed, storage, yaml_config
+from sslvit.runtime.console import say
 
 DEMO = storage.Format("sslvit-demo", 1)
 INK = 0.12  # of the range from black to white
@@ -42,9 +44,9 @@ def run_demo(out: Path) -> None:
                 pack(Path(images), out / split)
 
     say("2/4 Pretraining a small ViT with MAE, without the labels")
-    recipe = config.recipes()["demo"]  # not a file named `demo` in the user's folder
+    recipe = yaml_config.recipes()["demo"]  # not a file named `demo` in the user's folder
     settings = load_config(recipe, [f"data.train={train}", f"output_dir={out / 'run'}"])
-    trained = run.run(settings)
+    trained = runner.run(settings)
 
     say("3/4 Scoring by k-NN")
     sets = labels.match(open_data(train), open_data(val))
@@ -52,7 +54,7 @@ def run_demo(out: Path) -> None:
     extractor = Extractor(distributed.start(), "fp32")
     scores = {
         "raw pixels": _score_pixels(*sets),
-        "before pretraining": knn.score(untrained, *sets, extractor)["top1"],
+        "before pretraining": weighted_knn.score(untrained, *sets, extractor)["top1"],
         "after pretraining": api.score_knn(trained, train, val, precision="fp32")["top1"],
     }
 
@@ -88,6 +90,6 @@ def _score_pixels(train: labels.Labelled, val: labels.Labelled) -> float:
         return np.array(sheets).reshape(len(sheets), -1) / 255 - 0.5
 
     vote = KNeighborsClassifier(
-        20, metric="cosine", weights=lambda distance: np.exp(-distance / knn.TEMPERATURE)
+        20, metric="cosine", weights=lambda distance: np.exp(-distance / weighted_knn.TEMPERATURE)
     )
     return 100 * vote.fit(pixels(train), train.labels).score(pixels(val), val.labels)

@@ -14,10 +14,11 @@ class RunError(Exception):
 
 
 class Stopped(RunError):
-    """A signal asked the run to stop, and it has saved what it could."""
+    """A signal asked the work to stop. `outcome` says what is left of it."""
 
-    def __init__(self, number: Signals) -> None:
-        super().__init__(f"Stopped by {number.name}. Run the same command again to resume.")
+    def __init__(self, number: Signals, outcome: str = "") -> None:
+        super().__init__(f"Stopped by {number.name}. {outcome}".rstrip())
+        self.signal = number
         self.status = 128 + number
 
 

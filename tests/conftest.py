@@ -5,7 +5,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run side by side
 import pytest
 
 import sslvit
-from sslvit.data.pack import pack
+from sslvit.data.packing.pack import pack
 from support import tiny, write_images
 
 

@@ -7,10 +7,10 @@ import torch
 
 import gpu
 import sslvit
-from sslvit import distributed
-from sslvit.evaluation import knn, probe
+from sslvit.evaluation import linear_probe, weighted_knn
 from sslvit.interchange.export import export
 from sslvit.objectives.mae import MAE
+from sslvit.runtime import distributed
 from sslvit.training.trainer import Trainer
 from support import train_until
 
@@ -65,17 +65,17 @@ def train_with_gradients(recipe, overrides, factors):
 
 
 def probe_on_the_device(model, train, val):
-    with mock.patch.multiple(probe, _SMALL=0, STRENGTHS=[0.1, 1.0]):
+    with mock.patch.multiple(linear_probe, _SMALL=0, STRENGTHS=[0.1, 1.0]):
         return sslvit.score_probe(model, train, val, precision="fp32", workers=0)
 
 
 def probe_on_the_host(model, train, val):
-    with mock.patch.object(probe, "STRENGTHS", [0.1, 1.0]):
+    with mock.patch.object(linear_probe, "STRENGTHS", [0.1, 1.0]):
         return sslvit.score_probe(model, train, val, precision="fp32", workers=0)
 
 
 def nearest(queries, bank):
-    return [each.numpy() for each in knn.nearest(queries, bank, 5, torch.device("cuda"))]
+    return [each.numpy() for each in weighted_knn.nearest(queries, bank, 5, torch.device("cuda"))]
 
 
 def downloads_while_embedding(model, data):

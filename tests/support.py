@@ -17,10 +17,10 @@ from PIL import Image
 from safetensors.torch import load_file
 from torch.utils.data import default_collate
 
-from sslvit.assembly import build_objective
-from sslvit.data.images import Decoder
-from sslvit.run_config import load_config
-from sslvit.run_folder import RunFolder, read_log
+from sslvit.data.images.decoder import Decoder
+from sslvit.run.assembly import build_objective
+from sslvit.run.config import load_config
+from sslvit.runtime.run_folder import RunFolder, read_log
 
 ROOT = Path(__file__).parent.parent
 ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "ACCELERATE_USE_CPU": "true"}

@@ -10,7 +10,8 @@ import pytest
 import timm
 
 import sslvit
-from sslvit import cli, config, hardware
+from sslvit import cli
+from sslvit.runtime import hardware, yaml_config
 from support import ON_CPU, ROOT, execute, launch, losses, shared, tiny
 
 
@@ -31,9 +32,11 @@ def test_the_demo_learns_when_run_from_a_wheel_outside_the_checkout(tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
     there = {"cwd": tmp_path, "env": {"PYTHONPATH": str(tmp_path / "site"), "HF_HUB_OFFLINE": "1"}}
-    listing = "from sslvit import config; print(*config.recipes().values(), sep='\\n')"
+    listing = "from sslvit import config; print(*yaml_config.recipes().values(), sep='\\n')"
     shipped = execute("-c", listing, **there).stdout.splitlines()
-    assert shipped == [str(tmp_path / f"site/sslvit/configs/{n}.yaml") for n in config.recipes()]
+    assert shipped == [
+        str(tmp_path / f"site/sslvit/configs/{n}.yaml") for n in yaml_config.recipes()
+    ]
 
     done = execute("-m", "sslvit", "demo", **there)
     said = done.stdout

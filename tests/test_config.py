@@ -1,7 +1,8 @@
 import pytest
 
-from sslvit import InputError, config
-from sslvit.run_config import load_config
+from sslvit import InputError
+from sslvit.run.config import load_config
+from sslvit.runtime import yaml_config
 
 
 def test_a_recipe_is_found_by_name_or_by_its_path_in_a_checkout(tmp_path, monkeypatch):
@@ -32,9 +33,9 @@ def test_a_recipe_is_found_by_name_or_by_its_path_in_a_checkout(tmp_path, monkey
 )
 def test_overrides_are_read_by_their_keys_type_and_survive_saving(tmp_path, override, value):
     loaded = load_config("mae_vit_b", [override])
-    found = config.flatten(loaded)[override.partition("=")[0]]
+    found = yaml_config.flatten(loaded)[override.partition("=")[0]]
     assert (found, type(found)) == (value, type(value))
-    (tmp_path / "saved.yaml").write_text(config.to_yaml(loaded))
+    (tmp_path / "saved.yaml").write_text(yaml_config.to_yaml(loaded))
     assert load_config(tmp_path / "saved.yaml") == loaded
 
 

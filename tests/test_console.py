@@ -1,6 +1,6 @@
 import sys
 
-from sslvit import console
+from sslvit.runtime import console
 
 
 def test_plain_lines_give_an_eta_that_ignores_a_slow_start(monkeypatch, capsys):

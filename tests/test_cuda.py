@@ -13,8 +13,8 @@ import gpu
 import gpu_jobs as jobs
 from gpu import on_cpu, on_gpu, on_two_gpus, real_only
 from sslvit import RunError
-from sslvit.evaluation import knn
-from sslvit.run_folder import RunFolder
+from sslvit.evaluation import weighted_knn
+from sslvit.runtime.run_folder import RunFolder
 from support import losses, metrics, tiny, write_images
 
 pytestmark = pytest.mark.cuda
@@ -127,7 +127,7 @@ def test_neighbours_equal_the_cpus():
     generator = torch.Generator().manual_seed(0)
     queries, bank = (torch.randn(count, 32, generator=generator) for count in (100, 70_000))
     there = on_gpu(jobs.nearest, queries, bank)
-    here = knn.nearest(queries, bank, 5, torch.device("cpu"))
+    here = weighted_knn.nearest(queries, bank, 5, torch.device("cpu"))
     np.testing.assert_allclose(there[0], here[0], atol=1e-5)
     assert (there[1] == here[1].numpy()).mean() > 0.99
 
@@ -188,7 +188,7 @@ def test_under_nccl_a_dead_rank_ends_the_others_at_once(shards, tmp_path):
     gpu.require_a_card()
     prelude = """
 import os
-from sslvit.data.stream import TrainingBatches
+from sslvit.data.loading.batches import TrainingBatches
 def make(self, piece, whole=TrainingBatches.make):
     return os.kill(os.getpid(), 9) if (rank, piece.batch) == (1, 3) else whole(self, piece)
 TrainingBatches.make = make

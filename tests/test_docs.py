@@ -6,9 +6,10 @@ import torch
 import typer
 
 import sslvit
-from sslvit import cli, config
+from sslvit import cli
 from sslvit.interchange.export import export
-from sslvit.run_config import FREE_KEYS, load_config
+from sslvit.run.config import FREE_KEYS, load_config
+from sslvit.runtime import yaml_config
 from support import ROOT, tiny, write_images
 
 DOCS = ROOT / "docs"
@@ -20,7 +21,9 @@ def test_the_config_reference_has_every_key_and_marks_the_free_ones():
         names = re.findall(r"`(.+?)`", row.split("|")[1])
         keys.update(names)
         free.update(names if "*Free*" in row else ())
-    assert keys == {key for each in config.recipes() for key in config.flatten(load_config(each))}
+    assert keys == {
+        key for each in yaml_config.recipes() for key in yaml_config.flatten(load_config(each))
+    }
     assert free == FREE_KEYS
 
 
@@ -62,7 +65,7 @@ def test_an_export_is_fine_tuned_without_sslvit(trained, images, tmp_path, monke
 def test_documented_commands_name_real_flags_recipes_and_keys():
     commands = typer.main.get_command(cli.app).commands
     seen = set()
-    for page in (ROOT / "README.md", *DOCS.glob("*.md"), *config.recipes().values()):
+    for page in (ROOT / "README.md", *DOCS.glob("*.md"), *yaml_config.recipes().values()):
         text = re.sub(r"\\\n#?", " ", page.read_text())
         for name, rest in re.findall(
             r"(?:^(?:#   )?sslvit |-m sslvit\.)(\w+) ?([^#`\n]*)", text, re.M

@@ -4,8 +4,9 @@ import psutil
 import pytest
 import torch
 
-from sslvit import InputError, cards, distributed, hardware
+from sslvit import InputError
 from sslvit.evaluation.features import batch_size
+from sslvit.runtime import cards, distributed, hardware
 from support import build, execute
 
 CPU = torch.device("cpu")
@@ -111,4 +112,4 @@ def test_set_up_takes_another_build_only_where_it_must(machine):
         machine(card, starts=True)
         hardware.check_cards()
         assert len(cards.installed()) == 2
-        assert execute("-S", "-m", "sslvit.cards").stdout == f"{build_name}\n"
+        assert execute("-S", "-m", "sslvit.runtime.cards").stdout == f"{build_name}\n"

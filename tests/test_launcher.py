@@ -19,8 +19,9 @@ from accelerate.state import AcceleratorState
 from accelerate.utils.launch import prepare_multi_gpu_env, prepare_simple_launcher_cmd_env
 
 import sslvit
-from sslvit import InputError, distributed, hardware, launcher
-from sslvit.run_config import load_config
+from sslvit import InputError
+from sslvit.run.config import load_config
+from sslvit.runtime import distributed, hardware, launcher
 from support import ON_CPU, ROOT, execute, losses, tiny
 
 CPU = torch.device("cpu")
@@ -222,7 +223,8 @@ def test_pinned_ranks_share_all_the_cores_and_need_nvml(launched, monkeypatch):
 @pytest.mark.parametrize("chosen", [False, True])
 def test_a_real_launchers_defaults_are_told_from_choices(tmp_path, chosen):
     (tmp_path / "ask.py").write_text(
-        "from sslvit import launcher; print(launcher.precision(), launcher.left_one_thread())"
+        "from sslvit.runtime import launcher\n"
+        "print(launcher.precision(), launcher.left_one_thread())"
     )
     if chosen:
         (tmp_path / "accelerate").mkdir()

@@ -10,9 +10,9 @@ from PIL import Image
 
 import sslvit
 from sslvit import InputError
-from sslvit.backbones.patches import take_patches
-from sslvit.reporting import page
-from sslvit.run_folder import RunFolder
+from sslvit.backbones.layers.patches import take_patches
+from sslvit.run.report import page
+from sslvit.runtime.run_folder import RunFolder
 from support import batch_of, build, execute, tiny, train_until, write_images
 
 

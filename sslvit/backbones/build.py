@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from sslvit.backbones.base import Backbone, Weights
+from sslvit.backbones.families.swin import Swin
+from sslvit.backbones.families.vit import ViT
 from sslvit.backbones.spec import BackboneSpec
-from sslvit.backbones.swin import Swin
-from sslvit.backbones.vit import ViT
 
 
 def create(spec: BackboneSpec, weights: Weights | None = None) -> Backbone:

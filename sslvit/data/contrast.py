@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from sslvit.console import warn
-from sslvit.data.images import Decoder, UnreadableImage
-from sslvit.data.source import Source
+from sslvit.data.images.decoder import Decoder, UnreadableImage
+from sslvit.data.sources.source import Source
+from sslvit.runtime.console import warn
 
 _FLAT = 0.03  # a deviation of 8 levels; 12 bits in 16 give about 0.015, photos 0.25
 _GLANCE = 16  # images

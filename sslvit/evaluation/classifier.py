@@ -1,23 +1,17 @@
 """What a model with a head says about images."""
 
-import csv
-import re
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sslvit import storage
 from sslvit.backbones.base import Backbone
-from sslvit.data.source import Source
+from sslvit.data.sources.source import Source
 from sslvit.evaluation import metrics
 from sslvit.evaluation.features import Extractor
 from sslvit.evaluation.labels import Labelled
-from sslvit.outputs import PREDICTION_COLUMNS
-
-Prediction = tuple[str, str, float]  # key, class name, confidence
+from sslvit.evaluation.predictions_csv import Prediction
 
 
 def score(
@@ -43,20 +37,3 @@ def predict(backbone: Backbone, source: Source, extractor: Extractor) -> list[Pr
     for sample, (label, sure) in zip(found.samples, found.values.tolist(), strict=True):
         rows[sample] = keys[sample], backbone.spec.classes[int(label)], sure
     return rows
-
-
-def write_csv(path: Path, predictions: list[Prediction]) -> None:
-    with (
-        storage.new_file(path) as partial,
-        partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as stream,
-    ):
-        writer = csv.writer(stream)
-        writer.writerow(PREDICTION_COLUMNS)
-        writer.writerows(
-            [_text(key), _text(name), f"{sure:.4f}"] for key, name, sure in predictions
-        )
-
-
-def _text(cell: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
-    return f"'{cell}" if re.match(r"\s*[=+@-]", cell) and not re.fullmatch(r"-?\d+", cell) else cell

@@ -1,7 +1,7 @@
 """Models side by side on the same labels, each tested against the first, image by image."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,20 +9,20 @@ import torch
 from scipy.stats import binomtest
 from torch import Tensor
 
-from sslvit import seeds
 from sslvit.backbones.base import Backbone
 from sslvit.backbones.build import create
 from sslvit.backbones.spec import Size
-from sslvit.console import say, warn
-from sslvit.evaluation import knn, metrics, probe
+from sslvit.evaluation import linear_probe, metrics, weighted_knn
 from sslvit.evaluation.features import Extractor, counts, decoder_for
 from sslvit.evaluation.labels import Labelled
+from sslvit.runtime import seeds
+from sslvit.runtime.console import say, warn
 
 FRACTIONS = (0.01, 0.1, 1.0)
 _LEVEL = 0.05  # for all of a model's tests together
 _SIDE = 16  # of the raw pixels
 _SAME_PICTURE = 0.995  # correlation of two images' pixels
-_METHODS = {"knn": "k-NN", "probe": "probe"}
+METHODS = {"knn": "k-NN", "probe": "probe"}
 
 
 class Entrant(NamedTuple):
@@ -61,9 +61,10 @@ def compare(
         seeds.seed_all(seed, "init")
         for name, backbone in [*backbones, ("untrained", create(first.spec))]:
             say(f"Scoring {name}")
-            heads = probe.heads_of(backbone, other_poolings)
+            heads = linear_probe.heads_of(backbone, other_poolings)
             found = [
-                probe.extract(backbone, heads, each.source, extractor) for each in (train, val)
+                linear_probe.extract(backbone, heads, each.source, extractor)
+                for each in (train, val)
             ]
             backbone.cpu()
             yield Entrant(
@@ -99,7 +100,7 @@ def duplicates(bank: Tensor, queries: Tensor, device: torch.device) -> list[int]
     # Each channel loses its mean, or any two faint pictures of one colour would correlate.
     channels = (each.unflatten(1, (-1, _SIDE**2)) for each in (queries, bank))
     shapes = ((each - each.mean(dim=2, keepdim=True)).flatten(1) for each in channels)
-    similarity, index = knn.nearest(next(shapes), next(shapes), 1, device, quiet=True)
+    similarity, index = weighted_knn.nearest(next(shapes), next(shapes), 1, device, quiet=True)
     close = (queries - bank[index[:, 0]]).abs().mean(dim=1) < 4  # of 255
     alike = ((similarity[:, 0] > _SAME_PICTURE) & close).tolist()
     known = {hash(row.tobytes()) for row in bank.numpy()}  # a blank picture has no correlation
@@ -118,15 +119,19 @@ def _scores(
     world, queries = extractor.world, entrant.queries
     width = next(iter(entrant.heads.values()))
     for method, (fraction, samples) in itertools.product(
-        _METHODS, zip(FRACTIONS, chosen, strict=True)
+        METHODS, zip(FRACTIONS, chosen, strict=True)
     ):
         part = train.part(samples)
         bank = entrant.bank if part is train else entrant.bank[samples]
         if method == "knn":
-            ks = [min(knn.DEFAULT_KS[0], len(bank))]
-            (answers,) = knn.classify(bank[:, :width], part.labels, queries[:, :width], ks, world)
+            ks = [min(weighted_knn.DEFAULT_KS[0], len(bank))]
+            (answers,) = weighted_knn.classify(
+                bank[:, :width], part.labels, queries[:, :width], ks, world
+            )
         else:
-            answers, _ = probe.classify(bank, part, queries, entrant.heads, world.device, seed)
+            answers, _ = linear_probe.classify(
+                bank, part, queries, entrant.heads, world.device, seed
+            )
         found = metrics.accuracies(answers, val)
         score = {"method": method, "label_fraction": fraction, "train_samples": len(bank)}
         score |= {key: found[key] for key in ("top1", "top1_interval", "balanced")}
@@ -145,33 +150,3 @@ def _test(scores: Any, hits: Any, reference: Any) -> str:
         score["verdict"] = "better" if score["won"] > score["lost"] else "worse"
     clear = {score["verdict"] for score in scores} - {"cannot tell"}
     return clear.pop() if len(clear) == 1 else "cannot tell"
-
-
-def table(result: dict[str, Any]) -> str:
-    def cell(score: dict[str, Any]) -> str:
-        low, high = score["top1_interval"]
-        mark = {"better": "+", "worse": "-", "cannot tell": "?"}.get(score.get("verdict", ""), " ")
-        return f"{score['top1']:.1f} ({low:.1f}-{high:.1f}) {mark}"
-
-    def line(name: str, view: str, cells: Iterable[str]) -> str:
-        return f"{name:{width}}  {view:13}" + "".join(each.rjust(23) for each in cells)
-
-    rows, lines = result["models"], []
-    width = max(len(row["model"]) for row in rows)
-    shares = [
-        "{label_fraction:.0%}: {train_samples:,} labels  ".format(**score)
-        for score in rows[0]["scores"][: len(FRACTIONS)]
-    ]
-    for method, title in _METHODS.items():
-        lines += ["", line(title, "", shares)]
-        for row in rows:
-            view = "{}x{} {}".format(*row["image_size"], row["pool"] or "")
-            cells = (cell(score) for score in row["scores"] if score["method"] == method)
-            lines.append(line(row["model"], view, cells))
-    lines += [
-        "",
-        "Top-1 in percent (95% interval) on {samples:,} images, in {precision}.".format(**result),
-        f"Against {rows[0]['model']}, by a paired test (+ better, - worse, ? cannot tell):",
-        *(f"  {row['model']}: {row['verdict']}" for row in rows[1:]),
-    ]
-    return "\n".join(each.rstrip() for each in lines)

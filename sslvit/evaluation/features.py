@@ -13,15 +13,18 @@ from accelerate.utils import gather
 from torch import Tensor
 from torchvision.transforms import Compose, PILToTensor, Resize
 
-from sslvit import distributed, faults, hardware
 from sslvit.backbones.base import Backbone
-from sslvit.backbones.view import evaluation_view
-from sslvit.console import Progress, is_main, warn
-from sslvit.data import contrast, loader, stream
-from sslvit.data.images import Decoder, Resolution
-from sslvit.data.order import Ints
-from sslvit.data.source import Source
+from sslvit.backbones.preprocessing import evaluation_view
+from sslvit.data import contrast
+from sslvit.data.images.decoder import Decoder
+from sslvit.data.images.formats.base import Resolution
+from sslvit.data.loading import loader
+from sslvit.data.loading.batches import EvaluationBatches
+from sslvit.data.loading.order import Ints
+from sslvit.data.sources.source import Source
 from sslvit.errors import RunError, require, some_of
+from sslvit.runtime import distributed, faults, hardware
+from sslvit.runtime.console import Progress, is_main, warn
 
 SMALLER_JOB = "Use a smaller image size, half precision or fewer images."
 _TOKENS_PER_BATCH = {"cpu": 4096, "cuda": 65536}
@@ -76,7 +79,7 @@ class Extractor:
         size, decoder = batch_size(backbone, device), decoder_for(backbone, source, self.resolution)
         if is_main() and not self.quiet:
             contrast.glance_at(source, decoder)
-        batches = stream.EvaluationBatches(source, decoder, evaluation_view(backbone.spec), size)
+        batches = EvaluationBatches(source, decoder, evaluation_view(backbone.spec), size)
 
         def run(images: Tensor) -> Tensor:
             # One pass would not repay compiling.
@@ -92,11 +95,11 @@ class Extractor:
     def pixels(self, source: Source, decoder: Decoder, side: int) -> Extracted:
         """Each whole image shrunk to a square of that side, from 0 to 255."""
         view = Compose([Resize((side, side)), PILToTensor()])
-        batches = stream.EvaluationBatches(source, decoder, view, 256)
+        batches = EvaluationBatches(source, decoder, view, 256)
         return self._collect(batches, lambda images: images.flatten(1), decoder.channels * side**2)
 
     def _collect(
-        self, batches: stream.EvaluationBatches, run: Callable[[Tensor], Tensor], width: int
+        self, batches: EvaluationBatches, run: Callable[[Tensor], Tensor], width: int
     ) -> Extracted:
         world, source, size = self.world, batches.source, batches.batch_size
         device, ranks = world.device, world.num_processes

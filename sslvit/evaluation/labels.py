@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sslvit import seeds
-from sslvit.console import warn
-from sslvit.data.order import Ints
-from sslvit.data.source import UNLABELLED, Source
-from sslvit.data.subset import Subset
+from sslvit.data.loading.order import Ints
+from sslvit.data.sources.source import UNLABELLED, Source
+from sslvit.data.sources.subset import Subset
 from sslvit.errors import require, some_of
+from sslvit.runtime import seeds
+from sslvit.runtime.console import warn
 
 
 @dataclass(frozen=True)

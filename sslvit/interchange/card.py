@@ -5,7 +5,7 @@ from pathlib import Path
 
 from sslvit.backbones.base import Backbone
 from sslvit.backbones.spec import BackboneSpec
-from sslvit.run_folder import CHECKPOINT, CHECKPOINT_STATE
+from sslvit.runtime.run_folder import CHECKPOINT, CHECKPOINT_STATE
 
 _POOLING = {
     "cls": "the class token",

@@ -6,10 +6,10 @@ from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
 
-from sslvit import storage
 from sslvit.interchange.locate import hub_name, locate
 from sslvit.interchange.timm_folder import CONFIG
-from sslvit.run_folder import CHECKPOINT, CHECKPOINT_STATE
+from sslvit.runtime import storage
+from sslvit.runtime.run_folder import CHECKPOINT, CHECKPOINT_STATE
 
 
 def descent_of(model: str | Path) -> list[str]:

@@ -12,16 +12,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sslvit import storage
 from sslvit.backbones.base import Backbone
 from sslvit.backbones.spec import BackboneSpec
-from sslvit.console import warn
 from sslvit.errors import InputError, RunError, require
 from sslvit.interchange import card, onnx_out, timm_folder, transformers_out
 from sslvit.interchange.descent import descent_of
 from sslvit.interchange.load import load_backbone
 from sslvit.interchange.locate import locate
-from sslvit.run_folder import CHECKPOINT_STATE
+from sslvit.runtime import storage
+from sslvit.runtime.console import warn
+from sslvit.runtime.run_folder import CHECKPOINT_STATE
 
 TOLERANCE = 1e-4
 

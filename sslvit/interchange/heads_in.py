@@ -4,11 +4,11 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sslvit import storage
 from sslvit.backbones.base import Weights
 from sslvit.interchange import tensors, timm_folder, transformers_names
 from sslvit.interchange.locate import locate
-from sslvit.run_folder import CHECKPOINT, CHECKPOINT_OBJECTIVE, CHECKPOINT_STATE
+from sslvit.runtime import storage
+from sslvit.runtime.run_folder import CHECKPOINT, CHECKPOINT_OBJECTIVE, CHECKPOINT_STATE
 
 _OURS = {"decoder_pred": "predict", "decoder_layers": "blocks", "decoder_encoder.layer": "blocks"}
 _DECODER = re.compile(r"^(?:decoder\.)?(mask_token|decoder_encoder\.layer|decoder_[a-z]+)(\..*)?$")

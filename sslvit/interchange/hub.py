@@ -6,10 +6,10 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, RemoteEntryNotFoundError
 
-from sslvit import storage
 from sslvit.interchange.tensors import PYTORCH_WEIGHTS, WEIGHTS
 from sslvit.interchange.timm_folder import CONFIG
 from sslvit.interchange.transformers_in import PREPROCESSOR
+from sslvit.runtime import storage
 
 
 def download(name: str) -> Path:

@@ -4,14 +4,14 @@ import os
 from pathlib import Path
 from typing import Any
 
-from sslvit import storage
 from sslvit.backbones.base import Backbone
 from sslvit.backbones.build import adapt
 from sslvit.backbones.spec import Size
 from sslvit.errors import InputError, require, some_of
 from sslvit.interchange import original, tensors, timm_folder, transformers_in
 from sslvit.interchange.locate import KINDS, locate
-from sslvit.run_folder import CHECKPOINT, CHECKPOINT_BACKBONE, CHECKPOINT_STATE, RunFolder
+from sslvit.runtime import storage
+from sslvit.runtime.run_folder import CHECKPOINT, CHECKPOINT_BACKBONE, CHECKPOINT_STATE, RunFolder
 
 
 def load_backbone(model: str | Path, **changes: Any) -> Backbone:

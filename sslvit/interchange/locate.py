@@ -5,10 +5,10 @@ from pathlib import Path
 
 import timm
 
-from sslvit.console import say, warn
 from sslvit.errors import InputError, require
 from sslvit.interchange import hub
-from sslvit.run_folder import CHECKPOINT_BACKBONE, CHECKPOINT_STATE, RunFolder, damage
+from sslvit.runtime.console import say, warn
+from sslvit.runtime.run_folder import CHECKPOINT_BACKBONE, CHECKPOINT_STATE, RunFolder, damage
 
 KINDS = (
     "Give a run folder, one of its checkpoints, a timm or transformers folder, a .pth file, "

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sslvit import storage
 from sslvit.backbones.base import Backbone
 from sslvit.backbones.spec import BackboneSpec
 from sslvit.interchange import timm_folder
+from sslvit.runtime import storage
 
 MODEL = "model.onnx"
 

@@ -9,9 +9,9 @@ from typing import Any
 from sslvit.backbones.base import Backbone, Weights
 from sslvit.backbones.build import create
 from sslvit.backbones.spec import BackboneSpec, Size
-from sslvit.console import say
 from sslvit.errors import require
 from sslvit.interchange import tensors, timm_folder
+from sslvit.runtime.console import say
 
 _WRAPPERS = re.compile(r"^(module\.)?(backbone\.|encoder\.)?")
 _HEADS_AND_BUFFERS = re.compile(

@@ -11,12 +11,12 @@ import torch
 from timm.data import ImageNetInfo, infer_imagenet_subset
 from timm.models import SwinTransformer, VisionTransformer
 
-from sslvit import storage
 from sslvit.backbones.base import Backbone, Weights
 from sslvit.backbones.build import create
 from sslvit.backbones.spec import BackboneSpec, is_swin
 from sslvit.errors import require
 from sslvit.interchange import tensors
+from sslvit.runtime import storage
 
 BACKBONE = storage.Format("sslvit-backbone", 1)
 CONFIG = "config.json"

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from sslvit import storage
 from sslvit.backbones.base import Backbone, Weights
 from sslvit.backbones.build import create
 from sslvit.backbones.spec import BackboneSpec, Size, height_and_width
-from sslvit.console import warn
 from sslvit.errors import require
 from sslvit.interchange import tensors, timm_folder, transformers_names
+from sslvit.runtime import storage
+from sslvit.runtime.console import warn
 
 PREPROCESSOR = "preprocessor_config.json"
 MODEL_TYPES = ("vit", "vit_mae", "dinov2", "dinov2_with_registers", "swin")

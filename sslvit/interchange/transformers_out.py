@@ -9,13 +9,13 @@ import torch.nn.functional as F
 from timm.layers import GluMlp
 from torch import Tensor
 
-from sslvit import storage
 from sslvit.backbones.base import Backbone, Weights
 from sslvit.backbones.spec import BackboneSpec
-from sslvit.console import warn
 from sslvit.errors import require, some_of
 from sslvit.interchange import tensors, timm_folder, transformers_names
 from sslvit.interchange.transformers_in import PREPROCESSOR, RESAMPLING
+from sslvit.runtime import storage
+from sslvit.runtime.console import warn
 
 _CLASS_NAMES = {
     "vit": "ViT",

@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from sslvit.backbones.base import Backbone
-from sslvit.data.images import Resolution
-from sslvit.data.stream import Batch, Transform
-from sslvit.schedules import Step
+from sslvit.data.images.formats.base import Resolution
+from sslvit.data.loading.batches import Batch, Transform
+from sslvit.runtime.schedules import Step
 
 
 @dataclass
@@ -25,6 +25,7 @@ class Objective(nn.Module, ABC):
     """
 
     Config: ClassVar[type[ObjectiveConfig]] = ObjectiveConfig
+    supervised: ClassVar[bool] = False  # whether it trains a head on the labels of `data.train`
     couples_images = False  # whether an image's loss depends on the rest of its micro-batch
     reads_labels: ClassVar[bool] = True  # then remote tars are all indexed before the first step
 

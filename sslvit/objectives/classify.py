@@ -10,13 +10,13 @@ from timm.data.random_erasing import RandomErasing
 from torch import Tensor, nn
 
 from sslvit.backbones.base import Backbone
-from sslvit.data.images import Resolution
-from sslvit.data.stream import Batch, Transform
-from sslvit.data.views import RandomCrop, check_area
+from sslvit.data.images.formats.base import Resolution
+from sslvit.data.loading.batches import Batch, Transform
+from sslvit.data.transforms.crops import RandomCrop, check_area
 from sslvit.errors import InputError, require
 from sslvit.objectives.base import ObjectiveConfig
 from sslvit.objectives.parts.supervised import OneView, Supervised
-from sslvit.schedules import Step
+from sslvit.runtime.schedules import Step
 
 
 @dataclass

@@ -10,9 +10,9 @@ from timm.layers import Mlp
 from torch import Tensor, nn
 
 from sslvit.backbones.base import Backbone
-from sslvit.backbones.block import attend, call
-from sslvit.backbones.positions import sincos_table
-from sslvit.backbones.vit import ViT
+from sslvit.backbones.families.vit import ViT
+from sslvit.backbones.layers.block import attend, call
+from sslvit.backbones.layers.positions import sincos_table
 from sslvit.errors import require
 from sslvit.objectives.mae import MAE, MAEConfig, init_linears
 

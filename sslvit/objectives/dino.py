@@ -9,17 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from sslvit.backbones.base import Backbone, Features
-from sslvit.backbones.vit import ViT
-from sslvit.data.stream import Batch
-from sslvit.objectives.parts.distillation import (
+from sslvit.backbones.families.vit import ViT
+from sslvit.data.loading.batches import Batch
+from sslvit.objectives.parts.losses import region_loss
+from sslvit.objectives.parts.self_distillation import (
     Distillation,
     DistillationConfig,
     by_image,
     target_statistics,
 )
-from sslvit.objectives.parts.losses import region_loss
 from sslvit.objectives.parts.targets import Centre
-from sslvit.schedules import Step
+from sslvit.runtime.schedules import Step
 
 
 @dataclass

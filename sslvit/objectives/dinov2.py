@@ -10,20 +10,20 @@ from torch import Tensor, nn
 
 from sslvit.backbones.base import Backbone, enlarge
 from sslvit.backbones.spec import Size
-from sslvit.data.stream import Batch, Transform
-from sslvit.data.views import check_area
+from sslvit.data.loading.batches import Batch, Transform
+from sslvit.data.transforms.crops import check_area
 from sslvit.errors import require
-from sslvit.objectives.parts.distillation import (
+from sslvit.objectives.parts.fused import Fused
+from sslvit.objectives.parts.losses import koleo_loss, patch_loss
+from sslvit.objectives.parts.masks import random_blocks, random_cells
+from sslvit.objectives.parts.self_distillation import (
     Distillation,
     DistillationConfig,
     by_image,
     target_statistics,
 )
-from sslvit.objectives.parts.fused import Fused
-from sslvit.objectives.parts.losses import koleo_loss, patch_loss
-from sslvit.objectives.parts.masks import random_blocks, random_cells
 from sslvit.objectives.parts.targets import Centre, sinkhorn
-from sslvit.schedules import Step
+from sslvit.runtime.schedules import Step
 
 
 @dataclass

@@ -8,16 +8,16 @@ from PIL import Image
 from torch import Tensor, nn
 
 from sslvit.backbones.base import Backbone, Features
-from sslvit.backbones.block import LeanBlock, through
-from sslvit.backbones.patches import put_patches, take_patches
-from sslvit.backbones.positions import sincos_table
-from sslvit.backbones.vit import ViT
-from sslvit.data.images import Resolution
-from sslvit.data.stream import Batch, Transform
-from sslvit.data.views import RandomCrop, check_area
+from sslvit.backbones.families.vit import ViT
+from sslvit.backbones.layers.block import LeanBlock, through
+from sslvit.backbones.layers.patches import put_patches, take_patches
+from sslvit.backbones.layers.positions import sincos_table
+from sslvit.data.images.formats.base import Resolution
+from sslvit.data.loading.batches import Batch, Transform
+from sslvit.data.transforms.crops import RandomCrop, check_area
 from sslvit.errors import InputError, require
 from sslvit.objectives.base import Objective, ObjectiveConfig
-from sslvit.schedules import Step
+from sslvit.runtime.schedules import Step
 
 
 @dataclass

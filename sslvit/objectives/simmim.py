@@ -10,15 +10,15 @@ from PIL import Image
 from torch import Tensor, nn
 
 from sslvit.backbones.base import Backbone, enlarge
+from sslvit.backbones.families.vit import ViT
 from sslvit.backbones.spec import Size
-from sslvit.backbones.vit import ViT
-from sslvit.data.images import Resolution
-from sslvit.data.stream import Batch, Transform
-from sslvit.data.views import RandomCrop, check_area
+from sslvit.data.images.formats.base import Resolution
+from sslvit.data.loading.batches import Batch, Transform
+from sslvit.data.transforms.crops import RandomCrop, check_area
 from sslvit.errors import require
 from sslvit.objectives.base import Objective, ObjectiveConfig
 from sslvit.objectives.parts.masks import random_cells
-from sslvit.schedules import Step
+from sslvit.runtime.schedules import Step
 
 
 @dataclass

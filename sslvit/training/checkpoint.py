@@ -10,12 +10,12 @@ import torch
 from accelerate import PartialState
 from torch import Tensor
 
-from sslvit import distributed, storage
 from sslvit.errors import InputError, RunError, require, some_of
 from sslvit.interchange import timm_folder
 from sslvit.interchange.tensors import WEIGHTS, read_tensors, write_tensors
 from sslvit.objectives.base import Objective
-from sslvit.run_folder import (
+from sslvit.runtime import distributed, storage
+from sslvit.runtime.run_folder import (
     CHECKPOINT,
     CHECKPOINT_BACKBONE,
     CHECKPOINT_OBJECTIVE,

@@ -2,16 +2,13 @@
 
 import functools
 from collections.abc import Iterable
-from contextlib import AbstractContextManager, ExitStack
 
 import torch
-import torch._dynamo
-import torch._functorch.config
 from torch import Tensor, nn
 
-from sslvit import distributed, launcher
-from sslvit.console import warn
 from sslvit.errors import require
+from sslvit.runtime import distributed, launcher, torch_internals
+from sslvit.runtime.console import warn
 
 _GRAPHS = 128  # a Swin needs one per stage, shift, view size and micro-batch size, and the teacher
 _NEEDS = "On a CPU it needs g++ and Python's headers; on a GPU, gcc, those headers and Triton."
@@ -25,7 +22,7 @@ def compile_in_place(modules: Iterable[nn.Module], device: torch.device, require
         require(not required, f"{why} Mend that, or set train.compile=false.")
         warn(f"{why} Training goes on uncompiled.")
         return False
-    torch._dynamo.config.recompile_limit = _GRAPHS
+    torch_internals.allow_graphs(_GRAPHS)
     for module in modules:  # alike blocks share one compiled graph
         module.compile(**launcher.compile_options())
     return True
@@ -44,12 +41,3 @@ def fault_on(device: torch.device) -> str | None:
     except Exception as error:  # each stage of the compiler has errors of its own
         return " ".join(str(error).strip().splitlines()[:2])[:300] or type(error).__name__
     return None
-
-
-def forgiving() -> AbstractContextManager[object]:
-    """Inside, a graph that fails to compile runs as it is, with torch's warning."""
-    stack = ExitStack()
-    stack.enter_context(torch._dynamo.config.patch(suppress_errors=True))
-    # Compiled only when it first runs, a backward pass would fail too late for that.
-    stack.enter_context(torch._functorch.config.patch(force_non_lazy_backward_lowering=True))
-    return stack

@@ -8,13 +8,13 @@ import torch
 from timm.optim import Lars
 from torch import Tensor, nn
 
-from sslvit import distributed
-from sslvit.distributed import local
 from sslvit.objectives.base import Objective
-from sslvit.schedules import Step, cosine, ramp
+from sslvit.runtime import distributed, torch_internals
+from sslvit.runtime.schedules import Step, cosine, ramp
+from sslvit.runtime.torch_internals import local_shard
 from sslvit.training import sharding
 from sslvit.training.muon import Muon
-from sslvit.training.settings import OptimConfig
+from sslvit.training.train_config import OptimConfig
 
 _DROP = 0.1  # the factor at each of `optim.lr_drops`
 
@@ -39,8 +39,8 @@ class Optimizer:
         self.parameters = {
             name: tensor for name, tensor in objective.named_parameters() if tensor.requires_grad
         }
-        # The rule works on this rank's slices, which under DDP are the parameters themselves.
-        self.slices = {name: local(parameter) for name, parameter in self.parameters.items()}
+        # The inner optimizer gets this rank's slices: under DDP, the parameters themselves.
+        self.slices = {name: local_shard(parameter) for name, parameter in self.parameters.items()}
         self.sharded = any(self.slices[name] is not each for name, each in self.parameters.items())
         groups: dict[Options, list[Tensor]] = defaultdict(list)
         for name, parameter in self.parameters.items():
@@ -50,10 +50,14 @@ class Optimizer:
             orthogonal = config.name == "muon" and _is_hidden_matrix(name, parameter)
             options = replace(options, lr_scale=scale, delay=delay, orthogonal=orthogonal)
             groups[options].append(self.slices[name])
-        self.rule = _rule(config, groups, precision)
+        self.inner = _create(config, groups, precision)
         device = next(objective.parameters()).device
-        scopes = [_clipped_with(config, objective, name) for name in self.parameters]
-        self._together = torch.tensor([[a == b for b in scopes] for a in scopes], device=device)
+        networks = [_network_of(objective, name) for name in self.parameters]
+        # [networks, tensors]: which tensors are clipped together under `clip_over: network`.
+        self._members = torch.tensor(
+            [[own == network for own in networks] for network in dict.fromkeys(networks)],
+            device=device,
+        )
         self.scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
 
     def lr(self, step: Step, delay: float = 0.0) -> float:
@@ -74,11 +78,11 @@ class Optimizer:
         """Applied only if `finite` and the gradient is. Returns whether it was, and the norm."""
         for name, parameter in self.parameters.items():
             if parameter.grad is not None:
-                self.slices[name].grad = local(parameter.grad)
-        self.scaler.unscale_(self.rule)
+                self.slices[name].grad = local_shard(parameter.grad)
+        self.scaler.unscale_(self.inner)
         norm = self._clip()
         applied = norm.isfinite() & finite
-        for group in self.rule.param_groups:
+        for group in self.inner.param_groups:
             options = group["options"]
             group["lr"] = self.lr(step, options.delay) * options.lr_scale
             group["weight_decay"] = self.weight_decay(step) if options.decay else 0.0
@@ -93,18 +97,18 @@ class Optimizer:
 
     def _apply_if(self, applied: Tensor) -> None:
         """Without asking the device whether to, except on MPS."""
-        if isinstance(self.rule, torch.optim.AdamW):
-            self.rule.found_inf = (~applied).float()  # type: ignore[attr-defined]
+        if isinstance(self.inner, torch.optim.AdamW):
+            self.inner.found_inf = (~applied).float()  # type: ignore[attr-defined]
             if not applied.is_mps or applied:  # there, the fused kernel would ignore that
-                self.rule.step()
+                self.inner.step()
             return
         # SGD and LARS take the step, and it is undone. A momentum that is new was zero.
-        weights, state = list(self.slices.values()), self.rule.state
+        weights, state = list(self.slices.values()), self.inner.state
         before = [
             (weight.clone(), {name: old.clone() for name, old in state.get(weight, {}).items()})
             for weight in weights
         ]
-        self.rule.step()
+        self.inner.step()
         for weight, (old_weight, old_state) in zip(weights, before, strict=True):
             weight.copy_(weight.where(applied, old_weight))
             for name, moment in state.get(weight, {}).items():
@@ -112,42 +116,47 @@ class Optimizer:
 
     def loss_scale(self) -> Tensor:
         """1 except in fp16. It stays on the device."""
-        return self.scaler.scale(torch.ones((), device=self._together.device))
+        return self.scaler.scale(torch.ones((), device=self._members.device))
 
     def lower_loss_scale(self, factor: float) -> None:
         self.scaler.update(new_scale=max(self.scaler.get_scale() / factor, 1.0))
 
     def _clip(self) -> Tensor:
         """Returns the norm of the whole gradient, from before."""
-        grads = [
-            each.new_zeros(1) if each.grad is None else each.grad for each in self.slices.values()
-        ]
-        squares = torch.stack(torch._foreach_norm(grads)).square()
+        grads = [p.new_zeros(1) if p.grad is None else p.grad for p in self.slices.values()]
+        squares = torch_internals.norms(grads).square()
         if self.sharded:
             distributed.over_ranks(squares, "sum")
         if self.config.clip_norm is not None:
-            norms = (self._together * squares).sum(dim=1).sqrt()
-            factors = (self.config.clip_norm / (norms + 1e-6)).clamp_max(1)
-            each_its_own = self.config.clip_over != "all"
-            torch._foreach_mul_(grads, factors.unbind() if each_its_own else factors[0])
+            factors = (self.config.clip_norm / (self._norms_to_clip(squares) + 1e-6)).clamp_max(1)
+            torch_internals.scale_(grads, factors.unbind() if factors.ndim else factors)
         return squares.sum().sqrt()
+
+    def _norms_to_clip(self, squares: Tensor) -> Tensor:
+        """One norm for all tensors, or for each the norm that it is clipped by."""
+        if self.config.clip_over == "all":
+            return squares.sum().sqrt()
+        if self.config.clip_over == "tensor":
+            return squares.sqrt()
+        by_network = (self._members * squares).sum(dim=1, keepdim=True).sqrt()
+        return (self._members * by_network).sum(dim=0)
 
     def tensors(self) -> dict[str, Tensor]:
         """The moments by parameter name, which outlives any numbering or grouping."""
         return {
             f"{name}/{moment}": sharding.like(parameter, value)
             for name, parameter in self.parameters.items()
-            for moment, value in self.rule.state.get(self.slices[name], {}).items()
+            for moment, value in self.inner.state.get(self.slices[name], {}).items()
         }
 
     def load_tensors(self, tensors: dict[str, Tensor]) -> None:
         for key, value in tensors.items():
             name, _, moment = key.rpartition("/")
             mine = sharding.slice_for(self.parameters[name], value)
-            self.rule.state[self.slices[name]][moment] = mine
+            self.inner.state[self.slices[name]][moment] = mine
 
 
-def _rule(
+def _create(
     config: OptimConfig, members: dict[Options, list[Tensor]], precision: str
 ) -> torch.optim.Optimizer:
     groups: list[dict[str, Any]] = [
@@ -169,10 +178,6 @@ def _rule(
 def _is_hidden_matrix(name: str, parameter: Tensor) -> bool:
     """A linear layer's inside a block: not a table, a patch embedding or an output layer."""
     return "blocks" in name.split(".") and name.endswith(".weight") and parameter.ndim == 2
-
-
-def _clipped_with(config: OptimConfig, objective: Objective, name: str) -> str:
-    return {"all": "", "network": _network_of(objective, name), "tensor": name}[config.clip_over]
 
 
 def _network_of(objective: Objective, name: str) -> str:

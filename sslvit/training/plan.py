@@ -14,15 +14,15 @@ import torch
 from accelerate import PartialState
 from torch import Tensor, nn
 
-from sslvit import distributed, hardware
-from sslvit.data.images import Decoder
-from sslvit.data.loader import Batch, collate
-from sslvit.data.stream import Split, blank_sample
+from sslvit.data.images.decoder import Decoder
+from sslvit.data.loading.batches import Split, blank_sample
+from sslvit.data.loading.loader import Batch, collate
 from sslvit.errors import require
 from sslvit.objectives.base import Objective
 from sslvit.objectives.parts.fused import Fused
-from sslvit.schedules import Step
-from sslvit.training.settings import TrainConfig
+from sslvit.runtime import distributed, hardware
+from sslvit.runtime.schedules import Step
+from sslvit.training.train_config import TrainConfig
 
 _BYTES_PER_PARAMETER = 18  # weight, gradient, two moments and a half-precision copy
 _GATHERED = 4  # under FSDP, the most that a whole copy takes beside the slices

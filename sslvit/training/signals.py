@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, Self
 
-from sslvit import distributed
-from sslvit.data.loader import STOP_SIGNALS, Batch
+from sslvit.data.loading.loader import STOP_SIGNALS, Batch
 from sslvit.errors import InputError, RunError, Stopped
+from sslvit.runtime import distributed
 
 _NO_DATA = 1000  # above any signal's number
 

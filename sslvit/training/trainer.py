@@ -11,20 +11,20 @@ import torch
 from accelerate import PartialState
 from torch import Tensor
 
-from sslvit import distributed, hardware, seeds
-from sslvit.console import Progress, say, warn
-from sslvit.data.stream import Batch
-from sslvit.errors import InputError, RunError
-from sslvit.health import above_chance
+from sslvit.data.loading.batches import Batch
+from sslvit.errors import InputError, RunError, Stopped
 from sslvit.objectives.base import Objective
-from sslvit.schedules import Step
+from sslvit.run.monitoring.health import above_chance
+from sslvit.run.monitoring.meters import Outcome, Tally
+from sslvit.run.monitoring.tracking import Tracker
+from sslvit.runtime import distributed, hardware, seeds, torch_internals
+from sslvit.runtime.console import Progress, say, warn
+from sslvit.runtime.schedules import Step
 from sslvit.training import compiling, plan, sharding
 from sslvit.training.checkpoint import Checkpoints, Score
 from sslvit.training.optimizer import Optimizer
-from sslvit.training.settings import OptimConfig, TrainConfig
 from sslvit.training.signals import StopRequests
-from sslvit.training.tally import Outcome, Tally
-from sslvit.training.tracking import Tracker
+from sslvit.training.train_config import OptimConfig, TrainConfig
 
 _HEADROOM = 8  # under the first loss scale that fits, so that the next steps fit too
 
@@ -105,12 +105,16 @@ class Trainer:
                 step, progress.note = Step(done, total), f"step {done + 1:,}/{total:,}{latest}"
                 try:
                     tally.add(self.step(batches, step, lambda: progress.advance(1)))
-                except (InputError, RunError):
+                except (InputError, RunError) as error:
                     # A step can take minutes and changes nothing before its end: it is given up.
                     if tally.steps:
                         log()
                     if done > saved and tally.skipped_in_a_row < 2:
                         checkpoints.save(done, self.objective, self.optimizer, self.world)
+                    if isinstance(error, Stopped):
+                        raise Stopped(
+                            error.signal, "Run the same command again to resume."
+                        ) from None
                     raise
                 done, total, lr = done + 1, course.total(done + 1), self.optimizer.lr(step)
                 last = done == (course.until or total)
@@ -175,7 +179,7 @@ class Trainer:
     ) -> Outcome:
         with ExitStack() as stack:
             if self.plan.compile and self.config.compile == "auto":
-                stack.enter_context(compiling.forgiving())
+                stack.enter_context(torch_internals.compile_errors_suppressed())
             if self.plan.sharded:
                 stack.callback(sharding.reshard, self.objective)
             sums = self._gradients(micro_batches, step, tick)

@@ -5,7 +5,7 @@ import torch
 from timm.models.vision_transformer import Block
 
 from sslvit import InputError
-from sslvit.backbones.block import ALL, LeanBlock
+from sslvit.backbones.layers.block import ALL, LeanBlock
 from support import build
 
 

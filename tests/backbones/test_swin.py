@@ -7,9 +7,9 @@ import torch
 from scipy.interpolate import RectBivariateSpline
 
 from sslvit import InputError
+from sslvit.backbones.backbone_config import BackboneConfig
 from sslvit.backbones.build import adapt, create
-from sslvit.backbones.positions import geometric_knots, resize_bias
-from sslvit.backbones.settings import BackboneConfig
+from sslvit.backbones.layers.positions import geometric_knots, resize_bias
 
 NAME = "swin_tiny_patch4_window7_224"
 

@@ -5,9 +5,9 @@ import torch
 from torchvision.transforms.functional import normalize
 
 from sslvit import InputError
-from sslvit.backbones.positions import resize_table, sincos_table
-from sslvit.backbones.settings import BackboneConfig
-from sslvit.backbones.vit import ViT
+from sslvit.backbones.backbone_config import BackboneConfig
+from sslvit.backbones.families.vit import ViT
+from sslvit.backbones.layers.positions import resize_table, sincos_table
 
 
 def small(**settings):

@@ -8,7 +8,7 @@ from scipy.stats import ks_2samp
 from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as tv
 
-from sslvit.data.colour import Colour, gaussian_blur, turn_hue
+from sslvit.data.transforms.colour import Colour, gaussian_blur, turn_hue
 
 DINO = Colour((0.4, 0.4, 0.2, 0.1), 0.8, 0.2, (0.1, 2.0))
 

@@ -5,8 +5,9 @@ import pytest
 from PIL import Image
 
 import sslvit
-from sslvit.data.images import Decoder, UnreadableImage, is_image_name
-from sslvit.data.pack import pack
+from sslvit.data.images.decoder import Decoder, UnreadableImage
+from sslvit.data.images.files import is_image_name
+from sslvit.data.packing.pack import pack
 from sslvit.interchange.export import export
 from support import png, shared, tiny
 

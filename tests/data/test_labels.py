@@ -3,8 +3,8 @@
 import pytest
 
 from sslvit import InputError
-from sslvit.data.locate import open_data
-from sslvit.data.pack import pack
+from sslvit.data.packing.pack import pack
+from sslvit.data.sources.opening import open_data
 from support import contents, notes, picture
 
 LABELS = {"x/a.png": "cat", "x/b 1.png": "dog", "y/Ç.png": "cat"}

@@ -10,13 +10,13 @@ import torch
 from PIL import ExifTags, Image
 
 import sslvit
-from sslvit.data import loader
-from sslvit.data.images import Decoder
-from sslvit.data.locate import open_data
-from sslvit.data.order import Order
-from sslvit.data.pack import pack
-from sslvit.data.stream import Split, TrainingBatches
-from sslvit.data.views import RandomCrop
+from sslvit.data.images.decoder import Decoder
+from sslvit.data.loading import loader
+from sslvit.data.loading.batches import Split, TrainingBatches
+from sslvit.data.loading.order import Order
+from sslvit.data.packing.pack import pack
+from sslvit.data.sources.opening import open_data
+from sslvit.data.transforms.crops import RandomCrop
 from sslvit.objectives.mae import MaskedView
 from support import build, picture, tiny
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from scipy.stats import chisquare
 
-from sslvit.data.order import Order
-from sslvit.data.stream import Split
+from sslvit.data.loading.batches import Split
+from sslvit.data.loading.order import Order
 
 
 def shards_at(order, positions):

@@ -9,10 +9,10 @@ import webdataset
 from PIL import ExifTags, Image
 
 from sslvit import InputError
-from sslvit.data import index
-from sslvit.data.images import Decoder
-from sslvit.data.locate import open_data
-from sslvit.data.pack import pack
+from sslvit.data.images.decoder import Decoder
+from sslvit.data.packing.pack import pack
+from sslvit.data.sources import index
+from sslvit.data.sources.opening import open_data
 from support import contents, notes, picture, write_images
 
 

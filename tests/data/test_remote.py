@@ -15,8 +15,8 @@ from fsspec.implementations.local import LocalFileSystem
 import sslvit
 from servers import bucket, serve
 from sslvit import InputError, RunError
-from sslvit.data import cache, foreign, index, remote
-from sslvit.data.locate import open_data
+from sslvit.data.sources import cache, index, indexing, remote
+from sslvit.data.sources.opening import open_data
 from support import assert_bit_identical, contents, picture, tiny, write_tar
 
 SECRET = "s3cr3t"
@@ -183,7 +183,7 @@ def test_no_token_reaches_the_output_or_the_run_folder(server, tmp_path, capfd):
     files = [path for folder in (run, cache.home()) for path in folder.rglob("*") if path.is_file()]
     assert not any(SECRET.encode() in path.read_bytes() for path in files)
     with pytest.raises(InputError, match="would pass on"):
-        foreign.write_shareable(open_data(url), tmp_path / "index")
+        indexing.write_shareable(open_data(url), tmp_path / "index")
 
 
 def test_readers_share_one_fetch_and_the_cache_keeps_its_bound(server, shards, monkeypatch):
@@ -238,7 +238,7 @@ def test_a_shared_index_spares_everyone_the_scan(server, tmp_path, monkeypatch, 
             tmp_path / "www" / "own" / f"{i}.tar", {f"{i}.png": picture(i), f"{i}.json": note}
         )
     source = open_data(tmp_path / "www" / "own" if place == "here" else f"{server.url}/own")
-    foreign.write_shareable(source, tmp_path / "www" / "index")
+    indexing.write_shareable(source, tmp_path / "www" / "index")
     monkeypatch.setenv("SSLVIT_CACHE", str(tmp_path / "another"))
     monkeypatch.setattr(index, "scan", None)
     moved = shutil.copytree(tmp_path / "www", tmp_path / "moved")

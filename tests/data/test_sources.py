@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from sslvit import InputError, RunError
-from sslvit.data import index
-from sslvit.data.locate import open_data
-from sslvit.data.pack import pack
+from sslvit.data.packing.pack import pack
+from sslvit.data.sources import index
+from sslvit.data.sources.opening import open_data
 from support import contents, picture, write_images, write_tar
 
 

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from sslvit import InputError
-from sslvit.data.locate import open_data
-from sslvit.data.order import Order
-from sslvit.data.stream import Split, TrainingBatches
-from sslvit.data.views import RandomCrop
+from sslvit.data.loading.batches import Split, TrainingBatches
+from sslvit.data.loading.order import Order
+from sslvit.data.sources.opening import open_data
+from sslvit.data.transforms.crops import RandomCrop
 from sslvit.objectives.mae import MaskedView
 
 CPU = torch.device("cpu")

@@ -11,12 +11,13 @@ import pytest
 import sslvit
 from ranks import Ranks
 from servers import bucket, serve
-from sslvit import InputError, watch
-from sslvit.data import counts, streamed
-from sslvit.data.streamed import StreamedTars
-from sslvit.data.windows import WindowOrder, windows
+from sslvit import InputError
+from sslvit.data.loading.stream_order import WindowOrder, windows
+from sslvit.data.sources import counts, streamed
+from sslvit.data.sources.streamed import StreamedTars
 from sslvit.objectives.mae import MAE, MaskedView
-from sslvit.run_folder import RunFolder
+from sslvit.run.monitoring import monitor
+from sslvit.runtime.run_folder import RunFolder
 from support import (
     assert_bit_identical,
     checks,
@@ -184,8 +185,8 @@ os.environ["SSLVIT_CACHE"] += str(rank)
 def test_a_resumed_stream_checks_the_images_and_steps_that_it_would_have(
     server, shards, trained, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(watch, "_LEAST_IMAGES", {"to choose the best": 20})
-    monkeypatch.setattr(watch, "_SHARE", 0.15)  # so that the sample follows from the run's length
+    monkeypatch.setattr(monitor, "_LEAST_IMAGES", {"to choose the best": 20})
+    monkeypatch.setattr(monitor, "_SHARE", 0.15)  # so that the sample follows from the run's length
     more = [*TWO_EPOCHS, f"backbone.weights={trained}", f"data.labelled={shards}"]
     whole = sslvit.train(RECIPE, tiny(server.data, tmp_path / "whole", *more))
     train_until(21, RECIPE, tiny(server.data, tmp_path / "run", *more))

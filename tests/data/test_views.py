@@ -7,7 +7,7 @@ from PIL import Image
 from scipy.stats import ks_2samp
 from torchvision.transforms import RandomResizedCrop
 
-from sslvit.data.views import RandomCrop
+from sslvit.data.transforms.crops import RandomCrop
 
 
 @pytest.mark.parametrize("size", [(500, 375), (32, 32), (600, 100), (20, 900)])

@@ -12,8 +12,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import sslvit
-from sslvit.data.locate import open_data
-from sslvit.evaluation import labels, logistic, metrics, probe
+from sslvit.data.sources.opening import open_data
+from sslvit.evaluation import labels, linear_probe, logistic, metrics
 from sslvit.evaluation.labels import Labelled
 from support import launch, write_images
 
@@ -52,7 +52,9 @@ def test_the_probe_is_no_worse_than_a_tuned_scikit_learn(samples, spread):
     theirs = search.fit(x[:samples], y[:samples]).score(x[samples:], y[samples:])
 
     bank, queries = torch.tensor(x).float().split([samples, 20_000])
-    answers, choice = probe.classify(bank, labelled(y[:samples]), queries, {"all": 60}, CPU, 0)
+    answers, choice = linear_probe.classify(
+        bank, labelled(y[:samples]), queries, {"all": 60}, CPU, 0
+    )
     assert (answers[:, 0].numpy() == y[samples:]).mean() > theirs - 0.005
     assert 0.4 < theirs < 0.95
     assert choice.held_out_top1 == pytest.approx(100 * theirs, abs=6)
@@ -65,12 +67,13 @@ def test_the_head_that_sees_more_wins_only_when_that_helps():
     for x, width, winner in (([signal, noise], 3, "one"), ([noise, signal], 100, "both")):
         x = torch.cat(x, dim=1)
         assert (
-            probe.classify(x, labelled(y), x, {"one": width, "both": 103}, CPU, 0)[1].head == winner
+            linear_probe.classify(x, labelled(y), x, {"one": width, "both": 103}, CPU, 0)[1].head
+            == winner
         )
 
 
 def test_one_image_per_class_still_gives_an_answer():
-    answers, choice = probe.classify(
+    answers, choice = linear_probe.classify(
         torch.eye(3), labelled([0, 1, 2]), torch.eye(3), {"": 3}, CPU, 0
     )
     assert (answers[:, 0].tolist(), choice.held_out_top1) == ([0, 1, 2], None)

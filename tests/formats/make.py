@@ -12,9 +12,9 @@ import tempfile
 from pathlib import Path
 
 import sslvit
-from sslvit.data.foreign import write_shareable
-from sslvit.data.locate import open_data
-from sslvit.data.pack import pack
+from sslvit.data.packing.pack import pack
+from sslvit.data.sources.indexing import write_shareable
+from sslvit.data.sources.opening import open_data
 from sslvit.interchange.export import export
 from support import losses, tiny, train_until, write_images
 

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import sslvit
-from sslvit.data.index import INDEX
-from sslvit.data.locate import open_data
+from sslvit.data.sources.index import INDEX
+from sslvit.data.sources.opening import open_data
 from sslvit.interchange.timm_folder import BACKBONE
-from sslvit.reporting import page
-from sslvit.run_folder import CHECKPOINT, RUN, RunFolder
+from sslvit.run.report import page
+from sslvit.runtime.run_folder import CHECKPOINT, RUN, RunFolder
 from support import contents, losses, on_cpu_only
 
 ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"))

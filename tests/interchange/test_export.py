@@ -12,7 +12,7 @@ import sslvit
 from sslvit import InputError, RunError
 from sslvit.interchange import tensors
 from sslvit.interchange.export import export
-from sslvit.run_folder import RunFolder
+from sslvit.runtime.run_folder import RunFolder
 from support import tiny
 
 

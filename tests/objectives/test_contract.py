@@ -7,11 +7,13 @@ import pytest
 import torch
 
 import sslvit
-from sslvit import assembly, config, distributed, objectives
+from sslvit import objectives
 from sslvit.interchange.export import export
-from sslvit.run_config import load_config
-from sslvit.run_folder import RunFolder
-from sslvit.schedules import Step
+from sslvit.run import assembly
+from sslvit.run.config import load_config
+from sslvit.runtime import distributed, yaml_config
+from sslvit.runtime.run_folder import RunFolder
+from sslvit.runtime.schedules import Step
 from sslvit.training.trainer import Trainer
 from support import (
     CLASSES,
@@ -24,7 +26,7 @@ from support import (
     train_until,
 )
 
-RECIPES = list(config.recipes())
+RECIPES = list(yaml_config.recipes())
 
 
 def test_every_objective_has_a_recipe():
@@ -70,4 +72,4 @@ def test_a_step_reaches_every_parameter_and_reads_nothing_back(shards, tmp_path,
     assert used["aten::addmm"]
     assert used["aten::nonzero"] == used["aten::masked_select"] == 0
     assert used["aten::_local_scalar_dense"] == 0
-    assert len(trainer.optimizer.rule.state) == len(trainer.optimizer.parameters)
+    assert len(trainer.optimizer.inner.state) == len(trainer.optimizer.parameters)

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from sslvit import InputError
-from sslvit.schedules import Step
+from sslvit.runtime.schedules import Step
 from support import batch_of, build
 
 

@@ -10,12 +10,13 @@ from torch.nn.functional import cosine_similarity
 
 import sslvit
 from ranks import Ranks
-from sslvit import InputError, assembly
+from sslvit import InputError
 from sslvit.objectives.parts.losses import koleo_loss
 from sslvit.objectives.parts.targets import sinkhorn
-from sslvit.run_config import load_config
-from sslvit.run_folder import RunFolder
-from sslvit.schedules import Step
+from sslvit.run import assembly
+from sslvit.run.config import load_config
+from sslvit.runtime.run_folder import RunFolder
+from sslvit.runtime.schedules import Step
 from support import batch_of, build, losses, tiny
 
 STEP = Step(0, 100)  # the teacher's temperature is 0.04

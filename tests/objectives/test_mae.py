@@ -8,12 +8,13 @@ from PIL import Image
 from safetensors.torch import load_file
 from transformers import ViTMAEConfig, ViTMAEForPreTraining
 
-from sslvit import InputError, distributed
-from sslvit.data.locate import open_data
-from sslvit.data.order import Order
-from sslvit.data.stream import Split, TrainingBatches
-from sslvit.run_config import load_config
-from sslvit.schedules import Step
+from sslvit import InputError
+from sslvit.data.loading.batches import Split, TrainingBatches
+from sslvit.data.loading.order import Order
+from sslvit.data.sources.opening import open_data
+from sslvit.run.config import load_config
+from sslvit.runtime import distributed
+from sslvit.runtime.schedules import Step
 from sslvit.training.trainer import Trainer
 from support import build, hub, shared, tiny
 

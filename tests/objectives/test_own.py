@@ -6,8 +6,8 @@ import pytest
 
 import sslvit
 from sslvit import InputError
-from sslvit.run_config import load_config
-from sslvit.run_folder import RunFolder
+from sslvit.run.config import load_config
+from sslvit.runtime.run_folder import RunFolder
 from support import ROOT, metrics
 
 

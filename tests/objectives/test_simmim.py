@@ -13,7 +13,7 @@ from transformers import (
 from sslvit import InputError
 from sslvit.backbones.base import enlarge
 from sslvit.objectives.simmim import standardize_locally
-from sslvit.schedules import Step
+from sslvit.runtime.schedules import Step
 from support import batch_of, build
 
 RENAMED = {

@@ -12,13 +12,15 @@ import torch.nn.functional as F
 from PIL import Image
 
 import sslvit
-from sslvit import InputError, seeds
+from sslvit import InputError
 from sslvit.evaluation import classifier
+from sslvit.evaluation.predictions_csv import write_csv
 from sslvit.interchange.export import export
 from sslvit.interchange.load import load_backbone
-from sslvit.run_config import load_config
-from sslvit.run_folder import RunFolder
-from sslvit.schedules import Step
+from sslvit.run.config import load_config
+from sslvit.runtime import seeds
+from sslvit.runtime.run_folder import RunFolder
+from sslvit.runtime.schedules import Step
 from sslvit.training.optimizer import Optimizer
 from support import (
     CLASSES,
@@ -148,7 +150,7 @@ def test_layer_decay_and_exemptions_are_timms(recipe):
         if "swin" in recipe and ("downsample" in name or name.startswith("norm")):
             scale, decays = expected[id(parameter)]
             expected[id(parameter)] = scale * 0.8 ** (1 if "downsample" in name else -1), decays
-    for group in Optimizer(settings, tuning, 1, "fp32").rule.param_groups:
+    for group in Optimizer(settings, tuning, 1, "fp32").inner.param_groups:
         for parameter in group["params"]:
             scale, decays = expected[id(parameter)]
             assert (group["options"].lr_scale, group["options"].decay) == (
@@ -237,7 +239,7 @@ def test_a_backbone_cannot_predict(trained, images):
 
 def test_names_stay_text_in_the_csv(tmp_path):
     rows = [("=1+1.png", "@home", 0.5), ('a,"b"\n.png', "-1", 1.0), ("caf\udce9.png", "猫", 0.25)]
-    classifier.write_csv(tmp_path / "out.csv", rows)
+    write_csv(tmp_path / "out.csv", rows)
     with (tmp_path / "out.csv").open(encoding="utf-8", newline="") as stream:
         assert list(csv.reader(stream)) == [
             ["key", "class", "confidence"],

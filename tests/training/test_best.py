@@ -12,8 +12,8 @@ from sslvit import InputError
 from sslvit.evaluation import classifier
 from sslvit.interchange.export import export
 from sslvit.interchange.locate import locate
-from sslvit.reporting import page
-from sslvit.run_folder import RunFolder
+from sslvit.run.report import page
+from sslvit.runtime.run_folder import RunFolder
 from support import hub, tiny, train_until, write_images
 
 RECIPE = "cifar/finetune_vit"

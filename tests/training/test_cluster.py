@@ -17,8 +17,8 @@ from accelerate.commands.config.config_args import load_config_from_file
 import sslvit
 from ranks import Ranks, free_port
 from servers import serve
-from sslvit.data.pack import pack
-from sslvit.run_folder import RunFolder
+from sslvit.data.packing.pack import pack
+from sslvit.runtime.run_folder import RunFolder
 from support import ON_CPU, ROOT, losses, metrics, saved_tensors, tiny, write_images
 
 
@@ -110,7 +110,8 @@ def test_two_nodes_train_on_five_times_their_caches_and_each_fetches_about_half(
 def test_ranks_wait_for_one_that_indexes_for_longer_than_any_other_wait(shards, tmp_path):
     prelude = """
 import datetime, time
-from sslvit import distributed, run
+from sslvit.run import runner as run
+from sslvit.runtime import distributed
 def open_all_data(config, whole=run.open_all_data):
     distributed.meet.__defaults__ = 0, datetime.timedelta(seconds=1)
     time.sleep(3 * rank)

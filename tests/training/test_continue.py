@@ -6,10 +6,10 @@ import torch
 
 import sslvit
 from sslvit import InputError, objectives
-from sslvit.run_folder import RunFolder
-from sslvit.schedules import Step
+from sslvit.runtime.run_folder import RunFolder
+from sslvit.runtime.schedules import Step
 from sslvit.training.optimizer import Optimizer
-from sslvit.training.settings import OptimConfig
+from sslvit.training.train_config import OptimConfig
 from support import build, checks, saved_tensors, tiny, train_until
 
 RECIPES = ["mae_vit_b", "crossmae_vit_b", "simmim_swin_b", "dino_vit_s", "adapt_dinov2_s"]

@@ -15,12 +15,12 @@ import torch
 import sslvit
 from ranks import Ranks
 from sslvit import InputError, RunError
-from sslvit.data.locate import open_data
-from sslvit.data.order import Order
-from sslvit.data.stream import Split, TrainingBatches
+from sslvit.data.loading.batches import Split, TrainingBatches
+from sslvit.data.loading.order import Order
+from sslvit.data.sources.opening import open_data
 from sslvit.objectives.dino import DINO
 from sslvit.objectives.mae import MAE
-from sslvit.run_folder import RunFolder
+from sslvit.runtime.run_folder import RunFolder
 from support import assert_bit_identical, metrics, on_cpu_only, saved_tensors, tiny, write_images
 
 RECIPE = "cifar/mae_vit"

@@ -4,8 +4,8 @@ import re
 import pytest
 import torch
 
-from sslvit.run_config import load_config
-from sslvit.schedules import Step
+from sslvit.run.config import load_config
+from sslvit.runtime.schedules import Step
 from sslvit.training.optimizer import Optimizer
 from support import build
 
@@ -29,7 +29,7 @@ def step_with_gradients(optimizer, step):
                 g for g in adamw.param_groups if id(parameter) in map(id, g["params"])
             )
 
-    optimizer.rule.register_step_pre_hook(note)
+    optimizer.inner.register_step_pre_hook(note)
     optimizer.step(step)
     return before, after, groups
 

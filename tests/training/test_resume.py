@@ -12,7 +12,7 @@ import torch
 import sslvit
 from ranks import Ranks
 from sslvit import InputError
-from sslvit.run_folder import RunFolder
+from sslvit.runtime.run_folder import RunFolder
 from sslvit.training import checkpoint
 from support import (
     ON_CPU,

@@ -11,9 +11,10 @@ import pytest
 
 import sslvit
 from servers import serve
-from sslvit import InputError, storage
-from sslvit.data.locate import open_data
-from sslvit.run_folder import RunFolder
+from sslvit import InputError
+from sslvit.data.sources.opening import open_data
+from sslvit.runtime import storage
+from sslvit.runtime.run_folder import RunFolder
 from support import contents, losses, tiny
 
 

@@ -10,13 +10,15 @@ from torch._dynamo.testing import CompileCounter
 
 import sslvit
 from ranks import Ranks
-from sslvit import assembly, distributed, hardware
-from sslvit.data.locate import open_data
-from sslvit.data.order import Order
-from sslvit.data.stream import Split, TrainingBatches
-from sslvit.run_config import load_config
-from sslvit.schedules import Step
-from sslvit.training import compiling, plan, tracking
+from sslvit.data.loading.batches import Split, TrainingBatches
+from sslvit.data.loading.order import Order
+from sslvit.data.sources.opening import open_data
+from sslvit.run import assembly
+from sslvit.run.config import load_config
+from sslvit.run.monitoring import tracking
+from sslvit.runtime import distributed, hardware
+from sslvit.runtime.schedules import Step
+from sslvit.training import compiling, plan
 from sslvit.training.trainer import Trainer
 from support import batch_of, build, losses, metrics, tiny, train_until
 

@@ -10,14 +10,15 @@ from sklearn.model_selection import LeaveOneOut, cross_val_score
 from sklearn.neighbors import KNeighborsClassifier
 
 import sslvit
-from sslvit.data.locate import open_data
-from sslvit.evaluation import labels, monitor
-from sslvit.health import Health
+from sslvit.data.sources.opening import open_data
+from sslvit.evaluation import labels
 from sslvit.interchange import timm_folder
 from sslvit.interchange.load import load_backbone
-from sslvit.objectives.parts.distillation import target_statistics
-from sslvit.run_folder import RunFolder
-from sslvit.training import tally
+from sslvit.objectives.parts.self_distillation import target_statistics
+from sslvit.run.monitoring import checks as feature_checks
+from sslvit.run.monitoring import meters
+from sslvit.run.monitoring.health import Health
+from sslvit.runtime.run_folder import RunFolder
 from support import checks, losses, metrics, on_cpu_only, tiny, train_until, write_images
 
 MAE, DINO = "cifar/mae_vit", "cifar/dino_vit"
@@ -170,16 +171,18 @@ def test_labels_may_come_from_another_set(digits, tmp_path):
 def test_a_sample_of_many_classes_keeps_a_few_whole(digits, tmp_path):
     source = open_data(digits)
     sets = source, labels.labelled(source)
-    sample = monitor.sample_of(*sets, monitor.choose(*sets, 60, 0, tmp_path / "sample.json"))
+    sample = feature_checks.sample_of(
+        *sets, feature_checks.choose(*sets, 60, 0, tmp_path / "sample.json")
+    )
     assert (len(sample.source), len(sample.labels.unique())) == (60, 3)
 
 
 def test_rank_and_spread_of_known_shapes():
     corners = torch.cat([torch.eye(8)[:5], -torch.eye(8)[:5]])
-    assert monitor.effective_rank(corners) == pytest.approx(5, abs=1e-3)
-    assert monitor.spread(corners) == pytest.approx(1)
+    assert feature_checks.effective_rank(corners) == pytest.approx(5, abs=1e-3)
+    assert feature_checks.spread(corners) == pytest.approx(1)
     alike = torch.eye(8)[[0] * 4]
-    assert (monitor.effective_rank(alike), monitor.spread(alike)) == (1, 0)
+    assert (feature_checks.effective_rank(alike), feature_checks.spread(alike)) == (1, 0)
 
 
 def test_the_teachers_measures_cover_the_global_batch(shards, tmp_path):
@@ -198,11 +201,11 @@ def test_the_teachers_measures_cover_the_global_batch(shards, tmp_path):
 
 def test_a_slow_loader_is_named_unless_the_run_is_over_in_minutes(monkeypatch):
     clock = iter([0, 0, 3, 4, 4])  # opened; asked; got; closed; opened
-    monkeypatch.setattr(tally.time, "perf_counter", lambda: next(clock))
-    counted = tally.Tally(8, 100, 0)
+    monkeypatch.setattr(meters.time, "perf_counter", lambda: next(clock))
+    counted = meters.Tally(8, 100, 0)
     next(counted.timing(iter([{}])))
     scalars = dict.fromkeys(["loss", "grad_norm"], torch.ones(()))
-    counted.add(tally.Outcome(scalars, torch.tensor(True), torch.tensor(False), torch.zeros(())))
+    counted.add(meters.Outcome(scalars, torch.tensor(True), torch.tensor(False), torch.zeros(())))
     line = counted.close()
     monkeypatch.undo()
 

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sslvit.objectives.parts.fused import Fused
+from sslvit.runtime.torch_internals import weight_norm
 
 
 class ProjectionHead(nn.Module):
@@ -44,4 +45,4 @@ class _Prototypes(nn.Module):
 
 
 def _product(x: Tensor, direction: Tensor, gain: Tensor) -> Tensor:
-    return F.linear(x, torch._weight_norm(direction, gain))  # one pass, and one in backward
+    return F.linear(x, weight_norm(direction, gain))

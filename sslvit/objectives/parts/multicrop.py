@@ -8,9 +8,9 @@ from torch import Tensor
 
 from sslvit.backbones.base import Backbone, check_side
 from sslvit.backbones.spec import Size
-from sslvit.data.colour import Colour
-from sslvit.data.stream import Batch
-from sslvit.data.views import RandomCrop, as_tensor, check_area
+from sslvit.data.loading.batches import Batch
+from sslvit.data.transforms.colour import Colour
+from sslvit.data.transforms.crops import RandomCrop, as_tensor, check_area
 from sslvit.errors import require
 
 

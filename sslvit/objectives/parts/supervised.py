@@ -7,12 +7,14 @@ from typing import Any
 from PIL import Image
 from torch import Tensor
 
-from sslvit.data.stream import Batch
+from sslvit.data.loading.batches import Batch
 from sslvit.objectives.base import Objective
 
 
 class Supervised(Objective):
     """It gets only labelled images, and a backbone whose spec names their classes."""
+
+    supervised = True
 
     @abstractmethod
     def logits(self, images: Tensor) -> Tensor:

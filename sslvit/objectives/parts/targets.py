@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from sslvit import distributed
+from sslvit.runtime import distributed
 
 
 class Centre(nn.Module):

@@ -1,4 +1,4 @@
-"""A teacher that follows the student as an exponential moving average."""
+"""A teacher whose weights are an exponential moving average (EMA) of the student's."""
 
 import copy
 from typing import Self
@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from sslvit.backbones.base import Backbone
-from sslvit.distributed import local
+from sslvit.runtime.torch_internals import lerp_, local_shard
 
 
-class Teacher(nn.Module):
+class EMATeacher(nn.Module):
     """Its weights stay in fp32: half precision would round away updates this small."""
 
     def __init__(self, backbone: Backbone, heads: nn.ModuleDict) -> None:
@@ -22,15 +22,13 @@ class Teacher(nn.Module):
         return super().train(False)  # so it never drops paths
 
     @torch.no_grad()
-    def follow(self, backbone: Backbone, heads: nn.ModuleDict, share: Tensor | float) -> None:
-        """Moves by that share of its distance to the student."""
-        ours = [local(each) for each in self.parameters()]
-        theirs = [local(each) for module in (backbone, heads) for each in module.parameters()]
-        share = torch.as_tensor(share).to(ours[0])
-        if share.is_cpu:
-            for each, target in zip(ours, theirs, strict=True):
-                each.lerp_(target, share)
-        else:  # reading it would stall the device, and lerp has no fused kernel for a 0-d weight
-            moves = torch._foreach_sub(theirs, ours)
-            torch._foreach_mul_(moves, share)
-            torch._foreach_add_(ours, moves)
+    def update(self, backbone: Backbone, heads: nn.ModuleDict, weight: Tensor | float) -> None:
+        """Moves by `weight`, which is 1 - momentum, of its distance to the student."""
+        teacher = [local_shard(p) for p in self.parameters()]
+        student = [local_shard(p) for p in (*backbone.parameters(), *heads.parameters())]
+        weight = torch.as_tensor(weight).to(teacher[0])
+        if weight.is_cpu:  # one pass over memory, where a GPU needs three
+            for ours, theirs in zip(teacher, student, strict=True):
+                ours.lerp_(theirs, weight)
+        else:
+            lerp_(teacher, student, weight)

@@ -1,0 +1,1 @@
+"""The layers and position embeddings that families and objectives share."""

@@ -1,0 +1,172 @@
+"""Batches for one rank: shuffled and seeded for training, each sample once for evaluation."""
+
+import math
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from sslvit.data.images.decoder import Decoder, UnreadableImage
+from sslvit.data.loading.loader import Batch, Batches, Piece, collate, load
+from sslvit.data.loading.order import Ints, Order
+from sslvit.data.loading.stream_order import WindowOrder
+from sslvit.data.sources.source import Source
+from sslvit.errors import InputError
+from sslvit.runtime import seeds
+
+Transform = Callable[[Image.Image], Batch]
+
+_STAND_INS = 100  # samples tried in place of an unreadable one
+_NAMED = 20  # unreadable images that one process names
+
+
+@dataclass(frozen=True)
+class Split:
+    """A global batch dealt to ranks and micro-batches, as evenly as its size allows."""
+
+    batch_size: int
+    rank: int = 0
+    ranks: int = 1
+    accumulation: int = 1
+    node: range | None = None  # the ranks on this machine, if there are several
+
+    def part(self, positions: Ints, micro: int) -> Ints:
+        """A node takes one stretch, to need few shards, and deals it out in turn, to mix them."""
+        node = self.node or range(self.rank, self.rank + 1)
+        ours = np.concatenate(np.array_split(positions, self.ranks)[node.start : node.stop])
+        return ours[node.index(self.rank) :: len(node)][micro :: self.accumulation]
+
+    @property
+    def micro_batch_size(self) -> int:
+        return math.ceil(self.batch_size / (self.ranks * self.accumulation))
+
+
+@dataclass(frozen=True)
+class Length:
+    order: Order | WindowOrder
+    batch_size: int
+    steps_for: Callable[[int], int]  # given the samples in an epoch
+
+    def steps(self, done: int) -> int:
+        """In a stream's first epoch it is an estimate, which follows from the steps `done`."""
+        return max(done, self.steps_for(self.order.epoch_size(done * self.batch_size)))
+
+
+@dataclass(frozen=True)
+class TrainingBatches:
+    """This rank's micro-batches. One depends on nothing before it: any worker can make it."""
+
+    source: Source
+    transform: Transform
+    order: Order | WindowOrder
+    split: Split
+    decoder: Decoder = field(default_factory=Decoder)
+    length: Length | None = None  # of the run, past which nothing is fetched
+    _named: set[int] = field(default_factory=set)
+
+    @property
+    def batch_size(self) -> int:
+        return self.split.micro_batch_size
+
+    def __getitem__(self, i: int) -> Batch:
+        return self.make(Piece(i))
+
+    def make(self, piece: Piece) -> Batch:
+        step, micro = divmod(piece.batch, self.split.accumulation)
+        total = self.length.steps(step) if self.length else sys.maxsize
+        if step >= total:  # workers run ahead
+            return {}
+        positions = piece.of(self._positions(step, micro).tolist())
+        samples = self.order.samples_at(np.array(positions, dtype=np.int64)).tolist()
+        if self.source.is_fetched:
+            self.source.expect(samples)  # so that several shards come at once
+
+        views, contents = [], self.source.iterate(samples)
+        for position, sample, content in zip(positions, samples, contents, strict=True):
+            image, label, replaced = self._readable(sample, *content)
+            seeds.seed_host(self.order.seed, "view", position)
+            views.append({**self.transform(image), "labels": label, "unreadable": replaced})
+        if self.source.is_fetched and piece.number == 0:
+            self._fetch_ahead(step, micro, total)
+        return collate(views)
+
+    def blank(self) -> dict[str, Any]:
+        return blank_sample(self.transform, self.decoder)
+
+    def _fetch_ahead(self, step: int, micro: int, total: int) -> None:
+        size = self.split.batch_size
+        later = self.order.look_ahead(step * size, end=total * size)
+        if later is not None:
+            self.source.expect(
+                self.order.samples_at(self._positions(later // size, micro)).tolist()
+            )
+
+    def _positions(self, step: int, micro: int) -> Ints:
+        return self.split.part(self.order.batch(step, self.split.batch_size), micro)
+
+    def _readable(self, sample: int, data: bytes, label: int) -> tuple[Image.Image, int, bool]:
+        """In place of an unreadable image comes a readable neighbour, with its label."""
+        for skipped in range(_STAND_INS):
+            try:
+                return self.decoder(data), label, skipped > 0
+            except UnreadableImage as error:
+                if sample not in self._named and len(self._named) < _NAMED:
+                    self._named.add(sample)
+                    key = self.source.key(sample)
+                    print(f"Warning: Cannot read {key} ({error}): replaced.", file=sys.stderr)
+            sample = self.source.stand_in(sample)
+            ((data, label),) = self.source.read([sample])
+        raise InputError(
+            f"{_STAND_INS} images in a row cannot be read in {self.source.name}, up to "
+            f"{self.source.key(sample)}. Check that data."
+        )
+
+    def steps(
+        self, start: int, stop: int | None, workers: int | None, device: torch.device
+    ) -> Batches:
+        """Without `stop`, for as long as they are asked for."""
+        each = self.split.accumulation
+        return load(self, range(start * each, stop * each if stop else 2**40), workers, device)
+
+
+@dataclass(frozen=True)
+class EvaluationBatches:
+    """The samples in their order. The last batch may be short; none is padded."""
+
+    source: Source
+    decoder: Decoder
+    view: Callable[[Image.Image], Tensor]
+    batch_size: int
+
+    def __len__(self) -> int:
+        return math.ceil(len(self.source) / self.batch_size)
+
+    def make(self, piece: Piece) -> Batch:
+        rest = range(len(self.source))[piece.batch * self.batch_size :]
+        samples = piece.of(rest[: self.batch_size])
+        views = [self._view(data) for data, _ in self.source.iterate(samples)]
+        if self.source.is_fetched:
+            self.source.expect(rest[max(self.source.shard_sizes) :][:1])
+        return collate(views)
+
+    def blank(self) -> dict[str, Any]:
+        return {
+            "images": self.view(self.decoder.convert(Image.new("L", (1, 1)))),
+            "unreadable": True,
+        }
+
+    def _view(self, data: bytes) -> dict[str, Any]:
+        try:
+            return {"images": self.view(self.decoder(data)), "unreadable": False}
+        except UnreadableImage:
+            return self.blank()
+
+
+def blank_sample(transform: Transform, decoder: Decoder) -> dict[str, Any]:
+    picture = decoder.convert(Image.new("RGB", (256, 256)))
+    return {**transform(picture), "labels": 0, "unreadable": False}

@@ -1,0 +1,1 @@
+"""`sslvit pack`: from a folder of images to WebDataset shards."""

@@ -1,0 +1,165 @@
+"""Local, uncompressed copies of remote or gzipped shards, shared by a machine's processes.
+
+The least recently used go first. One that is being read stays readable, even if it is removed.
+"""
+
+import gzip
+import hashlib
+import os
+import socket
+import time
+import zlib
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from filelock import Timeout
+
+from sslvit.data.sources import remote
+from sslvit.errors import InputError, RunError, require
+from sslvit.runtime import storage
+
+_DEFAULT_GB = "50"
+
+
+def home() -> Path:
+    general = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "sslvit"
+    return Path(os.environ.get("SSLVIT_CACHE") or general).expanduser()
+
+
+def limit() -> int:
+    text = os.environ.get("SSLVIT_CACHE_GB") or _DEFAULT_GB
+    try:
+        return int(float(text) * 1e9)
+    except (ValueError, OverflowError):
+        raise InputError(f"SSLVIT_CACHE_GB must be a number of gigabytes, not {text!r}.") from None
+
+
+def is_gzipped(location: str) -> bool:
+    return any(
+        name.lower().endswith((".gz", ".tgz")) for name in (remote.redact(location), location)
+    )
+
+
+def is_needed(location: str) -> bool:
+    return remote.is_url(location) or is_gzipped(location)
+
+
+@dataclass(frozen=True)
+class File:
+    location: str
+    version: str  # changes with the content
+    size: int | None  # as stored, if known
+    room: int  # that it takes once unpacked, or a guess
+
+    def open(self) -> IO[bytes]:
+        if not is_needed(self.location):
+            return Path(self.location).open("rb", buffering=0)
+        with suppress(FileNotFoundError):
+            return _use(self._copy)
+        storage.make_folder(self._copy.parent)
+        with storage.locked(self._copy.with_suffix(".lock")):
+            if not self._copy.exists():
+                self._fetch()
+            return _use(self._copy)
+
+    def fetch(self) -> None:
+        self.open().close()
+
+    def keep(self) -> bool:
+        """Marks the copy as in use. False if it has yet to be fetched."""
+        if not is_needed(self.location):
+            return True
+        try:
+            os.utime(self._copy)
+        except FileNotFoundError:
+            return False
+        return True
+
+    def forget(self) -> None:
+        self._copy.unlink(missing_ok=True)
+
+    @property
+    def _copy(self) -> Path:
+        identity = os.fsencode(f"{self.location} {self.version}")
+        return home() / "shards" / f"{hashlib.sha256(identity).hexdigest()}.tar"
+
+    def _fetch(self) -> None:
+        name, url, gzipped = (
+            remote.redact(self.location),
+            remote.is_url(self.location),
+            is_gzipped(self.location),
+        )
+        # By machine, since on a disk without locks two of them may fetch it at once.
+        reserved, download, unpacking = (
+            self._copy.with_suffix(f".{socket.gethostname()}.{stage}")
+            for stage in ("reserved", "download", "unpacking")
+        )
+        needed = self.room + ((self.size or 0) if url and gzipped else 0)
+        require(
+            needed <= limit(),
+            f"{name} needs {needed / 1e9:.2g} GB, more than the cache has. Raise SSLVIT_CACHE_GB.",
+        )
+        try:
+            while not _reserve(reserved, needed):
+                time.sleep(0.1)  # the rest of the cache is being filled by other processes
+            if url:
+                remote.download(self.location, download, self.size)
+            if gzipped:
+                _gunzip(download if url else Path(self.location), unpacking, name)
+            with storage.locked(reserved.parent / "room.lock"):
+                (unpacking if gzipped else download).replace(self._copy)
+                reserved.unlink(missing_ok=True)
+        except OSError as error:
+            raise RunError(
+                f"Could not put {name} in the cache {home()}: {error.strerror}. "
+                "Free some space, lower SSLVIT_CACHE_GB or move SSLVIT_CACHE."
+            ) from None
+        finally:
+            for path in (reserved, download, unpacking):
+                path.unlink(missing_ok=True)
+
+
+def _use(copy: Path) -> IO[bytes]:
+    stream = copy.open("rb", buffering=0)
+    with suppress(PermissionError):  # another user's copy
+        os.utime(stream.fileno())
+    return stream
+
+
+def _reserve(reserved: Path, needed: int) -> bool:
+    """Makes room, and holds it with a sparse file of that size."""
+    with storage.locked(reserved.parent / "room.lock"):
+        reserved.unlink(missing_ok=True)  # left by a process that was killed
+        found = {}
+        for path in reserved.parent.iterdir():
+            if path.suffix in (".tar", ".reserved"):
+                with suppress(FileNotFoundError):
+                    found[path] = path.stat()
+        excess = sum(each.st_size for each in found.values()) + needed - limit()
+        for path in sorted(found, key=lambda each: found[each].st_mtime_ns):
+            if excess <= 0:
+                break
+            lock = path.with_name(f"{path.name.partition('.')[0]}.lock")
+            with suppress(Timeout), storage.locked(lock, patience=0):
+                for stale in (path, path.with_suffix(".download"), path.with_suffix(".unpacking")):
+                    stale.unlink(missing_ok=True)
+                excess -= found[path].st_size
+        if excess <= 0:
+            with reserved.open("wb") as stream:
+                stream.truncate(needed)
+        return excess <= 0
+
+
+def _gunzip(source: Path, target: Path, name: str) -> None:
+    try:
+        with gzip.open(source) as packed, target.open("wb") as plain:
+            while chunk := packed.read(1 << 20):
+                require(
+                    plain.tell() + len(chunk) <= limit(),
+                    f"{name} unpacks to more than the cache has. Raise SSLVIT_CACHE_GB.",
+                )
+                plain.write(chunk)
+    except (gzip.BadGzipFile, EOFError, zlib.error, FileNotFoundError) as error:
+        raise InputError(f"{name} is cut, damaged or gone ({error}). Fetch it again.") from None

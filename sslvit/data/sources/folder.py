@@ -1,0 +1,104 @@
+"""A plain folder of images, labelled by its first level of subfolders."""
+
+import hashlib
+import json
+import os
+import unicodedata
+import zlib
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sslvit.data.images.files import is_clutter, is_image_name, read_file
+from sslvit.data.sources import cache
+from sslvit.data.sources.source import UNLABELLED, Source
+from sslvit.errors import InputError
+from sslvit.runtime import storage
+from sslvit.runtime.console import Progress
+
+_FILES_AT_ONCE = 1024
+
+
+class Folder(Source):
+    def __init__(self, root: Path) -> None:
+        self.name, self.root = str(root), root
+        found = sorted(name for name, _ in walk(root))
+        self.files = [name for name in found if is_image_name(name)]
+        self.other_files = [name for name in found if not is_image_name(name)]
+        self.shard_sizes = [len(self.files)]  # one shard: the order is a full shuffle
+
+        names = [class_of(file) for file in self.files]
+        self.classes = sorted({name for name in names if name is not None})
+        number: dict[str | None, int] = {name: i for i, name in enumerate(self.classes)}
+        self._labels = np.array([number.get(name, UNLABELLED) for name in names], dtype=np.int64)
+
+    def iterate(self, samples: Sequence[int]) -> Iterator[tuple[bytes, int]]:
+        return ((self._bytes(sample), int(self._labels[sample])) for sample in samples)
+
+    def _bytes(self, sample: int) -> bytes:
+        try:
+            return read_file(f"{self.root}/{self.files[sample]}")
+        except OSError:  # a dead link, say: as unreadable as an empty file
+            return b""
+
+    def fingerprint(self) -> str:
+        listing = list(zip(self.files, self.file_sizes(), strict=True))
+        return hashlib.sha256(json.dumps(listing).encode()).hexdigest()
+
+    def checksum(self) -> str:
+        """The files are read once, and again only when their sizes or dates have changed."""
+        paths = (self.root / file for file in self.files)
+        dates = [path.stat().st_ctime_ns if path.exists() else 0 for path in paths]
+        state = json.dumps([str(self.root.resolve()), self.fingerprint(), dates])
+        stored = cache.home() / "checksums" / hashlib.sha256(state.encode()).hexdigest()
+        if not stored.exists():
+            storage.write_text(stored, self._hash_content())
+        return stored.read_text()
+
+    def _hash_content(self) -> str:
+        digest = hashlib.sha256()
+        with ThreadPoolExecutor(16) as threads, Progress("Reading", len(self)) as progress:
+            for start in range(0, len(self), _FILES_AT_ONCE):
+                samples = range(len(self))[start : start + _FILES_AT_ONCE]
+                crcs = threads.map(lambda sample: zlib.crc32(self._bytes(sample)), samples)
+                digest.update(np.fromiter(crcs, "<u4").tobytes())
+                progress.advance(len(samples))
+        return digest.hexdigest()
+
+    def file_sizes(self) -> list[int]:
+        paths = (self.root / file for file in self.files)
+        return [path.stat().st_size if path.exists() else 0 for path in paths]
+
+    def keys(self) -> list[str]:
+        return self.files
+
+    def labels(self) -> NDArray[np.int64]:
+        return self._labels
+
+
+def class_of(file: str) -> str | None:
+    subfolder, nested, _ = file.partition("/")
+    # macOS and Linux spell accented names differently, and classes are matched by name.
+    return unicodedata.normalize("NFC", subfolder) if nested else None
+
+
+def walk(
+    folder: Path, prefix: str = "", above: frozenset[Path] = frozenset()
+) -> Iterator[tuple[str, os.DirEntry[str]]]:
+    real = folder.resolve()
+    if real in above:  # a link that leads back up
+        return
+    try:
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if is_clutter(entry.name):
+                    continue
+                if entry.is_dir():
+                    yield from walk(Path(entry.path), f"{prefix}{entry.name}/", above | {real})
+                else:
+                    yield prefix + entry.name, entry
+    except OSError as error:
+        raise InputError(f"Cannot list {folder}: {error.strerror}. Check its rights.") from None

@@ -1,0 +1,158 @@
+"""The shard index: where each sample lies in a tar, so that it can be read on its own.
+
+`index.json` lists the shards, and each shard has a table of its samples. Only the list stays
+in memory, so memory grows with the shards and not with the samples.
+"""
+
+import hashlib
+import os
+import tarfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sslvit.data.images.decoder import ValueRange
+from sslvit.data.sources import cache, remote
+from sslvit.data.sources.tars import Findings, samples_in
+from sslvit.errors import InputError, RunError, require
+from sslvit.runtime import storage
+
+INDEX = storage.Format("sslvit-index", 1)
+INDEX_FILE = "index.json"
+TABLES = "index"
+ROW = np.dtype([("offset", "<i8"), ("size", "<i8"), ("crc32", "<u4"), ("label", "<i4")])
+_TABLE_BYTES_PER_SAMPLE = 100  # a guess, to make room for a remote table
+
+
+@dataclass(frozen=True)
+class Shard:
+    tar: str  # a path or a URL, as is the table
+    table: str
+    samples: int
+    size: int  # of the tar, in bytes
+    plain_size: int  # the same, without any compression
+    digest: str  # of the table, and through its checksums of the images
+    version: str = ""  # tells cached copies apart, where the digest was not yet known
+
+    @property
+    def name(self) -> str:
+        return remote.redact(self.tar)
+
+    @property
+    def file(self) -> cache.File:
+        return cache.File(self.tar, self.version or self.digest, self.size, self.plain_size)
+
+    def rows(self) -> NDArray[np.void]:
+        return self._load("rows")
+
+    def keys(self) -> list[str]:
+        return [key.decode("utf-8", "surrogateescape") for key in self._load("keys")]
+
+    def _load(self, name: str) -> NDArray[Any]:
+        file = cache.File(self.table, self.digest, None, _TABLE_BYTES_PER_SAMPLE * self.samples)
+        try:
+            with file.open() as stream, np.load(stream, allow_pickle=False) as arrays:
+                found = {key: arrays[key] for key in ("rows", "keys")}
+            if _digest(**found) != self.digest:
+                raise ValueError("it has changed")
+            return found[name]
+        except (InputError, RunError):
+            raise
+        except Exception as error:  # a damaged archive fails in zipfile, zlib or NumPy
+            file.forget()
+            if self.version:  # our own scan of someone's tar, which can be repeated
+                Path(self.table).unlink(missing_ok=True)
+                raise RunError(f"The cached index of {self.name} was damaged. Run again.") from None
+            raise InputError(
+                f"Cannot read {remote.redact(self.table)}, the index of {self.name} ({error}). "
+                "Restore it, or pack the images again."
+            ) from None
+
+
+@dataclass(frozen=True)
+class Index:
+    shards: list[Shard]
+    classes: list[str]
+    names: list[dict[int, str]]  # for each shard, the class of each label number it stores
+    value_range: ValueRange | None = None
+
+
+def entry_of(shard: Shard, file: str) -> dict[str, Any]:
+    sizes = {"samples": shard.samples, "bytes": shard.size, "plain_bytes": shard.plain_size}
+    return {"file": file, **sizes, "digest": shard.digest}
+
+
+def shard_of(entry: dict[str, Any], tar: str, table: str, version: str = "") -> Shard:
+    sizes = entry["samples"], entry["bytes"], entry["plain_bytes"]
+    return Shard(tar, table, *sizes, entry["digest"], version)
+
+
+def table_of(folder: str, number: int) -> str:
+    return remote.join(folder, f"{TABLES}/shard-{number:06d}.npz")
+
+
+def write_index(
+    folder: Path, entries: Sequence[dict[str, Any]], classes: list[str], **facts: Any
+) -> None:
+    INDEX.write(folder / INDEX_FILE, {"classes": classes, **facts, "shards": entries})
+
+
+def read_index(folder: str) -> Index | None:
+    """That of a packed or indexed folder; None for any other folder."""
+    content = _content(folder)
+    if not isinstance(content, dict) or content.get("format") != INDEX.name:
+        return None  # other tools use this file name too
+    name = remote.redact(remote.join(folder, INDEX_FILE))
+    INDEX.check(content, name)
+    try:
+        shards = [
+            shard_of(entry, remote.join(folder, entry["file"]), table_of(folder, number))
+            for number, entry in enumerate(content["shards"])
+        ]
+        classes, value_range = content["classes"], content.get("value_range")
+    except (KeyError, TypeError) as error:
+        raise InputError(f"{name} is damaged ({error!r}). Copy or pack it again.") from None
+    names = [dict(enumerate(classes))] * len(shards)
+    return Index(shards, classes, names, value_range and tuple(value_range))
+
+
+def _content(folder: str) -> object:
+    location = remote.join(folder, INDEX_FILE)
+    if remote.is_url(folder):
+        return remote.read_json(location)
+    if not Path(table_of(folder, 0)).exists():
+        return None
+    require(
+        Path(location).is_file(),
+        f"{folder} is a packed set without its {INDEX_FILE}. Copy or pack it again.",
+    )
+    return storage.read_json(Path(location))
+
+
+def scan(stream: IO[bytes], tar: str, table: Path) -> tuple[Shard, Findings]:
+    """Reads an uncompressed tar once and writes its table."""
+    findings, name = Findings(), remote.redact(tar)
+    try:
+        found = list(samples_in(stream, name, findings))
+    except (OSError, tarfile.TarError, ValueError) as error:
+        raise InputError(
+            f"Cannot read {name} as a WebDataset tar: {error}. Fetch it again."
+        ) from None
+    rows = np.array([row for _, row in found], dtype=ROW)
+    keys = np.array([key.encode("utf-8", "surrogateescape") for key, _ in found], dtype=bytes)
+    digest, size = write_table(table, rows, keys), os.fstat(stream.fileno()).st_size
+    return Shard(tar, str(table), len(rows), size, size, digest), findings
+
+
+def write_table(path: Path, rows: NDArray[np.void], keys: NDArray[np.bytes_]) -> str:
+    with storage.new_file(path) as partial, partial.open("wb") as stream:
+        np.savez(stream, rows=rows, keys=keys)
+    return _digest(rows, keys)
+
+
+def _digest(rows: NDArray[Any], keys: NDArray[Any]) -> str:
+    return hashlib.sha256(rows.tobytes() + keys.tobytes()).hexdigest()

@@ -1,0 +1,119 @@
+"""Indexing other people's tars: one scan each, kept in the cache or in a folder to share."""
+
+import hashlib
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import numpy as np
+from joblib import Parallel, delayed
+
+from sslvit.data.sources import cache, index, remote
+from sslvit.data.sources.index import INDEX, Index, Shard
+from sslvit.data.sources.shards import Shards
+from sslvit.data.sources.tars import Findings
+from sslvit.errors import require, some_of
+from sslvit.runtime import hardware, storage
+from sslvit.runtime.console import Progress, warn
+
+_SCAN_ALONE = 1 << 30  # bytes; for fewer, starting workers takes longer than the scan
+
+
+def index_tars(name: str, tars: list[str]) -> Index:
+    with ThreadPoolExecutor(16) as threads:
+        files = list(threads.map(describe, tars))
+    _scan_new([file for file in files if not _was_scanned(file)])
+
+    shards, names, without_image, several_images = [], [], [], []
+    shared: dict[int, str] = {}
+    for file in files:
+        shard, findings = indexed(file)
+        its = {int(label): text for label, text in findings.classes.items()}
+        if any(shared.get(label, text) != text for label, text in its.items()):
+            shared = {}  # from another packed set, with its own numbering
+        shared.update(its)
+        shards.append(shard)
+        names.append(shared)
+        without_image += findings.without_image
+        several_images += findings.several_images
+    if without_image:
+        warn(f"{name} has entries without an image, which are left out: {some_of(without_image)}.")
+    if several_images:
+        warn(f"{name} has keys with several images, each now a sample: {some_of(several_images)}.")
+    stems = " ".join(remote.name_of(tar) for tar in tars)
+    if len(set(re.findall(r"(?<![a-z])(train|val|test)", stems.lower()))) > 1:
+        warn(
+            f"{name} has tars of several splits. To take one, give a pattern such as '*train*.tar'."
+        )
+
+    classes = {text for each in {id(n): n for n in names}.values() for text in each.values()}
+    by_number = all(text.isdecimal() for text in classes)
+    return Index(shards, sorted(classes, key=int if by_number else None), names)
+
+
+def write_shareable(source: Shards, out: Path) -> None:
+    """A folder that stands for these tars, so that nobody has to scan them again."""
+    require(
+        all(shard.tar == shard.name for shard in source.shards),
+        "These addresses hold a password or a query, which an index would pass on. "
+        "Give the credentials in the environment or in ~/.netrc.",
+    )
+    with storage.new_folder(out) as folder:
+        entries = []
+        for number, shard in enumerate(source.shards):
+            rows, keys = shard.rows(), [os.fsencode(key) for key in shard.keys()]
+            rows["label"] = source.labels_in(number)
+            table = Path(index.table_of(str(folder), number))
+            digest = index.write_table(table, rows, np.array(keys, dtype=bytes))
+            url = remote.is_url(shard.tar)
+            file = shard.tar if url else os.path.relpath(Path(shard.tar).resolve(), out.resolve())
+            entries.append(index.entry_of(replace(shard, digest=digest), file))
+        index.write_index(folder, entries, source.classes, value_range=source.value_range)
+
+
+def describe(tar: str) -> cache.File:
+    if remote.is_url(tar):
+        size, stamp = remote.describe(tar)
+    else:
+        status = Path(tar).stat()
+        size, stamp = status.st_size, f"{Path(tar).resolve()} {status.st_mtime_ns}"
+    return cache.File(tar, f"{size} {stamp}", size, room=size)
+
+
+def _table(file: cache.File) -> Path:
+    where = file.location if remote.is_url(file.location) else ""
+    identity = os.fsencode(f"{where} {file.version} {INDEX.version}")
+    return cache.home() / "index" / f"{hashlib.sha256(identity).hexdigest()}.npz"
+
+
+def _was_scanned(file: cache.File) -> bool:
+    return _table(file).exists() and _table(file).with_suffix(".json").exists()
+
+
+def indexed(file: cache.File) -> tuple[Shard, Findings]:
+    table = _table(file)
+    summary = table.with_suffix(".json")
+    if not _was_scanned(file):
+        storage.make_folder(table.parent)
+        with storage.locked(table.with_suffix(".lock")):
+            if not _was_scanned(file):
+                with file.open() as stream:
+                    shard, findings = index.scan(stream, file.location, table)
+                entry = index.entry_of(shard, shard.name) | {"bytes": file.size}
+                INDEX.write(summary, entry | {"findings": asdict(findings)})
+    entry = INDEX.read(summary)
+    shard = index.shard_of(entry, file.location, str(table), file.version)
+    return shard, Findings(**entry["findings"])
+
+
+def _scan_new(new: list[cache.File]) -> None:
+    # Ranks that share a cache start at different tars, and so share the work.
+    first = len(new) * int(os.environ.get("RANK", "0")) // int(os.environ.get("WORLD_SIZE", "1"))
+    jobs = (delayed(indexed)(file) for file in new[first:] + new[:first])
+    workers = hardware.cores() if sum(file.room for file in new) > _SCAN_ALONE else 1
+    workers = min(workers, max(len(new), 1))
+    with Progress("Indexing", len(new)) as progress:
+        for _ in Parallel(workers, return_as="generator")(jobs):
+            progress.advance(1)

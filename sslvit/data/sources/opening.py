@@ -1,0 +1,142 @@
+"""From what the user calls DATA to a source of samples."""
+
+import glob
+import math
+import re
+import shlex
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from braceexpand import braceexpand
+
+from sslvit.data.images.files import is_image_name, known_extensions
+from sslvit.data.sources import index, indexing, remote
+from sslvit.data.sources.folder import Folder
+from sslvit.data.sources.shards import Shards
+from sslvit.data.sources.source import Source
+from sslvit.errors import InputError, require, some_of
+
+MAX_SHARDS = 1_000_000
+_TARS = (".tar", ".tar.gz", ".tgz")
+
+
+class Tars(NamedTuple):
+    """Other people's, which have no index yet."""
+
+    name: str
+    locations: list[str]
+
+
+def open_data(data: str | Path, given_as: str = "DATA") -> Source:
+    """`given_as` is the key or flag that held the path, for messages."""
+    return opened(find(data, given_as))
+
+
+def opened(found: Source | Tars) -> Source:
+    source = Shards(found.name, indexing.index_tars(*found)) if isinstance(found, Tars) else found
+    kinds = ", ".join(sorted(known_extensions()))
+    require(len(source), f"No images in {source.name}. sslvit reads {kinds}.")
+    return source
+
+
+def find(data: str | Path, given_as: str) -> Source | Tars:
+    """It reads no tar."""
+    name = str(data)
+    require(name, f"{given_as} is empty. Give the path of your data.")
+    _refuse_pipe(name, given_as)
+    if not remote.is_url(name) and (path := Path(name).expanduser()).exists():
+        return _open_folder(path) if path.is_dir() else _open_tars(name, [str(path)])
+    parts = remote.split(name)
+    if len(parts) == 1 and remote.is_url(name):
+        return _open_url(name, given_as)
+    patterns = [part if remote.is_url(part) else str(Path(part).expanduser()) for part in parts]
+    tars = [tar for pattern in patterns for tar in _expand(pattern, given_as)]
+    return _open_tars(remote.redact(name), list(dict.fromkeys(tars)))
+
+
+def _refuse_pipe(data: str, given_as: str) -> None:
+    if data.startswith("pipe:"):
+        addresses = re.findall(r"[^\s'\"]*(?:://|\.tar)[^\s'\";|]*", data.removeprefix("pipe:"))
+        address = remote.redact(addresses[0]) if addresses else "s3://bucket/{000..099}.tar"
+        raise InputError(
+            f"{given_as} is a pipe: command, and sslvit runs none. It fetches shards itself, so "
+            f"give just their address, with any token that it needs: {shlex.quote(address)}"
+        )
+
+
+def _open_folder(path: Path) -> Source | Tars:
+    if packed := index.read_index(str(path)):
+        return Shards(str(path), packed)
+    folder = Folder(path)
+    tars = [name for name in folder.other_files if name.lower().endswith(_TARS)]
+    at_top = [name for name in tars if "/" not in name]
+    if folder.files:
+        require(
+            not at_top,
+            f"{path} holds both images and tars ({some_of(at_top)}). Give the tars as "
+            f"{shlex.quote(str(path / '*.tar'))}, or move them out.",
+        )
+        return folder
+    below = sorted({str((path / name).parent) for name in tars})
+    require(at_top or not tars, f"{path} has shards in subfolders. Name one: {some_of(below)}.")
+    return _open_tars(str(path), [str(path / name) for name in at_top]) if at_top else folder
+
+
+def _open_url(url: str, given_as: str) -> Source | Tars:
+    name = remote.redact(url)
+    if _is_tar(url) or "{" in url or remote.is_pattern(url):
+        return _open_tars(name, _expand(url, given_as))
+    if packed := index.read_index(url):
+        return Shards(name, packed)
+    tars = [file for file in remote.expand(remote.join(url, "*")) if _is_tar(file)]
+    require(
+        tars,
+        f"Found neither an {index.INDEX_FILE} nor tars at {name}. Check the address and your "
+        f"credentials, or name them in {given_as}, as in '{name.rstrip('/')}/{{000..099}}.tar'.",
+    )
+    return _open_tars(name, tars)
+
+
+def _expand(pattern: str, given_as: str) -> list[str]:
+    name, url = remote.redact(pattern), remote.is_url(pattern)
+    # Counted first, because braceexpand lists each range in memory.
+    counts = [abs(int(b) - int(a)) + 1 for a, b in re.findall(r"\{(-?\d+)\.\.(-?\d+)", pattern)]
+    counts += [group.count(",") + 1 for group in re.findall(r"\{[^{}]*\}", pattern)]
+    require(math.prod(counts) <= MAX_SHARDS, f"{name} names over {MAX_SHARDS:,} shards. Check it.")
+    try:
+        parts = list(braceexpand(pattern, escape=False))
+    except ValueError:
+        raise InputError(f"No data at {name}, and its braces do not match.") from None
+    require(
+        url or parts != [pattern] or glob.has_magic(pattern) or Path(pattern).exists(),
+        f"No data at {name}. Pack a folder of images there:\n"
+        f"  sslvit pack IMAGE_FOLDER {shlex.quote(name)}\n"
+        f"or point {given_as} at packed data, WebDataset tars or a folder of images.",
+    )
+    found: list[str] = []
+    for part in parts:
+        # Path.glob takes no absolute pattern.
+        matches = remote.expand(part) if url else sorted(glob.glob(part, recursive=True))  # noqa: PTH207
+        require(matches, f"No file matches {remote.redact(part)}. Check the pattern in {given_as}.")
+        found += matches
+    return list(dict.fromkeys(found))
+
+
+def _open_tars(name: str, tars: list[str]) -> Source | Tars:
+    local = [Path(tar) for tar in tars if not remote.is_url(tar)]
+    strays = [str(tar) for tar in local if tar.is_dir() or is_image_name(tar.name)]
+    require(not strays, f"{some_of(strays, 2)}: not a tar. Give tars, or one folder of images.")
+    # Part of a packed set needs no scan.
+    folders = {remote.folder_of(tar) for tar in tars}
+    if len(folders) == 1 and (packed := index.read_index(folder := folders.pop())):
+        known = {shard.tar: shard for shard in packed.shards}
+        wanted = [remote.join(folder, remote.name_of(tar)) for tar in tars]
+        if all(tar in known for tar in wanted):
+            return Shards(name, replace(packed, shards=[known[tar] for tar in wanted]))
+    return Tars(name, tars)
+
+
+def _is_tar(url: str) -> bool:
+    """By its path, or by a query such as `?file=a.tar`."""
+    return any(name.lower().endswith(_TARS) for name in (remote.redact(url), url))

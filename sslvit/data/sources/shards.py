@@ -1,0 +1,130 @@
+"""Random access to the samples of indexed tars, here or elsewhere."""
+
+import hashlib
+import itertools
+import json
+import os
+import zlib
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from cachetools import LRUCache
+from numpy.typing import NDArray
+
+from sslvit.data.sources import cache, remote
+from sslvit.data.sources.index import Index, Shard
+from sslvit.data.sources.prefetch import Prefetcher
+from sslvit.data.sources.source import UNLABELLED, Source
+from sslvit.errors import InputError, require
+from sslvit.runtime.console import is_main
+
+_CURE = "Restore it, or pack the images again."
+_TABLE_BYTES = 64 << 20  # per process: 2.8 million samples, or 560 shards from `pack`
+_ASKED_FOR = 256  # sizes of remote shards, at the start. Every download is checked again.
+
+
+class Shards(Source):
+    def __init__(self, name: str, index: Index) -> None:
+        self.name, self.shards, self.classes = name, index.shards, index.classes
+        self.shard_sizes = [shard.samples for shard in self.shards]
+        self.value_range, self._names = index.value_range, index.names
+        self._number = {text: number for number, text in enumerate(self.classes)}
+        self._starts = np.cumsum([0, *self.shard_sizes])
+        self._cached = [shard.plain_size for shard in self.shards if cache.is_needed(shard.tar)]
+        self.is_fetched = bool(self._cached)
+        self._tables, self._prefetcher = Tables(), Prefetcher()
+        # An index from elsewhere may be out of date. One process asks a server, not all.
+        doubted = [shard for shard in self.shards if not shard.version]
+        here = [shard for shard in doubted if not remote.is_url(shard.tar)]
+        there = [shard for shard in doubted if remote.is_url(shard.tar) and is_main()]
+        with ThreadPoolExecutor(16) as threads:
+            list(threads.map(_check_size, here + there[:: -(1 + len(there) // _ASKED_FOR)]))
+
+    def iterate(self, samples: Sequence[int]) -> Iterator[tuple[bytes, int]]:
+        for number, inside in runs_by_shard(self._starts, samples):
+            for data, label in self._tables.read(self.shards[number], inside):
+                yield data, self._label(number, label)
+
+    def expect(self, samples: Sequence[int]) -> None:
+        for number in {number for number, _ in runs_by_shard(self._starts, samples)}:
+            if not (file := self.shards[number].file).keep():
+                self._prefetcher.start(number, file.fetch)
+
+    def shards_at_once(self) -> int | None:
+        fits = sum(self._cached) <= cache.limit()
+        return None if fits else cache.limit() // max(self._cached)
+
+    def fingerprint(self) -> str:
+        content = [self.classes, [shard.digest for shard in self.shards]]
+        return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+
+    def keys(self) -> list[str]:
+        return [key for shard in self.shards for key in shard.keys()]
+
+    def key(self, sample: int) -> str:
+        ((number, (inside,)),) = runs_by_shard(self._starts, [sample])
+        return self.shards[number].keys()[inside]
+
+    def labels(self) -> NDArray[np.int64]:
+        return np.concatenate([self.labels_in(number) for number in range(len(self.shards))])
+
+    def labels_in(self, shard: int) -> NDArray[np.int64]:
+        stored = self.shards[shard].rows()["label"].tolist()
+        return np.array([self._label(shard, each) for each in stored], dtype=np.int64)
+
+    def _label(self, shard: int, stored: int) -> int:
+        return stored if stored == UNLABELLED else self._number[self._names[shard][stored]]
+
+
+class Tables:
+    """Reads images by the tables of their shards, and keeps the tables that it used last."""
+
+    def __init__(self) -> None:
+        self._rows: LRUCache[str, NDArray[np.void]] = LRUCache(_TABLE_BYTES, _weight)
+
+    def read(self, shard: Shard, inside: NDArray[np.int64]) -> Iterator[tuple[bytes, int]]:
+        """Each image, and its label as stored."""
+        if shard.digest not in self._rows:
+            self._rows[shard.digest] = shard.rows()
+        try:
+            with shard.file.open() as tar:
+                for offset, size, crc32, label in self._rows[shard.digest][inside].tolist():
+                    data = os.pread(tar.fileno(), size, offset)
+                    if zlib.crc32(data) != crc32:
+                        shard.file.forget()
+                        raise InputError(f"{shard.name} has changed since it was indexed. {_CURE}")
+                    yield data, label
+        except OSError as error:
+            raise InputError(f"Cannot read {shard.name}: {error.strerror}. {_CURE}") from None
+
+
+def runs_by_shard(
+    starts: NDArray[np.int64], samples: Sequence[int]
+) -> Iterator[tuple[int, NDArray[np.int64]]]:
+    """For each run of samples from one shard: its number, and their places in it."""
+    wanted = np.asarray(samples, dtype=np.int64)
+    numbers = np.searchsorted(starts, wanted, side="right") - 1
+    inside, edges = (
+        wanted - starts[numbers],
+        np.flatnonzero(np.diff(numbers, prepend=-1, append=-1)),
+    )
+    for first, stop in itertools.pairwise(edges.tolist()):
+        yield int(numbers[first]), inside[first:stop]
+
+
+def _check_size(shard: Shard) -> None:
+    for path in (each for each in (shard.tar, shard.table) if not remote.is_url(each)):
+        require(Path(path).is_file(), f"{path} is missing. {_CURE}")
+    url = remote.is_url(shard.tar)
+    size = remote.describe(shard.tar)[0] if url else Path(shard.tar).stat().st_size
+    require(
+        size == shard.size,
+        f"{shard.name} has {size:,} bytes, but had {shard.size:,} when indexed. {_CURE}",
+    )
+
+
+def _weight(table: NDArray[np.void]) -> int:
+    """Capped, so that the lanes' tables stay in memory however large they are."""
+    return min(table.nbytes, _TABLE_BYTES // 256)

@@ -1,0 +1,63 @@
+"""What every kind of DATA offers: numbered samples with random access."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sslvit.data.images.decoder import ValueRange
+
+UNLABELLED = -1
+
+
+class Source(ABC):
+    name: str  # as the user gave it
+    classes: list[str]  # a label is an index into this; empty without labels
+    shard_sizes: list[int]
+    value_range: ValueRange | None = None  # if the data says
+    is_fetched = False  # through the cache
+
+    def __len__(self) -> int:
+        return sum(self.shard_sizes)
+
+    @abstractmethod
+    def iterate(self, samples: Sequence[int]) -> Iterator[tuple[bytes, int]]:
+        """Each sample's encoded image and label. One is in memory at a time."""
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Changes when the samples do, but not when they move to another place."""
+
+    @abstractmethod
+    def keys(self) -> list[str]:
+        """Every sample's relative file name or key."""
+
+    @abstractmethod
+    def labels(self) -> NDArray[np.int64]:
+        """Every sample's label, or UNLABELLED."""
+
+    def checksum(self) -> str:
+        """Of any content that `fingerprint` leaves out, which may take a pass over the data."""
+        return ""
+
+    def read(self, samples: Sequence[int]) -> list[tuple[bytes, int]]:
+        return list(self.iterate(samples))
+
+    def at_hand(self) -> "Source":
+        """The part that can be looked at before training: all of it, unless it is a stream."""
+        return self
+
+    def stand_in(self, sample: int) -> int:
+        """The sample to take in place of an unreadable one."""
+        return (sample + 1) % len(self)
+
+    def key(self, sample: int) -> str:
+        return self.keys()[sample]
+
+    def expect(self, samples: Sequence[int]) -> None:  # noqa: B027 (most sources need no notice)
+        """Starts fetching what these samples need."""
+
+    def shards_at_once(self) -> int | None:
+        """How many shards the cache holds, if that is not all of them."""
+        return None

@@ -1,0 +1,45 @@
+"""Some of a source's samples, as a source."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sslvit.data.sources.source import Source
+
+
+class Subset(Source):
+    def __init__(self, whole: Source, samples: NDArray[np.int64]) -> None:
+        """`samples` are ascending, so each shard's stay together."""
+        self.whole, self.samples = whole, samples
+        self.name, self.classes = whole.name, whole.classes
+        self.value_range, self.is_fetched = whole.value_range, whole.is_fetched
+        ends = np.searchsorted(samples, np.cumsum(whole.shard_sizes))
+        self.shard_sizes = np.diff(ends, prepend=0).tolist()
+
+    def iterate(self, samples: Sequence[int]) -> Iterator[tuple[bytes, int]]:
+        return self.whole.iterate(self.samples[list(samples)].tolist())
+
+    def expect(self, samples: Sequence[int]) -> None:
+        self.whole.expect(self.samples[list(samples)].tolist())
+
+    def shards_at_once(self) -> int | None:
+        return self.whole.shards_at_once()
+
+    def fingerprint(self) -> str:
+        chosen = self.samples.astype("<i8").tobytes()
+        return hashlib.sha256(self.whole.fingerprint().encode() + chosen).hexdigest()
+
+    def checksum(self) -> str:
+        return self.whole.checksum()
+
+    def keys(self) -> list[str]:
+        keys = self.whole.keys()
+        return [keys[sample] for sample in self.samples]
+
+    def key(self, sample: int) -> str:
+        return self.whole.key(int(self.samples[sample]))
+
+    def labels(self) -> NDArray[np.int64]:
+        return self.whole.labels()[self.samples]

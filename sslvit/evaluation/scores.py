@@ -1,0 +1,1 @@
+from sslvit.evaluation.metrics import summary as summary

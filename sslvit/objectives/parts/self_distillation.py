@@ -1,0 +1,126 @@
+"""What DINO and its successors share: views, heads, a teacher and their schedules."""
+
+import math
+import operator
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sslvit.backbones.base import Backbone
+from sslvit.data.images.formats.base import Resolution
+from sslvit.data.loading.batches import Batch, Transform
+from sslvit.errors import require
+from sslvit.objectives.base import Objective, ObjectiveConfig
+from sslvit.objectives.parts.fused import Fused
+from sslvit.objectives.parts.head import ProjectionHead
+from sslvit.objectives.parts.losses import view_loss
+from sslvit.objectives.parts.multicrop import MultiCrop, MultiCropConfig
+from sslvit.objectives.parts.teacher import EMATeacher
+from sslvit.runtime.schedules import Step, cosine, ramp
+
+
+@dataclass
+class DistillationConfig(MultiCropConfig, ObjectiveConfig):
+    prototypes: int = 65536
+    head_width: int = 2048
+    bottleneck: int = 256
+    train_gain: bool = False
+    freeze_last_layer: float = 0.01
+    student_temp: float = 0.1
+    teacher_temp: list[float] = field(default_factory=lambda: [0.04, 0.04])
+    temp_warmup: float = 0.3
+    temp_stairs: int | None = None
+    momentum: list[float] = field(default_factory=lambda: [0.996, 1.0])
+    centre_momentum: float = 0.9
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.prototypes > 1, "objective.prototypes must be at least 2.")
+        for key in ("head_width", "bottleneck", "student_temp"):
+            require(getattr(self, key) > 0, f"objective.{key} must be above 0.")
+        for key in ("freeze_last_layer", "temp_warmup"):
+            require(0 <= getattr(self, key) <= 1, f"objective.{key} is a share of the run: 0 to 1.")
+        require(
+            len(self.teacher_temp) == 2 and all(temp > 0 for temp in self.teacher_temp),
+            "objective.teacher_temp must be [first, last], both above 0.",
+        )
+        require(
+            self.temp_stairs is None or self.temp_stairs > 1,
+            "objective.temp_stairs must be at least 2.",
+        )
+        require(
+            len(self.momentum) == 2 and all(0 <= value <= 1 for value in self.momentum),
+            "objective.momentum must be [first, last], both from 0 to 1.",
+        )
+        require(0 <= self.centre_momentum <= 1, "objective.centre_momentum must be from 0 to 1.")
+
+
+class Distillation(Objective):
+    config: DistillationConfig
+    reads_labels = False
+
+    def __init__(self, config: DistillationConfig, backbone: Backbone, heads: list[str]) -> None:
+        super().__init__(config, backbone)
+        self.multicrop = MultiCrop(config, backbone)
+        shape = backbone.dim, config.head_width, config.bottleneck, config.prototypes
+        self.heads = nn.ModuleDict(
+            {name: ProjectionHead(*shape, config.train_gain) for name in heads}
+        )
+        self.teacher = EMATeacher(backbone, self.heads)
+        self.colour, self.view_loss = Fused(self.multicrop.colour.apply), Fused(view_loss)
+
+    def transform(self) -> Transform:
+        return self.multicrop
+
+    def resolution(self) -> Resolution:
+        return reduce(operator.or_, (crop.resolution for crop in self.multicrop.crops.values()))
+
+    def views(self, batch: Batch) -> list[Tensor]:
+        """The global views [B·2, C, H, W], then any local ones; an image's views are adjacent."""
+        return [
+            self.backbone.normalize(self.colour(*each)) for each in self.multicrop.crops_in(batch)
+        ]
+
+    def teacher_temp(self, step: Step) -> float:
+        first, last = self.config.teacher_temp
+        return ramp(first, last, self.config.temp_warmup, step.progress, self.config.temp_stairs)
+
+    def after_step(self, step: Step, means: dict[str, Tensor]) -> dict[str, Tensor]:
+        first, last = self.config.momentum
+        weight = (1 - cosine(first, last, step.progress)) * step.applied
+        self.teacher.update(self.backbone, self.heads, weight)
+        # A collapsed teacher, flat or sharp, is as sure of the batch as of any one image in it.
+        of_batch, of_one = torch.special.entr(means["targets"]).sum(), means["entropy"][0]
+        return {
+            "teacher_entropy": of_one / math.log(self.config.prototypes),
+            "teacher_information": of_batch - of_one,
+            "prototypes_used": of_batch.exp(),
+        }
+
+    def pictures(self, batch: Batch) -> dict[str, Tensor]:
+        large, *small = (
+            each.unflatten(0, (len(batch["global"]), -1)) for each in self.views(batch)
+        )
+        rows = {"First global view": large[:, 0], "Second global view": large[:, 1]}
+        return rows | ({"A local view": small[0][:, 0]} if small else {})
+
+    def param_options(self, name: str, parameter: nn.Parameter) -> dict[str, Any]:
+        frozen = self.config.freeze_last_layer if ".last_layer." in name else 0.0
+        return super().param_options(name, parameter) | {"frozen_until": frozen}
+
+    def encoder(self) -> Backbone:
+        return self.teacher.backbone
+
+
+def target_statistics(targets: Tensor) -> dict[str, Tensor]:
+    """Of the teacher's [B, 2, K], for `Distillation.after_step`."""
+    entropy = -(targets * targets.clamp_min(1e-30).log()).sum(dim=-1).mean()
+    return {"targets": targets.mean(dim=(0, 1)), "entropy": entropy[None]}
+
+
+def by_image(parts: list[Tensor], images: int) -> Tensor:
+    """[B·2, ...] of the global views and [B·n, ...] of the local ones as [B, 2 + n, ...]."""
+    return torch.cat([part.unflatten(0, (images, -1)) for part in parts], dim=1)

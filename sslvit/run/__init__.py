@@ -1,0 +1,1 @@
+"""A whole run: its config, its assembly, the run itself, its monitoring and its report."""

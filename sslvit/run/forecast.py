@@ -1,0 +1,56 @@
+"""How long a run will take, and what to run instead where that is absurd."""
+
+import shlex
+
+import torch
+
+from sslvit.run.assembly import is_supervised
+from sslvit.run.config import RunConfig
+from sslvit.training.plan import Plan
+
+_HOUR = 3600
+_ABSURD_RUN, _ABSURD_STEP = 3 * _HOUR, 180  # seconds, without a GPU
+_UNITS = {"years": 365 * 24 * _HOUR, "days": 24 * _HOUR, "hours": _HOUR, "minutes": 60}
+_SMALL_BATCH = 64
+_ADAPT_QUICKLY = "backbone.image_size=112 train.steps=300"
+
+
+def forecast(config: RunConfig, plan: Plan, steps: int, device: torch.device) -> str:
+    """For the `steps` that are left. Empty for a run that is too short to time."""
+    if plan.images_per_second is None:
+        return ""
+    seconds = steps * plan.split.batch_size / plan.images_per_second
+    estimate = (
+        f"This will take about {_in_words(seconds)}, at the {plan.images_per_second:,.1f} images/s "
+        "of a trial micro-batch."
+    )
+    if device.type == "cuda" or (seconds < _ABSURD_RUN and seconds / steps < _ABSURD_STEP):
+        return estimate
+    return f"{estimate}\n{_alternatives(config, plan.images_per_second)}"
+
+
+def _alternatives(config: RunConfig, images_per_second: float) -> str:
+    batch = min(config.train.batch_size, _SMALL_BATCH)
+    steps = max(1, round(_HOUR * images_per_second / batch))
+    folder = shlex.quote(f"output_dir={config.output_dir.rstrip('/')}_short")
+    data = shlex.quote(f"data.train={config.without_secrets().data.train}")
+    lines = ["That is work for GPUs. It goes on unless you press Ctrl-C. On this machine, instead:"]
+    if not (is_supervised(config) or config.backbone.weights):
+        lines += [
+            "  Adapt public weights to your images, at half their size:",
+            f"    sslvit pretrain --config adapt_dinov2_s {data} {_ADAPT_QUICKLY}",
+            "  Pretrain a small ViT at 32 px:",
+            f"    sslvit pretrain --config cifar/mae_vit {data}",
+        ]
+    lines += [
+        "  Train this recipe for an hour, by adding to your command:",
+        f"    train.steps={steps} train.batch_size={batch} {folder}",
+    ]
+    return "\n".join(lines)
+
+
+def _in_words(seconds: float) -> str:
+    for unit, length in _UNITS.items():
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.0f} {unit}"
+    return f"{seconds:.0f} seconds"

@@ -1,0 +1,98 @@
+"""Where numbers go: always the run's own logs, and Accelerate's trackers."""
+
+import json
+import os
+from operator import attrgetter
+from pathlib import Path
+from typing import Any, Self
+
+from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
+
+from sslvit.errors import require, suggestion
+from sslvit.runtime import storage
+from sslvit.runtime.console import is_main
+from sslvit.runtime.run_folder import RUN, RunFolder, read_log
+
+_PROJECT = "sslvit"
+_ID_OF = {
+    "wandb": attrgetter("id"),
+    "trackio": attrgetter("name"),
+    "mlflow": attrgetter("info.run_id"),
+}
+
+
+def check_trackers(names: list[str]) -> None:
+    """Accelerate would drop a tracker that is not installed without a word."""
+    installed = {str(tracker) for tracker in get_available_trackers()}
+    for name in names:
+        require(
+            name in LOGGER_TYPE_TO_CLASS,
+            f"Unknown tracker {name} in train.trackers.{suggestion(name, LOGGER_TYPE_TO_CLASS)} "
+            f"Accelerate knows {', '.join(LOGGER_TYPE_TO_CLASS)}.",
+        )
+        require(name in installed, f"train.trackers has {name}: install it with pip first.")
+
+
+class Tracker:
+    """Records from step `start` on. What a killed run logged past that step is dropped."""
+
+    def __init__(
+        self, names: list[str], run: RunFolder, start: int, settings: dict[str, Any]
+    ) -> None:
+        self.run = run
+        self.earlier: list[dict[str, Any]] = []
+        self.trackers: list[Any] = []
+        if not is_main():
+            return
+        for path in (run.checks, run.metrics):
+            kept = [line for line in read_log(path) if line["step"] <= start]
+            storage.write_text(path, "".join(f"{json.dumps(line)}\n" for line in kept))
+            self.earlier += kept
+        self.trackers = [_started(name, run, start, settings) for name in dict.fromkeys(names)]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for tracker in self.trackers:
+            tracker.finish()
+
+    def log(self, step: int, values: dict[str, float | None]) -> None:
+        self._write(self.run.metrics, step, values, "")
+
+    def log_check(self, step: int, values: dict[str, float]) -> None:
+        self._write(self.run.checks, step, values, "check/")
+
+    def _write(self, path: Path, step: int, values: dict[str, Any], prefix: str) -> None:
+        if is_main():
+            storage.append_line(path, json.dumps({"step": step, **values}))
+            known = {prefix + key: value for key, value in values.items() if value is not None}
+            for tracker in self.trackers:
+                tracker.log(known, step=step)
+
+
+def _started(name: str, run: RunFolder, start: int, settings: dict[str, Any]) -> Any:
+    """A resumed run goes on in the tracker's run that it began."""
+    marker = RUN.read(run.marker)
+    ids = marker.get("tracker_ids", {})
+    project, options = _PROJECT, dict[str, Any]()
+    earlier = ids.get(name) if start >= 0 else None
+    if name == "tensorboard":
+        options = {"purge_step": start + 1}
+    elif name == "wandb":
+        project = os.environ.get("WANDB_PROJECT") or _PROJECT
+        options = {"id": earlier, "resume": "allow"} if earlier else {}
+    elif name == "trackio" and earlier:
+        options = {"name": earlier, "resume": "allow"}
+    elif name == "mlflow":
+        options = {"run_id": earlier}
+
+    kind = LOGGER_TYPE_TO_CLASS[name]
+    tracker = kind(project, *[run.tensorboard] * kind.requires_logging_directory, **options)
+    tracker.start()
+    if name in _ID_OF:
+        RUN.write(run.marker, marker | {"tracker_ids": ids | {name: _ID_OF[name](tracker.tracker)}})
+    # TensorBoard would show them as a second, empty run, and MLflow lets none change.
+    if name != "tensorboard" and not (name == "mlflow" and earlier):
+        tracker.store_init_configuration(settings)
+    return tracker

@@ -1,0 +1,73 @@
+"""A few of a run's images, kept in its folder so that a report needs no access to the data."""
+
+import io
+import math
+import zipfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from torchvision.transforms.functional import center_crop
+
+from sslvit.backbones.spec import Size
+from sslvit.data.images.decoder import Decoder, UnreadableImage
+from sslvit.data.images.formats.base import Resolution
+from sslvit.data.sources.source import Source
+from sslvit.errors import InputError
+from sslvit.runtime import storage
+
+_MOST_IMAGES = 1000
+_MOST_PIXELS = 10_000_000  # at the model's size: 200 images at 224 px
+_MOST_ASPECT = 8  # WebP cannot hold a very long strip
+_MARGIN = 1.5  # over the model's size, for crops to be cut from
+
+
+@dataclass(frozen=True)
+class Item:
+    image: Image.Image
+    key: str
+    label: str
+
+
+def save(path: Path, source: Source, decoder: Decoder, size: Size, resumed: bool) -> None:
+    if resumed and path.exists():
+        return
+    count = min(len(source), _MOST_IMAGES, max(8, _MOST_PIXELS // math.prod(size)))
+    decoder = replace(decoder, resolution=Resolution(0, math.ceil(_MARGIN * max(size))))
+    files, keys, labels = [], [], []
+    for sample in np.linspace(0, len(source) - 1, count).round().astype(int).tolist():
+        ((data, label),) = source.read([sample])
+        try:
+            image = decoder(data)
+        except UnreadableImage:
+            continue
+        limit = _MOST_ASPECT * min(image.size)
+        image = center_crop(image, [min(image.height, limit), min(image.width, limit)])
+        if (scale := _MARGIN * max(size) / min(image.size)) < 1:
+            image.thumbnail((scale * image.width, scale * image.height))
+        files.append(encode(image))
+        keys.append(source.key(sample))
+        labels.append(source.classes[label] if label >= 0 else "")
+    with storage.new_file(path) as partial, partial.open("wb") as stream:
+        joined, ends = np.frombuffer(b"".join(files), np.uint8), np.cumsum([len(f) for f in files])
+        np.savez(stream, data=joined, ends=ends, keys=np.array(keys), labels=np.array(labels))
+
+
+def load(path: Path, decoder: Decoder) -> list[Item]:
+    """In a mixed order, whatever that of the data."""
+    try:
+        with np.load(path) as stored:
+            files = np.split(stored["data"], stored["ends"].astype(int))[:-1]
+            rows = zip(files, stored["keys"].tolist(), stored["labels"].tolist(), strict=True)
+            items = [Item(decoder(data.tobytes()), key, label) for data, key, label in rows]
+    except (OSError, ValueError, KeyError, zipfile.BadZipFile, UnreadableImage) as error:
+        raise InputError(f"Cannot read {path} ({error}).") from None
+    return [items[i] for i in np.random.default_rng(0).permutation(len(items))]
+
+
+def encode(image: Image.Image) -> bytes:
+    """As WebP, without loss where every pixel shows."""
+    stream = io.BytesIO()
+    image.save(stream, "webp", lossless=max(image.size) <= 96, quality=90, method=1)
+    return stream.getvalue()

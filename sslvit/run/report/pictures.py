@@ -1,0 +1,106 @@
+"""What a model is shown, and what it makes of it."""
+
+import base64
+from dataclasses import dataclass, field
+
+import torch
+import torch.nn.functional as F
+from matplotlib import colormaps
+from torch import Tensor
+from torchvision.transforms.functional import to_pil_image
+
+from sslvit.backbones.base import Backbone
+from sslvit.backbones.families.vit import ViT
+from sslvit.backbones.preprocessing import evaluation_view
+from sslvit.data.loading.loader import collate
+from sslvit.objectives.base import Objective
+from sslvit.run.report.gallery import Item, encode
+from sslvit.runtime import hardware, seeds
+
+_COLUMNS = 8
+_QUERIES = 6
+
+
+@dataclass(frozen=True)
+class Tile:
+    uri: str
+    key: str
+    caption: str = ""
+    agrees: bool | None = None  # with the class of the first in its row
+
+
+@dataclass(frozen=True)
+class Panel:
+    title: str
+    about: str
+    rows: list[tuple[str, list[Tile]]] = field(default_factory=list)
+
+
+@torch.no_grad()
+def views(objective: Objective, items: list[Item]) -> Panel:
+    items, transform, backbone = items[:_COLUMNS], objective.transform(), objective.backbone
+    seeds.seed_all("report")
+    batch = collate([{**transform(item.image), "labels": 0} for item in items])
+    rows = objective.pictures({key: each.to(backbone.scale.device) for key, each in batch.items()})
+    return Panel(
+        "What it trains on",
+        "Cut and changed by the recipe's own code. If you could not solve the task from these, "
+        "or a change destroys what matters in your images, soften it.",
+        [(title, _tiles(backbone.denormalize(row), items)) for title, row in rows.items()],
+    )
+
+
+@torch.no_grad()
+def features(backbone: Backbone, items: list[Item]) -> list[Panel]:
+    view, device = evaluation_view(backbone.spec), backbone.scale.device
+    pixels = torch.stack([view(item.image) for item in items])
+    with hardware.autocast(device, hardware.choose_precision("auto", device)):
+        parts = (backbone.normalize(part.to(device)) for part in pixels.split(16))
+        pooled = torch.cat([backbone.pooled(part).float().cpu() for part in parts])
+
+    shown = backbone.normalize(pixels[:_COLUMNS].to(device))
+    rows = [
+        ("Image", _tiles(pixels[:_COLUMNS], items)),
+        ("Patch features, by PCA as colours", _tiles(_pca(backbone, shown), items)),
+    ]
+    if isinstance(backbone, ViT):
+        heat = _heat(backbone.attention(shown).mean(dim=1).cpu())
+        rows.append(("Attention of the last block, over all heads", _tiles(heat, items)))
+    about = "Alike colours mean alike features. In a good backbone they follow objects and parts."
+    return [Panel("What it sees", about, rows), _neighbours(pooled, pixels, items)]
+
+
+def _pca(backbone: Backbone, images: Tensor) -> Tensor:  # [B, 3, h, w]
+    x = backbone.fine_patches(images).float().cpu().nan_to_num(0, 0, 0)  # [B, h, w, D]
+    # Without each image's own mean, the colours would tell images apart rather than their parts.
+    flat = (x - x.mean(dim=(1, 2), keepdim=True)).flatten(0, 2)
+    parts = flat @ torch.linalg.svd(flat, full_matrices=False).Vh[:3].T
+    levels = (0.5 + parts / (4 * parts.std(dim=0, correction=0) + 1e-12)).clamp(0, 1)
+    levels = F.pad(levels, (0, 3 - levels.shape[1]))
+    return (255 * levels).byte().view(*x.shape[:3], 3).movedim(-1, 1)
+
+
+def _heat(maps: Tensor) -> Tensor:  # [B, h, w] to [B, 3, h, w]
+    scaled = (maps / maps.amax(dim=(1, 2), keepdim=True)).numpy()
+    return torch.from_numpy(colormaps["inferno"](scaled, bytes=True)[..., :3]).movedim(-1, 1)
+
+
+def _neighbours(pooled: Tensor, pixels: Tensor, items: list[Item]) -> Panel:
+    x, rows = F.normalize(pooled), []
+    for query, similarity in enumerate(x[:_QUERIES] @ x.T):
+        similarity[query] = 2
+        label, tiles = items[query].label, []
+        for i in similarity.argsort(descending=True)[:_COLUMNS].tolist():
+            agrees = items[i].label == label if label and i != query else None
+            tiles.append(Tile(_uri(pixels[i]), items[i].key, items[i].label, agrees))
+        rows.append((items[query].key, tiles))
+    about = f"The first of each row, then those with the most alike features among {len(x):,}."
+    return Panel("Nearest neighbours", about, rows)
+
+
+def _tiles(images: Tensor, items: list[Item]) -> list[Tile]:
+    return [Tile(_uri(image), item.key) for image, item in zip(images, items, strict=False)]
+
+
+def _uri(image: Tensor) -> str:
+    return "data:image/webp;base64," + base64.b64encode(encode(to_pil_image(image.cpu()))).decode()

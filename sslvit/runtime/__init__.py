@@ -1,0 +1,1 @@
+"""The machine and the process: configs, console, ranks, hardware, seeds and storage."""

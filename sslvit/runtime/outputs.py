@@ -1,0 +1,51 @@
+"""A command's output file may replace an earlier output of its kind, and nothing else."""
+
+import json
+import zipfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from sslvit.errors import require
+from sslvit.runtime import storage
+from sslvit.runtime.run_folder import RunFolder
+
+PREDICTION_COLUMNS = ["key", "class", "confidence"]
+
+
+def check_scores(path: Path) -> None:
+    _check(path, "score", lambda: {"samples", "precision"} <= set(json.loads(path.read_bytes())))
+
+
+def check_features(path: Path) -> None:
+    def is_ours() -> bool:
+        with zipfile.ZipFile(path) as archive:
+            names = {name.removesuffix(".npy") for name in archive.namelist()}
+        return names - {"labels", "classes", "unreadable"} == {"features", "keys"}
+
+    _check(path, "file of features", is_ours)
+
+
+def check_predictions(path: Path) -> None:
+    def is_ours() -> bool:
+        with path.open("rb") as stream:
+            return stream.readline(100).rstrip() == ",".join(PREDICTION_COLUMNS).encode()
+
+    _check(path, "table of predictions", is_ours)
+
+
+def _check(path: Path, kind: str, is_ours: Callable[[], bool]) -> None:
+    real = path.resolve()
+    for run in map(RunFolder, real.parents):
+        require(
+            not (run.marker.is_file() and any(map(real.is_relative_to, (run.marker, *run.parts)))),
+            f"{path} is part of the run {run.path}, so it is not replaced. Choose another name.",
+        )
+    storage.check_writable(path)
+    replaceable = not path.exists()
+    with suppress(OSError, ValueError, TypeError, zipfile.BadZipFile):
+        replaceable = replaceable or (path.is_file() and (not path.stat().st_size or is_ours()))
+    require(
+        replaceable,
+        f"{path} exists and is no {kind} from sslvit, so it is not replaced. Choose another name.",
+    )

@@ -1,0 +1,217 @@
+"""Where things lie in a run folder."""
+
+import json
+import re
+import shutil
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial, reduce
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from sslvit.errors import InputError, require, some_of
+from sslvit.runtime import storage
+from sslvit.runtime.console import warn
+
+RUN = storage.Format("sslvit-run", 1)
+CHECKPOINT = storage.Format("sslvit-checkpoint", 1)
+CHECKPOINT_STATE = "checkpoint.json"
+CHECKPOINT_BACKBONE = "backbone"
+CHECKPOINT_OBJECTIVE = "objective.safetensors"
+
+
+class Best(NamedTuple):
+    folder: Path
+    step: int
+    score: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def marker(self) -> Path:
+        return self.path / "run.json"
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def checks(self) -> Path:
+        return self.path / "checks.jsonl"
+
+    @property
+    def gallery(self) -> Path:
+        return self.path / "gallery.npz"
+
+    @property
+    def sample(self) -> Path:
+        return self.path / "sample.json"
+
+    @property
+    def ledger(self) -> Path:
+        """The counts of streamed tars."""
+        return self.path / "streamed-tars"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def knn_score(self) -> Path:
+        return self.path / "knn.json"
+
+    @property
+    def val_score(self) -> Path:
+        return self.path / "val.json"
+
+    @property
+    def best(self) -> Path:
+        """A link to the checkpoint with the best validation score."""
+        return self.checkpoints / "best"
+
+    @property
+    def last(self) -> Path:
+        """A link to the newest checkpoint."""
+        return self.checkpoints / "last"
+
+    @property
+    def parts(self) -> list[Path]:
+        """What a run writes and replaces."""
+        logs = [self.config, self.metrics, self.checks, self.sample, self.ledger, self.gallery]
+        return [*logs, self.report, self.checkpoints, self.knn_score, self.val_score]
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.path / "tensorboard"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step:08d}"
+
+    def saved_checkpoints(self) -> list[Path]:
+        """Oldest first. A checkpoint gets its name only once it is whole."""
+        found = self.checkpoints.glob("step-*")
+        named = [path for path in found if re.fullmatch(r"step-\d+", path.name)]
+        return sorted(named, key=lambda path: int(path.name.removeprefix("step-")))
+
+    def latest_checkpoint(self, part: str = "", set_aside: bool = False) -> Path | None:
+        """The newest whose files under `part` are as written. `set_aside` renames newer ones."""
+        if not self.marker.exists():
+            return None
+        RUN.read(self.marker)
+        damaged: list[Path] = []
+        for folder in reversed(self.saved_checkpoints()):
+            if (fault := damage(folder, part)) is None:
+                for each in damaged if set_aside else ():
+                    shutil.rmtree(each.with_name(f"damaged-{each.name}"), ignore_errors=True)
+                    each.replace(each.with_name(f"damaged-{each.name}"))
+                return folder
+            warn(f"The checkpoint {folder} is damaged: {fault}. Trying the one before it.")
+            damaged.append(folder)
+        require(
+            not damaged,
+            f"Every checkpoint of {self.path} is damaged. Restore one, or use another output_dir.",
+        )
+        return None
+
+    def scored_checkpoints(self) -> dict[Path, dict[str, Any]]:
+        """Each one's state, oldest first."""
+        states = {}
+        for folder in self.saved_checkpoints():
+            with suppress(InputError):  # an old checkpoint that is damaged must not stop the run
+                states[folder] = CHECKPOINT.read(folder / CHECKPOINT_STATE)
+        return {folder: state for folder, state in states.items() if state["score"]}
+
+    def best_checkpoint(self) -> Best | None:
+        """The first with the highest top-1, of those scored on the same data as the newest.
+
+        It goes by the checkpoints themselves: a kill may leave the link stale, and a copy lose it.
+        """
+        states = self.scored_checkpoints()
+        if not states:
+            return None
+        data = states[next(reversed(states))]["val_data"]
+        rivals = [
+            Best(at, s["step"], s["score"]) for at, s in states.items() if s["val_data"] == data
+        ]
+        return max(rivals, key=lambda rival: rival.score["top1"])
+
+    def update_links(self) -> None:
+        if (best := self.best_checkpoint()) and not _is_same(self.best, best.folder):
+            storage.link(self.best, best.folder.name, or_copy=True)
+        if saved := self.saved_checkpoints():
+            storage.link(self.last, saved[-1].name, or_copy=False)  # a copy at each save is dear
+
+    def check_ours(self) -> None:
+        for path in () if self.marker.exists() else self.parts:
+            require(
+                not path.exists(),
+                f"{path} was not written by sslvit, and the run would replace it. "
+                "Choose another output_dir.",
+            )
+
+    @contextmanager
+    def claim(self) -> Iterator[None]:
+        """Makes this a run folder, and keeps other runs out of it."""
+        self.check_ours()
+        storage.make_folder(self.path)
+        busy = f"Another run is using {self.path}. Stop it, or choose another output_dir."
+        # The workers of a killed run hold its lock until they notice, within five seconds.
+        with storage.exclusive(self.path / ".lock", busy, patience=8.0):
+            if not self.marker.exists():
+                RUN.write(self.marker, {})
+            yield
+
+
+def _is_same(best: Path, checkpoint: Path) -> bool:
+    """Whether `best` is a link to that checkpoint, or a copy of it."""
+    try:
+        states = [(folder / CHECKPOINT_STATE).read_bytes() for folder in (best, checkpoint)]
+    except OSError:
+        return False
+    return states[0] == states[1]
+
+
+def read_log(path: Path) -> list[dict[str, Any]]:
+    lines = []
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        try:
+            lines.append(json.loads(line))
+        except ValueError:  # cut short by a kill, or still being written
+            continue
+    return lines
+
+
+def checksums(folder: Path, part: str = "") -> dict[str, int]:
+    found = {}
+    for path in sorted((folder / part).rglob("*")):
+        if path.is_file() and path.name != CHECKPOINT_STATE:
+            with path.open("rb") as stream:
+                chunks = iter(partial(stream.read, 1 << 22), b"")
+                crc = reduce(lambda so_far, chunk: zlib.crc32(chunk, so_far), chunks, 0)
+            found[path.relative_to(folder).as_posix()] = crc
+    return found
+
+
+def damage(checkpoint: Path, part: str = "") -> str | None:
+    try:
+        state = storage.read_json(checkpoint / CHECKPOINT_STATE)
+        found = checksums(checkpoint, part)
+    except (InputError, OSError):
+        return f"its {CHECKPOINT_STATE} or another file cannot be read"
+    CHECKPOINT.check(state, checkpoint / CHECKPOINT_STATE)
+    written = {name: crc for name, crc in state["crc32"].items() if name.startswith(part)}
+    changed = [name for name, crc in written.items() if found.get(name) != crc]
+    return f"{some_of(changed)} changed or went missing" if changed else None
