@@ -19,6 +19,12 @@ def test_a_recipe_is_found_by_name_or_by_its_path_in_a_checkout(tmp_path, monkey
         ("optim.betas=0.8,0.9", [0.8, 0.9]),
         ("train.steps=1e5", 100_000),
         ("train.steps=null", None),
+        ("train.batch_size=064", 64),
+        ("train.epochs=010", 10.0),
+        ("optim.layer_decay=1.000", 1.0),
+        ("backbone.image_size='16'", 16),
+        ("backbone.image_size=[032, '64']", [32, 64]),
+        ("backbone.channels='1'", 1),
         ("train.compile=false", False),
         ("train.compile=True", True),
         ("train.compile=auto", "auto"),
@@ -48,6 +54,11 @@ def test_overrides_are_read_by_their_keys_type_and_survive_saving(tmp_path, over
         ("objective.name=mea", "Did you mean mae"),
         ("train.steps=many", r"train\.steps must be a whole number, not 'many'"),
         ("train.steps=2.5", "must be a whole number"),
+        ("train.steps=1.000", "must be a whole number"),
+        ("train.steps=1,000", "must be a whole number"),
+        ("objective.crop_area=[0.9,0.2]", r"crop_area must be \[least, greatest\], not"),
+        ("backbone.image_size=[8,8,8]", r"one number or \[height, width\]"),
+        ("backbone.depth=[]", "one or more numbers"),
         ("train.steps=true", "must be a whole number"),
         ("train.batch_size=", "must be a whole number"),
         ("train.batch_size=0", "at least 1"),
@@ -56,7 +67,7 @@ def test_overrides_are_read_by_their_keys_type_and_survive_saving(tmp_path, over
         ("train.precision=half", "one of auto, fp32, bf16, fp16"),
         ("optim.lr=0,001", "must be a number"),
         ("optim.lr=nan", "above 0"),
-        ("optim.warmup=40", "share of the run"),
+        ("optim.warmup=40", "fraction of the run"),
         ("optim.betas=[0.9", "a list"),
         ("optim.betas=[[1], [2]]", "a list"),
         ("backbone.mean=[124,116,104]", "from 0 to 1"),
@@ -89,6 +100,14 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, saved):
     assert (loaded.data.train, loaded.optim.lr, loaded.output_dir) == ("café", 1e-3, "runs/mine")
 
 
+def test_numbers_in_a_file_mean_what_they_say(tmp_path):
+    numbers = 'seed: ${train.batch_size}\ntrain: {batch_size: 064}\nbackbone: {image_size: "16"}\n'
+    (tmp_path / "mine.yaml").write_text(CLEAN + numbers + "output_dir: 007\n", encoding="utf-8")
+    loaded = load_config(tmp_path / "mine.yaml")
+    assert (loaded.seed, loaded.train.batch_size, loaded.backbone.image_size) == (64, 64, 16)
+    assert loaded.output_dir == "007"
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -99,6 +118,8 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, saved):
         (CLEAN + "seed: ${nothing}\n", "nothing"),
         (CLEAN + "trian: {}\n", "Unknown key trian"),
         (CLEAN + "output_dir: 2026.10\n", "Put it in quotes"),
+        (CLEAN + "train: {steps: 1.000}\n", r"train\.steps must be a whole number, not '1\.000'"),
+        (CLEAN + "train: {steps: 1:30}\n", "whole number, not '1:30'"),
         ("- a\n- b\n", "key: value"),
         ("", r"objective\.name"),
         ("#" * 2**21, "too big"),

@@ -1,71 +1,59 @@
 """The `backbone` section of a config."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import timm
 
 from sslvit.backbones.spec import BackboneSpec, Pool, PositionResize, height_and_width, is_swin
 from sslvit.errors import require, suggestion
+from sslvit.runtime.ranges import (
+    BelowOne,
+    Count,
+    Form,
+    Fraction,
+    NonNegative,
+    Positive,
+    PositiveFraction,
+    length,
+)
+
+ImageSize = Annotated[Count[int | list[int] | None], length(2, "one number or [height, width]")]
+PerStage = Annotated[Count[int | list[int] | None], Form("one or more numbers", bool)]
+BlackAndWhite = Annotated[
+    list[float] | None,
+    Form("[black, white], such as [0,4095]", lambda pair: len(pair) == 2 and pair[0] < pair[1]),
+]
 
 
 @dataclass
 class BackboneConfig:
     name: str = "vit_base_patch16_224"
     weights: str | None = None
-    image_size: int | list[int] | None = None
+    image_size: ImageSize = None
     pool: Pool | None = None
     position_resize: PositionResize | None = None
-    window: int | None = None
-    drop_path: float = 0.0
+    window: Count[int | None] = None
+    drop_path: BelowOne[float] = 0.0
     drop_path_rule: Literal["linear", "uniform", "fixed_count"] = "linear"
-    trained_blocks: int | None = None
-    mean: list[float] | None = None
-    std: list[float] | None = None
-    crop_pct: float | None = None
-    value_range: list[float] | None = None
+    trained_blocks: Count[int | None] = None
+    mean: Fraction[list[float] | None] = None
+    std: PositiveFraction[list[float] | None] = None
+    crop_pct: PositiveFraction[float | None] = None
+    value_range: BlackAndWhite = None
     # The shape of a fresh backbone. Given weights bring their own.
     channels: Literal[1, 3] = 3
-    patch_size: int | None = None
-    width: int | None = None
-    depth: int | list[int] | None = None
-    heads: int | list[int] | None = None
-    layer_scale: float | None = None
-    registers: int | None = None
+    patch_size: Count[int | None] = None
+    width: Count[int | None] = None
+    depth: PerStage = None
+    heads: PerStage = None
+    layer_scale: Positive[float | None] = None
+    registers: NonNegative[int | None] = None
 
     def __post_init__(self) -> None:
-        for key in ("patch_size", "width", "depth", "heads", "window", "layer_scale"):
-            value = getattr(self, key)
-            numbers = value if isinstance(value, list) else [value]
-            require(
-                value is None or min(numbers, default=0) > 0, f"backbone.{key} must be above 0."
-            )
         require(
-            self.trained_blocks is None or (self.trained_blocks > 0 and self.weights),
-            "backbone.trained_blocks must be at least 1, and needs backbone.weights to freeze.",
-        )
-        require((self.registers or 0) >= 0, "backbone.registers must be 0 or more.")
-        require(
-            not isinstance(self.image_size, list) or len(self.image_size) == 2,
-            "backbone.image_size must be one number or [height, width].",
-        )
-        require(0 <= self.drop_path < 1, "backbone.drop_path must be at least 0 and below 1.")
-        require(
-            self.crop_pct is None or 0 < self.crop_pct <= 1,
-            "backbone.crop_pct must be above 0 and at most 1.",
-        )
-        require(
-            all(0 <= value <= 1 for value in self.mean or ()),
-            "backbone.mean must be numbers from 0 to 1, one per channel.",
-        )
-        require(
-            all(0 < value <= 1 for value in self.std or ()),
-            "backbone.std must be numbers above 0 and at most 1, one per channel.",
-        )
-        black_and_white = self.value_range or [0, 1]
-        require(
-            len(black_and_white) == 2 and black_and_white[0] < black_and_white[1],
-            "backbone.value_range must be [black, white], such as [0,4095].",
+            self.trained_blocks is None or self.weights,
+            "backbone.trained_blocks needs backbone.weights to freeze.",
         )
 
     def changes(self) -> dict[str, Any]:

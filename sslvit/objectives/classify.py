@@ -12,30 +12,30 @@ from torch import Tensor, nn
 from sslvit.backbones.base import Backbone
 from sslvit.data.images.formats.base import Resolution
 from sslvit.data.loading.batches import Batch, Transform
-from sslvit.data.transforms.crops import RandomCrop, check_area
-from sslvit.errors import InputError, require
+from sslvit.data.transforms.crops import RandomCrop
+from sslvit.errors import InputError
 from sslvit.objectives.base import ObjectiveConfig
 from sslvit.objectives.parts.supervised import OneView, Supervised
+from sslvit.runtime.ranges import (
+    Fraction,
+    FractionInterval,
+    NonNegative,
+)
 from sslvit.runtime.schedules import Step
 
 
 @dataclass
 class ClassifyConfig(ObjectiveConfig):
-    crop_area: list[float] = field(default_factory=lambda: [0.08, 1.0])
+    crop_area: FractionInterval = field(default_factory=lambda: [0.08, 1.0])
     flip: bool = True
     rand_augment: str | None = "rand-m9-mstd0.5-inc1"
-    erase_prob: float = 0.25
-    mixup: float = 0.8
-    cutmix: float = 1.0
-    label_smoothing: float = 0.1
-    head_std: float = 2e-5
+    erase_prob: Fraction[float] = 0.25
+    mixup: NonNegative[float] = 0.8
+    cutmix: NonNegative[float] = 1.0
+    label_smoothing: Fraction[float] = 0.1
+    head_std: NonNegative[float] = 2e-5
 
     def __post_init__(self) -> None:
-        check_area("objective.crop_area", self.crop_area)
-        for key in ("erase_prob", "label_smoothing"):
-            require(0 <= getattr(self, key) <= 1, f"objective.{key} must be from 0 to 1.")
-        for key in ("mixup", "cutmix", "head_std"):
-            require(getattr(self, key) >= 0, f"objective.{key} must be 0 or more.")
         try:
             timm.data.rand_augment_transform(self.rand_augment or "rand", {})
         except (AssertionError, ValueError):

@@ -15,11 +15,14 @@ from sslvit.backbones.layers.block import attend, call
 from sslvit.backbones.layers.positions import sincos_table
 from sslvit.errors import require
 from sslvit.objectives.mae import MAE, MAEConfig, init_linears
+from sslvit.runtime.ranges import (
+    Count,
+)
 
 
 @dataclass
 class CrossMAEConfig(MAEConfig):
-    decoder_depth: int = 12
+    decoder_depth: Count[int] = 12
     predict_ratio: float = 0.25
     mix_layers: bool = True
 

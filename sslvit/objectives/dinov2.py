@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from sslvit.backbones.base import Backbone, enlarge
 from sslvit.backbones.spec import Size
 from sslvit.data.loading.batches import Batch, Transform
-from sslvit.data.transforms.crops import check_area
 from sslvit.errors import require
 from sslvit.objectives.parts.fused import Fused
 from sslvit.objectives.parts.losses import koleo_loss, patch_loss
@@ -23,6 +22,10 @@ from sslvit.objectives.parts.self_distillation import (
     target_statistics,
 )
 from sslvit.objectives.parts.targets import Centre, sinkhorn
+from sslvit.runtime.ranges import (
+    FractionInterval,
+    NonNegative,
+)
 from sslvit.runtime.schedules import Step
 
 
@@ -31,16 +34,10 @@ class DINOv2Config(DistillationConfig):
     train_gain: bool = True
     targets: Literal["centring", "sinkhorn"] = "centring"
     shared_head: bool = True
-    mask_ratio: list[float] = field(default_factory=lambda: [0.1, 0.5])
+    mask_ratio: FractionInterval = field(default_factory=lambda: [0.1, 0.5])
     mask_shape: Literal["blocks", "cells"] = "blocks"
-    patch_weight: float = 1.0
-    koleo_weight: float = 0.1
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_area("objective.mask_ratio", self.mask_ratio)
-        for key in ("patch_weight", "koleo_weight"):
-            require(getattr(self, key) >= 0, f"objective.{key} must be 0 or more.")
+    patch_weight: NonNegative[float] = 1.0
+    koleo_weight: NonNegative[float] = 0.1
 
 
 class DINOv2(Distillation):

@@ -11,10 +11,13 @@ from sslvit.backbones.base import Backbone
 from sslvit.backbones.build import adapt
 from sslvit.data.images.formats.base import Resolution
 from sslvit.data.loading.batches import Batch, Transform
-from sslvit.data.transforms.crops import RandomCrop, check_area
+from sslvit.data.transforms.crops import RandomCrop
 from sslvit.errors import require
 from sslvit.objectives.base import ObjectiveConfig
 from sslvit.objectives.parts.supervised import OneView, Supervised
+from sslvit.runtime.ranges import (
+    FractionInterval,
+)
 from sslvit.runtime.schedules import Step
 
 _EPS = 1e-6
@@ -26,12 +29,9 @@ class LinearConfig(ObjectiveConfig):
     last_blocks: int = 1
     mean_patch: bool = False
     batch_norm: bool = False
-    crop_area: list[float] = field(default_factory=lambda: [0.08, 1.0])
+    crop_area: FractionInterval = field(default_factory=lambda: [0.08, 1.0])
     flip: bool = True
     resampling: Literal["bicubic", "bilinear"] = "bicubic"
-
-    def __post_init__(self) -> None:
-        check_area("objective.crop_area", self.crop_area)
 
 
 class Linear(Supervised):

@@ -14,31 +14,32 @@ from sslvit.backbones.layers.patches import put_patches, take_patches
 from sslvit.backbones.layers.positions import sincos_table
 from sslvit.data.images.formats.base import Resolution
 from sslvit.data.loading.batches import Batch, Transform
-from sslvit.data.transforms.crops import RandomCrop, check_area
+from sslvit.data.transforms.crops import RandomCrop
 from sslvit.errors import InputError, require
 from sslvit.objectives.base import Objective, ObjectiveConfig
+from sslvit.runtime.ranges import (
+    Count,
+    FractionInterval,
+    ProperFraction,
+)
 from sslvit.runtime.schedules import Step
 
 
 @dataclass
 class MAEConfig(ObjectiveConfig):
-    mask_ratio: float = 0.75
+    mask_ratio: ProperFraction[float] = 0.75
     normalize_pixels: bool = True
-    decoder_width: int = 512
-    decoder_depth: int = 8
-    decoder_heads: int = 16
-    crop_area: list[float] = field(default_factory=lambda: [0.2, 1.0])
+    decoder_width: Count[int] = 512
+    decoder_depth: Count[int] = 8
+    decoder_heads: Count[int] = 16
+    crop_area: FractionInterval = field(default_factory=lambda: [0.2, 1.0])
     flip: bool = True
 
     def __post_init__(self) -> None:
-        require(0 < self.mask_ratio < 1, "objective.mask_ratio must lie between 0 and 1.")
-        for key in ("decoder_width", "decoder_depth", "decoder_heads"):
-            require(getattr(self, key) > 0, f"objective.{key} must be at least 1.")
         require(
             self.decoder_width % self.decoder_heads == 0 and self.decoder_width % 4 == 0,
             "objective.decoder_width must divide by objective.decoder_heads and by 4.",
         )
-        check_area("objective.crop_area", self.crop_area)
 
 
 class MAE(Objective):

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 import torch.nn.functional as F
@@ -14,29 +14,28 @@ from sslvit.backbones.families.vit import ViT
 from sslvit.backbones.spec import Size
 from sslvit.data.images.formats.base import Resolution
 from sslvit.data.loading.batches import Batch, Transform
-from sslvit.data.transforms.crops import RandomCrop, check_area
+from sslvit.data.transforms.crops import RandomCrop
 from sslvit.errors import require
 from sslvit.objectives.base import Objective, ObjectiveConfig
 from sslvit.objectives.parts.masks import random_cells
+from sslvit.runtime.ranges import (
+    Count,
+    FractionInterval,
+    ProperFraction,
+    Range,
+)
 from sslvit.runtime.schedules import Step
+
+_ODD = Range("an odd number of pixels, at least 3", lambda side: side > 1 and side % 2 == 1)
 
 
 @dataclass
 class SimMIMConfig(ObjectiveConfig):
-    mask_ratio: float = 0.6
-    mask_size: int = 32
-    norm_window: int | None = None
-    crop_area: list[float] = field(default_factory=lambda: [0.67, 1.0])
+    mask_ratio: ProperFraction[float] = 0.6
+    mask_size: Count[int] = 32
+    norm_window: Annotated[int | None, _ODD] = None
+    crop_area: FractionInterval = field(default_factory=lambda: [0.67, 1.0])
     flip: bool = True
-
-    def __post_init__(self) -> None:
-        require(0 < self.mask_ratio < 1, "objective.mask_ratio must lie between 0 and 1.")
-        require(self.mask_size > 0, "objective.mask_size must be at least 1.")
-        require(
-            self.norm_window is None or (self.norm_window > 1 and self.norm_window % 2 == 1),
-            "objective.norm_window must be an odd number of pixels, at least 3.",
-        )
-        check_area("objective.crop_area", self.crop_area)
 
 
 class SimMIM(Objective):

@@ -13,6 +13,12 @@ from sslvit.objectives.base import ObjectiveConfig
 from sslvit.runtime import launcher
 from sslvit.runtime import yaml_config as configs
 from sslvit.runtime.console import warn
+from sslvit.runtime.ranges import (
+    Count,
+    Fraction,
+    NonNegative,
+    PositiveFraction,
+)
 from sslvit.runtime.run_folder import RunFolder
 from sslvit.training import checkpoint
 from sslvit.training.train_config import OptimConfig, TrainConfig
@@ -48,16 +54,10 @@ class DataConfig:
     train: str = "data/train"
     val: str | None = None
     labelled: str | None = None
-    workers: int | None = None
-    lanes: int | None = None
-    max_unreadable: float = 0.05
-    label_fraction: float = 1.0
-
-    def __post_init__(self) -> None:
-        require(self.workers is None or self.workers >= 0, "data.workers must be 0 or more.")
-        require(self.lanes is None or self.lanes > 0, "data.lanes must be at least 1.")
-        require(0 <= self.max_unreadable <= 1, "data.max_unreadable is a share: 0 to 1.")
-        require(0 < self.label_fraction <= 1, "data.label_fraction must be above 0 and at most 1.")
+    workers: NonNegative[int | None] = None
+    lanes: Count[int | None] = None
+    max_unreadable: Fraction[float] = 0.05
+    label_fraction: PositiveFraction[float] = 1.0
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """Typed settings from a YAML file and dotted overrides. Each schema lives beside its reader."""
 
 import dataclasses
+import io
 import re
 import typing
 from collections.abc import Iterable, Iterator, Mapping
@@ -8,10 +9,11 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import yaml
-from omegaconf import OmegaConf
+from omegaconf import ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from sslvit.errors import InputError, require, suggestion
+from sslvit.runtime.ranges import Range
 
 T = TypeVar("T")
 Settings = dict[str, Any]  # by dotted key
@@ -19,12 +21,14 @@ Settings = dict[str, Any]  # by dotted key
 MAX_CONFIG_BYTES = 1 << 20
 MAX_INTERPOLATIONS = 20
 _TEXT = (str, str | None)
+# YAML takes 064 for octal, 1:30 for base 60 and 1.000 for one.
+_MISREAD_NUMBER = re.compile(r"[-+]?(0[\d_]+|\d+(:\d+)+|[1-9]\d{0,2}\.000)")
 _PACKAGE = Path(__file__).parent.parent
 # A wheel carries the recipes inside the package; a checkout has them beside it.
 RECIPES = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 
-class Typed(str):
+class Override(str):
     """The value of an override: text, until its key's type says how to read it."""
 
 
@@ -52,7 +56,8 @@ def read(config: str | Path, overrides: Iterable[str] = ()) -> Settings:
     require(path.stat().st_size <= MAX_CONFIG_BYTES, f"{path} is over 1 MB: too big for a config.")
     try:
         with path.open("rb") as stream:
-            loaded = OmegaConf.load(stream)
+            OmegaConf.load(stream)  # first as it is, so that an error names the right line
+        loaded = OmegaConf.load(io.StringIO(_quote_misread_numbers(path.read_bytes())))
         # Each one may double the text.
         count = str(OmegaConf.to_container(loaded)).count("${")
         require(count <= MAX_INTERPOLATIONS, f"{path} has over {MAX_INTERPOLATIONS} ${{...}}.")
@@ -74,13 +79,14 @@ def read(config: str | Path, overrides: Iterable[str] = ()) -> Settings:
             f"Cannot read the override {override!r}. Write key=value with no spaces, "
             "such as train.epochs=10.",
         )
-        settings[key.strip().lower()] = Typed(text)
+        settings[key.strip().lower()] = Override(text)
     return settings
 
 
 def build(defaults: T, settings: Settings) -> T:
     """A copy of the dataclass `defaults` with `settings` checked and applied."""
-    types = dict(_types(defaults))
+    types = dict(_types(defaults, with_ranges=False))
+    declared = dict(_types(defaults, with_ranges=True))
     node = OmegaConf.structured(defaults)
     for key, value in settings.items():
         inside = [known for known in types if known.startswith(f"{key}.")]
@@ -94,9 +100,10 @@ def build(defaults: T, settings: Settings) -> T:
         )
         try:
             OmegaConf.update(node, key, _escape(_read_as(types[key], value)), merge=False)
-            OmegaConf.select(node, key, throw_on_missing=True)
+            converted = OmegaConf.select(node, key, throw_on_missing=True)
         except (OmegaConfBaseException, yaml.YAMLError, TypeError):
             raise InputError(f"{key} must be {_describe(types[key])}, not {value!r}.") from None
+        _check_ranges(key, converted, declared[key])
     return typing.cast(T, OmegaConf.to_object(node))
 
 
@@ -119,29 +126,52 @@ def _leaves(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, An
             yield key, value
 
 
-def _types(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    hints = typing.get_type_hints(type(section))
+def _types(section: Any, with_ranges: bool, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    hints = typing.get_type_hints(type(section), include_extras=with_ranges)
     for field in dataclasses.fields(section):
         value = getattr(section, field.name)
         if dataclasses.is_dataclass(value):
-            yield from _types(value, f"{prefix}{field.name}.")
+            yield from _types(value, with_ranges, f"{prefix}{field.name}.")
         else:
             yield prefix + field.name, hints[field.name]
 
 
+def _check_ranges(key: str, value: Any, hint: Any) -> None:
+    value = list(value) if isinstance(value, ListConfig) else value
+    for rule in getattr(hint, "__metadata__", ()):
+        if isinstance(rule, Range) and value is not None:
+            require(rule.admits(value), f"{key} must be {rule.words}, not {value}.")
+
+
+def _quote_misread_numbers(text: str | bytes) -> str:
+    """They become text, which their key's type then reads as it was meant, or refuses."""
+    events = list(yaml.parse(text))
+    for event in events:
+        if isinstance(event, yaml.ScalarEvent) and _MISREAD_NUMBER.fullmatch(event.value):
+            event.style, event.implicit = "'", (False, True)
+    return yaml.emit(events, allow_unicode=True)
+
+
 def _read_as(hint: Any, value: Any) -> Any:
-    if isinstance(value, Typed):
+    if isinstance(value, Override):
         if hint is str or (hint in _TEXT and value not in ("", "null")):
             return str(value)  # a path stays as typed, whatever YAML would make of it
-        value = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={value}"]))
-        value = value["value"]
+        parsed = OmegaConf.from_dotlist([f"value={_quote_misread_numbers(str(value))}"])
+        value = OmegaConf.to_container(parsed)["value"]  # type: ignore[call-overload,index]
     if typing.get_origin(hint) is Literal and isinstance(value, str):
-        return value.strip().lower()
-    if hint in (int, int | None) and isinstance(value, float) and value.is_integer():
-        return int(value)  # 1e5 steps
+        value = value.strip().lower()
+        return {str(choice).lower(): choice for choice in typing.get_args(hint)}.get(value, value)
     if typing.get_origin(hint) is list and isinstance(value, str):
-        return [item.strip() for item in value.split(",")]
-    return value
+        value = [item.strip() for item in value.split(",")]
+    return _whole_numbers(value) if int in (hint, *typing.get_args(hint)) else value
+
+
+def _whole_numbers(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_whole_numbers(item) for item in value]
+    if isinstance(value, float) and value.is_integer():  # 1e5 steps
+        return int(value)
+    return int(value) if isinstance(value, str) and value.strip().isdecimal() else value
 
 
 def _escape(value: Any) -> Any:

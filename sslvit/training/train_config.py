@@ -2,51 +2,43 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
 
-from sslvit.errors import require
 from sslvit.runtime.hardware import Precision
+from sslvit.runtime.ranges import (
+    BelowOne,
+    Count,
+    Fraction,
+    NonNegative,
+    PartOfRun,
+    Positive,
+    PositiveFraction,
+    ProperFraction,
+    length,
+)
+
+Betas = Annotated[BelowOne[list[float]], length(2, "two numbers")]
 
 
 @dataclass
 class OptimConfig:
     name: Literal["adamw", "muon", "sgd", "lars"] = "adamw"
-    lr: float = 1.5e-4
-    lr_batch_size: int | None = 256
+    lr: Positive[float] = 1.5e-4
+    lr_batch_size: Count[int | None] = 256
     lr_scaling: Literal["linear", "sqrt"] = "linear"
-    min_lr: float = 0.0
-    warmup: float = 0.05
-    warmup_from: float = 0.0
-    lr_drops: list[float] | None = None
-    layer_decay: float = 1.0
-    stem_lr_scale: float = 1.0
-    head_lr_scale: float = 1.0
-    freeze_backbone: float = 0.0
-    weight_decay: float = 0.05
-    final_weight_decay: float | None = None
-    betas: list[float] = field(default_factory=lambda: [0.9, 0.95])
-    clip_norm: float | None = None
+    min_lr: NonNegative[float] = 0.0
+    warmup: PartOfRun[float] = 0.05
+    warmup_from: Fraction[float] = 0.0
+    lr_drops: ProperFraction[list[float] | None] = None
+    layer_decay: PositiveFraction[float] = 1.0
+    stem_lr_scale: NonNegative[float] = 1.0
+    head_lr_scale: Positive[float] = 1.0
+    freeze_backbone: PartOfRun[float] = 0.0
+    weight_decay: NonNegative[float] = 0.05
+    final_weight_decay: NonNegative[float | None] = None
+    betas: Betas = field(default_factory=lambda: [0.9, 0.95])
+    clip_norm: Positive[float | None] = None
     clip_over: Literal["all", "network", "tensor"] = "all"
-
-    def __post_init__(self) -> None:
-        for key in ("lr", "lr_batch_size", "head_lr_scale", "clip_norm"):
-            value = getattr(self, key)
-            require(value is None or 0 < value < math.inf, f"optim.{key} must be above 0.")
-        for key in ("min_lr", "stem_lr_scale", "weight_decay", "final_weight_decay"):
-            require(0 <= (getattr(self, key) or 0) < math.inf, f"optim.{key} must be 0 or more.")
-        for key in ("warmup", "freeze_backbone"):
-            value = getattr(self, key)
-            require(0 <= value < 1, f"optim.{key} is a share of the run: at least 0, below 1.")
-        require(0 <= self.warmup_from <= 1, "optim.warmup_from is a share of the peak: 0 to 1.")
-        require(
-            all(0 < share < 1 for share in self.lr_drops or ()),
-            "optim.lr_drops are shares of the run, between 0 and 1.",
-        )
-        require(0 < self.layer_decay <= 1, "optim.layer_decay must be above 0 and at most 1.")
-        require(
-            len(self.betas) == 2 and all(0 <= beta < 1 for beta in self.betas),
-            "optim.betas must be two numbers, at least 0 and below 1.",
-        )
 
     def peak_lr(self, batch_size: int) -> float:
         ratio = batch_size / (self.lr_batch_size or batch_size)
@@ -56,32 +48,24 @@ class OptimConfig:
 @dataclass
 class TrainConfig:
     # What is computed.
-    epochs: float = 100
-    steps: int | None = None
-    batch_size: int = 256
+    epochs: Positive[float] = 100
+    steps: Count[int | None] = None
+    batch_size: Count[int] = 256
     precision: Precision = "auto"
     # How it is computed and recorded: these may change when a run resumes.
-    micro_batch_size: int | None = None
+    micro_batch_size: Count[int | None] = None
     compile: Literal["auto", True, False] = "auto"
     gradient_checkpointing: bool = False
     fsdp: bool = False
-    threads: int | None = None
-    checkpoint_every: int = 1000
-    keep_checkpoints: int = 2
-    log_every: int = 20
-    validate_every: int | None = None
-    monitor_every: int | None = None
-    monitor_images: int | None = None
+    threads: Count[int | None] = None
+    checkpoint_every: Count[int] = 1000
+    keep_checkpoints: Count[int] = 2
+    log_every: Count[int] = 20
+    validate_every: Count[int | None] = None
+    monitor_every: Count[int | None] = None
+    monitor_images: NonNegative[int | None] = None
     report: bool = True
     trackers: list[str] = field(default_factory=lambda: ["tensorboard"])
-
-    def __post_init__(self) -> None:
-        require(0 < self.epochs < math.inf, "train.epochs must be above 0.")
-        counts = ("steps", "batch_size", "micro_batch_size", "threads", "monitor_every")
-        for key in (*counts, "checkpoint_every", "keep_checkpoints", "log_every", "validate_every"):
-            value = getattr(self, key)
-            require(value is None or value > 0, f"train.{key} must be at least 1.")
-        require((self.monitor_images or 0) >= 0, "train.monitor_images must be 0 or more.")
 
     def total_steps(self, samples: int) -> int:
         return self.steps or math.ceil(self.epochs * samples / self.batch_size)

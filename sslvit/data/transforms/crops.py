@@ -12,7 +12,6 @@ from PIL import Image
 from torch import Tensor
 
 from sslvit.data.images.formats.base import Resolution
-from sslvit.errors import require
 
 _ASPECT = 4 / 3  # widest crop; its inverse is the tallest
 _TRIES = 10
@@ -67,10 +66,3 @@ class RandomCrop:
 
 def as_tensor(image: Image.Image) -> Tensor:  # [H, W, C]
     return torch.from_numpy(np.atleast_3d(np.array(image)))
-
-
-def check_area(key: str, area: Sequence[float]) -> None:
-    require(
-        len(area) == 2 and 0 < area[0] <= area[1] <= 1,
-        f"{key} must be [least, greatest], above 0 and at most 1.",
-    )

@@ -1,6 +1,7 @@
 """DINO's views: two global crops and some small local ones, each with its own colours."""
 
 from dataclasses import dataclass, field
+from typing import Annotated
 
 import torch
 from PIL import Image
@@ -10,47 +11,41 @@ from sslvit.backbones.base import Backbone, check_side
 from sslvit.backbones.spec import Size
 from sslvit.data.loading.batches import Batch
 from sslvit.data.transforms.colour import Colour
-from sslvit.data.transforms.crops import RandomCrop, as_tensor, check_area
+from sslvit.data.transforms.crops import RandomCrop, as_tensor
 from sslvit.errors import require
+from sslvit.runtime.ranges import (
+    ASCENDING,
+    Count,
+    Form,
+    Fraction,
+    FractionInterval,
+    NonNegative,
+    Range,
+    length,
+)
+
+Jitter = Annotated[
+    NonNegative[list[float]],
+    length(4, "[brightness, contrast, saturation, hue]"),
+    Form("at most 0.5 in its hue", lambda jitter: jitter[3] <= 0.5),
+]
+Sigmas = Annotated[list[float], ASCENDING, Range("above 0 and at most 64", lambda x: 0 < x <= 64)]
+PerView = Annotated[Fraction[list[float]], length(3, "[first global view, second, local ones]")]
 
 
 @dataclass
 class MultiCropConfig:
-    crop_area: list[float] = field(default_factory=lambda: [0.4, 1.0])
-    local_crops: int = 8
-    local_size: int = 96
-    local_area: list[float] = field(default_factory=lambda: [0.05, 0.4])
+    crop_area: FractionInterval = field(default_factory=lambda: [0.4, 1.0])
+    local_crops: NonNegative[int] = 8
+    local_size: Count[int] = 96
+    local_area: FractionInterval = field(default_factory=lambda: [0.05, 0.4])
     flip: bool = True
-    jitter: list[float] = field(default_factory=lambda: [0.4, 0.4, 0.2, 0.1])
-    jitter_prob: float = 0.8
-    grey_prob: float = 0.2
-    blur_sigma: list[float] = field(default_factory=lambda: [0.1, 2.0])
-    # For the first global view, the second, and the local ones.
-    blur_prob: list[float] = field(default_factory=lambda: [1.0, 0.1, 0.5])
-    solarize_prob: list[float] = field(default_factory=lambda: [0.0, 0.2, 0.0])
-
-    def __post_init__(self) -> None:
-        check_area("objective.crop_area", self.crop_area)
-        check_area("objective.local_area", self.local_area)
-        require(self.local_crops >= 0, "objective.local_crops must be 0 or more.")
-        require(self.local_size > 0, "objective.local_size must be at least 1.")
-        require(
-            len(self.jitter) == 4 and min(self.jitter) >= 0 and self.jitter[3] <= 0.5,
-            "objective.jitter must be [brightness, contrast, saturation, hue], each 0 or more, "
-            "and the hue at most 0.5.",
-        )
-        require(
-            len(self.blur_sigma) == 2 and 0 < self.blur_sigma[0] <= self.blur_sigma[1] <= 64,
-            "objective.blur_sigma must be [least, greatest] in pixels, above 0 and at most 64.",
-        )
-        for key in ("jitter_prob", "grey_prob"):
-            require(0 <= getattr(self, key) <= 1, f"objective.{key} must be from 0 to 1.")
-        for key in ("blur_prob", "solarize_prob"):
-            require(
-                len(getattr(self, key)) == 3 and all(0 <= p <= 1 for p in getattr(self, key)),
-                f"objective.{key} must be three numbers from 0 to 1: for the first global view, "
-                "the second, and the local ones.",
-            )
+    jitter: Jitter = field(default_factory=lambda: [0.4, 0.4, 0.2, 0.1])
+    jitter_prob: Fraction[float] = 0.8
+    grey_prob: Fraction[float] = 0.2
+    blur_sigma: Sigmas = field(default_factory=lambda: [0.1, 2.0])
+    blur_prob: PerView = field(default_factory=lambda: [1.0, 0.1, 0.5])
+    solarize_prob: PerView = field(default_factory=lambda: [0.0, 0.2, 0.0])
 
 
 class MultiCrop:

@@ -4,7 +4,7 @@ import math
 import operator
 from dataclasses import dataclass, field
 from functools import reduce
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor, nn
@@ -12,50 +12,39 @@ from torch import Tensor, nn
 from sslvit.backbones.base import Backbone
 from sslvit.data.images.formats.base import Resolution
 from sslvit.data.loading.batches import Batch, Transform
-from sslvit.errors import require
 from sslvit.objectives.base import Objective, ObjectiveConfig
 from sslvit.objectives.parts.fused import Fused
 from sslvit.objectives.parts.head import ProjectionHead
 from sslvit.objectives.parts.losses import view_loss
 from sslvit.objectives.parts.multicrop import MultiCrop, MultiCropConfig
 from sslvit.objectives.parts.teacher import EMATeacher
+from sslvit.runtime.ranges import (
+    FIRST_AND_LAST,
+    Count,
+    Fraction,
+    Positive,
+    Range,
+)
 from sslvit.runtime.schedules import Step, cosine, ramp
+
+_SEVERAL = Range("at least 2", lambda count: count > 1)
+Temperatures = Annotated[Positive[list[float]], FIRST_AND_LAST]
+Momenta = Annotated[Fraction[list[float]], FIRST_AND_LAST]  # of the EMA teacher
 
 
 @dataclass
 class DistillationConfig(MultiCropConfig, ObjectiveConfig):
-    prototypes: int = 65536
-    head_width: int = 2048
-    bottleneck: int = 256
+    prototypes: Annotated[int, _SEVERAL] = 65536
+    head_width: Count[int] = 2048
+    bottleneck: Count[int] = 256
     train_gain: bool = False
-    freeze_last_layer: float = 0.01
-    student_temp: float = 0.1
-    teacher_temp: list[float] = field(default_factory=lambda: [0.04, 0.04])
-    temp_warmup: float = 0.3
-    temp_stairs: int | None = None
-    momentum: list[float] = field(default_factory=lambda: [0.996, 1.0])
-    centre_momentum: float = 0.9
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(self.prototypes > 1, "objective.prototypes must be at least 2.")
-        for key in ("head_width", "bottleneck", "student_temp"):
-            require(getattr(self, key) > 0, f"objective.{key} must be above 0.")
-        for key in ("freeze_last_layer", "temp_warmup"):
-            require(0 <= getattr(self, key) <= 1, f"objective.{key} is a share of the run: 0 to 1.")
-        require(
-            len(self.teacher_temp) == 2 and all(temp > 0 for temp in self.teacher_temp),
-            "objective.teacher_temp must be [first, last], both above 0.",
-        )
-        require(
-            self.temp_stairs is None or self.temp_stairs > 1,
-            "objective.temp_stairs must be at least 2.",
-        )
-        require(
-            len(self.momentum) == 2 and all(0 <= value <= 1 for value in self.momentum),
-            "objective.momentum must be [first, last], both from 0 to 1.",
-        )
-        require(0 <= self.centre_momentum <= 1, "objective.centre_momentum must be from 0 to 1.")
+    freeze_last_layer: Fraction[float] = 0.01
+    student_temp: Positive[float] = 0.1
+    teacher_temp: Temperatures = field(default_factory=lambda: [0.04, 0.04])
+    temp_warmup: Fraction[float] = 0.3
+    temp_stairs: Annotated[int | None, _SEVERAL] = None
+    momentum: Momenta = field(default_factory=lambda: [0.996, 1.0])
+    centre_momentum: Fraction[float] = 0.9
 
 
 class Distillation(Objective):
