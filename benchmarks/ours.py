@@ -19,6 +19,7 @@ from sslvit.run.assembly import build_objective
 from sslvit.run.config import load_config
 from sslvit.runtime import distributed, hardware
 from sslvit.runtime.schedules import Step
+from sslvit.tasks.classification import Classification
 from sslvit.training.trainer import Trainer
 
 _STEPS = 10**6
@@ -28,7 +29,9 @@ def training(recipe: str, task: Task, compiled: bool) -> Work:
     settings = {"batch_size": task.batch_size, "precision": task.precision, "compile": compiled}
     config = load_config(recipe, [f"train.{key}={value}" for key, value in settings.items()])
     objective = build_objective(config)
-    trainer = Trainer(objective, distributed.start(), config.train, config.optim, _STEPS, 0)
+    world = distributed.start()
+    precision = hardware.choose_precision(task.precision, world.device)
+    trainer = Trainer(objective, world, config.train, config.optim, _STEPS, 0, precision)
     trainer.compile()
     split = trainer.plan.split
     batches = _stream(task, objective, split, DEVICE)
@@ -58,7 +61,8 @@ def loading(recipe: str, task: Task) -> Work:
 
 
 def neighbours(bank: Tensor, labels: Tensor, queries: Tensor) -> Tensor:
-    return weighted_knn.classify(bank, labels, queries, [20], distributed.start())[0, :, 0]
+    task = Classification([str(label) for label in range(int(labels.max()) + 1)])
+    return weighted_knn.classify(bank, labels, queries, [20], task, distributed.start())[0, :, 0]
 
 
 def _stream(

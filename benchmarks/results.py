@@ -14,7 +14,7 @@ from torch import Tensor
 import sslvit
 from sslvit.data.images.decoder import Decoder
 from sslvit.data.sources.opening import open_data
-from sslvit.evaluation import classifier, labels, linear_probe, metrics, weighted_knn
+from sslvit.evaluation import classifier, labels, linear_probe, weighted_knn
 from sslvit.evaluation.features import Extractor
 from sslvit.interchange.load import load_backbone
 from sslvit.run.assembly import build_objective
@@ -63,9 +63,11 @@ class Study:
         """Those of `sslvit knn` and `sslvit probe`, from one pass over the images."""
         world, width = self.extractor.world, min(heads.values())
         problem = bank[:, :width], self.known.labels, queries[:, :width]
-        (voted,) = weighted_knn.classify(*problem, weighted_knn.DEFAULT_KS[:1], world)
+        (voted,) = weighted_knn.classify(
+            *problem, weighted_knn.DEFAULT_KS[:1], self.known.task, world
+        )
         fitted, _ = linear_probe.classify(bank, self.known, queries, heads, world.device, seed=0)
-        top1 = (metrics.accuracies(each, self.unseen)["top1"] for each in (voted, fitted))
+        top1 = (self.unseen.score(answers)["top1"] for answers in (voted, fitted))
         return "k-NN {:.1f}, probe {:.1f}".format(*top1)
 
     def few_labels(self, family: str, pretrained: bool) -> Iterator[str]:

@@ -36,7 +36,7 @@ def load(
     spec = backbone.spec
     to_float = ConvertImageDtype(torch.float32), Normalize(spec.mean, spec.std)
     return backbone.plain(), Compose(
-        [Decoder(len(spec.mean), spec.value_range).convert, evaluation_view(spec), *to_float]
+        [Decoder(spec.channels, spec.value_range).convert, evaluation_view(spec), *to_float]
     )
 
 
@@ -103,7 +103,7 @@ def score_knn(
 ) -> dict[str, Any]:
     """The result of `sslvit knn --json`. Of several k, the first gives `top1`."""
     ks = [k] if isinstance(k, int) else list(k or ())
-    require(all(each > 0 for each in ks), "k must be at least 1.")
+    require(min(ks, default=1) > 0, "k must be at least 1.")
     with _preparing(precision, workers) as extractor:
         backbone, sets = _backbone(model, image_size, pool), _sets(train, val, label_fraction, seed)
     return weighted_knn.score(backbone, *sets, extractor, ks) | _conditions(
@@ -145,8 +145,12 @@ def compare(
     require(models and not isinstance(models, str | Path), "Give a list of one or more models.")
     with _preparing(precision, workers) as extractor:
         backbones = [(str(model), _backbone(model, image_size, pool)) for model in models]
+        # A win over a model that was resized says little about the model as it was published.
+        as_given = _backbone(models[0], None, pool) if image_size and len(models) > 1 else None
+        if as_given and as_given.image_size == backbones[0][1].image_size:
+            as_given = None
         sets = _sets(train, val, 1.0, seed)
-    return comparison.compare(backbones, *sets, extractor, seed, pool is None)
+    return comparison.compare(backbones, as_given, *sets, extractor, seed, pool is None)
 
 
 def _backbone(model: str | Path, image_size: int | None, pool: str | None) -> Backbone:
@@ -175,7 +179,7 @@ def _preparing(precision: str, workers: int | None) -> Iterator[Extractor]:
 
 def _conditions(backbone: Backbone, train: labels.Labelled, extractor: Extractor) -> dict[str, Any]:
     return {
-        "classes": len(train.classes),
+        "classes": len(train.task.outputs),
         "pool": backbone.spec.pool,
         "image_size": list(backbone.image_size),
         "precision": extractor.precision,

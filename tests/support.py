@@ -21,6 +21,7 @@ from sslvit.data.images.decoder import Decoder
 from sslvit.run.assembly import build_objective
 from sslvit.run.config import load_config
 from sslvit.runtime.run_folder import RunFolder, read_log
+from sslvit.tasks.classification import Classification
 
 ROOT = Path(__file__).parent.parent
 ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "ACCELERATE_USE_CPU": "true"}
@@ -59,7 +60,7 @@ def shrunk(recipe):
 
 def build(recipe, *overrides, shrink=True):
     settings = load_config(recipe, [*(shrunk(recipe) if shrink else ()), *overrides])
-    return build_objective(settings, CLASSES)
+    return build_objective(settings, Classification(CLASSES))
 
 
 def batch_of(objective, count):

@@ -9,11 +9,12 @@ import torch
 from PIL import Image
 
 import sslvit
+from ranks import Ranks
 from sslvit import InputError
 from sslvit.backbones.layers.patches import take_patches
 from sslvit.run.report import page
 from sslvit.runtime.run_folder import RunFolder
-from support import batch_of, build, execute, tiny, train_until, write_images
+from support import batch_of, build, tiny, train_until, write_images
 
 
 class Page(HTMLParser):
@@ -66,7 +67,7 @@ def test_names_stay_text_and_the_command_needs_no_data(tmp_path):
     first = (run / "report.html").read_text()
     shutil.rmtree(data)
     (run / "report.html").unlink()
-    execute("-m", "sslvit", "report", run, env={"CUDA_VISIBLE_DEVICES": ""})
+    Ranks(1, "report", run).end()
     found = Page(run)
     assert name in found.text.partition("Confusion")[2]
     assert not found.tags & {"b", "onclick", "script"}
@@ -116,3 +117,12 @@ def test_a_perfect_prediction_is_shown_as_the_image_itself(normalized):
     assert torch.equal(mae.backbone.denormalize(rebuilt), batch["images"])
     hidden = take_patches(seen != view, 4, batch["shuffle"]).flatten(2).any(dim=2)
     assert hidden.tolist() == [[False] * 4 + [True] * 12] * 3
+
+
+def test_a_short_classifiers_page_is_about_its_best_step_and_enough_images(shards, tmp_path):
+    recipe, more = "cifar/finetune_vit", [f"data.val={shards}", "train.validate_every=2"]
+    run = RunFolder(sslvit.train(recipe, reported(shards, tmp_path, *more, recipe=recipe)))
+    text, step = Page(run.path).text, run.best_checkpoint().step
+    assert f"checkpoints/best, step {step}." in text
+    assert f"among 53 images. As of step {step}." in text
+    assert "teacher" not in text

@@ -5,7 +5,10 @@ from typing import Annotated, Any, Literal
 
 import timm
 
-from sslvit.backbones.spec import BackboneSpec, Pool, PositionResize, height_and_width, is_swin
+from sslvit.backbones import families
+from sslvit.backbones.base import Backbone
+from sslvit.backbones.build import family_of
+from sslvit.backbones.spec import BackboneSpec, Pool, PositionResize, height_and_width
 from sslvit.errors import require, suggestion
 from sslvit.runtime.ranges import (
     BelowOne,
@@ -17,6 +20,9 @@ from sslvit.runtime.ranges import (
     PositiveFraction,
     length,
 )
+
+_SHAPE_KEYS = ("patch_size", "width", "depth", "heads", "layer_scale", "registers")
+ARCHITECTURE_KEYS = ("name", "channels", *_SHAPE_KEYS)  # given weights bring their own
 
 ImageSize = Annotated[Count[int | list[int] | None], length(2, "one number or [height, width]")]
 PerStage = Annotated[Count[int | list[int] | None], Form("one or more numbers", bool)]
@@ -71,49 +77,28 @@ class BackboneConfig:
         return {key: value for key, value in asked.items() if value}
 
     def spec(self) -> BackboneSpec:
-        known = timm.list_models(module=["vision_transformer", "swin_transformer"])
+        """Of a fresh backbone."""
+        known = timm.list_models(module=[family.timm_module for family in families.available()])
         require(
             self.name in known,
-            f"backbone.name {self.name} is not one of timm's ViTs or Swins."
+            f"backbone.name {self.name} is not one of timm's {families.in_words()}."
             f"{suggestion(self.name, known)} Start from one such as vit_base_patch16_224 or "
             "swin_tiny_patch4_window7_224; pretrained ones go in backbone.weights.",
         )
-        swin = is_swin(self.name)
-        args = {"patch_size": self.patch_size, "embed_dim": self.width, "num_heads": self.heads}
-        args |= self._swin_args() if swin else self._vit_args()
-        stock = timm.get_pretrained_cfg(self.name)
+        family, stock = family_of(self.name), timm.get_pretrained_cfg(self.name)
+        shape = {key: getattr(self, key) for key in (*_SHAPE_KEYS, "window")}
+        args = family.args_for({key: value for key, value in shape.items() if value is not None})
         size = stock.input_size[-1] if stock else 224
-        spec = BackboneSpec(
-            architecture=self.name,
-            args={key: value for key, value in args.items() if value is not None},
-            image_size=(size, size),
-            pool="mean" if swin else "cls",
-        )
+        spec = BackboneSpec(self.name, args, image_size=(size, size), pool=family.pools[0])
         if self.channels == 1:
             spec = replace(spec, mean=(0.449,), std=(0.226,))  # ImageNet's, over its channels
         return spec.changed(**self.changes())
 
-    def _vit_args(self) -> dict[str, Any]:
-        require(self.window is None, "A ViT has no windows. Set backbone.window=null.")
-        require(
-            not isinstance(self.depth, list) and not isinstance(self.heads, list),
-            "For a ViT, backbone.depth and backbone.heads are one number each.",
-        )
-        return {
-            "depth": self.depth,
-            "init_values": self.layer_scale,
-            "reg_tokens": self.registers,
-            "no_embed_class": True if self.registers else None,  # registers get no positions
-        }
-
-    def _swin_args(self) -> dict[str, Any]:
-        for key in ("layer_scale", "registers"):
-            require(not getattr(self, key), f"A Swin has no {key}. Set backbone.{key}=null.")
-        require(
-            not isinstance(self.depth, int) and not isinstance(self.heads, int),
-            "For a Swin, backbone.depth and backbone.heads have one number per stage, "
-            "such as [2,2,6,2].",
-        )
-        stages = {len(each) if isinstance(each, list) else 4 for each in (self.depth, self.heads)}
-        require(len(stages) == 1, "backbone.depth and backbone.heads must list the same stages.")
-        return {"depths": self.depth, "window_size": self.window}
+    def with_architecture_of(self, backbone: Backbone) -> "BackboneConfig":
+        """This section with `ARCHITECTURE_KEYS` as given weights have them."""
+        spec = backbone.spec
+        shape: dict[str, Any] = {"name": spec.architecture, "channels": spec.channels}
+        for key in _SHAPE_KEYS:  # None where the name says it
+            shape[key] = spec.args.get(backbone.shape_args.get(key, "")) or None
+        shape["patch_size"] = backbone.patch_size
+        return replace(self, **shape)

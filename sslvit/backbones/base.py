@@ -3,13 +3,15 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
 import timm
 import torch
 from torch import Tensor, nn
 
-from sslvit.backbones.spec import BackboneSpec, Size
+from sslvit.backbones.layers.drop_path import DropPath
+from sslvit.backbones.spec import BackboneSpec, Pool, PositionResize, Size
 from sslvit.errors import InputError, require, some_of
 
 Weights = dict[str, Tensor]  # by timm's names
@@ -23,9 +25,21 @@ class Features(NamedTuple):
 
 
 class Backbone(nn.Module, ABC):
-    """A timm model, as `net`, with the forward passes that pretraining needs."""
+    """A timm model, as `net`, with the forward passes that pretraining needs.
 
-    family: ClassVar[str]
+    A family is a subclass in `families/`. Its class attributes say what it can do.
+    """
+
+    family: ClassVar[str]  # its name in messages
+    timm_class: ClassVar[type[nn.Module]]
+    timm_module: ClassVar[str]  # the file of timm's that defines its architectures
+    classifier: ClassVar[str] = "head"  # timm's name for the last linear layer
+    pools: ClassVar[tuple[Pool, ...]] = ("mean",)  # the first is the default
+    position_resizes: ClassVar[tuple[PositionResize, ...]] = ("bicubic",)  # the first is timm's
+    shape_args: ClassVar[dict[str, str]] = {}  # timm's argument for each key of `backbone`
+    hierarchical: ClassVar[bool] = False  # whether it merges patches from stage to stage
+    drops_patches: ClassVar[bool] = False  # whether it has `forward_kept` and what goes with it
+
     net: Any
     stride: int  # pixels along the side of an output patch
     scale: Tensor
@@ -33,15 +47,74 @@ class Backbone(nn.Module, ABC):
 
     def __init__(self, spec: BackboneSpec, weights: Weights | None = None) -> None:
         super().__init__()
-        self.spec = spec
+        self.spec = spec = self.check(spec)
         self.pretrained = weights is not None  # an objective initialises only one that is not
-        self.net = create_net(spec, weights)
+        self.net = self.create_net(spec, weights)
         self.dim: int = self.net.num_features
         self.stem_dim: int = self.net.embed_dim  # the width of a mask token
         self.patch_size: int = self.net.patch_embed.patch_size[0]
         mean, std = torch.tensor(spec.mean)[:, None, None], torch.tensor(spec.std)[:, None, None]
         self.register_buffer("scale", 1 / (255 * std), persistent=False)
         self.register_buffer("shift", -mean / std, persistent=False)
+
+    @classmethod
+    def check(cls, spec: BackboneSpec) -> BackboneSpec:
+        """Refuses what the family cannot build, and fills in what the spec leaves open."""
+        require(
+            spec.pool in cls.pools,
+            f"A {cls.family} cannot pool by {spec.pool}. Use {' or '.join(cls.pools)}.",
+        )
+        require(
+            spec.position_resize in cls.position_resizes,
+            f"A {cls.family} cannot resize its position embeddings by {spec.position_resize}. Use "
+            f"a recipe for a {cls.family}, or set backbone.position_resize to null or one of "
+            f"{', '.join(cls.position_resizes)}.",
+        )
+        return spec
+
+    @classmethod
+    def args_for(cls, shape: dict[str, Any]) -> dict[str, Any]:
+        """timm's arguments for those keys of the `backbone` section."""
+        for key in shape.keys() - cls.shape_args.keys():
+            require(not shape[key], f"A {cls.family} has no {key}. Set backbone.{key}=null.")
+        return {cls.shape_args[key]: value for key, value in shape.items() if key in cls.shape_args}
+
+    @classmethod
+    def model_args(cls, spec: BackboneSpec) -> dict[str, Any]:
+        """All that `timm.create_model` needs beside the architecture's name."""
+        pool = "token" if spec.pool == "cls" else "avg"
+        view = {"img_size": spec.image_size, "global_pool": pool, "in_chans": spec.channels}
+        return spec.args | view
+
+    @classmethod
+    def from_timm(cls, net: Any, weights: Weights) -> tuple[dict[str, Any], Weights]:
+        """For a file of timm's: the arguments that only its model shows, and today's names."""
+        return {}, weights
+
+    @classmethod
+    def create_net(cls, spec: BackboneSpec, weights: Weights | None = None) -> Any:
+        args: Any = cls.model_args(spec) | {"num_classes": len(spec.classes), "drop_path_rate": 0.0}
+        net = timm.create_model(spec.architecture, weight_init="skip" if weights else "", **args)
+        for name, module in net.named_modules():
+            # As in transformers, whose Swin keeps the default in its stem and merging layers.
+            if spec.eps and isinstance(module, nn.LayerNorm) and not _STEM_OR_MERGING.search(name):
+                module.eps = spec.eps
+        if weights is not None:
+            _check_fit(net.state_dict(), weights)
+            net.load_state_dict(weights)
+        return net
+
+    @classmethod
+    def meta_net(cls, spec: BackboneSpec) -> Any:
+        """The timm model on the meta device, to refuse a bad shape before memory is spent."""
+        try:
+            with torch.device("meta"):
+                return cls.create_net(spec)
+        except (AssertionError, IndexError, RuntimeError, TypeError, ValueError) as error:
+            raise InputError(
+                f"timm cannot build {spec.architecture} with {cls.model_args(spec)}: {error}. The "
+                "width must divide by the heads, and without a class token the pooling is mean."
+            ) from None
 
     @property
     def image_size(self) -> Size:
@@ -82,17 +155,39 @@ class Backbone(nn.Module, ABC):
     def layer_of(self, name: str) -> int:
         """For layer-wise decay of `net`'s parameter: 0 before the blocks, i + 1 in block i."""
 
-    @abstractmethod
-    def spec_at(self, size: Size) -> BackboneSpec:
-        """This architecture for another image size."""
+    def spec_at(self, size: Size, window: int | None = None) -> BackboneSpec:
+        """This architecture for another image size, and another window if it has windows."""
+        return replace(self.spec, image_size=size)
 
     @abstractmethod
     def weights_for(self, spec: BackboneSpec) -> Weights:
-        """These weights, with their positions resized for `spec`."""
+        """These weights, with their position embeddings resized for `spec`."""
 
-    @abstractmethod
     def pooled_by_block(self, images: Tensor, count: int) -> tuple[list[Tensor], Tensor]:
         """The pooled output of each of the last blocks, and the last one's mean patch."""
+        require(count == 1, f"A {self.family} shows only its last block. Set last_blocks to 1.")
+        features = self(images)
+        return [features.pooled], features.patches.mean(dim=1)
+
+    def forward_kept(self, images: Tensor, keep: Tensor) -> Features:
+        """Embeds and encodes only the patches numbered in `keep` [B, K]."""
+        raise InputError(f"A {self.family} needs all of its patches. Mask them instead.")
+
+    def maps_of_kept(self, images: Tensor, keep: Tensor) -> list[Tensor]:
+        """Likewise, but the first block's input and every block's output, each [B, P + K, D]."""
+        raise NotImplementedError
+
+    def fix_position_embeddings(self, table: Tensor | None) -> None:
+        """Stops them from learning, after setting them to `table` [L, D] if there is one."""
+        raise NotImplementedError
+
+    def attention(self, images: Tensor) -> Tensor | None:  # [B, heads, h, w]
+        """Where the last block looks from what is pooled, if it looks at the whole image."""
+        return None
+
+    def init_class_token(self, std: float) -> None:
+        if getattr(self.net, "cls_token", None) is not None:
+            nn.init.normal_(self.net.cls_token, std=std)
 
     def pooled(self, images: Tensor) -> Tensor:  # [B, D]
         """`forward`'s first output, where that alone takes less work."""
@@ -109,7 +204,7 @@ class Backbone(nn.Module, ABC):
 
     def plain(self) -> Any:
         """A copy that is timm's model and nothing else, in eval mode."""
-        return create_net(self.spec, self.net.state_dict()).eval()
+        return self.create_net(self.spec, self.net.state_dict()).eval()
 
     def train_only(self, last_blocks: int) -> None:
         """Freezes all that comes before those."""
@@ -122,7 +217,7 @@ class Backbone(nn.Module, ABC):
         """Stochastic depth. Under the `linear` rule it rises from 0 in the first block."""
         require(
             not rate or rule != "fixed_count",
-            "backbone.drop_path_rule fixed_count is for a ViT. Use linear or uniform.",
+            f"A {self.family} has no backbone.drop_path_rule fixed_count. Use linear or uniform.",
         )
         blocks = self.blocks()
         rates = torch.linspace(0 if rule == "linear" else rate, rate, len(blocks))
@@ -137,39 +232,10 @@ class Backbone(nn.Module, ABC):
         return torch.where(enlarge(mask, x.shape[1:3])[..., None], mask_token.flatten(), x)
 
 
-class DropPath(nn.Module):
-    """timm's keeps its rate as a Python number, for which every block would compile anew."""
-
-    survival: Tensor
-
-    def __init__(self, rate: Tensor) -> None:
-        super().__init__()
-        self.register_buffer("survival", 1 - rate, persistent=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        if not self.training:
-            return x
-        draw = torch.rand(len(x), *[1] * (x.ndim - 1), device=x.device)
-        return x * ((draw < self.survival) / self.survival).to(x.dtype)
-
-
 def enlarge(mask: Tensor, size: tuple[int, ...]) -> Tensor:
     """Repeats each cell of [B, h, w] to fill [B, *size]."""
     rows = mask.repeat_interleave(size[0] // mask.shape[1], dim=1)
     return rows.repeat_interleave(size[1] // mask.shape[2], dim=2)
-
-
-def create_net(spec: BackboneSpec, weights: Weights | None = None) -> Any:
-    args: Any = spec.model_args() | {"num_classes": len(spec.classes), "drop_path_rate": 0.0}
-    net = timm.create_model(spec.architecture, weight_init="skip" if weights else "", **args)
-    for name, module in net.named_modules():
-        # As in transformers, whose Swin keeps the default in its stem and merging layers.
-        if spec.eps and isinstance(module, nn.LayerNorm) and not _STEM_OR_MERGING.search(name):
-            module.eps = spec.eps
-    if weights is not None:
-        _check_fit(net.state_dict(), weights)
-        net.load_state_dict(weights)
-    return net
 
 
 def _check_fit(needed: Weights, given: Weights) -> None:
@@ -182,18 +248,6 @@ def _check_fit(needed: Weights, given: Weights) -> None:
     }
     found = [f"{fault}: {some_of(names)}." for fault, names in faults.items() if names]
     require(not found, " ".join(["The weights do not fit their architecture.", *found]))
-
-
-def sketch(spec: BackboneSpec) -> Any:
-    """The timm model without memory behind it, to refuse a bad shape before any is spent."""
-    try:
-        with torch.device("meta"):
-            return create_net(spec)
-    except (AssertionError, IndexError, RuntimeError, TypeError, ValueError) as error:
-        raise InputError(
-            f"timm cannot build {spec.architecture} with {spec.model_args()}: {error}. The width "
-            "must divide by the heads, and a ViT without a class token needs mean pooling."
-        ) from None
 
 
 def check_side(side: int, works: Callable[[int], bool], why: str, cure: str = "") -> None:

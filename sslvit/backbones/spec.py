@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-import timm
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
 from sslvit.errors import require
@@ -11,6 +10,8 @@ from sslvit.errors import require
 Size = tuple[int, int]  # height, width
 Pool = Literal["cls", "mean", "mean_norm"]  # the last has its final norm after the mean
 PositionResize = Literal["bicubic", "offset", "antialias", "geometric"]
+
+MAX_SIDE = 8192  # pixels
 
 
 @dataclass(frozen=True)
@@ -29,38 +30,29 @@ class BackboneSpec:
     position_resize: PositionResize = "bicubic"
     eps: float | None = None  # of the norms, where it is not the architecture's
     classes: tuple[str, ...] = ()  # of the head, if it has one
+    task: str = "classification"  # of the head
 
     @property
-    def is_swin(self) -> bool:
-        return is_swin(self.architecture)
+    def channels(self) -> int:
+        return len(self.mean)
 
     @property
-    def head(self) -> str:
-        """timm's name for the classifier."""
-        return "head.fc" if self.is_swin else "head"
+    def input_size(self) -> tuple[int, int, int]:
+        return self.channels, *self.image_size
 
     def changed(self, **changes: Any) -> "BackboneSpec":
         spec = replace(self, **changes)
         require(
-            len(spec.mean) == len(spec.std) == len(self.mean),
+            len(spec.mean) == len(spec.std) == self.channels,
             f"backbone.mean and backbone.std need one number per channel, and this model has "
-            f"{len(self.mean)}.",
+            f"{self.channels}.",
         )
         return spec
-
-    def model_args(self) -> dict[str, Any]:
-        pool = "token" if self.pool == "cls" else "avg"
-        args = self.args | {
-            "img_size": self.image_size,
-            "global_pool": pool,
-            "in_chans": len(self.mean),
-        }
-        return args if self.is_swin else args | {"fc_norm": self.pool == "mean_norm"}
 
     def preprocessing(self) -> dict[str, Any]:
         """The evaluation view, in the words of timm's `create_transform`."""
         return {
-            "input_size": (len(self.mean), *self.image_size),
+            "input_size": self.input_size,
             "interpolation": self.interpolation,
             "crop_pct": self.crop_pct,
             "crop_mode": self.crop_mode,
@@ -69,11 +61,8 @@ class BackboneSpec:
         }
 
 
-def is_swin(architecture: str) -> bool:
-    return timm.models.is_model_in_modules(architecture, ["swin_transformer"])
-
-
 def height_and_width(size: int | list[int] | Size) -> Size:
     height, width = (size, size) if isinstance(size, int) else size
     require(min(height, width) > 0, f"The image size must be positive, not {size}.")
+    require(max(height, width) <= MAX_SIDE, f"The image size is at most {MAX_SIDE:,}, not {size}.")
     return height, width

@@ -3,34 +3,45 @@
 from collections.abc import Iterable
 from typing import Any
 
+from sslvit import tasks
 from sslvit.evaluation.comparison import FRACTIONS, METHODS
+
+_MARKS = {"better": "+", "worse": "-", "cannot tell": "?", None: " "}
 
 
 def table(result: dict[str, Any]) -> str:
-    def cell(score: dict[str, Any]) -> str:
-        low, high = score["top1_interval"]
-        mark = {"better": "+", "worse": "-", "cannot tell": "?"}.get(score.get("verdict", ""), " ")
-        return f"{score['top1']:.1f} ({low:.1f}-{high:.1f}) {mark}"
-
-    def line(name: str, view: str, cells: Iterable[str]) -> str:
-        return f"{name:{width}}  {view:13}" + "".join(each.rjust(23) for each in cells)
-
     rows, lines = result["models"], []
     width = max(len(row["model"]) for row in rows)
-    shares = [
-        "{label_fraction:.0%}: {train_samples:,} labels  ".format(**score)
-        for score in rows[0]["scores"][: len(FRACTIONS)]
-    ]
+
+    def line(name: str, view: str, cells: Iterable[str]) -> str:
+        return f"{name:{width}}  {view:13}" + "".join(cell.rjust(23) for cell in cells)
+
+    first_scores = rows[0]["scores"][: len(FRACTIONS)]
+    titles = ["{label_fraction:.0%}: {train_samples:,} labels  ".format(**s) for s in first_scores]
     for method, title in METHODS.items():
-        lines += ["", line(title, "", shares)]
+        lines += ["", line(title, "", titles)]
         for row in rows:
             view = "{}x{} {}".format(*row["image_size"], row["pool"] or "")
-            cells = (cell(score) for score in row["scores"] if score["method"] == method)
+            cells = (_cell(score) for score in row["scores"] if score["method"] == method)
             lines.append(line(row["model"], view, cells))
+    metric = tasks.of_score(first_scores[0]).title
     lines += [
         "",
-        "Top-1 in percent (95% interval) on {samples:,} images, in {precision}.".format(**result),
+        f"Scores are {metric} in percent (95% interval) on {result['samples']:,} images, "
+        f"in {result['precision']}.",
         f"Against {rows[0]['model']}, by a paired test (+ better, - worse, ? cannot tell):",
-        *(f"  {row['model']}: {row['verdict']}" for row in rows[1:]),
+        *map(_verdict, rows[1:]),
     ]
-    return "\n".join(each.rstrip() for each in lines)
+    return "\n".join(text.rstrip() for text in lines)
+
+
+def _cell(score: dict[str, Any]) -> str:
+    low, high = score[f"{score['metric']}_interval"]
+    return f"{score['score']:.1f} ({low:.1f}-{high:.1f}) {_MARKS[score.get('verdict')]}"
+
+
+def _verdict(row: dict[str, Any]) -> str:
+    text = f"  {row['model']}: {row['verdict']}"
+    if "verdict_at_own_size" in row:
+        text += f" at this size; against it at its own size: {row['verdict_at_own_size']}"
+    return text

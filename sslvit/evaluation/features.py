@@ -47,7 +47,7 @@ def decoder_for(
     backbone: Backbone, source: Source, resolution: Resolution | None = None
 ) -> Decoder:
     value_range = source.value_range or backbone.spec.value_range
-    return Decoder(len(backbone.spec.mean), value_range, resolution)
+    return Decoder(backbone.spec.channels, value_range, resolution)
 
 
 def batch_size(backbone: Backbone, device: torch.device) -> int:
@@ -89,7 +89,7 @@ class Extractor:
             ):
                 return compute(backbone.normalize(images))
 
-        blank = torch.zeros(1, *backbone.spec.preprocessing()["input_size"], device=device)
+        blank = torch.zeros(1, *backbone.spec.input_size, device=device)
         return self._collect(batches, run, width=run(blank).shape[1])
 
     def pixels(self, source: Source, decoder: Decoder, side: int) -> Extracted:

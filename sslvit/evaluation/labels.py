@@ -6,58 +6,62 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sslvit import tasks
 from sslvit.data.loading.order import Ints
 from sslvit.data.sources.source import UNLABELLED, Source
 from sslvit.data.sources.subset import Subset
 from sslvit.errors import require, some_of
 from sslvit.runtime import seeds
 from sslvit.runtime.console import warn
+from sslvit.tasks.base import Score, Task
 
 
 @dataclass(frozen=True)
 class Labelled:
     source: Source  # every sample of it has a label
     labels: Tensor  # by the train set's numbering
-    classes: list[str]  # the train set's
+    task: Task  # with the train set's classes
 
-    def turns(self, seed: int) -> Ints:
+    def ranks_in_class(self, seed: int) -> Ints:
         """Each sample's place within its class, shuffled by name: the same however it is stored."""
-        draws = np.array(
-            [seeds.derive(seed, "labels", key) for key in self.source.keys()], np.uint64
-        )
+        keys = self.source.keys()
+        draws = np.array([seeds.derive(seed, "labels", key) for key in keys], np.uint64)
         labels = self.labels.numpy()
         order = np.lexsort([draws, labels])
-        turns = np.empty(len(labels), dtype=np.int64)
-        turns[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
-        return turns
+        ranks = np.empty(len(labels), dtype=np.int64)
+        ranks[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
+        return ranks
 
     def chosen(self, fraction: float, seed: int) -> Ints:
-        """That share of each class, at least one. A smaller share is part of a larger."""
+        """That fraction of each class, at least one. A smaller fraction is part of a larger."""
         require(0 < fraction <= 1, "The label fraction must be above 0 and at most 1.")
         if fraction == 1:
             return np.arange(len(self.labels))
         labels = self.labels.numpy()
         wanted = np.maximum(1, np.round(fraction * np.bincount(labels)))
-        return np.flatnonzero(self.turns(seed) < wanted[labels])
+        return np.flatnonzero(self.ranks_in_class(seed) < wanted[labels])
+
+    def score(self, answers: Tensor) -> Score:
+        return self.task.score(answers, self.labels)
 
     def part(self, samples: Ints) -> "Labelled":
         if len(samples) == len(self.labels):
             return self
-        return Labelled(Subset(self.source, samples), self.labels[samples], self.classes)
+        return Labelled(Subset(self.source, samples), self.labels[samples], self.task)
 
     def fraction(self, fraction: float, seed: int) -> "Labelled":
         return self.part(self.chosen(fraction, seed))
 
 
 def match(train: Source, val: Source) -> tuple[Labelled, Labelled]:
-    voters = labelled(train)
+    known = labelled(train)
     unknown = sorted(set(val.classes) - set(train.classes))
     require(
         not unknown,
         f"{val.name} has classes that {train.name} lacks: {some_of(unknown)}. Classes are "
         f"matched by name, and those there are {some_of(train.classes, 10)}.",
     )
-    return voters, labelled(val, train.classes)
+    return known, labelled(val, known.task)
 
 
 def require_labels(source: Source) -> None:
@@ -68,18 +72,19 @@ def require_labels(source: Source) -> None:
     )
 
 
-def labelled(source: Source, classes: list[str] | None = None) -> Labelled:
+def labelled(source: Source, task: Task | None = None) -> Labelled:
     require_labels(source)
+    task = task or tasks.of_dataset(source)
     require(
-        len(classes or source.classes) > 1,
+        len(task.classes) > 1,
         f"{source.name} has the one class {source.classes[0]}, and this needs two or more. "
         "Name the folder whose subfolders are the classes.",
     )
-    classes, labels = classes or source.classes, source.labels()
+    labels = source.labels()
     samples = np.flatnonzero(labels != UNLABELLED)
     require(len(samples), f"No readable image in {source.name} has a label.")
     if len(samples) < len(labels):
         warn(f"{len(labels) - len(samples):,} images in {source.name} have no label: not scored.")
-    number = {name: i for i, name in enumerate(classes)}
+    number = {name: i for i, name in enumerate(task.classes)}
     renumber = np.array([number[name] for name in source.classes])
-    return Labelled(source, torch.from_numpy(renumber[labels]), classes).part(samples)
+    return Labelled(source, torch.from_numpy(renumber[labels]), task).part(samples)

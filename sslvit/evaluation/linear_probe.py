@@ -2,20 +2,21 @@
 
 import itertools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from sslvit.backbones.base import Backbone
 from sslvit.data.sources.source import Source
-from sslvit.evaluation import metrics
+from sslvit.errors import require
 from sslvit.evaluation.features import Extracted, Extractor, counts
 from sslvit.evaluation.labels import Labelled
-from sslvit.evaluation.logistic import Problem
+from sslvit.evaluation.logistic import Problem, rows_at_once
 from sslvit.runtime.console import Progress
+from sslvit.tasks.base import Task
 
+MAX_CLASSES = 25_000  # the fit holds some dozens of copies of the weights
 STRENGTHS = [10 ** (power / 2) for power in range(-8, 5)]  # scikit-learn's C, strongest first
 _UNTUNED = 0.1  # when no class has two images
 _FOLDS = 5
@@ -29,7 +30,12 @@ class Choice:
     head: str
     standardize: bool
     c: float
-    held_out_top1: float | None
+    held_out_accuracy: float | None
+
+
+class Merit(NamedTuple):
+    right: int
+    log_likelihood: float  # which breaks ties
 
 
 def score(
@@ -40,20 +46,26 @@ def score(
     seed: int = 0,
     other_poolings: bool = True,
 ) -> dict[str, Any]:
+    check_classes(train.task)
     heads = heads_of(backbone, other_poolings)
-    known, unseen = (extract(backbone, heads, each.source, extractor) for each in (train, val))
-    train, val, device = (
-        train.part(known.samples),
-        val.part(unseen.samples),
-        extractor.world.device,
-    )
+    known, unseen = (extract(backbone, heads, part.source, extractor) for part in (train, val))
+    train, val = train.part(known.samples), val.part(unseen.samples)
+    device = extractor.world.device
     answers, choice = classify(known.values, train, unseen.values, heads, device, seed)
-    chosen = {"head": choice.head, "standardized": choice.standardize, "c": choice.c}
-    return (
-        metrics.accuracies(answers, val)
-        | chosen
-        | {"held_out_top1": choice.held_out_top1}
-        | counts(known, unseen)
+    chosen = {
+        "head": choice.head,
+        "standardized": choice.standardize,
+        "c": choice.c,
+        "held_out_top1": choice.held_out_accuracy,
+    }
+    return val.score(answers) | chosen | counts(known, unseen)
+
+
+def check_classes(task: Task) -> None:
+    require(
+        len(task.outputs) <= MAX_CLASSES,
+        f"There are {len(task.outputs):,} classes, and a linear probe takes at most "
+        f"{MAX_CLASSES:,}. Check that the labels are classes and not ids, or use sslvit knn.",
     )
 
 
@@ -84,18 +96,18 @@ def classify(
     seed: int,
 ) -> tuple[Tensor, Choice]:
     bank = bank.double() if bank.numel() <= _SMALL else bank.to(device)
-    labels, classes = train.labels.to(bank.device), len(train.classes)
-    choice = _choose(bank, labels, classes, heads, _held_out(train, seed))
+    labels, task = train.labels.to(bank.device), train.task
+    choice = _choose(bank, labels, task, heads, _held_out(train, seed))
     width = heads[choice.head]
-    linear = Problem(bank[:, :width], labels, classes, choice.standardize).fit(choice.c)
-    answers = [metrics.ranked(linear.logits(part[:, :width])) for part in queries.split(4096)]
-    return torch.cat(answers).cpu(), choice
+    linear = Problem(bank[:, :width], labels, task, choice.standardize).fit(choice.c)
+    parts = queries[:, :width].split(rows_at_once(task))
+    return torch.cat([task.answers(linear.logits(part)) for part in parts]).cpu(), choice
 
 
 def _held_out(train: Labelled, seed: int) -> list[Tensor]:
     """Masks that each hold out a fifth of every class, but never a class's only image."""
     labels = train.labels
-    fold = (torch.from_numpy(train.turns(seed)) + labels) % _FOLDS
+    fold = (torch.from_numpy(train.ranks_in_class(seed)) + labels) % _FOLDS
     masks = [(fold == i) & (labels.bincount()[labels] > 1) for i in range(_FOLDS)]
     masks = [mask for mask in masks if mask.any()]
     before = itertools.accumulate((int(mask.sum()) for mask in masks), initial=0)
@@ -103,28 +115,39 @@ def _held_out(train: Labelled, seed: int) -> list[Tensor]:
 
 
 def _choose(
-    bank: Tensor, labels: Tensor, classes: int, heads: dict[str, int], folds: list[Tensor]
+    bank: Tensor, labels: Tensor, task: Task, heads: dict[str, int], folds: list[Tensor]
 ) -> Choice:
     if not folds:
         return Choice(next(iter(heads)), True, _UNTUNED, None)
-    held_out, tried = sum(int(fold.sum()) for fold in folds), []
+    held_out = sum(int(fold.sum()) for fold in folds)
+    merits: dict[Choice, Merit] = {}
     with Progress("Fitting", 2 * len(heads)) as progress:
         for head, standardize in itertools.product(heads, (True, False)):
-            x, path = bank[:, : heads[head]], []
-            problems = [Problem(x[~fold], labels[~fold], classes, standardize) for fold in folds]
-            truth = torch.cat([labels[fold] for fold in folds])
-            for c in STRENGTHS:
-                fits = zip(problems, folds, strict=True)
-                logits = torch.cat([problem.fit(c).logits(x[fold]) for problem, fold in fits])
-                right = int((logits.argmax(dim=1) == truth).sum())
-                merit = right, -F.cross_entropy(logits, truth).item()
-                path.append(merit)
-                tried.append((merit, Choice(head, standardize, c, 100 * right / held_out)))
-                if all(_stalled(measure) for measure in zip(*path, strict=True)):
-                    break
-            del problems  # they hold copies of the features
+            path = _path(bank[:, : heads[head]], labels, task, standardize, folds)
+            for c, merit in zip(STRENGTHS, path, strict=False):
+                merits[Choice(head, standardize, c, 100 * merit.right / held_out)] = merit
             progress.advance(1)
-    return max(tried, key=lambda each: each[0])[1]
+    return max(merits, key=merits.__getitem__)
+
+
+def _path(
+    x: Tensor, labels: Tensor, task: Task, standardize: bool, folds: list[Tensor]
+) -> list[Merit]:
+    """On the held-out images, for each of `STRENGTHS` until nothing improves any more."""
+    problems = [Problem(x[~fold], labels[~fold], task, standardize) for fold in folds]
+    path, rows = list[Merit](), rows_at_once(task)
+    for c in STRENGTHS:
+        right, loss = 0, 0.0
+        for problem, fold in zip(problems, folds, strict=True):
+            linear = problem.fit(c)
+            for features, truth in zip(x[fold].split(rows), labels[fold].split(rows), strict=True):
+                logits = linear.logits(features)
+                right += int(task.hits(task.answers(logits), truth).sum())
+                loss += task.loss_and_gradient(logits, truth)[0].item()
+        path.append(Merit(right, -loss))
+        if all(_stalled(measure) for measure in zip(*path, strict=True)):
+            break
+    return path
 
 
 def _stalled(values: tuple[float, ...]) -> bool:

@@ -1,6 +1,6 @@
-"""Multinomial logistic regression with scikit-learn's objective, on any device and in chunks.
+"""Logistic regression with scikit-learn's objective, on any device and in chunks.
 
-N samples, D features, C classes.
+N samples, D features, C outputs.
 """
 
 from typing import NamedTuple
@@ -9,7 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_CHUNK = 16384
+from sslvit.tasks.base import Task
+
+_LOGITS_AT_ONCE = 1 << 24
 _MOST_ITERATIONS = 150
 _CURVATURE = 0.05  # about that of the cross-entropy near a good fit
 
@@ -22,12 +24,17 @@ class Linear(NamedTuple):
         return torch.addmm(self.bias, features.to(self.weight), self.weight)
 
 
-class Problem:
-    """Minimises the summed cross-entropy plus |W|² / 2c, where W acts on scaled features."""
+def rows_at_once(task: Task) -> int:
+    return _LOGITS_AT_ONCE // max(len(task.outputs), 1024)
 
-    def __init__(self, features: Tensor, labels: Tensor, classes: int, standardize: bool) -> None:
-        self.chunks = list(zip(features.split(_CHUNK), labels.split(_CHUNK), strict=True))
-        self.count, self.classes, self.mean = len(labels), classes, features.mean(dim=0)
+
+class Problem:
+    """Minimises the task's summed loss plus |W|² / 2c, where W acts on scaled features."""
+
+    def __init__(self, features: Tensor, labels: Tensor, task: Task, standardize: bool) -> None:
+        rows = rows_at_once(task)
+        self.chunks = list(zip(features.split(rows), labels.split(rows), strict=True))
+        self.count, self.task, self.mean = len(labels), task, features.mean(dim=0)
         centred = (x - self.mean for x, _ in self.chunks)
         covariance = sum((x.T @ x).cpu().double() for x in centred) / self.count
         assert isinstance(covariance, Tensor)
@@ -38,7 +45,7 @@ class Problem:
         self.spectrum = spectrum.clamp_min(0).to(features)
         self.axes = (axes / scale[:, None]).to(features)
         # The last solution along the principal axes, from which the next fit starts.
-        self.solution = features.new_zeros(features.shape[1] + 1, classes)
+        self.solution = features.new_zeros(features.shape[1] + 1, len(task.outputs))
 
     def fit(self, c: float) -> Linear:
         # L-BFGS works on whitened axes, where it needs tens of iterations rather than thousands.
@@ -48,7 +55,7 @@ class Problem:
 
         def objective() -> Tensor:
             solution = whitened * stretch
-            loss, gradient = self._cross_entropy(solution)
+            loss, gradient = self._loss(solution)
             whitened.grad = (gradient + penalty * solution) * stretch
             return loss + (penalty * solution.square()).sum() / 2
 
@@ -66,14 +73,12 @@ class Problem:
         weight = self.axes @ solution[:-1]
         return Linear(weight, solution[-1] - self.mean @ weight)
 
-    def _cross_entropy(self, solution: Tensor) -> tuple[Tensor, Tensor]:
+    def _loss(self, solution: Tensor) -> tuple[Tensor, Tensor]:
         head, loss = self._on_features(solution), solution.new_zeros(())
         by_weight, by_bias = torch.zeros_like(head.weight), torch.zeros_like(head.bias)
         for x, labels in self.chunks:
-            log_p = head.logits(x).log_softmax(dim=1)
-            loss += F.nll_loss(log_p, labels, reduction="sum")
-            error = log_p.exp_()
-            error[torch.arange(len(x), device=x.device), labels] -= 1
+            of_chunk, error = self.task.loss_and_gradient(head.logits(x), labels)
+            loss += of_chunk
             by_weight.addmm_(x.T, error)
             by_bias += error.sum(dim=0)
         along_axes = self.axes.T @ (by_weight - self.mean.outer(by_bias))

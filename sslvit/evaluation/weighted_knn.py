@@ -9,11 +9,11 @@ from accelerate import PartialState
 from torch import Tensor
 
 from sslvit.backbones.base import Backbone
-from sslvit.evaluation import metrics
 from sslvit.evaluation.features import Extractor, counts
 from sslvit.evaluation.labels import Labelled
 from sslvit.runtime import distributed
 from sslvit.runtime.console import Progress, warn
+from sslvit.tasks.base import Task
 
 TEMPERATURE = 0.07
 DEFAULT_KS = (20, 10, 100, 200)  # DINO's; the first is the headline
@@ -28,36 +28,40 @@ def score(
     extractor: Extractor,
     ks: Sequence[int] | None = None,
 ) -> dict[str, Any]:
-    known, unseen = (extractor.features(backbone, each.source) for each in (train, val))
-    bank, train = known.values, train.part(known.samples)
-    queries, val = unseen.values, val.part(unseen.samples)
+    known, unseen = (extractor.features(backbone, part.source) for part in (train, val))
+    train, val = train.part(known.samples), val.part(unseen.samples)
+    bank, queries = known.values, unseen.values
     ks = ks or [k for k in DEFAULT_KS if k <= len(bank) or k == DEFAULT_KS[0]]
     if max(ks) > len(bank):
         warn(f"Only {len(bank):,} train images can vote, so k stops there.")
     ks = list(dict.fromkeys(min(k, len(bank)) for k in ks))
-    answers = classify(bank, train.labels, queries, ks, extractor.world)
-    results = [metrics.accuracies(each, val) for each in answers]
+    answers = classify(bank, train.labels, queries, ks, train.task, extractor.world)
+    results = [val.score(of_k) for of_k in answers]
     by_k = {
-        str(k): {key: result[key] for key in ("top1", "top5", "balanced")}
+        str(k): {key: result[key] for key in ("score", *train.task.figures)}
         for k, result in zip(ks, results, strict=True)
     }
     return results[0] | {"k": ks[0], "by_k": by_k} | counts(known, unseen)
 
 
 def classify(
-    bank: Tensor, labels: Tensor, queries: Tensor, ks: Sequence[int], world: PartialState
+    bank: Tensor,
+    labels: Tensor,
+    queries: Tensor,
+    ks: Sequence[int],
+    task: Task,
+    world: PartialState,
 ) -> Tensor:
-    """The ranked classes [len(ks), Q, 5]. Each rank searches for its share of the queries."""
+    """The task's answers, [len(ks), Q, ...]. Each rank searches for its part of the queries."""
     mine = torch.arange(len(queries))[world.process_index :: world.num_processes]
     similarity, index = nearest(queries[mine], bank, max(ks), world.device)
-    answers = torch.zeros(len(ks), len(queries), metrics.PLACES, dtype=torch.long)
-    classes = int(labels.max()) + 1
+    example = task.answers_of_votes(torch.ones(1, len(task.classes)))
+    answers = example.new_zeros(len(ks), len(queries), example.shape[1])
     for start in range(0, len(mine), QUERY_CHUNK):
         rows = slice(start, start + QUERY_CHUNK)
         for i, k in enumerate(ks):
-            votes = vote(similarity[rows, :k], labels[index[rows, :k]], classes)
-            # A class that no neighbour named is no answer, even if it would fill a place.
-            answers[i, mine[rows]] = metrics.ranked(votes.masked_fill(votes == 0, -torch.inf))
+            votes = vote(similarity[rows, :k], labels[index[rows, :k]], len(task.classes))
+            answers[i, mine[rows]] = task.answers_of_votes(votes).to(answers)
     return distributed.over_ranks(answers.to(world.device), "sum").cpu()
 
 

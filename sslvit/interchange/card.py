@@ -5,7 +5,7 @@ from pathlib import Path
 
 from sslvit.backbones.base import Backbone
 from sslvit.backbones.spec import BackboneSpec
-from sslvit.runtime.run_folder import CHECKPOINT, CHECKPOINT_STATE
+from sslvit.runtime.run_folder import CHECKPOINT_STATE, read_state
 
 _POOLING = {
     "cls": "the class token",
@@ -40,7 +40,7 @@ def model_card(
         sections.append(
             "Before that, scale the stored values {:g} to {:g} to 8 bits.".format(*spec.value_range)
         )
-    if len(spec.mean) == 1:
+    if spec.channels == 1:
         sections.append("It takes grey images: Pillow's mode `L`.")
     if spec.classes:  # indented as code, so that no name is read as markup
         names = json.dumps(spec.classes, ensure_ascii=False).encode(errors="replace").decode()
@@ -72,13 +72,11 @@ def usage(spec: BackboneSpec, library: str, folder: str) -> str:
 
 def _score(found: Path) -> list[str]:
     """A pretraining run's own checks compare only with each other, so they are not quoted."""
-    state = (
-        CHECKPOINT.read(found / CHECKPOINT_STATE) if (found / CHECKPOINT_STATE).is_file() else {}
-    )
+    state = read_state(found) if (found / CHECKPOINT_STATE).is_file() else {}
     score = state.get("score") or {}
     if "samples" not in score or state["settings"]["objective.name"] == "linear":
         return []
     return [
-        f"Top-1 on the run's {score['samples']:,} validation images, which also chose its best "
-        f"checkpoint: {score['top1']:.2f}%."
+        f"On the run's {score['samples']:,} validation images, which also chose its best "
+        f"checkpoint: {score['metric']} {score['score']:.2f}%."
     ]

@@ -19,7 +19,7 @@ from sslvit.interchange import card, onnx_out, timm_folder, transformers_out
 from sslvit.interchange.descent import descent_of
 from sslvit.interchange.load import load_backbone
 from sslvit.interchange.locate import locate
-from sslvit.runtime import storage
+from sslvit.runtime import faults, storage
 from sslvit.runtime.console import warn
 from sslvit.runtime.run_folder import CHECKPOINT_STATE
 
@@ -55,6 +55,7 @@ TARGETS = {
 }
 
 
+@faults.explained("Use a smaller image size.")
 def export(model: str | Path, out: Path, format: str = "timm", **changes: object) -> float:
     """Returns how far the reloaded export's outputs are from ours, as a share of the largest."""
     target = TARGETS[format]
@@ -94,7 +95,7 @@ def _keep_descent(path: Path, descent: list[str]) -> None:
 def _difference(backbone: Backbone, target: Target, folder: Path) -> float:
     spec, generator = backbone.spec, torch.Generator().manual_seed(0)
     # Three images, because ONNX is traced with two; patches of colour, as in a picture.
-    coarse = 255 * torch.rand(3, len(spec.mean), 9, 9, generator=generator)
+    coarse = 255 * torch.rand(3, spec.channels, 9, 9, generator=generator)
     images = backbone.normalize(F.interpolate(coarse, spec.image_size, mode="bilinear"))
     ours = [backbone(images).pooled]
     if spec.classes:

@@ -15,7 +15,7 @@ _DECODER = re.compile(r"^(?:decoder\.)?(mask_token|decoder_encoder\.layer|decode
 
 
 class Heads(NamedTuple):
-    weights: Weights
+    weights: Weights  # may include a student's backbone
     settings: dict[str, Any]  # those that they were trained with, as far as known
 
 
@@ -23,7 +23,7 @@ def read_heads(model: str | Path) -> Heads | None:
     path = locate(model, quiet=True)
     if (path / CHECKPOINT_STATE).is_file():
         settings = CHECKPOINT.read(path / CHECKPOINT_STATE)["settings"]
-        return Heads(beside_backbones(tensors.read_tensors(path / CHECKPOINT_OBJECTIVE)), settings)
+        return Heads(tensors.read_tensors(path / CHECKPOINT_OBJECTIVE), settings)
     if (path / timm_folder.CONFIG).is_file():
         config = storage.read_json(path / timm_folder.CONFIG)
         if config.get("model_type") != "vit_mae":
@@ -36,10 +36,6 @@ def read_heads(model: str | Path) -> Heads | None:
     if path.is_file() and path.suffix != ".safetensors":
         return _mae(tensors.read_pytorch(path).get("model", {}), {})
     return None
-
-
-def beside_backbones(weights: Weights) -> Weights:
-    return {name: each for name, each in weights.items() if "backbone" not in name.split(".")}
 
 
 def _mae(stored: Weights, settings: dict[str, Any]) -> Heads | None:

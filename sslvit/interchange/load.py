@@ -23,12 +23,6 @@ def load_backbone(model: str | Path, **changes: Any) -> Backbone:
         raise InputError(f"Cannot load {model}. {error}") from None
     except (AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise InputError(f"Cannot load {model}: its description is faulty ({error!r}).") from None
-    rule = changes.get("position_resize", "bicubic")
-    require(
-        rule == "bicubic" or (rule == "geometric") == backbone.spec.is_swin,
-        f"{model} is a {backbone.family}, and backbone.position_resize {rule} is not for those. "
-        f"Use a recipe for a {backbone.family}, or set that key to null.",
-    )
     changes.setdefault("image_size", size)
     return adapt(backbone, **changes)
 

@@ -35,7 +35,7 @@ def write(backbone: Backbone, folder: Path) -> None:
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # from torch's insides
         program = torch.onnx.export(
             Outputs(backbone.plain()).eval(),
-            (torch.zeros(2, *spec.preprocessing()["input_size"]),),
+            (torch.zeros(2, *spec.input_size),),
             input_names=["images"],
             output_names=["features", "logits"] if spec.classes else ["features"],
             dynamic_shapes=({0: torch.export.Dim("batch")},),

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from sslvit.backbones.base import Backbone, Weights
-from sslvit.backbones.build import create
+from sslvit.backbones.build import create, family_of
+from sslvit.backbones.families.swin import todays_names
 from sslvit.backbones.spec import BackboneSpec, Size
 from sslvit.errors import require
-from sslvit.interchange import tensors, timm_folder
+from sslvit.interchange import tensors
 from sslvit.runtime.console import say
 
 _WRAPPERS = re.compile(r"^(module\.)?(backbone\.|encoder\.)?")
@@ -37,7 +38,7 @@ def read(path: Path) -> tuple[Backbone, Size]:
         spec, weights = _swin(weights, stored.get("layers.0.blocks.1.attn_mask"))
     else:
         spec, weights = _vit(weights, from_dino=key != "model")
-    classes = len(weights.get(f"{spec.head}.weight", ()))
+    classes = len(weights.get(f"{family_of(spec.architecture).classifier}.weight", ()))
     backbone = create(replace(spec, classes=tuple(map(str, range(classes)))), weights)
     say(
         f"{path} holds only tensors. Taken as a {backbone.family} with ImageNet's preprocessing, "
@@ -89,7 +90,7 @@ def _swin(weights: Weights, shift_mask: Any) -> tuple[BackboneSpec, Weights]:
     }
     size = (patch * window * windows,) * 2
     spec = BackboneSpec("swin_tiny_patch4_window7_224", args, size, "mean")
-    return replace(spec, position_resize="geometric"), timm_folder.todays_swin(weights)
+    return replace(spec, position_resize="geometric"), todays_names(weights)
 
 
 def _count(weights: Weights, pattern: str) -> int:

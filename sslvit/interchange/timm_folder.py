@@ -1,7 +1,6 @@
 """A backbone as the folder that timm loads. An export is one, and every checkpoint holds one."""
 
 import inspect
-import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,25 +8,24 @@ from typing import Any
 import timm
 import torch
 from timm.data import ImageNetInfo, infer_imagenet_subset
-from timm.models import SwinTransformer, VisionTransformer
 
 from sslvit.backbones.base import Backbone, Weights
-from sslvit.backbones.build import create
-from sslvit.backbones.spec import BackboneSpec, is_swin
+from sslvit.backbones.build import create, family_of
+from sslvit.backbones.spec import BackboneSpec
 from sslvit.errors import require
 from sslvit.interchange import tensors
 from sslvit.runtime import storage
 
 BACKBONE = storage.Format("sslvit-backbone", 1)
 CONFIG = "config.json"
-_STAMPED = ("pool", "value_range", "view_by", "position_resize", "eps")
+_STAMPED = ("pool", "value_range", "view_by", "position_resize", "eps", "task")
 _IN_THE_SPEC = {"img_size", "global_pool", "fc_norm", "num_classes", "in_chans"}
 _OURS_TO_CHOOSE = {"drop_path_rate", "dynamic_img_size", "strict_img_size", "weight_init", "device"}
 
 
 def write(backbone: Backbone, folder: Path, weights: Weights | None = None) -> None:
     spec = backbone.spec
-    args, classes = spec.model_args(), len(spec.classes)
+    args, classes = backbone.model_args(spec), len(spec.classes)
     # Written in full, so that nothing is inherited from the architecture's stock weights.
     config = {
         "architecture": spec.architecture,
@@ -41,7 +39,7 @@ def write(backbone: Backbone, folder: Path, weights: Weights | None = None) -> N
             "fixed_input_size": True,
             "num_classes": classes,
             "first_conv": "patch_embed.proj",
-            "classifier": spec.head,
+            "classifier": backbone.classifier,
         },
         "sslvit": stamp(spec),
     }
@@ -60,28 +58,22 @@ def with_stamp(spec: BackboneSpec, config: dict[str, Any], folder: Path) -> Back
     own = config["sslvit"]
     BACKBONE.check(own, folder / CONFIG)
     own = own | {"value_range": own["value_range"] and tuple(own["value_range"])}
-    return replace(spec, **{key: own[key] for key in _STAMPED})
+    return replace(spec, **{key: own[key] for key in _STAMPED if key in own})
 
 
 def read(folder: Path, config: dict[str, Any]) -> Backbone:
     name, view = config["architecture"], config.get("pretrained_cfg", config)
-    require(
-        timm.models.is_model_in_modules(name, ["vision_transformer", "swin_transformer"]),
-        f"It is a {name}, and sslvit takes only timm's plain ViTs and Swins.",
-    )
+    family = family_of(name)
     args: Any = config.get("model_args") or {}
-    known = inspect.signature(SwinTransformer if is_swin(name) else VisionTransformer).parameters
+    known = inspect.signature(family.timm_class).parameters
     require(args.keys() <= known.keys(), f"Unknown model_args: {sorted(args.keys() - known)}.")
     args = {key: value for key, value in args.items() if key not in _OURS_TO_CHOOSE}
     with torch.device("meta"):
         net: Any = timm.create_model(name, **args | {"img_size": tuple(view["input_size"][1:])})
     require(net.global_pool in ("token", "avg"), f"sslvit has no {net.global_pool} pooling.")
 
-    weights = tensors.read_weights(folder)
-    args = {key: value for key, value in args.items() if key not in _IN_THE_SPEC}
-    if is_swin(name):
-        weights = todays_swin(weights)
-        args.setdefault("window_size", list(net.layers[0].blocks[0].window_size))
+    shown, weights = family.from_timm(net, tensors.read_weights(folder))
+    args = shown | {key: value for key, value in args.items() if key not in _IN_THE_SPEC}
     pool: Any = "mean_norm" if "fc_norm.weight" in weights else "mean"
     if net.global_pool == "token":  # for one token, the norm is the same before and after
         pool, weights = "cls", {key.replace("fc_norm.", "norm."): t for key, t in weights.items()}
@@ -95,25 +87,11 @@ def read(folder: Path, config: dict[str, Any]) -> Backbone:
         crop_pct=view.get("crop_pct") or 0.875,
         crop_mode=view.get("crop_mode") or "center",
         interpolation=view.get("interpolation") or "bicubic",
-        position_resize="bicubic" if is_swin(name) else "antialias",  # timm's rules
+        position_resize=family.position_resizes[0],
     )
-    classes = len(weights.get(f"{spec.head}.weight", ()))
+    classes = len(weights.get(f"{family.classifier}.weight", ()))
     spec = replace(spec, classes=_class_names(config, classes))
     return create(with_stamp(spec, config, folder), weights)
-
-
-def todays_swin(weights: Weights) -> Weights:
-    """Older files hold buffers, and close a stage with the merging that now opens the next."""
-    buffers = ("relative_position_index", "attn_mask")
-    weights = {name: each for name, each in weights.items() if not name.endswith(buffers)}
-
-    def rename(name: str) -> str:
-        name = re.sub(r"\d+(?=\.downsample)", lambda stage: str(int(stage[0]) + 1), name)
-        return re.sub(r"^head\.(?!fc)", "head.fc.", name)
-
-    if "layers.0.downsample.reduction.weight" in weights:
-        return {rename(name): tensor for name, tensor in weights.items()}
-    return weights
 
 
 def _class_names(config: dict[str, Any], count: int) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from sslvit.backbones.base import Backbone, Weights
-from sslvit.backbones.build import create
+from sslvit.backbones.build import create, family_of
 from sslvit.backbones.spec import BackboneSpec, Size, height_and_width
 from sslvit.errors import require
 from sslvit.interchange import tensors, timm_folder, transformers_names
@@ -114,7 +114,7 @@ def _with_preprocessing(spec: BackboneSpec, path: Path) -> tuple[BackboneSpec, S
     full = _sides(resized["shortest_edge"] if by_short_side else resized)
     size = _sides(view.get("crop_size") or 224) if view.get("do_center_crop", bit) else full
     share = size[0] / full[0]
-    normalize, channels = view.get("do_normalize", True), len(spec.mean)
+    normalize, channels = view.get("do_normalize", True), spec.channels
     changes = {
         "mean": tuple(view.get("image_mean", [0.5] * channels) if normalize else [0.0] * channels),
         "std": tuple(view.get("image_std", [0.5] * channels) if normalize else [1.0] * channels),
@@ -142,4 +142,5 @@ def _head(stored: Weights, spec: BackboneSpec, two_halves: bool) -> Weights:
             warn("Its classifier reads two poolings at once, so only the backbone is loaded.")
             return {}
     bias = stored.get("classifier.bias", torch.zeros(len(weight)))
-    return {f"{spec.head}.weight": weight, f"{spec.head}.bias": bias}
+    head = family_of(spec.architecture).classifier
+    return {f"{head}.weight": weight, f"{head}.bias": bias}

@@ -27,8 +27,10 @@ _CLASS_NAMES = {
 
 def write(backbone: Backbone, folder: Path) -> None:
     spec, weights = backbone.spec, dict(backbone.net.state_dict())
-    head = {part: weights.pop(f"{spec.head}.{part}") for part in ("weight", "bias") if spec.classes}
-    config = _swin(backbone) if spec.is_swin else _vit(backbone, weights)
+    _expressible(backbone.family in _CONFIGS, f"no {backbone.family} that sslvit can write")
+    parts = ("weight", "bias") if spec.classes else ()
+    head = {part: weights.pop(f"{backbone.classifier}.{part}") for part in parts}
+    config = _CONFIGS[backbone.family](backbone, weights)
     kind, depths = config["model_type"], config.get("depths") or [config["num_hidden_layers"]]
     modules = transformers_names.pairs(kind, depths, config.get("use_swiglu_ffn", False))
     weights, strays = transformers_names.from_timm(weights, modules)
@@ -54,7 +56,7 @@ def write(backbone: Backbone, folder: Path) -> None:
         "architectures": [_CLASS_NAMES[kind] + ("ForImageClassification" if head else "Model")],
         "image_size": height if height == width else [height, width],
         "patch_size": backbone.patch_size,
-        "num_channels": len(spec.mean),
+        "num_channels": spec.channels,
         "qkv_bias": backbone.blocks()[0].attn.qkv.bias is not None,
         "layer_norm_eps": backbone.blocks()[0].norm1.eps,
         "hidden_act": "gelu",
@@ -78,7 +80,7 @@ def run(folder: Path, spec: BackboneSpec, images: Tensor) -> list[Tensor]:
     _expressible(not odd, f"other tensors: {some_of(odd, 3)}")
     transformers.AutoImageProcessor.from_pretrained(folder)
     tokens = model.base_model(images).last_hidden_state
-    prefix = 0 if spec.is_swin else 1 + getattr(model.config, "num_register_tokens", 0)
+    prefix = getattr(model.config, "num_register_tokens", 0) + (model.config.model_type != "swin")
     pooled = tokens[:, 0] if spec.pool == "cls" else tokens[:, prefix:].mean(dim=1)
     return [pooled, model(images).logits] if spec.classes else [pooled]
 
@@ -114,7 +116,7 @@ def _vit(backbone: Backbone, weights: Weights) -> dict[str, Any]:
     return config
 
 
-def _swin(backbone: Backbone) -> dict[str, Any]:
+def _swin(backbone: Backbone, weights: Weights) -> dict[str, Any]:
     firsts = [stage.blocks[0] for stage in backbone.net.layers]
     sides = {side for block in firsts for side in block.window_size}
     _expressible(len(sides) == 1, "no Swin whose windows differ by stage or are not square")
@@ -126,6 +128,9 @@ def _swin(backbone: Backbone) -> dict[str, Any]:
         "window_size": sides.pop(),
         "mlp_ratio": float(firsts[0].mlp_ratio),
     }
+
+
+_CONFIGS = {"ViT": _vit, "Swin": _swin}  # by family
 
 
 def _preprocessor(spec: BackboneSpec) -> dict[str, Any]:
@@ -142,7 +147,7 @@ def _preprocessor(spec: BackboneSpec) -> dict[str, Any]:
         )
     return {
         "image_processor_type": "BitImageProcessor",  # it can both resize and crop
-        "do_convert_rgb": len(spec.mean) == 3,
+        "do_convert_rgb": spec.channels == 3,
         "do_resize": True,
         "size": {"shortest_edge": full["height"]} if by_short_side else full,
         "resample": {name: code for code, name in RESAMPLING.items()}[spec.interpolation],

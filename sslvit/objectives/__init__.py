@@ -1,25 +1,18 @@
 """What is learned. `objective.name: mae` means the Objective defined in `mae.py`."""
 
 import importlib
-import inspect
-import pkgutil
 import sys
 from pathlib import Path
 
 from sslvit.errors import InputError, require, suggestion
 from sslvit.objectives.base import Objective
+from sslvit.runtime import plugins
 
 _OWN = "An objective of your own is named as module.Class, for module.py in the current folder."
 
 
 def available() -> dict[str, type[Objective]]:
-    found = {}
-    for entry in pkgutil.iter_modules(__path__):
-        module = importlib.import_module(f"{__name__}.{entry.name}")
-        for kind in vars(module).values():
-            if _is_objective(kind) and kind.__module__ == module.__name__:
-                found[entry.name] = kind
-    return found
+    return plugins.discover(__name__, Objective)
 
 
 def find(name: str) -> type[Objective]:
@@ -48,14 +41,10 @@ def _find_own(name: str) -> type[Objective]:
         if not f"{module_name}.".startswith(f"{error.name}."):
             raise  # an import inside the user's module, whose traceback they need
         raise InputError(f"objective.name {name}: no module {error.name}. {_OWN}") from None
-    known = {key: kind for key, kind in vars(module).items() if _is_objective(kind)}
+    known = {key: kind for key, kind in vars(module).items() if plugins.implements(kind, Objective)}
     require(
         class_name in known,
         f"objective.name {name}: {module.__file__} has no subclass of sslvit.Objective called "
         f"{class_name} that defines transform and forward.{suggestion(class_name, known)}",
     )
     return known[class_name]
-
-
-def _is_objective(kind: object) -> bool:
-    return isinstance(kind, type) and issubclass(kind, Objective) and not inspect.isabstract(kind)

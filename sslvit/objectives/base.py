@@ -1,6 +1,7 @@
 """What the trainer asks of a method."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from sslvit.backbones.base import Backbone
 from sslvit.data.images.formats.base import Resolution
 from sslvit.data.loading.batches import Batch, Transform
+from sslvit.objectives.parts.frozen import Frozen
 from sslvit.runtime.schedules import Step
 
 
@@ -20,14 +22,18 @@ class ObjectiveConfig:
 class Objective(nn.Module, ABC):
     """A backbone with a method's heads and loss. It never calls backward or sees a device.
 
-    Keep lasting state in parameters and buffers, which checkpoints hold. Keep transformer
-    blocks in an `nn.Sequential` named `blocks`, which is what gets compiled.
+    Keep lasting state in parameters and buffers, which checkpoints hold. Only `transform` and
+    `forward` must be written: everything else has a default.
     """
 
     Config: ClassVar[type[ObjectiveConfig]] = ObjectiveConfig
     supervised: ClassVar[bool] = False  # whether it trains a head on the labels of `data.train`
-    couples_images = False  # whether an image's loss depends on the rest of its micro-batch
     reads_labels: ClassVar[bool] = True  # then remote tars are all indexed before the first step
+    loss_should_fall: ClassVar[bool] = True  # false if its targets move, as an EMA teacher's do
+    shardable: ClassVar[bool] = True  # by FSDP
+    # Config keys that name a MODEL. Each reaches the constructor by that name, as a `Frozen`.
+    frozen_models: ClassVar[tuple[str, ...]] = ()
+    couples_images = False  # whether an image's loss depends on the rest of its micro-batch
 
     def __init__(self, config: Any, backbone: Backbone) -> None:
         super().__init__()
@@ -69,10 +75,44 @@ class Objective(nn.Module, ABC):
         """How one parameter is trained, where that differs from the `optim` section.
 
         `decay`: false exempts it from weight decay. `lr_scale` multiplies its learning rate.
-        `frozen_until` leaves it and its moments untouched for that share of the run.
+        `frozen_until` leaves it and its moments untouched for that fraction of the run.
         """
         return {"decay": parameter.ndim > 1}
 
     def encoder(self) -> Backbone:
         """The submodule that is scored and exported."""
         return self.backbone
+
+    @staticmethod
+    def diagnose(logged: Mapping[str, float]) -> str | None:
+        """A warning, if recent medians of what it logs show that it has collapsed."""
+        return None
+
+    def blocks(self) -> list[nn.Module]:
+        """What is compiled and sharded one by one, and whose matrices Muon moves.
+
+        By default, the children of every module that is named `blocks`.
+        """
+        stacks = (
+            module for name, module in self.named_modules() if name.split(".")[-1] == "blocks"
+        )
+        return [block for stack in stacks for block in stack.children()]
+
+    def network_of(self, name: str) -> str:
+        """Whether a parameter is part of the `backbone`, and if not, of which head."""
+        child, _, rest = name.partition(".")
+        if not rest:  # such as a mask token
+            return "backbone"
+        if name.startswith(f"backbone.net.{self.backbone.classifier}."):
+            return "classifier"
+        several = isinstance(self.get_submodule(child), nn.ModuleDict)
+        return f"{child}.{rest.partition('.')[0]}" if several else child
+
+    def outside_backbones(self, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+        """Those of the named tensors that belong to no backbone: no student's and no teacher's."""
+        modules = self.named_modules()
+        inside = tuple(f"{name}." for name, module in modules if isinstance(module, Backbone))
+        return {name: tensor for name, tensor in tensors if not name.startswith(inside)}
+
+    def frozen_backbones(self) -> list[Backbone]:
+        return [value.backbone for value in vars(self).values() if isinstance(value, Frozen)]

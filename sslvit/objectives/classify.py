@@ -5,7 +5,6 @@ from typing import Any
 
 import timm.data
 import torch
-import torch.nn.functional as F
 from timm.data.random_erasing import RandomErasing
 from torch import Tensor, nn
 
@@ -22,6 +21,7 @@ from sslvit.runtime.ranges import (
     NonNegative,
 )
 from sslvit.runtime.schedules import Step
+from sslvit.tasks.base import Task
 
 
 @dataclass
@@ -49,8 +49,8 @@ class Classify(Supervised):
     Config = ClassifyConfig
     config: ClassifyConfig
 
-    def __init__(self, config: ClassifyConfig, backbone: Backbone) -> None:
-        super().__init__(config, backbone)
+    def __init__(self, config: ClassifyConfig, backbone: Backbone, task: Task) -> None:
+        super().__init__(config, backbone, task)
         head = backbone.net.get_classifier()
         nn.init.normal_(head.weight, std=config.head_std)
         nn.init.zeros_(head.bias)
@@ -59,14 +59,14 @@ class Classify(Supervised):
             config.cutmix,
             prob=1.0 if config.mixup or config.cutmix else 0.0,
             label_smoothing=config.label_smoothing,
-            num_classes=head.out_features,
+            num_classes=len(task.classes),
         )
 
     def transform(self) -> Transform:
         config, spec = self.config, self.backbone.spec
         shape = spec.image_size[1] / spec.image_size[0]
         view = timm.data.create_transform(
-            spec.preprocessing()["input_size"],
+            spec.input_size,
             is_training=True,
             scale=(config.crop_area[0], config.crop_area[1]),
             ratio=(shape * 3 / 4, shape * 4 / 3),
@@ -84,7 +84,7 @@ class Classify(Supervised):
 
     def forward(self, batch: Batch, step: Step) -> dict[str, Tensor]:
         images, targets = self._mixed(batch)
-        return {"loss": F.cross_entropy(self.logits(images), targets)}
+        return {"loss": self.task.loss(self.logits(images), targets)}
 
     def pictures(self, batch: Batch) -> dict[str, Tensor]:
         return {"View": self._mixed(batch)[0]}
@@ -95,8 +95,8 @@ class Classify(Supervised):
         images = RandomErasing(self.config.erase_prob, mode="pixel", device=images.device)(images)
         if count % 2:  # timm mixes pairs from both ends, so the odd one gets itself as partner
             images, labels = torch.cat([images, images[:1]]), torch.cat([labels, labels[:1]])
-        images, targets = self.mixup(images, labels)
-        return images[:count], targets[:count]
+        images, mixed_labels = self.mixup(images, labels)
+        return images[:count], self.task.to_outputs(mixed_labels[:count])
 
     def logits(self, images: Tensor) -> Tensor:
         return self.backbone.logits(images)

@@ -10,7 +10,6 @@ from timm.layers import Mlp
 from torch import Tensor, nn
 
 from sslvit.backbones.base import Backbone
-from sslvit.backbones.families.vit import ViT
 from sslvit.backbones.layers.block import attend, call
 from sslvit.backbones.layers.positions import sincos_table
 from sslvit.errors import require
@@ -55,7 +54,7 @@ class CrossMAE(MAE):
 class CrossDecoder(nn.Module):
     positions: Tensor
 
-    def __init__(self, config: CrossMAEConfig, backbone: ViT) -> None:
+    def __init__(self, config: CrossMAEConfig, backbone: Backbone) -> None:
         super().__init__()
         dim, depth, maps = config.decoder_width, config.decoder_depth, len(backbone.blocks()) + 1
         self.grad_checkpointing = False
@@ -65,7 +64,7 @@ class CrossDecoder(nn.Module):
         shape = dim, config.decoder_heads, backbone.dim, config.mix_layers
         self.blocks = nn.Sequential(*(CrossBlock(*shape) for _ in range(depth)))
         self.norm = nn.LayerNorm(dim, eps=1e-6)
-        self.predict = nn.Linear(dim, backbone.patch_size**2 * len(backbone.spec.mean))
+        self.predict = nn.Linear(dim, backbone.patch_size**2 * backbone.spec.channels)
         init_linears(self)
 
     def forward(self, maps: list[Tensor], masked: Tensor) -> Tensor:  # I x [B, P + K, D], [B, Q]

@@ -1,4 +1,4 @@
-"""DINO (Caron et al., 2021): from any view, predict what a slow teacher sees in another.
+"""DINO (Caron et al., 2021): from any view, predict what an EMA teacher sees in another.
 
 With `region_loss`, EsViT (Li et al., 2022) asks the same of each region of a view.
 """
@@ -9,12 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from sslvit.backbones.base import Backbone, Features
-from sslvit.backbones.families.vit import ViT
 from sslvit.data.loading.batches import Batch
 from sslvit.objectives.parts.losses import region_loss
 from sslvit.objectives.parts.self_distillation import (
-    Distillation,
-    DistillationConfig,
+    SelfDistillation,
+    SelfDistillationConfig,
     by_image,
     target_statistics,
 )
@@ -23,16 +22,16 @@ from sslvit.runtime.schedules import Step
 
 
 @dataclass
-class DINOConfig(DistillationConfig):
+class DINOConfig(SelfDistillationConfig):
     region_loss: bool = False
 
 
-class DINO(Distillation):
+class DINO(SelfDistillation):
     Config = DINOConfig
     config: DINOConfig
 
     def __init__(self, config: DINOConfig, backbone: Backbone) -> None:
-        if isinstance(backbone, ViT) and not backbone.pretrained:
+        if not backbone.pretrained:
             backbone.init_class_token(std=0.02)
         heads = ["view", "region"] if config.region_loss else ["view"]
         super().__init__(config, backbone, heads)
@@ -43,21 +42,22 @@ class DINO(Distillation):
     def forward(self, batch: Batch, step: Step) -> dict[str, Tensor]:
         views, images = self.views(batch), len(batch["global"])
         if not self.config.region_loss:
-            theirs = self.teacher.backbone.pooled(views[0])
-            return self._views([self.backbone.pooled(each) for each in views], theirs, images, step)
+            teacher_pooled = self.teacher.backbone.pooled(views[0])
+            student_pooled = [self.backbone.pooled(same_size) for same_size in views]
+            return self._view_loss(student_pooled, teacher_pooled, images, step)
 
         teacher = self.teacher.backbone(views[0])
         student = [self.backbone(same_size) for same_size in views]
-        found = self._views([each.pooled for each in student], teacher.pooled, images, step)
-        regions, mean_regions = self._regions(student, teacher, images, step)
-        return found | {
-            "loss": (found["loss"] + regions) / 2,
-            "view_loss": found["loss"],
+        outputs = self._view_loss([view.pooled for view in student], teacher.pooled, images, step)
+        regions, mean_regions = self._region_loss(student, teacher, images, step)
+        return outputs | {
+            "loss": (outputs["loss"] + regions) / 2,
+            "view_loss": outputs["loss"],
             "region_loss": regions,
             "region": mean_regions,
         }
 
-    def _views(
+    def _view_loss(
         self, student: list[Tensor], teacher: Tensor, images: int, step: Step
     ) -> dict[str, Tensor]:
         targets, mean_logits = self._targets("view", by_image([teacher], images), step)
@@ -70,14 +70,18 @@ class DINO(Distillation):
         mean = logits.flatten(0, -2).mean(dim=0, dtype=torch.float32)
         return self.centres[head](logits, self.teacher_temp(step)), mean
 
-    def _regions(
+    def _region_loss(
         self, student: list[Features], teacher: Features, images: int, step: Step
     ) -> tuple[Tensor, Tensor]:
-        theirs = by_image([teacher.patches], images)  # [B, 2, L, D]
-        targets, mean_logits = self._targets("region", theirs, step)
+        teacher_regions = by_image([teacher.patches], images)  # [B, 2, L, D]
+        targets, mean_logits = self._targets("region", teacher_regions, step)
         head, temperature = self.heads["region"], self.config.student_temp
-        ours = [by_image([each.patches], images) for each in student]
-        losses = [region_loss(head(each), each, targets, theirs, temperature) for each in ours]
+        losses = []
+        for same_size in student:
+            regions = by_image([same_size.patches], images)
+            losses.append(
+                region_loss(head(regions), regions, targets, teacher_regions, temperature)
+            )
         pairs = torch.cat(losses, dim=1).mean(dim=0)  # [V, 2]
         return (pairs.sum() - pairs.diagonal().sum()) / (pairs.numel() - 2), mean_logits
 

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from sslvit.backbones.base import Backbone, enlarge
+from sslvit.backbones.base import Backbone, Features, enlarge
 from sslvit.backbones.spec import Size
 from sslvit.data.loading.batches import Batch, Transform
 from sslvit.errors import require
@@ -16,8 +16,8 @@ from sslvit.objectives.parts.fused import Fused
 from sslvit.objectives.parts.losses import koleo_loss, patch_loss
 from sslvit.objectives.parts.masks import random_blocks, random_cells
 from sslvit.objectives.parts.self_distillation import (
-    Distillation,
-    DistillationConfig,
+    SelfDistillation,
+    SelfDistillationConfig,
     by_image,
     target_statistics,
 )
@@ -30,7 +30,7 @@ from sslvit.runtime.schedules import Step
 
 
 @dataclass
-class DINOv2Config(DistillationConfig):
+class DINOv2Config(SelfDistillationConfig):
     train_gain: bool = True
     targets: Literal["centring", "sinkhorn"] = "centring"
     shared_head: bool = True
@@ -40,7 +40,7 @@ class DINOv2Config(DistillationConfig):
     koleo_weight: NonNegative[float] = 0.1
 
 
-class DINOv2(Distillation):
+class DINOv2(SelfDistillation):
     Config = DINOv2Config
     config: DINOv2Config
 
@@ -67,22 +67,23 @@ class DINOv2(Distillation):
         images = len(masks)
         teacher = self.teacher.backbone(views[0])
         student = self.backbone(views[0], masks.flatten(0, 1), self.mask_token)
-        local = [self.backbone.pooled(each) for each in views[1:]]
+        local = [self.backbone.pooled(same_size) for same_size in views[1:]]
 
         # The masked patches of an image, padded to one length so that no shape depends on data.
         real, places = masks.flatten(1).byte().topk(self.most_masked)  # [B, M]
         real = real.bool()
-        theirs, ours = (
-            each.patches.reshape(images, -1, self.backbone.dim).take_along_dim(places[..., None], 1)
-            for each in (teacher, student)
-        )
+
+        def masked_patches(features: Features) -> Tensor:  # [B, M, D]
+            both_views = features.patches.reshape(images, -1, self.backbone.dim)
+            return both_views.take_along_dim(places[..., None], dim=1)
+
         view_logits = self.teacher.heads["view"](by_image([teacher.pooled], images))  # [B, 2, K]
-        patch_logits = self.teacher.heads[self.patch_head](theirs)  # [B, M, K]
+        patch_logits = self.teacher.heads[self.patch_head](masked_patches(teacher))  # [B, M, K]
         view_targets, patch_targets = self._targets(view_logits, patch_logits, real, step)
 
         pooled = by_image([student.pooled, *local], images)  # [B, V, D]
         view = self.view_loss(self.heads["view"](pooled), view_targets, config.student_temp)
-        logits = self.heads[self.patch_head](ours)
+        logits = self.heads[self.patch_head](masked_patches(student))
         # The mean is over both global views, of which the clean one adds nothing.
         patch = self.patch_loss(logits, patch_targets, real, config.student_temp).mean() / 2
         koleo = koleo_loss(pooled[:, 0]) + koleo_loss(pooled[:, 1])

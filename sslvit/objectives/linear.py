@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sslvit.backbones.base import Backbone
@@ -19,6 +18,7 @@ from sslvit.runtime.ranges import (
     FractionInterval,
 )
 from sslvit.runtime.schedules import Step
+from sslvit.tasks.base import Task
 
 _EPS = 1e-6
 _MOMENTUM = 0.1
@@ -37,19 +37,20 @@ class LinearConfig(ObjectiveConfig):
 class Linear(Supervised):
     Config = LinearConfig
     config: LinearConfig
+    shardable = False
     moments: Tensor
 
-    def __init__(self, config: LinearConfig, backbone: Backbone) -> None:
+    def __init__(self, config: LinearConfig, backbone: Backbone, task: Task) -> None:
         require(
             0 < config.last_blocks <= len(backbone.blocks()),
             f"objective.last_blocks must be from 1 to {len(backbone.blocks())}.",
         )
         # This head may see more than the pooled features, so it is no part of the backbone.
-        super().__init__(config, adapt(backbone, classes=()).requires_grad_(False))
+        super().__init__(config, adapt(backbone, classes=()).requires_grad_(False), task)
         self.couples_images = config.batch_norm
-        blank = torch.zeros(1, *backbone.spec.preprocessing()["input_size"])
+        blank = torch.zeros(1, *backbone.spec.input_size)
         width = self._features(blank).shape[1]
-        self.head = nn.Linear(width, len(backbone.spec.classes))
+        self.head = nn.Linear(width, len(task.outputs))
         nn.init.normal_(self.head.weight, std=0.01)
         nn.init.zeros_(self.head.bias)
         # BatchNorm's running mean and variance, which `after_step` keeps equal on all ranks.
@@ -68,7 +69,7 @@ class Linear(Supervised):
         logits = self._classify(x, mean, variance)
         unbiased = variance * len(x) / max(len(x) - 1, 1)
         return {
-            "loss": F.cross_entropy(logits.float(), batch["labels"]),
+            "loss": self.task.loss(logits.float(), self.task.targets(batch["labels"])),
             "moments": torch.stack([mean, unbiased]),
         }
 

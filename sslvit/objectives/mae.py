@@ -8,14 +8,13 @@ from PIL import Image
 from torch import Tensor, nn
 
 from sslvit.backbones.base import Backbone, Features
-from sslvit.backbones.families.vit import ViT
 from sslvit.backbones.layers.block import LeanBlock, through
 from sslvit.backbones.layers.patches import put_patches, take_patches
 from sslvit.backbones.layers.positions import sincos_table
 from sslvit.data.images.formats.base import Resolution
 from sslvit.data.loading.batches import Batch, Transform
 from sslvit.data.transforms.crops import RandomCrop
-from sslvit.errors import InputError, require
+from sslvit.errors import require
 from sslvit.objectives.base import Objective, ObjectiveConfig
 from sslvit.runtime.ranges import (
     Count,
@@ -45,15 +44,14 @@ class MAEConfig(ObjectiveConfig):
 class MAE(Objective):
     Config = MAEConfig
     config: MAEConfig
-    backbone: ViT
     reads_labels = False
 
     def __init__(self, config: MAEConfig, backbone: Backbone) -> None:
-        if not isinstance(backbone, ViT):
-            raise InputError(
-                "MAE leaves patches out, and a Swin's windows need them all. Use SimMIM, which "
-                "masks them instead: --config simmim_swin_b or cifar/simmim_swin."
-            )
+        require(
+            backbone.drops_patches,
+            f"MAE leaves patches out, and a {backbone.family} needs them all. Use SimMIM, which "
+            "masks them instead: --config simmim_swin_b or cifar/simmim_swin.",
+        )
         super().__init__(config, backbone)
         self.kept = int(backbone.num_patches * (1 - config.mask_ratio))
         require(
@@ -63,9 +61,10 @@ class MAE(Objective):
         )
         self.predicted = backbone.num_patches - self.kept
         self.decoder = self.make_decoder()
-        if not backbone.pretrained:
+        if backbone.pretrained:
+            backbone.fix_position_embeddings(None)
+        else:
             _init_encoder(backbone)
-        backbone.net.pos_embed.requires_grad_(False)
 
     def make_decoder(self) -> nn.Module:
         return Decoder(self.config, self.backbone)
@@ -90,8 +89,8 @@ class MAE(Objective):
         pixels = take_patches(images, self.backbone.patch_size, masked).movedim(2, -1).flatten(2)
         if not self.config.normalize_pixels:
             return pixels
-        mean, deviation = _moments(pixels)
-        return (pixels - mean) / deviation
+        mean, std = _moments(pixels)
+        return (pixels - mean) / std
 
     def pictures(self, batch: Batch) -> dict[str, Tensor]:
         images = self.backbone.normalize(batch["images"])
@@ -99,8 +98,8 @@ class MAE(Objective):
         true = take_patches(images, self.backbone.patch_size, masked)
         predicted, title = self.predict(images, keep, masked).float(), "Reconstruction"
         if self.config.normalize_pixels:  # which leaves only the pattern to predict
-            mean, deviation = _moments(true.flatten(2))
-            predicted = predicted * deviation + mean
+            mean, std = _moments(true.flatten(2))
+            predicted = predicted * std + mean
             title += ", given each patch's true mean and contrast"
         patches = predicted.unflatten(2, (*true.shape[3:], -1)).movedim(-1, 2)
         return {
@@ -130,7 +129,7 @@ class MaskedView:
 class Decoder(nn.Module):
     positions: Tensor
 
-    def __init__(self, config: MAEConfig, backbone: ViT) -> None:
+    def __init__(self, config: MAEConfig, backbone: Backbone) -> None:
         super().__init__()
         dim, heads = config.decoder_width, config.decoder_heads
         self.grad_checkpointing = False
@@ -141,7 +140,7 @@ class Decoder(nn.Module):
             *(LeanBlock(dim, heads, qkv_bias=True) for _ in range(config.decoder_depth))
         )
         self.norm = nn.LayerNorm(dim, eps=1e-6)
-        self.predict = nn.Linear(dim, backbone.patch_size**2 * len(backbone.spec.mean))
+        self.predict = nn.Linear(dim, backbone.patch_size**2 * backbone.spec.channels)
         init_linears(self)
 
     def forward(self, latent: Features, keep: Tensor, masked: Tensor) -> Tensor:
@@ -154,11 +153,10 @@ class Decoder(nn.Module):
 
 
 @torch.no_grad()
-def _init_encoder(backbone: ViT) -> None:
-    require(backbone.dim % 4 == 0, "MAE's sin-cos table needs a backbone.width that divides by 4.")
+def _init_encoder(backbone: Backbone) -> None:
+    require(backbone.dim % 4 == 0, "For MAE, backbone.width must divide by 4.")
     net = backbone.net
-    net.pos_embed.zero_()
-    net.pos_embed[0, -backbone.num_patches :] = sincos_table(backbone.grid, backbone.dim)
+    backbone.fix_position_embeddings(sincos_table(backbone.grid, backbone.dim))
     nn.init.xavier_uniform_(net.patch_embed.proj.weight.view(backbone.dim, -1))
     backbone.init_class_token(std=0.02)
     init_linears(net)

@@ -10,7 +10,6 @@ from PIL import Image
 from torch import Tensor, nn
 
 from sslvit.backbones.base import Backbone, enlarge
-from sslvit.backbones.families.vit import ViT
 from sslvit.backbones.spec import Size
 from sslvit.data.images.formats.base import Resolution
 from sslvit.data.loading.batches import Batch, Transform
@@ -59,8 +58,8 @@ class SimMIM(Objective):
             "Lower it or objective.mask_size.",
         )
         self.mask_token = nn.Parameter(0.02 * torch.randn(1, 1, backbone.stem_dim))
-        self.predict = nn.Linear(backbone.dim, len(backbone.spec.mean) * backbone.stride**2)
-        if isinstance(backbone, ViT):
+        self.predict = nn.Linear(backbone.dim, backbone.spec.channels * backbone.stride**2)
+        if not backbone.hierarchical:  # the paper takes its ViT from BEiT
             nn.init.trunc_normal_(self.mask_token, std=0.02, a=-0.02, b=0.02)
             if not backbone.pretrained:
                 _init_like_beit(backbone)
@@ -92,8 +91,8 @@ class SimMIM(Objective):
         predicted = self._pixels(images, batch["mask"])
         hidden = enlarge(batch["mask"], images.shape[2:])[:, None]
         if self.config.norm_window:
-            mean, deviation = _local_moments(images, self.config.norm_window)
-            predicted = predicted * deviation + mean
+            mean, std = _local_moments(images, self.config.norm_window)
+            predicted = predicted * std + mean
             title += ", given the true local mean and contrast"
         return {
             "View": images,
@@ -102,7 +101,7 @@ class SimMIM(Objective):
         }
 
     def param_options(self, name: str, parameter: nn.Parameter) -> dict[str, Any]:
-        exempt = "backbone.net.cls_token" if isinstance(self.backbone, ViT) else "mask_token"
+        exempt = "mask_token" if self.backbone.hierarchical else "backbone.net.cls_token"
         return {"decay": parameter.ndim > 1 and name != exempt}
 
 
@@ -117,9 +116,9 @@ class MaskedView:
 
 
 def standardize_locally(images: Tensor, window: int) -> Tensor:
-    """Each pixel by the mean and deviation of its channel in the window around it."""
-    mean, deviation = _local_moments(images, window)
-    return (images - mean) / deviation
+    """Each pixel by the mean and standard deviation of its channel in the window around it."""
+    mean, std = _local_moments(images, window)
+    return (images - mean) / std
 
 
 def _local_moments(images: Tensor, window: int) -> tuple[Tensor, Tensor]:
@@ -133,7 +132,7 @@ def _local_moments(images: Tensor, window: int) -> tuple[Tensor, Tensor]:
     return mean, (variance.clamp_min(0) + 1e-6).sqrt()
 
 
-def _init_like_beit(backbone: ViT) -> None:
+def _init_like_beit(backbone: Backbone) -> None:
     backbone.init_class_token(std=0.02)
     nn.init.normal_(backbone.net.patch_embed.proj.weight, std=0.02)
     backbone.net.fix_init_weight()  # block l's output weights, over √(2l)

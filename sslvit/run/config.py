@@ -1,4 +1,4 @@
-"""The schema of a whole run, and what may change in it when the run resumes."""
+"""The schema of a whole run, and loading it from a file, overrides and the launcher."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -9,10 +9,8 @@ from sslvit import objectives
 from sslvit.backbones.backbone_config import BackboneConfig
 from sslvit.data.sources import remote
 from sslvit.errors import require
-from sslvit.objectives.base import ObjectiveConfig
-from sslvit.runtime import launcher
-from sslvit.runtime import yaml_config as configs
-from sslvit.runtime.console import warn
+from sslvit.objectives.base import Objective, ObjectiveConfig
+from sslvit.runtime import launcher, yaml_config
 from sslvit.runtime.ranges import (
     Count,
     Fraction,
@@ -20,33 +18,7 @@ from sslvit.runtime.ranges import (
     PositiveFraction,
 )
 from sslvit.runtime.run_folder import RunFolder
-from sslvit.training import checkpoint
 from sslvit.training.train_config import OptimConfig, TrainConfig
-
-# What a resumed run may change. The data may move, since its content is compared instead.
-FREE_KEYS = frozenset(
-    {
-        "output_dir",
-        "data.train",
-        "data.val",
-        "data.labelled",
-        "data.workers",
-        "data.max_unreadable",
-        "train.fsdp",
-        "train.micro_batch_size",
-        "train.compile",
-        "train.gradient_checkpointing",
-        "train.threads",
-        "train.checkpoint_every",
-        "train.keep_checkpoints",
-        "train.log_every",
-        "train.validate_every",
-        "train.monitor_every",
-        "train.monitor_images",
-        "train.report",
-        "train.trackers",
-    }
-)
 
 
 @dataclass
@@ -72,16 +44,33 @@ class RunConfig:
 
     def __post_init__(self) -> None:
         require(self.output_dir, "output_dir is empty. Name a folder for the run.")
-        needs_whole = self.optim.name in ("lars", "muon") or self.objective.name == "linear"
         require(
-            not (self.train.fsdp and needs_whole),
+            not self.train.fsdp
+            or (self.optim.name not in ("lars", "muon") and self.objective_class.shardable),
             "FSDP does not work with LARS, Muon or a linear probe. Turn it off, in train.fsdp or "
             "in your Accelerate settings.",
         )
 
     @property
+    def objective_class(self) -> type[Objective]:
+        return objectives.find(self.objective.name)
+
+    @property
     def supervised(self) -> bool:
-        return objectives.find(self.objective.name).supervised
+        return self.objective_class.supervised
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(Path(self.output_dir).expanduser())
+
+    def resolved(self, value_range: tuple[float, ...] | None) -> "RunConfig":
+        """With what follows from its other keys, and from the value range that the data states."""
+        config = self
+        if self.supervised and not self.backbone.weights:  # it protects pretrained layers
+            config = replace(config, optim=replace(self.optim, layer_decay=1.0))
+        if value_range and not self.backbone.value_range:  # so that the model reads more such files
+            config = replace(config, backbone=replace(self.backbone, value_range=list(value_range)))
+        return config
 
     def without_secrets(self) -> "RunConfig":
         """To be written down: a URL may hold a password or a token."""
@@ -91,50 +80,18 @@ class RunConfig:
 
 
 def load_config(config: str | Path, overrides: Iterable[str] = ()) -> RunConfig:
-    settings = configs.read(config, overrides)
+    settings = yaml_config.read(config, overrides)
     settings.setdefault("output_dir", f"runs/{Path(config).stem}")
     launcher.check()
-    own, usual = _typed(settings).train, TrainConfig()
+    own, usual = from_settings(settings).train, TrainConfig()
     for key, value in launcher.train_settings().items():
         if getattr(own, key) == getattr(usual, key):  # a choice in sslvit's own key wins
             settings[f"train.{key}"] = value
-    return _typed(settings)
+    return from_settings(settings)
 
 
-def _typed(settings: configs.Settings) -> RunConfig:
+def from_settings(settings: yaml_config.Settings) -> RunConfig:
     name = str(settings.get("objective.name") or "").strip()
     name = name if "." in name else name.lower()  # Python's own names keep their case
     defaults = RunConfig(objective=objectives.find(name).Config())
-    return configs.build(defaults, settings | {"objective.name": name})
-
-
-def check_same_run(was: checkpoint.Identity, now: checkpoint.Identity, folder: RunFolder) -> None:
-    old, new = was.settings, now.settings
-    # Only then: a name that was read from a checkpoint must never be imported.
-    if old["objective.name"] == new["objective.name"]:
-        old = configs.flatten(_typed(old))  # a key newer than the checkpoint gets its default
-    free = set(FREE_KEYS)
-    if new["train.steps"] is not None:
-        free.add("train.epochs")
-    if new["train.precision"] in ("auto", was.precision):
-        free.add("train.precision")
-    if new["data.lanes"] in (None, was.lanes):
-        free.add("data.lanes")
-    changes = [
-        f"{key} was {old.get(key)}, now {value}"
-        for key, value in new.items()
-        if key not in free and old.get(key) != value
-    ]
-    if was.data_fingerprint != now.data_fingerprint:
-        changes.append(
-            f"data.train holds other data ({was.data_samples:,} images then, "
-            f"{now.data_samples:,} now)"
-        )
-    require(
-        not changes,
-        f"{folder.path} holds a run that these changes would alter:\n  "
-        + "\n  ".join(changes)
-        + "\nUndo them to resume it, or choose another output_dir.",
-    )
-    if was.precision != now.precision:
-        warn(f"The run trained in {was.precision}; on this machine it goes on in {now.precision}.")
+    return yaml_config.build(defaults, settings | {"objective.name": name})

@@ -12,12 +12,13 @@ from sslvit.evaluation.features import Extractor
 from sslvit.evaluation.labels import Labelled
 from sslvit.interchange.export import export
 from sslvit.interchange.load import load_backbone
-from sslvit.run import assembly, runner
+from sslvit.run import runner
 from sslvit.run.config import RunConfig
+from sslvit.run.datasets import Datasets
 from sslvit.run.forecast import forecast
+from sslvit.run.setup import Run, resolve
 from sslvit.runtime import distributed, faults
 from sslvit.runtime.console import say
-from sslvit.runtime.run_folder import RunFolder
 from sslvit.training import plan
 
 _SCORED = 16  # images each of train and val
@@ -25,41 +26,15 @@ _SCORED = 16  # images each of train and val
 
 @faults.explained()
 def dry_run(config: RunConfig) -> None:
-    real = RunFolder(Path(config.output_dir).expanduser().resolve())
-    real.check_ours()
-    world, precision = runner.connect(config)
-    data, extractor = assembly.open_all_data(config), Extractor(world, precision, workers=0)
-    distributed.wait_for_data()
-    runner.identify(
-        config, data, extractor, real, distributed.on_main(world, real.latest_checkpoint)
-    )
-    steps = config.train.total_steps(len(data.train))
+    config.folder.check_ours()
+    real = resolve(config, config.folder.latest_checkpoint)
+    small, world = _shrunk(real), real.world
+    data = Datasets(real.data.train, _few(real.data.labelled), _few(real.data.val))
+    extractor = Extractor(world, real.precision, workers=0)
+    del real  # and with it the objective, which takes memory on the device
 
-    objective = assembly.build_objective(config, data.train.classes)
-    planned = plan.prepare(objective, config.train, steps, world)
-    say(f"The real run would take {planned.describe(world.device)}.")
-    if estimate := forecast(config, planned, steps, world.device):
-        say(estimate.partition("\n")[0])
-    say("Rehearsing it with one micro-batch per step.")
-    size = planned.split.micro_batch_size
-    del objective
-
-    train = replace(
-        config.train,
-        steps=max(steps * planned.split.accumulation, 2),  # as much work, so `auto` compiles
-        batch_size=size * world.num_processes,
-        micro_batch_size=size,
-        compile=config.train.compile if planned.compile else False,
-        monitor_images=0 if config.train.monitor_images == 0 else _SCORED,
-        report=False,
-        trackers=[name for name in config.train.trackers if name == "tensorboard"],
-    )
-    one_lane = replace(config.data, lanes=1)  # so that few remote shards are fetched
-    # A name of its own, for several dry runs at once.
-    name = f".{real.path.name}.dry-run-{distributed.on_main(world, lambda: secrets.token_hex(4))}"
-    scratch = (real.path if real.path.is_dir() else real.path.parent) / name
-    small = replace(config, output_dir=str(scratch), data=one_lane, train=train)
-    data = assembly.Data(data.train, _few(data.labelled), _few(data.val))
+    scratch = small.folder.path
+    say("The dry run takes two steps, of one micro-batch each.")
     try:
         for step in (1, 2):
             runner.run(small, data, until=step)
@@ -72,6 +47,37 @@ def dry_run(config: RunConfig) -> None:
         if world.is_main_process:
             shutil.rmtree(scratch, ignore_errors=True)
     say("The dry run loaded, stepped, saved, resumed, scored and exported. It kept nothing.")
+
+
+def _shrunk(real: Run) -> RunConfig:
+    """Says what the real run would do, and gives one with the same micro-batch."""
+    config, world = real.config, real.world
+    steps = config.train.total_steps(len(real.data.train))
+    planned = plan.prepare(real.objective, config.train, steps, world, real.precision)
+    say(f"The real run would take {planned.describe(world.device)}.")
+    if estimate := forecast(config, planned, steps, world.device):
+        say(estimate.partition("\n")[0])
+
+    size = planned.split.micro_batch_size
+    train = replace(
+        config.train,
+        steps=max(steps * planned.split.accumulation, 2),  # as much work, so `auto` compiles
+        batch_size=size * world.num_processes,
+        micro_batch_size=size,
+        compile=config.train.compile if planned.compile else False,
+        monitor_images=0 if config.train.monitor_images == 0 else _SCORED,
+        report=False,
+        trackers=[name for name in config.train.trackers if name == "tensorboard"],
+    )
+    one_lane = replace(config.data, lanes=1)  # so that few remote shards are fetched
+    return replace(config, output_dir=str(_scratch_folder(real)), data=one_lane, train=train)
+
+
+def _scratch_folder(real: Run) -> Path:
+    """On the real run's disk, under a name of its own, for several dry runs at once."""
+    path = real.folder.path.resolve()
+    name = f".{path.name}.dry-run-{distributed.on_main(real.world, lambda: secrets.token_hex(4))}"
+    return (path if path.is_dir() else path.parent) / name
 
 
 def _few(part: Labelled | None) -> Labelled | None:

@@ -4,7 +4,6 @@ import shlex
 
 import torch
 
-from sslvit.run.assembly import is_supervised
 from sslvit.run.config import RunConfig
 from sslvit.training.plan import Plan
 
@@ -35,7 +34,7 @@ def _alternatives(config: RunConfig, images_per_second: float) -> str:
     folder = shlex.quote(f"output_dir={config.output_dir.rstrip('/')}_short")
     data = shlex.quote(f"data.train={config.without_secrets().data.train}")
     lines = ["That is work for GPUs. It goes on unless you press Ctrl-C. On this machine, instead:"]
-    if not (is_supervised(config) or config.backbone.weights):
+    if not (config.supervised or config.backbone.weights):
         lines += [
             "  Adapt public weights to your images, at half their size:",
             f"    sslvit pretrain --config adapt_dinov2_s {data} {_ADAPT_QUICKLY}",

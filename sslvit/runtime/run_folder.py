@@ -20,6 +20,8 @@ CHECKPOINT = storage.Format("sslvit-checkpoint", 1)
 CHECKPOINT_STATE = "checkpoint.json"
 CHECKPOINT_BACKBONE = "backbone"
 CHECKPOINT_OBJECTIVE = "objective.safetensors"
+# Seconds. The workers of a killed run hold its lock until they notice, within five.
+LOCK_PATIENCE = 8.0
 
 
 class Best(NamedTuple):
@@ -114,9 +116,10 @@ class RunFolder:
         damaged: list[Path] = []
         for folder in reversed(self.saved_checkpoints()):
             if (fault := damage(folder, part)) is None:
-                for each in damaged if set_aside else ():
-                    shutil.rmtree(each.with_name(f"damaged-{each.name}"), ignore_errors=True)
-                    each.replace(each.with_name(f"damaged-{each.name}"))
+                for newer in damaged if set_aside else ():
+                    aside = newer.with_name(f"damaged-{newer.name}")
+                    shutil.rmtree(aside, ignore_errors=True)
+                    newer.replace(aside)
                 return folder
             warn(f"The checkpoint {folder} is damaged: {fault}. Trying the one before it.")
             damaged.append(folder)
@@ -131,11 +134,11 @@ class RunFolder:
         states = {}
         for folder in self.saved_checkpoints():
             with suppress(InputError):  # an old checkpoint that is damaged must not stop the run
-                states[folder] = CHECKPOINT.read(folder / CHECKPOINT_STATE)
+                states[folder] = read_state(folder)
         return {folder: state for folder, state in states.items() if state["score"]}
 
     def best_checkpoint(self) -> Best | None:
-        """The first with the highest top-1, of those scored on the same data as the newest.
+        """The first with the highest score, of those scored on the same data as the newest.
 
         It goes by the checkpoints themselves: a kill may leave the link stale, and a copy lose it.
         """
@@ -144,9 +147,11 @@ class RunFolder:
             return None
         data = states[next(reversed(states))]["val_data"]
         rivals = [
-            Best(at, s["step"], s["score"]) for at, s in states.items() if s["val_data"] == data
+            Best(folder, state["step"], state["score"])
+            for folder, state in states.items()
+            if state["val_data"] == data
         ]
-        return max(rivals, key=lambda rival: rival.score["top1"])
+        return max(rivals, key=lambda rival: rival.score["score"])
 
     def update_links(self) -> None:
         if (best := self.best_checkpoint()) and not _is_same(self.best, best.folder):
@@ -168,8 +173,7 @@ class RunFolder:
         self.check_ours()
         storage.make_folder(self.path)
         busy = f"Another run is using {self.path}. Stop it, or choose another output_dir."
-        # The workers of a killed run hold its lock until they notice, within five seconds.
-        with storage.exclusive(self.path / ".lock", busy, patience=8.0):
+        with storage.exclusive(self.path / ".lock", busy, LOCK_PATIENCE):
             if not self.marker.exists():
                 RUN.write(self.marker, {})
             yield
@@ -182,6 +186,16 @@ def _is_same(best: Path, checkpoint: Path) -> bool:
     except OSError:
         return False
     return states[0] == states[1]
+
+
+def read_state(checkpoint: Path) -> dict[str, Any]:
+    state = CHECKPOINT.read(checkpoint / CHECKPOINT_STATE)
+    return state | {"score": state["score"] and with_metric(state["score"])}
+
+
+def with_metric(score: dict[str, Any]) -> dict[str, Any]:
+    """A stored score that names no metric is a top-1."""
+    return score if "metric" in score else {"metric": "top1", "score": score["top1"]} | score
 
 
 def read_log(path: Path) -> list[dict[str, Any]]:

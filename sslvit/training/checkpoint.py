@@ -23,11 +23,12 @@ from sslvit.runtime.run_folder import (
     RunFolder,
     checksums,
     damage,
+    read_state,
 )
+from sslvit.tasks.base import Score
 from sslvit.training import sharding
 from sslvit.training.optimizer import Optimizer
 
-Score = dict[str, Any]  # with `top1`
 _OPTIMIZER = "optimizer.safetensors"
 
 
@@ -42,31 +43,40 @@ class Identity:
     data_samples: int
     stated_counts: dict[str, int] | None = None  # of streamed tars, by their place in the stream
     descent: list[str] | None = None  # of the starting weights
+    contents: dict[str, str] | None = None  # checksums of what the config names, by its key
 
 
-@dataclass(frozen=True)
 class Checkpoints:
-    run: RunFolder
-    identity: Identity
-    keep: int
-    val_data: str | None = None  # its fingerprint: only scores on the same data compare
+    """A run's saving and pruning. Every rank holds one, and they agree."""
+
+    def __init__(
+        self,
+        run: RunFolder,
+        identity: Identity,
+        keep: int,
+        val_data: str | None,
+        world: PartialState,
+    ) -> None:
+        """`val_data` is a fingerprint of what scores are taken on: only the same data compare."""
+        self.run, self.identity, self.keep = run, identity, keep
+        self.val_data, self.world = val_data, world
+        self.saved_step = 0
+        self._best = distributed.on_main(world, self._score_to_beat)
+
+    def is_best(self, score: Score | None) -> bool:
+        return score is not None and score["score"] > self._best
 
     def save(
-        self,
-        step: int,
-        objective: Objective,
-        optimizer: Optimizer,
-        world: PartialState,
-        score: Score | None = None,
+        self, step: int, objective: Objective, optimizer: Optimizer, score: Score | None = None
     ) -> None:
         """Every rank must call it."""
-        weights, moments = (
-            sharding.whole(objective.state_dict(), world.is_main_process),
-            sharding.whole(optimizer.tensors(), world.is_main_process),
-        )
+        weights = sharding.whole(objective.state_dict(), self.world.is_main_process)
+        moments = sharding.whole(optimizer.tensors(), self.world.is_main_process)
         state = {"step": step, "loss_scale": optimizer.scaler.state_dict(), **asdict(self.identity)}
         state |= {"val_data": self.val_data, "score": score}
-        distributed.on_main(world, lambda: self._write(objective, weights, moments, state))
+        distributed.on_main(self.world, lambda: self._write(objective, weights, moments, state))
+        self.saved_step = step
+        self._best = max(self._best, score["score"] if score else -math.inf)
 
     def _write(
         self,
@@ -76,14 +86,14 @@ class Checkpoints:
         state: dict[str, Any],
     ) -> None:
         # The last update may have broken the weights while its loss was still finite.
-        floats = [each for each in weights.values() if each.is_floating_point()]
+        floats = [tensor for tensor in weights.values() if tensor.is_floating_point()]
         if not torch.nn.utils.get_total_norm(floats).isfinite():
             raise RunError(
-                f"Training diverged by step {state['step']:,}: the weights are out of range. "
+                f"Training diverged by step {state['step']:,}: the weights are NaN or infinite. "
                 "Earlier checkpoints are kept. Start a new run with a lower optim.lr."
             )
         storage.remove_leftovers(self.run.checkpoints)
-        encoder, rest = _apart(objective, weights)
+        encoder, rest = _split_off_encoder(objective, weights)
         with storage.new_folder(self.run.checkpoint(state["step"])) as folder:
             timm_folder.write(objective.encoder(), folder / CHECKPOINT_BACKBONE, encoder)
             write_tensors(folder / CHECKPOINT_OBJECTIVE, rest)
@@ -97,28 +107,25 @@ class Checkpoints:
                 with suppress(OSError):  # a busy shared disk: the next save tries again
                     storage.remove_folder(old)
 
-    def score_of(self, folder: Path) -> Score | None:
-        state = self.run.scored_checkpoints().get(folder)
-        return state["score"] if state and state["val_data"] == self.val_data else None
-
-    def top1_to_beat(self) -> float:
+    def _score_to_beat(self) -> float:
         best = self.run.best_checkpoint()
-        return best.score["top1"] if best and self.score_of(best.folder) else -math.inf
+        comparable = best and read_state(best.folder)["val_data"] == self.val_data
+        return best.score["score"] if best and comparable else -math.inf
 
-    def scored_on_other_data(self) -> list[Path]:
-        states = self.run.scored_checkpoints()
-        stale = (folder for folder, state in states.items() if state["val_data"] != self.val_data)
-        return [folder for folder in stale if damage(folder) is None]
 
-    def replace_score(self, folder: Path, score: Score) -> None:
-        state = CHECKPOINT.read(folder / CHECKPOINT_STATE)
-        CHECKPOINT.write(
-            folder / CHECKPOINT_STATE, state | {"val_data": self.val_data, "score": score}
-        )
+def scored_on_other_data(run: RunFolder, val_data: str) -> list[Path]:
+    states = run.scored_checkpoints()
+    stale = (folder for folder, state in states.items() if state["val_data"] != val_data)
+    return [folder for folder in stale if damage(folder) is None]
+
+
+def replace_score(folder: Path, score: Score, val_data: str) -> None:
+    changes = {"val_data": val_data, "score": score}
+    CHECKPOINT.write(folder / CHECKPOINT_STATE, read_state(folder) | changes)
 
 
 def read_identity(folder: Path) -> Identity:
-    state = CHECKPOINT.read(folder / CHECKPOINT_STATE)
+    state = read_state(folder)
     return Identity(**{key.name: state[key.name] for key in fields(Identity) if key.name in state})
 
 
@@ -130,31 +137,30 @@ def was_streamed(run: RunFolder) -> bool | None:
     return None
 
 
-def scored_data(folder: Path) -> str | None:
-    return CHECKPOINT.read(folder / CHECKPOINT_STATE)["val_data"]
-
-
-def restore_weights(folder: Path, objective: Objective) -> int:
-    """Returns the steps taken, which is all the state that data order and schedules have."""
+def restore_weights(folder: Path, objective: Objective) -> None:
     objective.encoder().net.load_state_dict(read_tensors(folder / CHECKPOINT_BACKBONE / WEIGHTS))
     rest = read_tensors(folder / CHECKPOINT_OBJECTIVE)
-    odd = sorted(rest.keys() ^ _apart(objective, objective.state_dict())[1].keys())
+    odd = sorted(rest.keys() ^ _split_off_encoder(objective, objective.state_dict())[1].keys())
     require(not odd, f"{folder} does not fit the objective. They differ in {some_of(odd)}.")
     objective.load_state_dict(rest, strict=False)
-    return CHECKPOINT.read(folder / CHECKPOINT_STATE)["step"]
 
 
 def restore_optimizer(folder: Path, optimizer: Optimizer) -> None:
     optimizer.load_tensors(read_tensors(folder / _OPTIMIZER))
-    if scale := CHECKPOINT.read(folder / CHECKPOINT_STATE)["loss_scale"]:
+    if scale := read_state(folder)["loss_scale"]:
         optimizer.scaler.load_state_dict(scale)
 
 
-def _apart(objective: Objective, weights: dict[str, Tensor]) -> tuple[dict[str, Tensor], ...]:
+def _split_off_encoder(
+    objective: Objective, weights: dict[str, Tensor]
+) -> tuple[dict[str, Tensor], ...]:
     """The encoder's tensors by timm's names, and the others."""
     net = objective.encoder().net
     prefix = next(f"{name}." for name, module in objective.named_modules() if module is net)
-    encoder = {
-        name.removeprefix(prefix): t for name, t in weights.items() if name.startswith(prefix)
-    }
-    return encoder, {name: each for name, each in weights.items() if not name.startswith(prefix)}
+    encoder, rest = {}, {}
+    for name, tensor in weights.items():
+        if name.startswith(prefix):
+            encoder[name.removeprefix(prefix)] = tensor
+        else:
+            rest[name] = tensor
+    return encoder, rest

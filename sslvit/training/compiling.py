@@ -7,11 +7,18 @@ import torch
 from torch import Tensor, nn
 
 from sslvit.errors import require
+from sslvit.objectives.base import Objective
+from sslvit.objectives.parts.fused import Fused
 from sslvit.runtime import distributed, launcher, torch_internals
 from sslvit.runtime.console import warn
 
 _GRAPHS = 128  # a Swin needs one per stage, shift, view size and micro-batch size, and the teacher
 _NEEDS = "On a CPU it needs g++ and Python's headers; on a GPU, gcc, those headers and Triton."
+
+
+def compilable(objective: Objective) -> list[nn.Module]:
+    fused = [module for module in objective.modules() if isinstance(module, Fused)]
+    return objective.blocks() + fused
 
 
 def compile_in_place(modules: Iterable[nn.Module], device: torch.device, required: bool) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from timm.optim import Lars
-from torch import Tensor, nn
+from torch import Tensor
 
 from sslvit.objectives.base import Objective
 from sslvit.runtime import distributed, torch_internals
@@ -26,7 +26,7 @@ class Options:
     decay: bool = True
     lr_scale: float = 1.0
     frozen_until: float = 0.0
-    delay: float = 0.0  # share of the run before its schedule begins
+    delay: float = 0.0  # the fraction of the run before its schedule begins
     orthogonal: bool = False  # whether Muon moves it
 
 
@@ -41,18 +41,19 @@ class Optimizer:
         }
         # The inner optimizer gets this rank's slices: under DDP, the parameters themselves.
         self.slices = {name: local_shard(parameter) for name, parameter in self.parameters.items()}
-        self.sharded = any(self.slices[name] is not each for name, each in self.parameters.items())
+        self.sharded = any(self.slices[name] is not p for name, p in self.parameters.items())
+        hidden_matrices = _hidden_matrices(objective)
         groups: dict[Options, list[Tensor]] = defaultdict(list)
         for name, parameter in self.parameters.items():
             options = Options(**objective.param_options(name, parameter))
             scale = options.lr_scale * _layer_scale(config, objective, name)
-            delay = config.freeze_backbone if _network_of(objective, name) == "backbone" else 0.0
-            orthogonal = config.name == "muon" and _is_hidden_matrix(name, parameter)
+            delay = config.freeze_backbone if objective.network_of(name) == "backbone" else 0.0
+            orthogonal = config.name == "muon" and parameter in hidden_matrices
             options = replace(options, lr_scale=scale, delay=delay, orthogonal=orthogonal)
             groups[options].append(self.slices[name])
         self.inner = _create(config, groups, precision)
         device = next(objective.parameters()).device
-        networks = [_network_of(objective, name) for name in self.parameters]
+        networks = [objective.network_of(name) for name in self.parameters]
         # [networks, tensors]: which tensors are clipped together under `clip_over: network`.
         self._members = torch.tensor(
             [[own == network for own in networks] for network in dict.fromkeys(networks)],
@@ -91,8 +92,8 @@ class Optimizer:
                     parameter.grad = None  # with zeros, AdamW would still decay it
         self._apply_if(applied)
         self.scaler.update()
-        for each in (*self.parameters.values(), *self.slices.values()):
-            each.grad = None
+        for tensor in (*self.parameters.values(), *self.slices.values()):
+            tensor.grad = None
         return applied, norm
 
     def _apply_if(self, applied: Tensor) -> None:
@@ -160,8 +161,8 @@ def _create(
     config: OptimConfig, members: dict[Options, list[Tensor]], precision: str
 ) -> torch.optim.Optimizer:
     groups: list[dict[str, Any]] = [
-        {"params": each, "options": key, "orthogonal": key.orthogonal}
-        for key, each in members.items()
+        {"params": tensors, "options": options, "orthogonal": options.orthogonal}
+        for options, tensors in members.items()
     ]
     betas = config.betas[0], config.betas[1]
     if config.name == "adamw":
@@ -175,24 +176,14 @@ def _create(
     return Lars(groups, momentum=config.betas[0], eps=0.0)
 
 
-def _is_hidden_matrix(name: str, parameter: Tensor) -> bool:
-    """A linear layer's inside a block: not a table, a patch embedding or an output layer."""
-    return "blocks" in name.split(".") and name.endswith(".weight") and parameter.ndim == 2
-
-
-def _network_of(objective: Objective, name: str) -> str:
-    """The backbone or a head. The objective's own parameters, its tokens, go with the backbone."""
-    child, _, rest = name.partition(".")
-    if not rest:
-        return "backbone"
-    if name.startswith("backbone.net.head."):  # timm keeps a classifier inside its model
-        return "classifier"
-    several = isinstance(objective.get_submodule(child), nn.ModuleDict)
-    return f"{child}.{rest.partition('.')[0]}" if several else child
+def _hidden_matrices(objective: Objective) -> set[Tensor]:
+    """The weights inside blocks: no bias table, patch embedding or output layer."""
+    named = (pair for block in objective.blocks() for pair in block.named_parameters())
+    return {tensor for name, tensor in named if name.endswith("weight") and tensor.ndim == 2}
 
 
 def _layer_scale(config: OptimConfig, objective: Objective, name: str) -> float:
-    if _network_of(objective, name) != "backbone":
+    if objective.network_of(name) != "backbone":
         return config.head_lr_scale
     backbone, inner = objective.backbone, name.removeprefix("backbone.net.")
     layer = backbone.layer_of(inner) if "." in name else 0

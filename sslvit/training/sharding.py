@@ -41,8 +41,8 @@ def reshard(root: nn.Module) -> None:
 def whole(tensors: dict[str, Tensor], wanted: bool = True) -> dict[str, Tensor]:
     """Gathered one by one, to the host. Every rank must call it, even if it wants nothing."""
     gathered = {}
-    for name, each in tensors.items():
-        full = each.full_tensor() if isinstance(each, DTensor) else each
+    for name, tensor in tensors.items():
+        full = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
         if wanted:
             gathered[name] = full.cpu()
     return gathered

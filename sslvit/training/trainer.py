@@ -1,11 +1,10 @@
-"""The training loop, for every objective."""
+"""The training loop, for every objective: mixed precision, gradient accumulation, DDP or FSDP."""
 
 import itertools
-import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import torch
 from accelerate import PartialState
@@ -14,14 +13,12 @@ from torch import Tensor
 from sslvit.data.loading.batches import Batch
 from sslvit.errors import InputError, RunError, Stopped
 from sslvit.objectives.base import Objective
-from sslvit.run.monitoring.health import above_chance
-from sslvit.run.monitoring.meters import Outcome, Tally
-from sslvit.run.monitoring.tracking import Tracker
 from sslvit.runtime import distributed, hardware, seeds, torch_internals
-from sslvit.runtime.console import Progress, say, warn
+from sslvit.runtime.console import Progress
 from sslvit.runtime.schedules import Step
+from sslvit.tasks.base import Score
 from sslvit.training import compiling, plan, sharding
-from sslvit.training.checkpoint import Checkpoints, Score
+from sslvit.training.checkpoint import Checkpoints
 from sslvit.training.optimizer import Optimizer
 from sslvit.training.signals import StopRequests
 from sslvit.training.train_config import OptimConfig, TrainConfig
@@ -29,18 +26,44 @@ from sslvit.training.train_config import OptimConfig, TrainConfig
 _HEADROOM = 8  # under the first loss scale that fits, so that the next steps fit too
 
 
-class Course(NamedTuple):
-    start: int  # the steps already taken
-    total: Callable[[int], int]  # the run's steps, as known when so many are done
+class Outcome(NamedTuple):
+    """Of one optimizer step. It stays on the device: reading it would stall that."""
+
+    scalars: dict[str, Tensor]  # means over the global batch
+    applied: Tensor  # false if the step was skipped
+    overflowed: Tensor  # true if that was only because fp16's loss scale was too high
+    unreadable: Tensor  # images in the global batch
+
+
+class Span(NamedTuple):
+    """The steps to take."""
+
+    start: int  # those already taken
+    total: Callable[[int], int]  # the run's, as known when so many are done
     until: int | None = None  # to stop before the end
 
+    def stop(self, done: int) -> int:
+        return self.until or self.total(done)
 
-class Observer(Protocol):
+
+class Monitor(Protocol):
+    """What the loop reports to."""
+
+    status: str  # for the progress bar
+
+    @property
+    def diverging(self) -> bool:
+        """Whether the latest steps were all skipped, as of the last `log`."""
+
+    def timed(self, batches: Iterator[Batch]) -> Iterator[Batch]: ...
+
+    def record(self, outcome: Outcome, lr: float) -> None: ...
+
     def score(self, done: int, total: int) -> Score | None:
         """Asked after each step; answers when a score is due."""
 
-    def read(self, line: dict[str, Any]) -> None:
-        """Gets each line that is logged."""
+    def log(self, done: int, total: int, score: Score | None = None) -> None:
+        """Sums up what was recorded since the last time, if anything was."""
 
 
 class Trainer:
@@ -52,13 +75,14 @@ class Trainer:
         optim: OptimConfig,
         steps: int,
         seed: int,
+        precision: str,
     ) -> None:
         self.objective, self.world = objective, world
         self.config, self.seed = config, seed
-        self.plan = plan.prepare(objective, config, steps, world)
+        self.plan = plan.prepare(objective, config, steps, world, precision)
         self.model: Any = objective
         if self.plan.sharded:
-            sharding.shard(objective, plan.blocks(objective), world.device, self.plan.precision)
+            sharding.shard(objective, objective.blocks(), world.device, self.plan.precision)
         elif world.num_processes > 1:
             self.model = torch.nn.parallel.DistributedDataParallel(
                 objective, gradient_as_bucket_view=True
@@ -68,75 +92,64 @@ class Trainer:
     def compile(self) -> None:
         """If the plan says so. It comes apart from the rest because it takes a while."""
         if self.plan.compile:
-            modules, required = plan.compilable(self.objective), self.config.compile is True
+            modules, required = compiling.compilable(self.objective), self.config.compile is True
             compiled = compiling.compile_in_place(modules, self.world.device, required)
             self.plan = replace(self.plan, compile=compiled)
 
     def fit(
-        self,
-        batches: Iterator[Batch],
-        course: Course,
-        tally: Tally,
-        tracker: Tracker,
-        checkpoints: Checkpoints,
-        observer: Observer,
+        self, batches: Iterator[Batch], span: Span, monitor: Monitor, checkpoints: Checkpoints
     ) -> None:
-        config, accumulation = self.config, self.plan.split.accumulation
-        done, total = course.start, course.total(course.start)
-        best, saved, latest = checkpoints.top1_to_beat(), done, ""
-        lr = 0.0  # of the last step
-
-        def log(score: Score | None = None) -> str:
-            values = tally.close() | {"lr": lr, "progress": done / total}
-            if score and "balanced" in score:  # a classifier's
-                values |= {f"val_{key}": score[key] for key in ("top1", "top5", "balanced")}
-                values["val_above_chance"] = above_chance(score)
-            tracker.log(done, values)
-            observer.read({"step": done, **values})
-            tally.check(done, last=done == total)
-            return _announce(done, values)
-
+        done, accumulation = span.start, self.plan.split.accumulation
+        checkpoints.saved_step = done
         with (
             StopRequests() as requests,
-            Progress("Training", total * accumulation, done=done * accumulation) as progress,
+            Progress("Training", span.stop(done) * accumulation, done * accumulation) as progress,
         ):
-            batches = tally.timing(requests.guard(batches))
-            while done < (course.until or total):
-                step, progress.note = Step(done, total), f"step {done + 1:,}/{total:,}{latest}"
+            batches = monitor.timed(requests.guard(batches))
+            while done < span.stop(done):
+                step = Step(done, span.total(done))
+                progress.note = f"step {done + 1:,}/{step.total:,}{monitor.status}"
                 try:
-                    tally.add(self.step(batches, step, lambda: progress.advance(1)))
+                    outcome = self.step(batches, step, lambda: progress.advance(1))
                 except (InputError, RunError) as error:
-                    # A step can take minutes and changes nothing before its end: it is given up.
-                    if tally.steps:
-                        log()
-                    if done > saved and tally.skipped_in_a_row < 2:
-                        checkpoints.save(done, self.objective, self.optimizer, self.world)
-                    if isinstance(error, Stopped):
-                        raise Stopped(
-                            error.signal, "Run the same command again to resume."
-                        ) from None
-                    raise
-                done, total, lr = done + 1, course.total(done + 1), self.optimizer.lr(step)
-                last = done == (course.until or total)
-                progress.total = (course.until or total) * accumulation
+                    self._give_up(step, error, monitor, checkpoints)
+                monitor.record(outcome, self.optimizer.lr(step))
+                done += 1
+                progress.total = span.stop(done) * accumulation
+                self._log_and_save(done, span, monitor, checkpoints)
+            progress.note = f"step {done:,}/{span.total(done):,}{monitor.status}"
 
-                with tally.paused():
-                    score = observer.score(done, total)
-                improved = score is not None and score["top1"] > best
-                saving = done % config.checkpoint_every == 0 or last or improved
-                # A line at every checkpoint keeps the log of a resumed run the same.
-                if saving or score or done % config.log_every == 0:
-                    latest = log(score)
-                # Weights whose steps keep failing must not push the good checkpoints out.
-                if saving and (tally.skipped_in_a_row < 2 or last):
-                    checkpoints.save(done, self.objective, self.optimizer, self.world, score)
-                    saved, best = done, score["top1"] if score and improved else best
-            progress.note = f"step {done:,}/{total:,}{latest}"
+    def _log_and_save(
+        self, done: int, span: Span, monitor: Monitor, checkpoints: Checkpoints
+    ) -> None:
+        total, last = span.total(done), done == span.stop(done)
+        score = monitor.score(done, total)
+        save = last or done % self.config.checkpoint_every == 0 or checkpoints.is_best(score)
+        # A line at every checkpoint keeps the log of a resumed run the same.
+        if save or score or done % self.config.log_every == 0:
+            monitor.log(done, total, score)
+        # Weights whose steps keep failing must not push the good checkpoints out.
+        if save and (last or not monitor.diverging):
+            checkpoints.save(done, self.objective, self.optimizer, score)
+
+    def _give_up(
+        self, step: Step, error: Exception, monitor: Monitor, checkpoints: Checkpoints
+    ) -> NoReturn:
+        """A step can take minutes and changes nothing before its end: the one before is saved."""
+        monitor.log(step.index, step.total)
+        if step.index > checkpoints.saved_step and not monitor.diverging:
+            checkpoints.save(step.index, self.objective, self.optimizer)
+        if not isinstance(error, Stopped):
+            raise error
+        outcome = "No step was saved, so the same command again starts afresh."
+        if saved := checkpoints.saved_step:
+            outcome = f"Step {saved:,} is saved. Run the same command again to resume."
+        raise Stopped(error.signal, outcome) from None
 
     def step(
         self, batches: Iterator[Batch], step: Step, tick: Callable[[], None] = lambda: None
     ) -> Outcome:
-        """One optimizer step. Its outcome stays on the device: reading it would stall that."""
+        """One optimizer step, with gradient accumulation over its micro-batches."""
         micro_batches = itertools.islice(batches, self.plan.split.accumulation)
         if step.index == 0 and self.plan.precision == "fp16":
             return self._first_step_in_fp16(list(micro_batches), step, tick)
@@ -162,15 +175,15 @@ class Trainer:
         for micro, batch in enumerate(micro_batches):
             seeds.seed_all(self.seed, "step", step.index, split.rank, micro)
             # Micro-batches may differ in size, and gradients are averaged over the ranks.
-            share = len(batch["labels"]) / split.batch_size
+            fraction = len(batch["labels"]) / split.batch_size
             # FSDP reduces every time, because unreduced gradients are not sharded.
             with self.model.no_sync() if ddp and micro < split.accumulation - 1 else nullcontext():
                 with hardware.autocast(self.world.device, self.plan.precision):
                     outputs = self.model(batch, step)
-                self.optimizer.scaler.scale(outputs["loss"] * share * split.ranks).backward()
+                self.optimizer.scaler.scale(outputs["loss"] * fraction * split.ranks).backward()
             outputs = outputs | {"unreadable": batch["unreadable"].float().mean()}
             for name, value in outputs.items():
-                sums[name] = sums.get(name, 0) + value.detach().float() * share
+                sums[name] = sums.get(name, 0) + value.detach().float() * fraction
             tick()
         return sums
 
@@ -199,19 +212,10 @@ class Trainer:
     def _after_step(self, step: Step, means: dict[str, Tensor]) -> dict[str, Tensor]:
         """Whether the step was skipped is not known on the host, so its traces are undone."""
         tensors = {name: value for name, value in means.items() if value.ndim}
-        named = self.objective.named_buffers() if tensors else ()
-        buffers = [each for name, each in named if "backbone." not in name]  # those are constants
+        # A backbone's buffers are constants.
+        buffers = self.objective.outside_backbones(self.objective.named_buffers()).values()
         before = [buffer.clone() for buffer in buffers]
         scalars = self.objective.after_step(step, tensors)
         for buffer, old in zip(buffers, before, strict=True):
             buffer.copy_(buffer.where(step.applied, old))
         return scalars or {}
-
-
-def _announce(done: int, values: dict[str, float | None]) -> str:
-    """Says what needs a line of its own, and returns the rest for the progress bar."""
-    if skipped := values.get("skipped_steps"):
-        warn(f"Up to step {done:,}, {skipped} skipped: the loss or gradient was not finite.")
-    if "val_top1" in values:
-        say(f"Step {done:,}: validation top-1 {values['val_top1']:.2f}%")
-    return f"  loss {values['loss'] or math.nan:.4f}  {values['images_per_second']:,.1f} images/s"

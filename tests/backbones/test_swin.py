@@ -6,10 +6,13 @@ import timm
 import torch
 from scipy.interpolate import RectBivariateSpline
 
+import sslvit
 from sslvit import InputError
 from sslvit.backbones.backbone_config import BackboneConfig
 from sslvit.backbones.build import adapt, create
 from sslvit.backbones.layers.positions import geometric_knots, resize_bias
+from sslvit.interchange import timm_folder
+from support import build
 
 NAME = "swin_tiny_patch4_window7_224"
 
@@ -188,3 +191,17 @@ def test_the_geometric_rule_has_simmims_knots_and_is_a_bicubic_spline(old, new, 
 def test_a_swin_that_cannot_work_is_refused(settings, message):
     with pytest.raises(InputError, match=message):
         small(**settings)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "size", "words"),
+    [
+        ("mae_vit_b", 100_000, "at most 8,192"),
+        ("mae_vit_b", 4096, "a ViT takes at most 65,536"),
+        ("simmim_swin_b", 4096, "a Swin's are at most 64"),
+    ],
+)
+def test_an_absurd_size_is_refused_at_once(tmp_path, recipe, size, words):
+    timm_folder.write(build(recipe).backbone, tmp_path)
+    with pytest.raises(InputError, match=words):
+        sslvit.load(tmp_path, image_size=size)

@@ -11,6 +11,7 @@ from ranks import Ranks
 from sslvit import InputError
 from sslvit.evaluation import weighted_knn
 from sslvit.runtime import distributed
+from sslvit.tasks.classification import Classification
 from support import picture, write_images
 
 
@@ -32,7 +33,9 @@ def test_votes_equal_scikit_learns(monkeypatch, bank_chunk, query_chunk):
 
     ks = [1, 20, 200]
     similarity, index = weighted_knn.nearest(queries, bank, 200, torch.device("cpu"))
-    right = weighted_knn.classify(bank, voters, queries, ks, distributed.start()) == truth[:, None]
+    task = Classification(list("abcdefghijkl"))
+    answers = weighted_knn.classify(bank, voters, queries, ks, task, distributed.start())
+    right = answers == truth[:, None]
     hits = torch.stack([right[..., 0].sum(dim=1), right.sum(dim=(1, 2))], dim=1)
     for k, (top1, _) in zip(ks, hits, strict=True):
         expected = scikit_learn(bank, voters, k).predict_proba(queries)

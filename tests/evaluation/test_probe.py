@@ -13,8 +13,9 @@ from sklearn.preprocessing import StandardScaler
 
 import sslvit
 from sslvit.data.sources.opening import open_data
-from sslvit.evaluation import labels, linear_probe, logistic, metrics
+from sslvit.evaluation import labels, linear_probe, logistic
 from sslvit.evaluation.labels import Labelled
+from sslvit.tasks.classification import Classification
 from support import launch, write_images
 
 CPU = torch.device("cpu")
@@ -27,16 +28,16 @@ class Numbered(list):
 
 def labelled(truth):
     classes = [f"c{i}" for i in range(int(max(truth)) + 1)]
-    return Labelled(Numbered(range(len(truth))), torch.as_tensor(truth), classes)
+    return Labelled(Numbered(range(len(truth))), torch.as_tensor(truth), Classification(classes))
 
 
 @pytest.mark.parametrize(("c", "dtype"), [(0.003, torch.float64), (1, torch.float32)])
 def test_the_fit_is_scikit_learns(monkeypatch, c, dtype):
-    monkeypatch.setattr(logistic, "_CHUNK", 700)
+    monkeypatch.setattr(logistic, "_LOGITS_AT_ONCE", 700 * 1024)
     x, y = load_digits(return_X_y=True)  # some of its pixels are constant
     theirs = make_pipeline(StandardScaler(), LogisticRegression(C=c, tol=1e-8, max_iter=5000))
     features = torch.tensor(x, dtype=dtype)
-    ours = logistic.Problem(features, torch.tensor(y), 10, standardize=True).fit(c)
+    ours = logistic.Problem(features, torch.tensor(y), labelled(y).task, standardize=True).fit(c)
     difference = ours.logits(features).softmax(dim=1).numpy() - theirs.fit(x, y).predict_proba(x)
     assert np.abs(difference).max() < 0.02
 
@@ -57,7 +58,7 @@ def test_the_probe_is_no_worse_than_a_tuned_scikit_learn(samples, spread):
     )
     assert (answers[:, 0].numpy() == y[samples:]).mean() > theirs - 0.005
     assert 0.4 < theirs < 0.95
-    assert choice.held_out_top1 == pytest.approx(100 * theirs, abs=6)
+    assert choice.held_out_accuracy == pytest.approx(100 * theirs, abs=6)
 
 
 def test_the_head_that_sees_more_wins_only_when_that_helps():
@@ -76,7 +77,7 @@ def test_one_image_per_class_still_gives_an_answer():
     answers, choice = linear_probe.classify(
         torch.eye(3), labelled([0, 1, 2]), torch.eye(3), {"": 3}, CPU, 0
     )
-    assert (answers[:, 0].tolist(), choice.held_out_top1) == ([0, 1, 2], None)
+    assert (answers[:, 0].tolist(), choice.held_out_accuracy) == ([0, 1, 2], None)
 
 
 def test_two_ranks_give_the_same_score_and_val_never_decides(trained, shards, tmp_path):
@@ -110,10 +111,10 @@ def test_accuracies_equal_scikit_learns_and_wilsons_formula():
     torch.manual_seed(0)
     truth = torch.tensor([0] * 70 + [2] * 20 + [6] * 10)
     scores = torch.eye(7)[truth] + torch.rand(100, 7) * 2
-    result, first = (
-        metrics.accuracies(metrics.ranked(scores), labelled(truth)),
-        scores.argmax(dim=1),
-    )
+    val, first = labelled(truth), scores.argmax(dim=1)
+    result = val.score(val.task.answers(scores))
+    assert (result["metric"], result["score"]) == ("top1", result["top1"])
+    assert val.task.chance(truth) == 70
     with pytest.warns(UserWarning, match="classes not in y_true"):
         assert result["balanced"] == pytest.approx(100 * balanced_accuracy_score(truth, first))
     recalls = 100 * recall_score(truth, first, labels=[0, 2, 6], average=None)
@@ -130,6 +131,15 @@ def test_the_balanced_interval_covers_the_truth_as_often_as_it_says():
     covered = 0
     for _ in range(200):
         answers = torch.where(torch.rand(215) < recall[truth], truth, 1 - truth)[:, None]
-        low, high = metrics.accuracies(answers, labelled(truth))["balanced_interval"]
+        low, high = labelled(truth).score(answers)["balanced_interval"]
         covered += low < 70 < high
     assert 182 <= covered < 200
+
+
+def test_too_many_classes_are_refused_before_any_image_is_embedded(trained, shards, monkeypatch):
+    monkeypatch.setattr(linear_probe, "MAX_CLASSES", 2)
+    monkeypatch.delattr("sslvit.evaluation.features.Extractor._collect")
+    with pytest.raises(sslvit.InputError, match="3 classes, and a linear probe takes at most 2"):
+        sslvit.score_probe(trained, shards, shards)
+    with pytest.raises(sslvit.InputError, match="use sslvit knn"):
+        sslvit.compare([trained], shards, shards)

@@ -3,12 +3,14 @@ import re
 import sys
 
 import pytest
+import torch
 
 import sslvit
-from sslvit import InputError
+from sslvit import InputError, objectives
+from sslvit.objectives.mae import MAE
 from sslvit.run.config import load_config
 from sslvit.runtime.run_folder import RunFolder
-from support import ROOT, metrics
+from support import ROOT, build, metrics, saved_tensors, tiny
 
 
 @pytest.fixture
@@ -64,3 +66,31 @@ def test_a_module_that_only_a_checkpoint_names_is_never_imported(project, shards
 def test_mistakes_are_named(project, override, message):
     with pytest.raises(InputError, match=message):
         load_config("rotation.yaml", [override])
+
+
+class Counting(MAE):
+    """Returns only scalars, and its fourth step fails."""
+
+    def __init__(self, config, backbone):
+        super().__init__(config, backbone)
+        self.register_buffer("count", torch.zeros((), dtype=torch.long))
+
+    def forward(self, batch, step):
+        assert not batch["unreadable"].any()  # also in the trial before training
+        return {"loss": super().forward(batch, step)["loss"] / (step.index != 3)}
+
+    def after_step(self, step, means):
+        self.count += 1
+
+
+def test_buffers_are_put_back_after_a_skipped_step(shards, tmp_path, monkeypatch):
+    monkeypatch.setitem(objectives.available(), "mae", Counting)
+    run = RunFolder(sslvit.train("cifar/mae_vit", tiny(shards, tmp_path)))
+    assert saved_tensors(run.latest_checkpoint())["objective.safetensors"]["count"] == 11
+
+
+@pytest.mark.parametrize("size", [(8, 8), (16, 12), (24, 16)])
+def test_kept_patches_have_their_positions_at_any_size(size):
+    backbone, images = build("mae_vit_b").backbone, torch.randn(2, 3, *size)
+    everything = torch.arange(size[0] * size[1] // 16).expand(2, -1)
+    torch.testing.assert_close(backbone.forward_kept(images, everything), backbone(images))

@@ -53,7 +53,7 @@ def test_it_learns_and_predict_agrees_with_validation(finetuned, images):
     assert [line["step"] for line in metrics(finetuned) if "val_top1" in line] == list(
         range(6, 61, 6)
     )
-    rows = sslvit.predict(finetuned, images, precision="fp32")
+    rows = sslvit.predict(RunFolder(finetuned).last, images, precision="fp32")
     assert 100 * sum(key[:3] == name for key, name, _ in rows) / 53 == pytest.approx(result["top1"])
 
 
@@ -66,7 +66,7 @@ def test_an_exported_classifier_names_the_same_classes(finetuned, images, tmp_pa
     rows = sslvit.predict(finetuned, tmp_path, precision="fp32")
     pictures = [Image.open(tmp_path / key) for key, _, _ in rows]
     card = (tmp_path / "out" / "README.md").read_text()
-    assert "for 60 steps of 10" in card
+    assert f"for {RunFolder(finetuned).best_checkpoint().step} steps of 10" in card
     assert str(tmp_path.parent) not in card
     there = as_the_card_loads_it(tmp_path / "out")
 
@@ -95,7 +95,7 @@ def test_an_exported_classifier_names_the_same_classes(finetuned, images, tmp_pa
 
 def test_the_best_checkpoint_outlives_pruning_and_a_resume(shards, images, tmp_path, monkeypatch):
     top1s, score = iter([10, 30, 20, 20, 30, 25, 5]), classifier.score
-    monkeypatch.setattr(classifier, "score", lambda *given: score(*given) | {"top1": next(top1s)})
+    monkeypatch.setattr(classifier, "score", lambda *given: score(*given) | {"score": next(top1s)})
     more = [f"data.val={images}", "train.validate_every=2", "train.keep_checkpoints=1"]
     overrides = tiny(shards, tmp_path, *more, "train.checkpoint_every=5", recipe=VIT)
     train_until(7, VIT, overrides)
@@ -120,6 +120,7 @@ def test_a_control_from_scratch_has_no_layer_decay(shards, tmp_path):
         for decay in ("0.1", "1")
     ]
     assert losses(runs[0]) == pytest.approx(losses(runs[1]), abs=1e-4)
+    assert "layer_decay: 1.0" in RunFolder(runs[0]).config.read_text()
 
 
 def test_a_wide_view_is_cut_wide():

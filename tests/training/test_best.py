@@ -30,7 +30,7 @@ def scores(monkeypatch):
     queue = []
 
     def score(*arguments, whole=classifier.score):
-        return whole(*arguments) | {"top1": queue.pop(0)}
+        return whole(*arguments) | dict.fromkeys(["top1", "score"], queue.pop(0))
 
     monkeypatch.setattr(classifier, "score", score)
     return queue
@@ -104,7 +104,7 @@ def test_a_card_tells_the_whole_descent_and_no_path(shards, trained, tmp_path, m
     start = shutil.copytree(trained, tmp_path / "private" / "first")
     second = sslvit.train("cifar/mae_vit", tiny(shards, "second", "backbone.weights=private/first"))
     export(RunFolder(second).last, tmp_path / "private" / "export")
-    assert "Top-1" not in (tmp_path / "private/export/README.md").read_text()  # a check's k-NN
+    assert "top1" not in (tmp_path / "private/export/README.md").read_text()  # a check's k-NN
     more = [*fine_tuning(shards, "third", shards), "backbone.weights=private/export"]
     third = sslvit.train(RECIPE, more)
     shutil.rmtree(start.parent)

@@ -1,11 +1,16 @@
 """Pretraining that starts from weights."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
 
 import sslvit
 from sslvit import InputError, objectives
+from sslvit.interchange import timm_folder
+from sslvit.interchange.export import export
+from sslvit.run.config import load_config
 from sslvit.runtime.run_folder import RunFolder
 from sslvit.runtime.schedules import Step
 from sslvit.training.optimizer import Optimizer
@@ -77,3 +82,28 @@ def test_a_run_keeps_its_sample_when_numpy_draws_another(shards, trained, tmp_pa
     train_until(6, "cifar/mae_vit", overrides)
     monkeypatch.setattr(np.random, "default_rng", lambda _: np.random.Generator(np.random.SFC64(1)))
     assert len({line["sample"] for line in checks(sslvit.train("cifar/mae_vit", overrides))}) == 1
+
+
+def test_the_saved_config_has_the_architecture_that_ran(shards, trained, tmp_path, capsys):
+    overrides = tiny(shards, tmp_path, f"backbone.weights={trained}", "train.steps=1")
+    run = RunFolder(sslvit.train("cifar/mae_vit", [*overrides, "backbone.depth=3"]))
+    assert "architecture replaces backbone.depth=3." in capsys.readouterr().out
+    assert load_config(run.config).backbone.depth == 2
+    assert sslvit.train(run.config) == sslvit.train("cifar/mae_vit", overrides)
+
+
+def test_other_weights_or_pixels_under_the_same_name_are_refused(images, trained, tmp_path):
+    data, start = shutil.copytree(images, tmp_path / "data"), tmp_path / "start"
+    export(trained, start)
+    overrides = tiny(data, tmp_path / "run", f"backbone.weights={start}", "train.steps=1")
+    run = sslvit.train("cifar/mae_vit", overrides)
+
+    shutil.rmtree(start)
+    moved = f"data.train={shutil.copytree(data, tmp_path / 'moved', copy_function=shutil.copyfile)}"
+    assert sslvit.train("cifar/mae_vit", [*overrides, moved]) == run
+
+    timm_folder.write(build("cifar/mae_vit").backbone, start)
+    image = data / "ant" / "0.png"
+    image.write_bytes(image.read_bytes()[:-1] + b"!")
+    with pytest.raises(InputError, match=r"(?s)weights holds another model.*train holds other im"):
+        sslvit.train("cifar/mae_vit", overrides)

@@ -1,30 +1,86 @@
 """timm's Swin, with a forward pass that masks patches or takes another size."""
 
+import re
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch.nn.functional as F
+from timm.models import SwinTransformer
 from torch import Tensor
 
-from sslvit.backbones.base import Backbone, Features, Weights, check_side, sketch
+from sslvit.backbones.base import Backbone, Features, Weights, check_side
 from sslvit.backbones.layers.positions import resize_bias
 from sslvit.backbones.layers.shifted_windows import AnySizeBlock
 from sslvit.backbones.spec import BackboneSpec, Size
 from sslvit.errors import require
 from sslvit.runtime.console import say
 
+MAX_WINDOW = 64  # patches along a side
 _COARSEST = 7  # patches along a side, for a picture
 
 
 class Swin(Backbone):
     family = "Swin"
+    timm_class, timm_module = SwinTransformer, "swin_transformer"
+    classifier = "head.fc"
+    position_resizes = ("bicubic", "geometric")
+    shape_args: ClassVar = {
+        "patch_size": "patch_size",
+        "width": "embed_dim",
+        "heads": "num_heads",
+        "depth": "depths",
+        "window": "window_size",
+    }
+    hierarchical = True
 
     def __init__(self, spec: BackboneSpec, weights: Weights | None = None) -> None:
-        super().__init__(_with_window(spec), weights)
+        super().__init__(spec, weights)
         self.stride = _stride(self.net)
         for block in self.blocks():
             block.__class__ = AnySizeBlock  # it adds no state, and timm takes no block type
             block.attn.fused_attn = True
+
+    @classmethod
+    def check(cls, spec: BackboneSpec) -> BackboneSpec:
+        """Also gives it a window, if it has none."""
+        super().check(spec)
+        require(
+            not spec.architecture.startswith("swin_s3"),
+            f"{spec.architecture} is not a plain Swin: its window changes by stage. "
+            "Choose another.",
+        )
+        # At a size that leaves every stage a grid.
+        net = cls.meta_net(replace(spec, image_size=(1024, 1024)))
+        require(
+            all(stage.blocks[0].dim % stage.blocks[0].attn.num_heads == 0 for stage in net.layers),
+            "Each stage's width must divide by its heads. The width doubles from stage to stage.",
+        )
+        stride = _stride(net)
+        for side in spec.image_size:
+            check_side(
+                side, lambda n: n % stride == 0, f"does not divide by the stride of {stride}"
+            )
+        usual = [_usual_window(side // stride) for side in spec.image_size]
+        spec = _with_window(spec, spec.args.get("window_size") or usual)
+        for side, window in zip(spec.image_size, _window(spec), strict=True):
+            _check_window(side, window, stride, len(net.layers))
+        return spec
+
+    @classmethod
+    def args_for(cls, shape: dict[str, Any]) -> dict[str, Any]:
+        depth, heads = shape.get("depth"), shape.get("heads")
+        require(
+            not isinstance(depth, int) and not isinstance(heads, int),
+            "For a Swin, backbone.depth and backbone.heads have one number per stage, "
+            "such as [2,2,6,2].",
+        )
+        stages = {len(numbers) if numbers else 4 for numbers in (depth, heads)}
+        require(len(stages) == 1, "backbone.depth and backbone.heads must list the same stages.")
+        return super().args_for(shape)
+
+    @classmethod
+    def from_timm(cls, net: Any, weights: Weights) -> tuple[dict[str, Any], Weights]:
+        return {"window_size": list(net.layers[0].blocks[0].window_size)}, todays_names(weights)
 
     def forward(
         self, images: Tensor, mask: Tensor | None = None, mask_token: Tensor | None = None
@@ -64,11 +120,13 @@ class Swin(Backbone):
         # timm opens a stage with patch merging; the paper counts it with the block before.
         return before + int(rest[2]) + 1 if rest[1] == "blocks" else before
 
-    def spec_at(self, size: Size) -> BackboneSpec:
-        """The window grows with the image, as when the authors fine-tune at a larger size."""
+    def spec_at(self, size: Size, window: int | None = None) -> BackboneSpec:
+        """By default the window grows with the image, as when the authors fine-tune."""
+        if not window and size == self.image_size:
+            return self.spec
         sides = zip(_window(self.spec), self.image_size, size, strict=True)
-        window = [self._window_at(*each) for each in sides]
-        return replace(self.spec, image_size=size, args=self.spec.args | {"window_size": window})
+        grown = window or [self._window_at(*side) for side in sides]
+        return _with_window(replace(self.spec, image_size=size), grown)
 
     def _window_at(self, window: int, old: int, new: int) -> int:
         check_side(
@@ -79,11 +137,7 @@ class Swin(Backbone):
         return window * new // old
 
     def weights_for(self, spec: BackboneSpec) -> Weights:
-        weights, rule, other = (
-            self.net.state_dict(),
-            spec.position_resize,
-            sketch(_with_window(spec)),
-        )
+        weights, rule, other = self.net.state_dict(), spec.position_resize, self.meta_net(spec)
         for name, attention in self.net.named_modules():
             if hasattr(attention, "relative_position_bias_table"):
                 key, new = f"{name}.relative_position_bias_table", other.get_submodule(name)
@@ -92,7 +146,7 @@ class Swin(Backbone):
                 )
         if (old := _window(self.spec)) != (window := _window(spec)):
             change = " to ".join("x".join(map(str, each)) for each in (old, window))
-            say(f"Resized the bias tables from windows of {change} ({rule}).")
+            say(f"Resized the relative position bias tables from windows of {change} ({rule}).")
         return weights
 
 
@@ -105,42 +159,38 @@ def _window(spec: BackboneSpec) -> list[int]:
     return [window, window] if isinstance(window, int) else list(window)
 
 
-def _with_window(spec: BackboneSpec) -> BackboneSpec:
-    """Checks the spec, and gives it a window if it has none."""
-    require(
-        spec.pool == "mean",
-        "A Swin has no class token, and its norm comes before its mean. Use the pooling `mean`.",
-    )
-    require(
-        not spec.architecture.startswith("swin_s3"),
-        f"{spec.architecture} is not a plain Swin: its window changes by stage. Choose another.",
-    )
-    require(
-        spec.position_resize in ("bicubic", "geometric"),
-        "For a Swin, backbone.position_resize is bicubic or geometric.",
-    )
-    net = sketch(replace(spec, image_size=(1024, 1024)))  # at a size that leaves every stage a grid
-    require(
-        all(stage.blocks[0].dim % stage.blocks[0].attn.num_heads == 0 for stage in net.layers),
-        "Each stage's width must divide by its heads. The width doubles from stage to stage.",
-    )
-    stride, stages = _stride(net), len(net.layers)
-    for side in spec.image_size:
-        check_side(side, lambda n: n % stride == 0, f"does not divide by the stride of {stride}")
-    usual = [_usual_window(side // stride) for side in spec.image_size]
-    spec = replace(spec, args=spec.args | {"window_size": spec.args.get("window_size") or usual})
+def _with_window(spec: BackboneSpec, window: int | list[int]) -> BackboneSpec:
+    return replace(spec, args=spec.args | {"window_size": window})
 
-    for side, span in zip(spec.image_size, _window(spec), strict=True):
 
-        def tiles(n: int, span: int = span) -> bool:
-            grids = [n // stride << stage for stage in range(stages)]
-            return n % stride == 0 and all(grid <= span or grid % span == 0 for grid in grids)
+def _check_window(side: int, window: int, stride: int, stages: int) -> None:
+    def tiles(pixels: int) -> bool:
+        grids = [pixels // stride << stage for stage in range(stages)]
+        return pixels % stride == 0 and all(grid <= window or grid % window == 0 for grid in grids)
 
-        why = f"gives grids that windows of {span} do not tile"
-        check_side(side, tiles, why, cure=", or set backbone.window=null")
-    return spec
+    require(
+        window <= MAX_WINDOW,
+        f"An image size of {side} gives windows of {window} patches, and a Swin's are at most "
+        f"{MAX_WINDOW}. Use a smaller size, or set backbone.window.",
+    )
+    why = f"gives grids that windows of {window} do not tile"
+    check_side(side, tiles, why, cure=", or set backbone.window=null")
 
 
 def _usual_window(last_grid: int) -> int:
     """The last stage's grid, as in the papers; or an earlier one's, where that is under 4."""
     return last_grid if last_grid >= 4 else _usual_window(2 * last_grid)
+
+
+def todays_names(weights: Weights) -> Weights:
+    """Older files hold buffers, and close a stage with the merging that now opens the next."""
+    buffers = ("relative_position_index", "attn_mask")
+    weights = {name: each for name, each in weights.items() if not name.endswith(buffers)}
+
+    def rename(name: str) -> str:
+        name = re.sub(r"\d+(?=\.downsample)", lambda stage: str(int(stage[0]) + 1), name)
+        return re.sub(r"^head\.(?!fc)", "head.fc.", name)
+
+    if "layers.0.downsample.reduction.weight" in weights:
+        return {rename(name): tensor for name, tensor in weights.items()}
+    return weights

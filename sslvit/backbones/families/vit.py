@@ -1,15 +1,14 @@
 """timm's ViT, with forward passes that leave patches out, mask them or take another size."""
 
-from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from timm.layers import Attention, PatchEmbed
 from timm.models.vision_transformer import Block, VisionTransformer
-from torch import Tensor, nn
+from torch import Tensor
 
-from sslvit.backbones.base import Backbone, Features, Weights, check_side, sketch
+from sslvit.backbones.base import Backbone, Features, Weights, check_side
 from sslvit.backbones.layers.block import ALL, LeanBlock, call, through
 from sslvit.backbones.layers.patches import take_patches
 from sslvit.backbones.layers.positions import resize_table
@@ -17,16 +16,65 @@ from sslvit.backbones.spec import BackboneSpec, Size
 from sslvit.errors import require
 from sslvit.runtime.console import say
 
+MAX_PATCHES = 65_536
+
 
 class ViT(Backbone):
     family = "ViT"
+    timm_class, timm_module = VisionTransformer, "vision_transformer"
+    pools = ("cls", "mean", "mean_norm")
+    position_resizes = ("antialias", "bicubic", "offset")
+    shape_args: ClassVar = {
+        "patch_size": "patch_size",
+        "width": "embed_dim",
+        "heads": "num_heads",
+        "depth": "depth",
+        "layer_scale": "init_values",
+        "registers": "reg_tokens",
+    }
+    drops_patches = True
 
     def __init__(self, spec: BackboneSpec, weights: Weights | None = None) -> None:
-        _check(spec)
         super().__init__(spec, weights)
         self.stride = self.patch_size
         for block in self.blocks():
             block.__class__ = LeanBlock
+
+    @classmethod
+    def check(cls, spec: BackboneSpec) -> BackboneSpec:
+        net: Any = cls.meta_net(super().check(spec))
+        require(
+            type(net) is VisionTransformer
+            and type(net.patch_embed) is PatchEmbed
+            and net.pos_embed is not None
+            and type(net.blocks[0]) is Block
+            and type(net.blocks[0].attn) is Attention
+            and getattr(net.blocks[0].attn, "gate", None) is None,
+            f"{spec.architecture} is not a plain ViT with position embeddings. Choose another.",
+        )
+        patch = net.patch_embed.patch_size[0]
+        for side in spec.image_size:
+            check_side(side, lambda n: n % patch == 0, f"does not divide into patches of {patch}")
+        require(
+            net.patch_embed.num_patches <= MAX_PATCHES,
+            f"That image size gives {net.patch_embed.num_patches:,} patches, and a ViT takes at "
+            f"most {MAX_PATCHES:,}. Use a smaller one.",
+        )
+        return spec
+
+    @classmethod
+    def args_for(cls, shape: dict[str, Any]) -> dict[str, Any]:
+        require(
+            not any(isinstance(shape.get(key), list) for key in ("depth", "heads")),
+            "For a ViT, backbone.depth and backbone.heads are one number each.",
+        )
+        args = super().args_for(shape)
+        # Registers get no position embeddings.
+        return args | {"no_embed_class": True} if shape.get("registers") else args
+
+    @classmethod
+    def model_args(cls, spec: BackboneSpec) -> dict[str, Any]:
+        return super().model_args(spec) | {"fc_norm": spec.pool == "mean_norm"}
 
     def forward(
         self, images: Tensor, mask: Tensor | None = None, mask_token: Tensor | None = None
@@ -34,27 +82,23 @@ class ViT(Backbone):
         return self._encode(self._embed(images, mask, mask_token))
 
     def pooled(self, images: Tensor) -> Tensor:
-        return self._encode(
-            self._embed(images), slice(1) if self.spec.pool == "cls" else ALL
-        ).pooled
+        wanted = slice(1) if self.spec.pool == "cls" else ALL
+        return self._encode(self._embed(images), wanted).pooled
 
     def forward_kept(self, images: Tensor, keep: Tensor) -> Features:
-        """Embeds and encodes only the patches numbered in `keep` [B, K]."""
         return self._encode(self._embed_kept(images, keep))
 
     def maps_of_kept(self, images: Tensor, keep: Tensor) -> list[Tensor]:
-        """Likewise, but the first block's input and every block's output, each [B, P + K, D]."""
         maps = [self._embed_kept(images, keep)]
         for block in self.blocks():
             maps.append(call(block, self.net.grad_checkpointing, maps[-1], ALL))
         return maps
 
     def attention(self, images: Tensor) -> Tensor:  # [B, heads, h, w]
-        """Where the last block looks, from the token or tokens that are pooled."""
         blocks, prefix = self.net.blocks, self.net.num_prefix_tokens
         weights = blocks[-1].attention(blocks[:-1](self._embed(images)))
-        askers = slice(1) if self.spec.pool == "cls" else slice(prefix, None)
-        return weights[:, :, askers, prefix:].mean(dim=2).unflatten(2, self.grid)
+        queries = slice(1) if self.spec.pool == "cls" else slice(prefix, None)
+        return weights[:, :, queries, prefix:].mean(dim=2).unflatten(2, self.grid)
 
     def _embed(
         self, images: Tensor, mask: Tensor | None = None, mask_token: Tensor | None = None
@@ -68,7 +112,9 @@ class ViT(Backbone):
         stem = self.net.patch_embed
         pixels = take_patches(images, self.patch_size, keep).flatten(2)  # [B, K, C·p·p]
         x = stem.norm(F.linear(pixels, stem.proj.weight.flatten(1), stem.proj.bias))
-        return self._with_prefix(x + F.embedding(keep, self.net.pos_embed[0, -self.num_patches :]))
+        rows, columns = (side // self.patch_size for side in images.shape[2:])
+        table = self._table((rows, columns))[0, -rows * columns :]
+        return self._with_prefix(x + F.embedding(keep, table))
 
     def _with_prefix(self, x: Tensor) -> Tensor:
         net = self.net
@@ -102,9 +148,12 @@ class ViT(Backbone):
         for block in self.blocks():
             block.dropped_share = rate if rule == "fixed_count" else 0.0
 
-    def init_class_token(self, std: float) -> None:
-        if self.net.cls_token is not None:
-            nn.init.normal_(self.net.cls_token, std=std)
+    @torch.no_grad()
+    def fix_position_embeddings(self, table: Tensor | None) -> None:
+        if table is not None:
+            self.net.pos_embed.zero_()  # a class token gets none
+            self.net.pos_embed[0, -self.num_patches :] = table
+        self.net.pos_embed.requires_grad_(False)
 
     def blocks(self) -> list[Any]:
         return list(self.net.blocks)
@@ -115,17 +164,13 @@ class ViT(Backbone):
             return int(rest.partition(".")[0]) + 1
         return len(self.net.blocks) + 1 if part in ("norm", "fc_norm", "head") else 0
 
-    def spec_at(self, size: Size) -> BackboneSpec:
-        return replace(self.spec, image_size=size)
-
     def weights_for(self, spec: BackboneSpec) -> Weights:
-        _check(spec)
         weights, rule = self.net.state_dict(), spec.position_resize
         grid = spec.image_size[0] // self.stride, spec.image_size[1] // self.stride
         if grid != self.grid:
             weights["pos_embed"] = resize_table(weights["pos_embed"], self.grid, grid, rule)
             old, new = ("x".join(map(str, each)) for each in (self.grid, grid))
-            say(f"Resized the position table from {old} to {new} patches ({rule}).")
+            say(f"Resized the position embeddings from {old} to {new} patches ({rule}).")
         if spec.pool != "mean_norm":  # timm names the final norm by its place
             return {name.replace("fc_norm.", "norm."): each for name, each in weights.items()}
         # As in MAE's fine-tuning, a norm that moves behind the mean starts afresh.
@@ -133,23 +178,3 @@ class ViT(Backbone):
         return fresh | {
             name: each for name, each in weights.items() if not name.startswith("norm.")
         }
-
-
-def _check(spec: BackboneSpec) -> None:
-    net: Any = sketch(spec)
-    require(
-        type(net) is VisionTransformer
-        and type(net.patch_embed) is PatchEmbed
-        and net.pos_embed is not None
-        and type(net.blocks[0]) is Block
-        and type(net.blocks[0].attn) is Attention
-        and getattr(net.blocks[0].attn, "gate", None) is None,
-        f"{spec.architecture} is not a plain ViT with a position table. Choose another.",
-    )
-    require(
-        spec.position_resize != "geometric",
-        "For a ViT, backbone.position_resize is bicubic, offset or antialias.",
-    )
-    patch = net.patch_embed.patch_size[0]
-    for side in spec.image_size:
-        check_side(side, lambda n: n % patch == 0, f"does not divide into patches of {patch}")

@@ -1,4 +1,4 @@
-"""Position tables and Swin's bias tables: one row per patch or offset, row-major."""
+"""Position embeddings and Swin's relative biases: one row per patch or offset, row-major."""
 
 import numpy as np
 import torch

@@ -1,7 +1,8 @@
-"""What DINO and its successors share: views, heads, a teacher and their schedules."""
+"""What DINO and its successors share: views, heads, an EMA teacher and their schedules."""
 
 import math
 import operator
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import Annotated, Any
@@ -27,13 +28,14 @@ from sslvit.runtime.ranges import (
 )
 from sslvit.runtime.schedules import Step, cosine, ramp
 
+_LEAST_INFORMATION = 0.05  # nats
 _SEVERAL = Range("at least 2", lambda count: count > 1)
 Temperatures = Annotated[Positive[list[float]], FIRST_AND_LAST]
 Momenta = Annotated[Fraction[list[float]], FIRST_AND_LAST]  # of the EMA teacher
 
 
 @dataclass
-class DistillationConfig(MultiCropConfig, ObjectiveConfig):
+class SelfDistillationConfig(MultiCropConfig, ObjectiveConfig):
     prototypes: Annotated[int, _SEVERAL] = 65536
     head_width: Count[int] = 2048
     bottleneck: Count[int] = 256
@@ -47,11 +49,14 @@ class DistillationConfig(MultiCropConfig, ObjectiveConfig):
     centre_momentum: Fraction[float] = 0.9
 
 
-class Distillation(Objective):
-    config: DistillationConfig
+class SelfDistillation(Objective):
+    config: SelfDistillationConfig
     reads_labels = False
+    loss_should_fall = False
 
-    def __init__(self, config: DistillationConfig, backbone: Backbone, heads: list[str]) -> None:
+    def __init__(
+        self, config: SelfDistillationConfig, backbone: Backbone, heads: list[str]
+    ) -> None:
         super().__init__(config, backbone)
         self.multicrop = MultiCrop(config, backbone)
         shape = backbone.dim, config.head_width, config.bottleneck, config.prototypes
@@ -69,9 +74,8 @@ class Distillation(Objective):
 
     def views(self, batch: Batch) -> list[Tensor]:
         """The global views [B·2, C, H, W], then any local ones; an image's views are adjacent."""
-        return [
-            self.backbone.normalize(self.colour(*each)) for each in self.multicrop.crops_in(batch)
-        ]
+        coloured = (self.colour(*crops) for crops in self.multicrop.crops_in(batch))
+        return [self.backbone.normalize(views) for views in coloured]
 
     def teacher_temp(self, step: Step) -> float:
         first, last = self.config.teacher_temp
@@ -89,10 +93,22 @@ class Distillation(Objective):
             "prototypes_used": of_batch.exp(),
         }
 
-    def pictures(self, batch: Batch) -> dict[str, Tensor]:
-        large, *small = (
-            each.unflatten(0, (len(batch["global"]), -1)) for each in self.views(batch)
+    @staticmethod
+    def diagnose(logged: Mapping[str, float]) -> str | None:
+        if logged["teacher_information"] > _LEAST_INFORMATION:
+            return None
+        if logged["teacher_entropy"] > 0.5:
+            return (
+                "Collapse to uniform: the teacher gives every image the same flat answer. Try a "
+                "lower objective.teacher_temp, or in a short run a lower objective.momentum."
+            )
+        return (
+            "Collapse to one prototype: the teacher gives every image the same sharp answer. Try "
+            "a lower objective.centre_momentum, or a lower optim.lr."
         )
+
+    def pictures(self, batch: Batch) -> dict[str, Tensor]:
+        large, *small = (by_image([views], len(batch["global"])) for views in self.views(batch))
         rows = {"First global view": large[:, 0], "Second global view": large[:, 1]}
         return rows | ({"A local view": small[0][:, 0]} if small else {})
 
@@ -105,7 +121,7 @@ class Distillation(Objective):
 
 
 def target_statistics(targets: Tensor) -> dict[str, Tensor]:
-    """Of the teacher's [B, 2, K], for `Distillation.after_step`."""
+    """Of the teacher's [B, 2, K], for `SelfDistillation.after_step`."""
     entropy = -(targets * targets.clamp_min(1e-30).log()).sum(dim=-1).mean()
     return {"targets": targets.mean(dim=(0, 1)), "entropy": entropy[None]}
 

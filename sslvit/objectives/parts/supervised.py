@@ -7,18 +7,24 @@ from typing import Any
 from PIL import Image
 from torch import Tensor
 
+from sslvit.backbones.base import Backbone
 from sslvit.data.loading.batches import Batch
 from sslvit.objectives.base import Objective
+from sslvit.tasks.base import Task
 
 
 class Supervised(Objective):
-    """It gets only labelled images, and a backbone whose spec names their classes."""
+    """It gets only labelled images, and a backbone with a head for the task's outputs."""
 
     supervised = True
 
+    def __init__(self, config: Any, backbone: Backbone, task: Task) -> None:
+        super().__init__(config, backbone)
+        self.task = task
+
     @abstractmethod
     def logits(self, images: Tensor) -> Tensor:
-        """[B, classes] for normalised images, to validate with."""
+        """[B, outputs] for normalised images, to validate with."""
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import json
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from sslvit.data.sources.subset import Subset
 from sslvit.evaluation import weighted_knn
 from sslvit.evaluation.features import Extractor
 from sslvit.evaluation.labels import Labelled
+from sslvit.evaluation.significance import Paired, pair
 from sslvit.runtime import seeds, storage
 
 _K = 20
@@ -28,21 +30,18 @@ _LEAST_FOR_KNN = 20
 @dataclass(frozen=True)
 class Sample:
     source: Source
-    labels: Tensor | None
+    labelled: Labelled | None  # the same images, if they have labels
 
 
 def choose(
     train: Source, labelled: Labelled | None, size: int, seed: int, store: Path
 ) -> NDArray[np.int64]:
-    """The samples of `labelled`, or else of `train`, for `sample_of`.
-
-    They are stored, because a later NumPy may draw others from the same seed.
-    """
+    """What `draw` gave the first time. It is stored, because a later NumPy may draw others."""
     pool = labelled.source if labelled else train
     request = f"{size} {'labelled' if labelled else 'images'} of {pool.fingerprint()}, seed {seed}"
     stored = storage.read_json(store) if store.exists() else {}
     if request not in stored:
-        stored[request] = _draw(train, labelled, size, seed).tolist()
+        stored[request] = draw(train, labelled, size, seed).tolist()
         storage.write_text(store, json.dumps(stored))
     return np.array(stored[request], dtype=np.int64)
 
@@ -51,10 +50,11 @@ def sample_of(train: Source, labelled: Labelled | None, chosen: NDArray[np.int64
     if labelled is None:
         return Sample(Subset(train, chosen), None)
     part = labelled.part(chosen)
-    return Sample(part.source, part.labels)
+    return Sample(part.source, part)
 
 
-def _draw(train: Source, labelled: Labelled | None, size: int, seed: int) -> NDArray[np.int64]:
+def draw(train: Source, labelled: Labelled | None, size: int, seed: int) -> NDArray[np.int64]:
+    """Some samples of `labelled`, or else of `train`, for `sample_of`."""
     rng = np.random.default_rng(seeds.derive(seed, "monitor"))
 
     def some(count: int) -> NDArray[np.int64]:
@@ -74,7 +74,7 @@ def _nearby(source: Source, enough: int) -> int:
     return int(ends[ends >= min(enough, ends[-1])][0] if source.is_fetched else ends[-1])
 
 
-def measure(backbone: Backbone, sample: Sample, extractor: Extractor) -> dict[str, float]:
+def measure(backbone: Backbone, sample: Sample, extractor: Extractor) -> dict[str, Any]:
     # Checks are compared only with each other, so large photos need not be decoded whole.
     extractor = replace(extractor, resolution=Resolution(0, 2 * max(backbone.image_size)))
     # Broken weights are for the trainer to report, which knows the cure.
@@ -83,9 +83,9 @@ def measure(backbone: Backbone, sample: Sample, extractor: Extractor) -> dict[st
     )
     x = F.normalize(found.values)
     values = {"images": len(x), "effective_rank": effective_rank(x), "spread": spread(x)}
-    labels = None if sample.labels is None else sample.labels[found.samples]
-    if labels is not None and len(labels) >= _LEAST_FOR_KNN and len(labels.unique()) > 1:
-        values["knn"] = leave_one_out(x, labels)
+    labelled = sample.labelled and sample.labelled.part(found.samples)
+    if labelled and len(x) >= _LEAST_FOR_KNN and len(labelled.labels.unique()) > 1:
+        return values | _leave_one_out(x, labelled)
     return values
 
 
@@ -100,9 +100,25 @@ def spread(x: Tensor) -> float:
     return float((x - x.mean(dim=0)).square().sum(dim=1).mean().sqrt())
 
 
-def leave_one_out(x: Tensor, labels: Tensor) -> float:
-    """Top-1 in percent, with each image held out in turn from the vote of the others."""
+def _leave_one_out(x: Tensor, labelled: Labelled) -> dict[str, Any]:
+    """k-NN in percent, with each image held out in turn from the vote of the others."""
+    task, labels = labelled.task, labelled.labels
     similarity, index = weighted_knn.nearest(x, x, min(_K + 1, len(x)), x.device, quiet=True)
     similarity[index == torch.arange(len(x))[:, None]] = -torch.inf
-    votes = weighted_knn.vote(similarity, labels[index], int(labels.max()) + 1)
-    return 100 * int((votes.argmax(dim=1) == labels).sum()) / len(x)
+    answers = task.answers_of_votes(weighted_knn.vote(similarity, labels[index], len(task.classes)))
+    return {
+        "knn": labelled.score(answers)["score"],
+        "classes": len(labels.unique()),
+        "chance": task.chance(labels),
+        "hits": np.packbits(task.hits(answers, labels).numpy()).tobytes().hex(),
+    }
+
+
+def paired(check: dict[str, Any], reference: dict[str, Any]) -> Paired:
+    """Two results of `measure` on one sample."""
+    if "hits" in check and "hits" in reference and check["images"] == reference["images"]:
+        bits = (np.frombuffer(bytes.fromhex(c["hits"]), np.uint8) for c in (check, reference))
+        return pair(*map(np.unpackbits, bits))
+    # A log may hold only the scores. The two are then taken to err independently.
+    ours, theirs, images = check["knn"] / 100, reference["knn"] / 100, check["images"]
+    return Paired(round(images * ours * (1 - theirs)), round(images * theirs * (1 - ours)))

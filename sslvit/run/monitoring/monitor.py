@@ -1,112 +1,184 @@
-"""Watches a run: checks its features at intervals, validates a classifier, and gives warnings."""
+"""Monitors a run: logs its steps, checks its features, validates a classifier, and warns."""
 
 import math
 import time
 import zlib
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from sslvit.backbones.base import Backbone
 from sslvit.backbones.build import create
+from sslvit.data.loading.loader import Batch
 from sslvit.errors import require
 from sslvit.evaluation import classifier
-from sslvit.evaluation.features import Extractor
-from sslvit.objectives.parts.supervised import Supervised
-from sslvit.run.assembly import Data
-from sslvit.run.config import RunConfig
+from sslvit.evaluation.labels import Labelled
+from sslvit.interchange.load import load_backbone
 from sslvit.run.monitoring import checks
-from sslvit.run.monitoring.health import Health, Line
+from sslvit.run.monitoring.health import Health
+from sslvit.run.monitoring.meters import Meters
 from sslvit.run.monitoring.tracking import Tracker
+from sslvit.run.monitoring.verdict import Verdict, verdict_of
+from sslvit.run.setup import Run
 from sslvit.runtime import distributed
 from sslvit.runtime.console import say, warn
+from sslvit.runtime.run_folder import read_state
+from sslvit.tasks.base import Score
 from sslvit.training import sharding
-from sslvit.training.checkpoint import Score
-from sslvit.training.trainer import Trainer
+from sslvit.training.plan import Plan
+from sslvit.training.trainer import Outcome
 
 _SHARE = 0.03  # of the run's arithmetic goes into the checks
 _MOST_IMAGES = 2000  # in a check
 _LEAST_IMAGES = {"unlabelled": 16, "labelled": 40, "to choose the best": 300}
-_INTERVALS = 4, 20  # checks after the first: what the images give way to, and the most
+_FEWEST_CHECKS, _MOST_CHECKS = 4, 20  # after the first. The sample shrinks to allow the fewest.
 
 
-class Watch:
-    def __init__(
-        self, config: RunConfig, data: Data, trainer: Trainer, extractor: Extractor, log: Tracker
-    ) -> None:
-        self.data, self.trainer, self.log = data, trainer, log
-        self.extractor, total = replace(extractor, quiet=True), trainer.plan.steps
-        self.supervised = isinstance(trainer.objective, Supervised)
-        self.validate_every = config.train.steps_between_validations(len(data.train))
+class Monitor:
+    """The trainer's `Monitor`."""
 
-        budget = int(_SHARE * total * config.train.batch_size * trainer.plan.passes)
-        labelled, size = None if self.supervised else data.labelled, config.train.monitor_images
+    def __init__(self, run: Run, plan: Plan, tracker: Tracker) -> None:
+        self.run, self.plan, self.tracker = run, plan, tracker
+        self.extractor = replace(run.extractor, quiet=True)
+        train, pretrained = run.config.train, bool(run.config.backbone.weights)
+        self.status, self._lr = "", 0.0
+
+        budget = int(_SHARE * plan.steps * train.batch_size * plan.passes)  # images to embed
+        self.sample = self._choose_sample(budget)
+        affordable = budget // len(self.sample.source) - 1 if self.sample else 1
+        count = min(max(affordable, 1), _MOST_CHECKS)
+        self.check_every = train.monitor_every or math.ceil(plan.steps / count)
+        self.validate_every = train.steps_between_validations(len(run.data.train))
+
+        # A fingerprint of what checkpoints compete on.
+        self.scored_data = run.val_data
+        if pretrained and self.sample and self.sample.labelled:
+            self.scored_data = self.sample.source.fingerprint()
+        if run.resumed and not run.config.supervised:
+            require(
+                read_state(run.resumed)["val_data"] == self.scored_data,
+                "This run compares its steps with its starting weights, so it must score the same "
+                "images throughout. Put data.labelled, data.val, data.label_fraction and "
+                "train.monitor_images back as in its config.yaml, or choose another output_dir.",
+            )
+
+        self.health = Health(run.config.objective_class, pretrained, train.batch_size)
+        self.health.read_logs(tracker.earlier_metrics, tracker.earlier_checks)  # without warning
+        self.meters = Meters(train.batch_size, plan.steps, run.config.data.max_unreadable)
+
+    def _choose_sample(self, budget: int) -> checks.Sample | None:
+        config, data = self.run.config, self.run.data
+        labelled, size = None if config.supervised else data.labelled, config.train.monitor_images
         if size is None:
             use = "to choose the best" if config.backbone.weights else "labelled"
             least = _LEAST_IMAGES[use if labelled else "unlabelled"]
-            size = min(max(budget // (_INTERVALS[0] + 1), least), _MOST_IMAGES)
-        self.sample = None
-        if size:
-            pool = data.train.at_hand()
-            choice = partial(checks.choose, pool, labelled, size, config.seed, log.run.sample)
-            chosen = distributed.on_main(extractor.world, choice)
-            self.sample = checks.sample_of(pool, labelled, chosen)
-        affordable = budget // len(self.sample.source) - 1 if self.sample else 1
-        intervals = min(max(affordable, 1), _INTERVALS[1])
-        self.check_every = config.train.monitor_every or math.ceil(total / intervals)
-        if self.sample and labelled:
-            count, name = len(self.sample.source), labelled.source.name
+            size = min(max(budget // (_FEWEST_CHECKS + 1), least), _MOST_IMAGES)
+        if not size:
+            return None
+        pool = data.train.at_hand()
+        choose = partial(checks.choose, pool, labelled, size, config.seed, self.run.folder.sample)
+        sample = checks.sample_of(pool, labelled, distributed.on_main(self.run.world, choose))
+        if labelled:
+            count, name = len(sample.source), labelled.source.name
             say(f"Checks score {count:,} images of {name}. Their labels are never trained on.")
+        return sample
 
-        self.health = Health(bool(config.backbone.weights), config.train.batch_size)
-        for line in log.earlier:  # their warnings have been given
-            self.health.read(line)
+    @property
+    def diverging(self) -> bool:
+        return self.meters.skipped_in_a_row >= 2
 
-    def scored_data(self) -> str | None:
-        """The fingerprint of what `score` is taken on."""
-        competing = self.health.pretrained and self.sample and self.sample.labels is not None
-        scored = self.data.val if self.supervised else self.sample if competing else None
-        return scored.source.fingerprint() if scored else None
+    def timed(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        self.meters.reset()  # its clock starts with the training
+        return self.meters.timed(batches)
 
-    def check_same_sample(self, was: str | None) -> None:
-        require(
-            self.supervised or was == self.scored_data(),
-            "This run compares its steps with its starting weights, so it must score the same "
-            "images throughout. Put data.labelled, data.val, data.label_fraction and "
-            "train.monitor_images back as in its config.yaml, or choose another output_dir.",
-        )
+    def record(self, outcome: Outcome, lr: float) -> None:
+        self.meters.add(outcome)
+        self._lr = lr
 
     def score(self, done: int, total: int) -> Score | None:
         """Does what is due after that many steps. Checkpoints compete by what it returns."""
-        objective, score, last = self.trainer.objective, None, done == total
-        if self.sample and (done % self.check_every == 0 or last):
-            score = self._check(self.sample, done, total)
-        due = done and (done % self.validate_every == 0 or last)
-        if due and self.data.val and isinstance(objective, Supervised):
-            backbone = self._encoder()
-            logits = backbone.logits if self.trainer.plan.sharded else objective.logits
-            score = classifier.score(backbone, logits, self.data.val, self.extractor)
-            objective.train()
+
+        def is_due(every: int) -> bool:
+            return done % every == 0 or done == total
+
+        score, val = None, self.run.data.val
+        with self.meters.paused():
+            if self.sample and is_due(self.check_every):
+                score = self._check(self.sample, done, total)
+            if self.run.config.supervised and val and done and is_due(self.validate_every):
+                score = self._validate(val, done)
         return score
 
-    def read(self, line: Line) -> None:
-        for warning in self.health.read(line):
+    def log(self, done: int, total: int, score: Score | None = None) -> None:
+        if not self.meters.steps:
+            return
+        values = self.meters.read() | {"lr": self._lr, "progress": done / total}
+        if score and self.run.config.supervised and (task := self.run.data.task):
+            values |= {f"val_{key}": score[key] for key in task.figures}
+        self.tracker.log(done, values)
+        for warning in self.health.read_metrics({"step": done, **values}):
             warn(warning)
+        self.meters.stop_if_hopeless(done, last=done == total)
+        if skipped := values.get("skipped_steps"):
+            warn(
+                f"Up to step {done:,}, {skipped} skipped: the loss or gradient was NaN or infinite."
+            )
+        loss, speed = (
+            math.nan if values["loss"] is None else values["loss"],
+            values["images_per_second"],
+        )
+        self.status = f"  loss {loss:.4f}  {speed:,.1f} images/s"
+
+    def verdict(self) -> Verdict:
+        return verdict_of(self.health, self.run.folder.best_checkpoint())
+
+    def _validate(self, val: Labelled, done: int) -> Score:
+        objective: Any = self.run.objective
+        backbone = self._encoder()
+        logits = backbone.logits if self.plan.sharded else objective.logits
+        score = classifier.score(backbone, logits, val, self.extractor)
+        objective.train()
+        say(f"Step {done:,}: validation {val.task.title} {score['score']:.2f}%")
+        return score
 
     def _check(self, sample: checks.Sample, done: int, total: int) -> Score | None:
         began = time.perf_counter()
         values = checks.measure(self._encoder(), sample, self.extractor)
-        self.trainer.objective.train()
+        self.run.objective.train()
+        competes = self.health.pretrained and "knn" in values
+        if competes and not done:
+            values["as_given"] = self._check_start_as_given(sample, values)
         values |= {"progress": done / total, "seconds": time.perf_counter() - began}
         values["sample"] = zlib.crc32(sample.source.fingerprint().encode())
-        self.log.log_check(done, values)
-        knn = f"k-NN {values['knn']:.1f}%, " if "knn" in values else ""
+        self.tracker.log_check(done, values)
+
+        knn = (
+            f"k-NN {values['knn']:.1f}% among {values['classes']} classes, "
+            if "knn" in values
+            else ""
+        )
         say(f"Step {done:,}: {knn}effective rank {values['effective_rank']:.1f}")
-        self.read({"step": done, **values})
-        return {"top1": values["knn"]} if knn and self.health.pretrained else None
+        for warning in self.health.read_check({"step": done, **values}):
+            warn(warning)
+        if competes and sample.labelled:
+            return {"metric": sample.labelled.task.metric, "score": values["knn"]}
+        return None
+
+    def _check_start_as_given(self, sample: checks.Sample, start: dict[str, Any]) -> dict[str, Any]:
+        """The run may have resized the starting weights, which would make a gain over them easy."""
+        ours = self.run.objective.encoder().spec
+        given = load_backbone(self.run.config.backbone.weights or "", value_range=ours.value_range)
+        view = ""
+        if (given.spec.preprocessing(), given.spec.pool) != (ours.preprocessing(), ours.pool):
+            view = "at {}x{} pixels with {} pooling".format(*given.image_size, given.spec.pool)
+            say(f"Scoring the starting weights as they were given, {view}.")
+            start = checks.measure(given, sample, self.extractor)
+        return {key: start[key] for key in ("knn", "images", "hits")} | {"view": view}
 
     def _encoder(self) -> Backbone:
-        backbone = self.trainer.objective.encoder()
-        if not self.trainer.plan.sharded:
+        backbone = self.run.objective.encoder()
+        if not self.plan.sharded:
             return backbone
-        # Ranks score unequal shares, so they cannot gather the slices in step.
+        # Ranks score unequal parts, so they cannot gather the slices in step.
         return create(backbone.spec, sharding.whole(backbone.net.state_dict()))

@@ -2,13 +2,16 @@
 
 import json
 import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, Self
 
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 
-from sslvit.errors import require, suggestion
+from sslvit.errors import RunError, require, suggestion
 from sslvit.runtime import storage
 from sslvit.runtime.console import is_main
 from sslvit.runtime.run_folder import RUN, RunFolder, read_log
@@ -40,35 +43,63 @@ class Tracker:
         self, names: list[str], run: RunFolder, start: int, settings: dict[str, Any]
     ) -> None:
         self.run = run
-        self.earlier: list[dict[str, Any]] = []
         self.trackers: list[Any] = []
-        if not is_main():
-            return
-        for path in (run.checks, run.metrics):
-            kept = [line for line in read_log(path) if line["step"] <= start]
-            storage.write_text(path, "".join(f"{json.dumps(line)}\n" for line in kept))
-            self.earlier += kept
-        self.trackers = [_started(name, run, start, settings) for name in dict.fromkeys(names)]
+        self.earlier_checks, self.earlier_metrics = (
+            _cut(run.checks, start),
+            _cut(run.metrics, start),
+        )
+        if is_main():
+            with self._writing():
+                self.trackers = [_started(n, run, start, settings) for n in dict.fromkeys(names)]
 
     def __enter__(self) -> Self:
+        self._excepthook, threading.excepthook = threading.excepthook, self._on_thread_error
         return self
 
     def __exit__(self, *_: object) -> None:
         for tracker in self.trackers:
-            tracker.finish()
+            with suppress(OSError):  # the run's own logs and checkpoints are whole
+                tracker.finish()
+        threading.excepthook = self._excepthook
 
     def log(self, step: int, values: dict[str, float | None]) -> None:
         self._write(self.run.metrics, step, values, "")
 
-    def log_check(self, step: int, values: dict[str, float]) -> None:
+    def log_check(self, step: int, values: dict[str, Any]) -> None:
         self._write(self.run.checks, step, values, "check/")
 
     def _write(self, path: Path, step: int, values: dict[str, Any], prefix: str) -> None:
         if is_main():
             storage.append_line(path, json.dumps({"step": step, **values}))
-            known = {prefix + key: value for key, value in values.items() if value is not None}
-            for tracker in self.trackers:
-                tracker.log(known, step=step)
+            numbers = {prefix + k: v for k, v in values.items() if isinstance(v, int | float)}
+            with self._writing():
+                for tracker in self.trackers:
+                    tracker.log(numbers, step=step)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise RunError(
+                f"A tracker could not write its log of {self.run.path}: {error.strerror or error}. "
+                "Mend that, or set train.trackers=[], and run again."
+            ) from None
+
+    def _on_thread_error(self, failure: threading.ExceptHookArgs) -> None:
+        """TensorBoard's thread would print a traceback for what its next call raises anyway."""
+        theirs = type(failure.thread).__module__.startswith("tensorboard.")
+        if not (theirs and isinstance(failure.exc_value, OSError)):
+            self._excepthook(failure)
+
+
+def _cut(log: Path, step: int) -> list[dict[str, Any]]:
+    """Drops the lines after that step, and returns the others. Only the main process has any."""
+    if not is_main():
+        return []
+    kept = [line for line in read_log(log) if line["step"] <= step]
+    storage.write_text(log, "".join(f"{json.dumps(line)}\n" for line in kept))
+    return kept
 
 
 def _started(name: str, run: RunFolder, start: int, settings: dict[str, Any]) -> Any:

@@ -15,7 +15,7 @@ _MOST_POINTS = 400
 _ABOUT = {
     "val_top1": ("Validation top-1, %", "On data.val."),
     "knn": ("k-NN, %", "Each image of a labelled sample, by the vote of the others."),
-    "loss": ("Loss", "With a teacher it may stay level or rise in a sound run."),
+    "loss": ("Loss", "The mean since the point before."),
     "effective_rank": ("Effective rank", "How many directions the features vary in."),
     "spread": ("Spread", "0 is collapse: one feature for all images. 1 at most."),
     "teacher_entropy": ("Teacher entropy / ln K", "1 is a flat answer, 0 a certain one."),
@@ -24,9 +24,10 @@ _ABOUT = {
     "grad_norm": ("Gradient norm", "Before clipping."),
     "lr": ("Learning rate", "Before any factor or delay for a layer or head."),
     "images_per_second": ("Images per second", "Over all processes."),
-    "data_wait": ("Waiting for data", "As a share of the time."),
+    "data_wait": ("Waiting for data", "As a fraction of the time."),
 }
-_BOOKKEEPING = {"step", "progress", "seconds", "images", "sample"}
+_BOOKKEEPING = {"step", "progress", "seconds", "images", "sample", "classes", "chance"}
+_BOOKKEEPING |= {"hits", "as_given"}
 _BOOKKEEPING |= {"val_top5", "val_balanced", "val_above_chance"}
 
 
@@ -38,13 +39,15 @@ class Curve:
     uri: str
 
 
-def curves(lines: list[Line]) -> list[Curve]:
+def curves(lines: list[Line], loss_should_fall: bool) -> list[Curve]:
     others = sorted({key for line in lines for key in line} - _ABOUT.keys() - _BOOKKEEPING)
     keys, found = list(_ABOUT), []
     for key in [*keys[:3], *others, *keys[3:]]:
         points = [(line["step"], line[key]) for line in lines if line.get(key) is not None]
         if points:
             title, about = _ABOUT.get(key, (key, ""))
+            if key == "loss" and not loss_should_fall:
+                about = "With an EMA teacher it may stay level or rise in a sound run."
             last = f"{points[-1][1]:,.0f}" if points[-1][1] >= 100 else f"{points[-1][1]:.3g}"
             found.append(Curve(title, about, last, _draw(np.array(points), key)))
     return found

@@ -15,9 +15,12 @@ from sslvit.data.images.decoder import Decoder, UnreadableImage
 from sslvit.data.images.formats.base import Resolution
 from sslvit.data.sources.source import Source
 from sslvit.errors import InputError
+from sslvit.evaluation.features import decoder_for
+from sslvit.run.monitoring import checks
+from sslvit.run.setup import Run
 from sslvit.runtime import storage
 
-_MOST_IMAGES = 1000
+_LEAST_IMAGES, _MOST_IMAGES = 100, 1000
 _MOST_PIXELS = 10_000_000  # at the model's size: 200 images at 224 px
 _MOST_ASPECT = 8  # WebP cannot hold a very long strip
 _MARGIN = 1.5  # over the model's size, for crops to be cut from
@@ -30,9 +33,18 @@ class Item:
     label: str
 
 
-def save(path: Path, source: Source, decoder: Decoder, size: Size, resumed: bool) -> None:
-    if resumed and path.exists():
+def save(run: Run, sample: checks.Sample) -> None:
+    """The images that the checks embed, or more if those are too few to have neighbours."""
+    if run.resumed and run.folder.gallery.exists():
         return
+    source, backbone = sample.source, run.objective.encoder()
+    if len(source) < _LEAST_IMAGES:
+        pool = run.data.train.at_hand(), run.data.labelled
+        source = checks.sample_of(*pool, checks.draw(*pool, _LEAST_IMAGES, run.config.seed)).source
+    _write(run.folder.gallery, source, decoder_for(backbone, source), backbone.image_size)
+
+
+def _write(path: Path, source: Source, decoder: Decoder, size: Size) -> None:
     count = min(len(source), _MOST_IMAGES, max(8, _MOST_PIXELS // math.prod(size)))
     decoder = replace(decoder, resolution=Resolution(0, math.ceil(_MARGIN * max(size))))
     files, keys, labels = [], [], []

@@ -7,21 +7,29 @@ from typing import Any
 import jinja2
 import torch
 
+from sslvit import objectives
 from sslvit.data.images.decoder import Decoder
 from sslvit.data.sources import remote
 from sslvit.errors import InputError, require
 from sslvit.interchange.descent import public_name
 from sslvit.interchange.load import load_backbone
-from sslvit.objectives.parts.supervised import Supervised
-from sslvit.run.assembly import build_objective
+from sslvit.objectives.base import Objective
+from sslvit.run import assembly
 from sslvit.run.config import RunConfig, load_config
-from sslvit.run.monitoring.health import Health, Verdict
+from sslvit.run.monitoring.health import Health
+from sslvit.run.monitoring.verdict import Verdict, verdict_of
 from sslvit.run.report import gallery
-from sslvit.runtime import storage
-from sslvit.runtime import yaml_config as configs
+from sslvit.runtime import storage, yaml_config
 from sslvit.runtime.console import warn
-from sslvit.runtime.run_folder import CHECKPOINT, CHECKPOINT_STATE, RUN, Best, RunFolder, read_log
-from sslvit.training import checkpoint
+from sslvit.runtime.run_folder import (
+    RUN,
+    Best,
+    RunFolder,
+    read_log,
+    read_state,
+    with_metric,
+)
+from sslvit.tasks.classification import Classification
 
 _MOST_CLASSES = 20  # in the confusion matrix
 _PLACES = ("output_dir", "data.train", "data.val", "data.labelled", "backbone.weights")
@@ -36,23 +44,24 @@ def write(
     require(run.marker.is_file(), f"{run.path} is no run folder. Give a run's output_dir.")
     RUN.read(run.marker)
     require(run.config.is_file(), f"The run in {run.path} has not begun to train. Try later.")
-    settings = configs.read(run.config)
+    settings = yaml_config.read(run.config)
     training, checks = read_log(run.metrics), read_log(run.checks)
-    health = Health(bool(settings.get("backbone.weights")), settings["train.batch_size"])
-    for line in (*training, *checks):
-        health.read(line)
+    objective = config.objective_class if config else _shipped_or_base(settings["objective.name"])
+    health = Health(objective, bool(settings.get("backbone.weights")), settings["train.batch_size"])
+    health.read_logs(training, checks)
 
     best = run.best_checkpoint()
-    facts: dict[str, Any] = {"panels": [], "confusion": None, "missing": None}
+    facts: dict[str, Any] = {"panels": [], "confusion": _confusion(best), "missing": None}
     try:
-        if latest := run.latest_checkpoint():
-            state = CHECKPOINT.read(latest / CHECKPOINT_STATE)
-            facts |= {"shown_step": state["step"], "confusion": _confusion(best)}
-        require(latest, "There is no checkpoint yet.")
+        # A classifier's page is about its best checkpoint; pretraining's shows where it has got to.
+        shown = best.folder if best and objective.supervised else run.latest_checkpoint()
+        if shown is None:
+            raise InputError("There is no checkpoint yet.")
         require(run.gallery.exists(), "The run kept no images to show.")
-        if config is None and "." not in settings["objective.name"]:
+        if config is None and objective is not Objective:
             config = load_config(run.config)
-        facts["panels"] = _panels(run, latest, config, torch.device(device))
+        panels = _panels(run, shown, config, torch.device(device))
+        facts |= {"shown_step": read_state(shown)["step"], "panels": panels}
     except InputError as error:  # a live run may also have just pruned that checkpoint
         facts["missing"] = _without_paths(str(error), run, settings)
     failure = _without_paths(failure, run, settings)
@@ -67,10 +76,12 @@ def write(
         name=run.path.resolve().name,
         settings=settings | places,
         last=training[-1] if training else None,
-        verdict=Verdict("bad", "This run failed.", failure) if failure else health.verdict(best),
+        verdict=Verdict("bad", "This run failed.", failure)
+        if failure
+        else verdict_of(health, best),
         warnings=list(health.warnings.values()),
-        knn=storage.read_json(run.knn_score) if run.knn_score.exists() else None,
-        curves=curves([*training, *checks]),
+        knn=_final_knn(run),
+        curves=curves([*training, *checks], objective.loss_should_fall),
         **facts,
     )
     with storage.new_file(run.report) as partial:
@@ -78,18 +89,23 @@ def write(
     return run.report
 
 
-def _panels(run: RunFolder, saved: Any, config: RunConfig | None, device: torch.device) -> list:
+def _shipped_or_base(name: str) -> type[Objective]:
+    return objectives.available().get(name, Objective)
+
+
+def _panels(run: RunFolder, saved: Path, config: RunConfig | None, device: torch.device) -> list:
     from sslvit.run.report import pictures
 
     backbone = load_backbone(saved).to(device).eval()
-    items = gallery.load(run.gallery, Decoder(len(backbone.spec.mean)))
+    items = gallery.load(run.gallery, Decoder(backbone.spec.channels))
     require(items, "None of the images that the run kept could be read.")
     panels = pictures.features(backbone, items)
     if config is None:
         return panels
-    objective = build_objective(config, ("any", "classes"), saved)
-    if not isinstance(objective, Supervised):  # whose views depend on no class or weight
-        checkpoint.restore_weights(saved, objective)
+    if config.supervised:  # its views depend on no class or weight
+        objective = assembly.build_objective(config, Classification(["any", "class"]), saved)
+    else:
+        objective = assembly.restore(config, None, saved)
     try:
         shown = pictures.views(objective.to(device).eval(), items)
     except Exception as error:  # a user's own `pictures` must not fail a finished run
@@ -105,6 +121,13 @@ def _without_paths(text: str, run: RunFolder, settings: dict[str, Any]) -> str:
         if "/" in place:
             text = text.replace(place, "::".join(map(public_name, remote.split(place))))
     return re.sub(r"(?<![\w.:/*}])/(?:[^\s/]+/)+(?=[^\s/])", "", text)  # any other, in a message
+
+
+def _final_knn(run: RunFolder) -> dict[str, Any] | None:
+    if not run.knn_score.exists():
+        return None
+    score = with_metric(storage.read_json(run.knn_score))
+    return score | {"interval": score[f"{score['metric']}_interval"]}
 
 
 def _confusion(best: Best | None) -> dict[str, Any] | None:

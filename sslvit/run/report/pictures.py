@@ -10,7 +10,6 @@ from torch import Tensor
 from torchvision.transforms.functional import to_pil_image
 
 from sslvit.backbones.base import Backbone
-from sslvit.backbones.families.vit import ViT
 from sslvit.backbones.preprocessing import evaluation_view
 from sslvit.data.loading.loader import collate
 from sslvit.objectives.base import Objective
@@ -40,12 +39,12 @@ class Panel:
 def views(objective: Objective, items: list[Item]) -> Panel:
     items, transform, backbone = items[:_COLUMNS], objective.transform(), objective.backbone
     seeds.seed_all("report")
-    batch = collate([{**transform(item.image), "labels": 0} for item in items])
-    rows = objective.pictures({key: each.to(backbone.scale.device) for key, each in batch.items()})
+    batch = collate([{**transform(item.image), "labels": 0, "unreadable": False} for item in items])
+    rows = objective.pictures({key: t.to(backbone.scale.device) for key, t in batch.items()})
     return Panel(
         "What it trains on",
-        "Cut and changed by the recipe's own code. If you could not solve the task from these, "
-        "or a change destroys what matters in your images, soften it.",
+        "The recipe's own augmentations. If you could not solve the task from these, or an "
+        "augmentation destroys what matters in your images, weaken it.",
         [(title, _tiles(backbone.denormalize(row), items)) for title, row in rows.items()],
     )
 
@@ -63,10 +62,12 @@ def features(backbone: Backbone, items: list[Item]) -> list[Panel]:
         ("Image", _tiles(pixels[:_COLUMNS], items)),
         ("Patch features, by PCA as colours", _tiles(_pca(backbone, shown), items)),
     ]
-    if isinstance(backbone, ViT):
-        heat = _heat(backbone.attention(shown).mean(dim=1).cpu())
+    if (attention := backbone.attention(shown)) is not None:
+        heat = _heat(attention.mean(dim=1).cpu())
         rows.append(("Attention of the last block, over all heads", _tiles(heat, items)))
-    about = "Alike colours mean alike features. In a good backbone they follow objects and parts."
+    about = (
+        "Similar colours mean similar features. In a good backbone they follow objects and parts."
+    )
     return [Panel("What it sees", about, rows), _neighbours(pooled, pixels, items)]
 
 
@@ -94,7 +95,9 @@ def _neighbours(pooled: Tensor, pixels: Tensor, items: list[Item]) -> Panel:
             agrees = items[i].label == label if label and i != query else None
             tiles.append(Tile(_uri(pixels[i]), items[i].key, items[i].label, agrees))
         rows.append((items[query].key, tiles))
-    about = f"The first of each row, then those with the most alike features among {len(x):,}."
+    about = (
+        f"The first of each row, then those with the most similar features among {len(x):,} images."
+    )
     return Panel("Nearest neighbours", about, rows)
 
 

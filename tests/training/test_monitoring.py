@@ -1,5 +1,7 @@
 """The checks and warnings of a run, each provoked by a recipe that is really broken."""
 
+import errno
+
 import numpy as np
 import pytest
 import torch
@@ -14,11 +16,15 @@ from sslvit.data.sources.opening import open_data
 from sslvit.evaluation import labels
 from sslvit.interchange import timm_folder
 from sslvit.interchange.load import load_backbone
+from sslvit.objectives.classify import Classify
 from sslvit.objectives.parts.self_distillation import target_statistics
 from sslvit.run.monitoring import checks as feature_checks
 from sslvit.run.monitoring import meters
 from sslvit.run.monitoring.health import Health
-from sslvit.runtime.run_folder import RunFolder
+from sslvit.run.monitoring.verdict import verdict_of
+from sslvit.runtime.run_folder import Best, RunFolder
+from sslvit.tasks.classification import Classification
+from sslvit.training.trainer import Outcome
 from support import checks, losses, metrics, on_cpu_only, tiny, train_until, write_images
 
 MAE, DINO = "cifar/mae_vit", "cifar/dino_vit"
@@ -97,16 +103,62 @@ def line_of_checks(step, knn, spread=0.5, sample=1):
         ([line_of_checks(0, 20), line_of_checks(100, 60, sample=2)], "unclear", "Too early"),
         ([{"step": 9, "loss": loss} for loss in [1.9, *[0.45] * 3, *[1] * 3]], "bad", "diverging"),
         ([{"step": 9, "loss": loss} for loss in (1.0, None)], "bad", "not finite"),
-        ([{"step": 9, "loss": 2, "val_top1": 11, "val_above_chance": -1}], "unclear", "Guessing"),
-        ([{"step": 9, "loss": 2, "val_top1": 41, "val_above_chance": 28}], "good", "41.0%"),
+        ([{"step": 9, "loss": 1.13}], "unclear", "The mean loss up to step 9 is 1.13."),
     ],
 )
 def test_the_verdict_is_no_kinder_than_the_logs(lines, mood, words):
-    health = Health(pretrained=False, batch_size=8)
-    warnings = [warning for line in lines for warning in health.read(line)]
-    verdict = health.verdict()
+    health = Health(sslvit.Objective, pretrained=False, batch_size=8)
+    health.read_logs(*([line for line in lines if key in line] for key in ("loss", "spread")))
+    verdict = verdict_of(health)
     assert verdict.mood == mood
-    assert words in " ".join([verdict.headline, verdict.detail, *warnings])
+    assert words in " ".join([verdict.headline, verdict.detail, *health.warnings.values()])
+
+
+@pytest.mark.parametrize(("right", "mood"), [(14, "unclear"), (41, "good")])
+def test_a_classifier_must_surely_beat_guessing(right, mood):
+    truth, task = torch.arange(100) % 10, Classification(list("0123456789"))
+    answers = torch.where(torch.arange(100) < right, truth, (truth + 1) % 10)[:, None]
+    verdict = verdict_of(Health(Classify, False, 8), Best(None, 9, task.score(answers, truth)))
+    assert (verdict.mood, f"{right}.0%" in verdict.headline) == (mood, True)
+
+
+def scored(step, right):
+    """A check in which the first so many of 200 images were right."""
+    hits = np.packbits(np.arange(200) < right).tobytes().hex()
+    sample = {"images": 200, "classes": 2, "chance": 50.0, "hits": hits}
+    return line_of_checks(step, right / 2) | sample
+
+
+@pytest.mark.parametrize(
+    ("as_given", "best", "mood", "words"),
+    [
+        (110, 120, "good", "It beat its starting weights."),  # too few for an unpaired test
+        (110, 113, "unclear", "Nothing clearly beat"),
+        (118, 120, "unclear", "Nothing clearly beat"),
+        (170, 150, "bad", "Untouched, at 224x224 pixels, the start scores 85.0%."),
+        (None, 150, "unclear", "not scored at its own image size"),
+    ],
+)
+def test_a_gain_counts_only_over_the_start_as_it_was_given(as_given, best, mood, words):
+    start, health = scored(0, 110), Health(sslvit.Objective, pretrained=True, batch_size=8)
+    if as_given:
+        start["as_given"] = scored(0, as_given) | {"view": "at 224x224 pixels"}
+    health.read_logs([], [start, scored(50, best), scored(100, 111)])
+    verdict = verdict_of(health)
+    assert verdict.mood == mood
+    assert words in f"{verdict.headline} {verdict.detail}"
+    assert "200 labelled images of 2 classes, where guessing scores 50%" in verdict.detail
+
+
+def test_a_run_at_a_smaller_size_scores_its_start_at_both(digits, good, tmp_path):
+    def start(name, *more):
+        more = [f"backbone.weights={good}", "train.steps=1", *more]
+        return checks(sslvit.train(MAE, tiny(digits, tmp_path / name, *more)))[0]
+
+    whole, shrunk = start("whole"), start("shrunk", "backbone.image_size=8")
+    assert shrunk["knn"] < shrunk["as_given"]["knn"] == whole["as_given"]["knn"] == whole["knn"]
+    assert ("16x16" in shrunk["as_given"]["view"], whole["as_given"]["view"]) == (True, "")
+    assert (whole["classes"], round(whole["chance"])) == (10, 11)
 
 
 def test_even_a_short_run_scores_its_start_and_keeps_its_sample(digits, good, tmp_path):
@@ -174,7 +226,7 @@ def test_a_sample_of_many_classes_keeps_a_few_whole(digits, tmp_path):
     sample = feature_checks.sample_of(
         *sets, feature_checks.choose(*sets, 60, 0, tmp_path / "sample.json")
     )
-    assert (len(sample.source), len(sample.labels.unique())) == (60, 3)
+    assert (len(sample.source), len(sample.labelled.labels.unique())) == (60, 3)
 
 
 def test_rank_and_spread_of_known_shapes():
@@ -202,19 +254,30 @@ def test_the_teachers_measures_cover_the_global_batch(shards, tmp_path):
 def test_a_slow_loader_is_named_unless_the_run_is_over_in_minutes(monkeypatch):
     clock = iter([0, 0, 3, 4, 4])  # opened; asked; got; closed; opened
     monkeypatch.setattr(meters.time, "perf_counter", lambda: next(clock))
-    counted = meters.Tally(8, 100, 0)
-    next(counted.timing(iter([{}])))
+    counted = meters.Meters(8, 100, 0)
+    next(counted.timed(iter([{}])))
     scalars = dict.fromkeys(["loss", "grad_norm"], torch.ones(()))
-    counted.add(meters.Outcome(scalars, torch.tensor(True), torch.tensor(False), torch.zeros(())))
-    line = counted.close()
+    counted.add(Outcome(scalars, torch.tensor(True), torch.tensor(False), torch.zeros(())))
+    line = counted.read()
     monkeypatch.undo()
 
     def warnings(steps):  # each waits 3 seconds
-        health = Health(pretrained=False, batch_size=8)
+        health = Health(sslvit.Objective, pretrained=False, batch_size=8)
         lines = (line | {"step": step, "progress": step / steps} for step in range(60, 99))
-        return [warning for each in lines for warning in health.read(each)]
+        return [warning for each in lines for warning in health.read_metrics(each)]
 
     assert warnings(99) == []
     (warning,) = warnings(101)
     assert "75% of the time" in warning
     assert "data.workers" in warning
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_full_disk_under_tensorboard_is_one_message(shards, tmp_path, monkeypatch):
+    def write(self, data, calls=iter(range(10**6))):  # noqa: B008
+        if next(calls) > 3:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("tensorboard.summary.writer.record_writer.RecordWriter.write", write)
+    with pytest.raises(sslvit.RunError, match=r"No space left on device.*train\.trackers"):
+        sslvit.train(MAE, tiny(shards, tmp_path, "train.trackers=[tensorboard]"))

@@ -1,0 +1,22 @@
+"""Tells whether a MODEL is still the one that a run began with."""
+
+import hashlib
+from pathlib import Path
+
+from sslvit.interchange.locate import locate
+from sslvit.runtime.run_folder import CHECKPOINT_BACKBONE, CHECKPOINT_STATE
+
+_MODEL_FILES = ("*.safetensors", "pytorch_model.bin", "*config.json")
+
+
+def checksum_of(model: str | Path) -> str:
+    """Of its weights and their description, wherever they lie."""
+    path = locate(model, quiet=True)
+    if (path / CHECKPOINT_STATE).is_file():
+        path /= CHECKPOINT_BACKBONE
+    files = [path] if path.is_file() else [f for name in _MODEL_FILES for f in path.glob(name)]
+    digest = hashlib.sha256()
+    for file in sorted(files):
+        with file.open("rb") as stream:
+            digest.update(hashlib.file_digest(stream, "sha256").digest())
+    return digest.hexdigest()

@@ -1,0 +1,93 @@
+"""From a config to the datasets that a run trains and is scored on."""
+
+from dataclasses import dataclass
+
+from sslvit.data.loading.stream_order import FIRST_WINDOW
+from sslvit.data.sources import opening, remote
+from sslvit.data.sources.opening import open_data
+from sslvit.data.sources.shards import Shards
+from sslvit.data.sources.source import Source
+from sslvit.data.sources.streamed import StreamedTars
+from sslvit.errors import require
+from sslvit.evaluation import labels
+from sslvit.evaluation.labels import Labelled
+from sslvit.run.config import RunConfig
+from sslvit.runtime.console import say, warn
+from sslvit.tasks.base import Task
+from sslvit.training import checkpoint
+
+_MOST_LABELS = 5_000_000  # that are listed just to watch a run
+
+
+@dataclass(frozen=True)
+class Datasets:
+    train: Source
+    labelled: Labelled | None  # whose labels may be used: `data.labelled`, or a part of `train`
+    val: Labelled | None
+    val_to_match: Source | None = None  # in its place, while the classes of a stream are unknown
+
+    @property
+    def task(self) -> Task | None:
+        return self.labelled.task if self.labelled else None
+
+
+def open_datasets(config: RunConfig) -> Datasets:
+    asked, supervised = config.data, config.supervised
+    require(
+        not (supervised and asked.labelled),
+        "data.labelled is for pretraining. To train on those labels, give them as data.train.",
+    )
+    train, val = _open_train(config), None
+    if isinstance(train, StreamedTars) and asked.val and not asked.labelled:
+        return _with_labels_to_come(config, train, open_data(asked.val, "data.val"))
+    known = open_data(asked.labelled, "data.labelled") if asked.labelled else train
+    if asked.val:
+        labelled, val = labels.match(known, open_data(asked.val, "data.val"))
+    elif supervised or asked.labelled:
+        labelled = labels.labelled(known)
+    elif len(train.classes) > 1 and len(train) <= _MOST_LABELS and not train.is_fetched:
+        labelled = labels.labelled(train)
+    else:
+        return Datasets(train, None, None)
+    if supervised and not val:
+        warn("Without data.val nothing is validated, and no best checkpoint is kept.")
+    labelled = labelled.fraction(asked.label_fraction, config.seed)
+    return Datasets(labelled.source if supervised else train, labelled, val)
+
+
+def scored_sets(config: RunConfig, data: Datasets) -> tuple[Labelled, Labelled] | None:
+    """What a finished run's score is taken on: the labelled images, and val."""
+    if isinstance(data.train, StreamedTars) and data.val_to_match:
+        labelled, val = labels.match(data.train.whole(), data.val_to_match)
+        return labelled.fraction(config.data.label_fraction, config.seed), val
+    return (data.labelled, data.val) if data.labelled and data.val else None
+
+
+def _open_train(config: RunConfig) -> Source:
+    """Many remote tars without an index are streamed. A resumed run goes on as it began."""
+    found = opening.find(config.data.train, "data.train")
+    streamed = checkpoint.was_streamed(config.folder)
+    if streamed and isinstance(found, Shards):  # they have been given an index since
+        found = opening.Tars(found.name, [shard.tar for shard in found.shards])
+    if not isinstance(found, opening.Tars):
+        return opening.opened(found)
+    if streamed is None and sum(map(remote.is_url, found.locations)) > FIRST_WINDOW:
+        streamed = not config.objective_class.reads_labels
+        if not streamed:
+            say("This objective reads labels, so every tar is fetched first to find the classes.")
+    if not streamed:
+        return opening.opened(found)
+    stream = StreamedTars(found.name, found.locations, config.seed)
+    opening.opened(stream.at_hand())
+    return stream
+
+
+def _with_labels_to_come(config: RunConfig, train: StreamedTars, val: Source) -> Datasets:
+    """Checks make do with the labels of the first tars, and the last score reads them all."""
+    first = train.first(FIRST_WINDOW)
+    labels.require_labels(first)
+    labels.require_labels(val)
+    if len(first.classes) == 1:
+        return Datasets(train, None, None, val)
+    labelled = labels.labelled(first).fraction(config.data.label_fraction, config.seed)
+    return Datasets(train, labelled, None, val)

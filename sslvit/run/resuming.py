@@ -1,0 +1,99 @@
+"""What may change when a run resumes, and the refusal of anything else."""
+
+from contextlib import suppress
+
+from sslvit.backbones.backbone_config import ARCHITECTURE_KEYS
+from sslvit.errors import InputError, require
+from sslvit.interchange.checksum import checksum_of
+from sslvit.run.config import RunConfig, from_settings
+from sslvit.run.datasets import Datasets
+from sslvit.runtime import yaml_config
+from sslvit.runtime.console import warn
+from sslvit.training.checkpoint import Identity
+
+# What a resumed run may change. The data may move, since its content is compared instead.
+FREE_KEYS = frozenset(
+    {
+        "output_dir",
+        "data.train",
+        "data.val",
+        "data.labelled",
+        "data.workers",
+        "data.max_unreadable",
+        "train.fsdp",
+        "train.micro_batch_size",
+        "train.compile",
+        "train.gradient_checkpointing",
+        "train.threads",
+        "train.checkpoint_every",
+        "train.keep_checkpoints",
+        "train.log_every",
+        "train.validate_every",
+        "train.monitor_every",
+        "train.monitor_images",
+        "train.report",
+        "train.trackers",
+    }
+)
+
+
+def contents(config: RunConfig, data: Datasets) -> dict[str, str]:
+    """Checksums of what could change under the same name, by the key that names it."""
+    found = {"data.train": data.train.checksum()}
+    if config.backbone.weights and data.labelled and not config.supervised:
+        found["data.labelled"] = data.labelled.source.checksum()  # which picks the best checkpoint
+    frozen = config.objective_class.frozen_models
+    models = {f"objective.{key}": getattr(config.objective, key) for key in frozen}
+    for key, model in (models | {"backbone.weights": config.backbone.weights}).items():
+        with suppress(InputError):  # a resumed run does not need its starting weights
+            found[key] = checksum_of(model) if model else ""
+    return {key: checksum for key, checksum in found.items() if checksum}
+
+
+def check_same_run(was: Identity, now: Identity, config: RunConfig, data: Datasets) -> None:
+    changes = _changed_settings(was, now, data)
+    if was.data_fingerprint != now.data_fingerprint:
+        changes.append(
+            f"data.train holds other data ({was.data_samples:,} images then, "
+            f"{now.data_samples:,} now)"
+        )
+    changes = changes or _changed_contents(was, now)
+    require(
+        not changes,
+        f"{config.folder.path} holds a run that these changes would alter:\n  "
+        + "\n  ".join(changes)
+        + "\nUndo them to resume it, or choose another output_dir.",
+    )
+    if was.precision != now.precision:
+        warn(f"The run trained in {was.precision}; on this machine it goes on in {now.precision}.")
+
+
+def _changed_settings(was: Identity, now: Identity, data: Datasets) -> list[str]:
+    old, new = was.settings, now.settings
+    # Only then: a name that was read from a checkpoint must never be imported.
+    if old["objective.name"] == new["objective.name"]:
+        # A checkpoint may be older than a key, or hold a config that was not yet resolved.
+        old = yaml_config.flatten(from_settings(old).resolved(data.train.value_range))
+    free = set(FREE_KEYS)
+    if new["backbone.weights"]:
+        free.update(f"backbone.{key}" for key in ARCHITECTURE_KEYS)
+    if new["train.steps"] is not None:
+        free.add("train.epochs")
+    if new["train.precision"] in ("auto", was.precision):
+        free.add("train.precision")
+    if new["data.lanes"] in (None, was.lanes):
+        free.add("data.lanes")
+    return [
+        f"{key} was {old.get(key)}, now {value}"
+        for key, value in new.items()
+        if key not in free and old.get(key) != value
+    ]
+
+
+def _changed_contents(was: Identity, now: Identity) -> list[str]:
+    old, new = was.contents or {}, now.contents or {}
+    return [
+        f"{key} holds {'other images' if key.startswith('data.') else 'another model'} now"
+        for key in sorted(old.keys() & new.keys())
+        if old[key] != new[key]
+    ]

@@ -1,0 +1,146 @@
+"""Resolves a run, once: its ranks, data, config, identity and objective. The rest only reads it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from accelerate import PartialState
+
+from sslvit.backbones.backbone_config import ARCHITECTURE_KEYS
+from sslvit.data.loading.lanes import choose_lanes
+from sslvit.data.sources import counts
+from sslvit.data.sources.streamed import StreamedTars
+from sslvit.errors import require
+from sslvit.evaluation.features import Extractor
+from sslvit.interchange.descent import descent_of
+from sslvit.objectives.base import Objective
+from sslvit.run import assembly, resuming
+from sslvit.run.config import RunConfig
+from sslvit.run.datasets import Datasets, open_datasets
+from sslvit.runtime import distributed, hardware, yaml_config
+from sslvit.runtime.console import say
+from sslvit.runtime.run_folder import RunFolder, read_state
+from sslvit.training import checkpoint
+from sslvit.training.checkpoint import Identity
+
+
+@dataclass(frozen=True)
+class Run:
+    config: RunConfig  # as it runs, and as it is saved
+    world: PartialState
+    precision: str
+    data: Datasets
+    identity: Identity
+    objective: Objective
+    resumed: Path | None  # the checkpoint that it goes on from
+    val_data: str | None  # tells whether a classifier's stored score is of these val images
+
+    @property
+    def folder(self) -> RunFolder:
+        return self.config.folder
+
+    @property
+    def start(self) -> int:
+        """The steps taken, which is all the state that data order and schedules have."""
+        return read_state(self.resumed)["step"] if self.resumed else 0
+
+    @property
+    def extractor(self) -> Extractor:
+        return Extractor(self.world, self.precision, self.config.data.workers)
+
+
+def resolve(
+    config: RunConfig, find_checkpoint: Callable[[], Path | None], data: Datasets | None = None
+) -> Run:
+    """Every rank must call it. The main one calls `find_checkpoint` once the input has passed."""
+    world, precision = _connect(config)
+    data = data or open_datasets(config)
+    config = _resolve_config(config, data)
+    contents, val_data = {}, None
+    if world.is_main_process:  # it may read the data once, so the others wait with patience
+        contents = resuming.contents(config, data)
+        if config.supervised and data.val:
+            val_data = data.val.source.fingerprint() + data.val.source.checksum()
+    distributed.wait_for_data()
+
+    resumed = distributed.on_main(world, find_checkpoint)
+    identity, val_data = distributed.on_main(
+        world, lambda: (_identify(config, data, precision, contents, resumed), val_data)
+    )
+    require(
+        identity.data_fingerprint == data.train.fingerprint(),
+        "data.train holds other data on this machine than on the first. Copy it again.",
+    )
+    if isinstance(data.train, StreamedTars):
+        data.train.stated = identity.stated_counts or {}
+
+    if resumed:
+        objective = assembly.restore(config, data.task, resumed)
+    else:
+        objective = assembly.build_objective(config, data.task)
+    if config.backbone.weights:
+        config = _with_given_architecture(config, objective)
+        identity = replace(identity, settings=yaml_config.flatten(config.without_secrets()))
+    return Run(config, world, precision, data, identity, objective, resumed, val_data)
+
+
+def _connect(config: RunConfig) -> tuple[PartialState, str]:
+    """The ranks and their precision. Settings that the machine cannot follow are refused here."""
+    world = distributed.start(config.train.threads)
+    precision = hardware.choose_precision(config.train.precision, world.device)
+    require(
+        not (config.train.fsdp and world.num_processes > 1 and precision == "fp16"),
+        "FSDP needs bf16 or fp32: with fp16, the ranks' loss scales would drift apart.",
+    )
+    return world, precision
+
+
+def _resolve_config(config: RunConfig, data: Datasets) -> RunConfig:
+    stated = data.train.value_range
+    config = config.resolved(stated)
+    require(
+        not stated or list(stated) == config.backbone.value_range,
+        f"data.train was packed with the value range {list(stated or ())}. "
+        "Unset backbone.value_range.",
+    )
+    return config
+
+
+def _identify(
+    config: RunConfig,
+    data: Datasets,
+    precision: str,
+    contents: dict[str, str],
+    resumed: Path | None,
+) -> Identity:
+    """What the run is. Refused if `resumed` belongs to another."""
+    was = checkpoint.read_identity(resumed) if resumed else None
+    source, weights, stated = data.train, config.backbone.weights, None
+    if isinstance(source, StreamedTars):
+        stated = source.stated = (was.stated_counts or {}) if was else counts.stated(source.tars)
+    lanes = was.lanes if was else config.data.lanes
+    now = Identity(
+        settings=yaml_config.flatten(config.without_secrets()),
+        precision=precision,
+        lanes=choose_lanes(source, lanes, config.train.batch_size, nodes=hardware.node()[1]),
+        data_fingerprint=source.fingerprint(),
+        data_samples=len(source),
+        stated_counts=stated,
+        contents=contents,
+    )
+    if was is None:
+        return replace(now, descent=descent_of(weights) if weights else None)
+    resuming.check_same_run(was, now, config, data)
+    return replace(now, descent=was.descent, contents=(was.contents or {}) | contents)
+
+
+def _with_given_architecture(config: RunConfig, objective: Objective) -> RunConfig:
+    asked, given = config.backbone, config.backbone.with_architecture_of(objective.backbone)
+    replaced = [
+        f"backbone.{key}={getattr(asked, key)}"
+        for key in ARCHITECTURE_KEYS
+        if getattr(asked, key) not in (None, getattr(given, key))
+    ]
+    ignored = f" Its own architecture replaces {', '.join(replaced)}." if replaced else ""
+    say(f"Starting from {asked.weights}.{ignored}")
+    return replace(config, backbone=given)

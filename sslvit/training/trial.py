@@ -1,0 +1,97 @@
+"""What an objective costs, found by running it on blank images. They leave no trace in it."""
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from sslvit.data.images.decoder import Decoder
+from sslvit.data.loading.batches import blank_sample
+from sslvit.data.loading.loader import Batch, collate
+from sslvit.objectives.base import Objective
+from sslvit.runtime import hardware
+from sslvit.runtime.schedules import Step
+
+_TIMED_ON_A_CPU = 16  # images
+
+
+class Cost(NamedTuple):
+    """Of training on one more image."""
+
+    activation_bytes: int  # kept for backward
+    passes: float  # its arithmetic, in forward passes of the encoder
+
+
+def cost(objective: Objective, device: torch.device, precision: str) -> Cost:
+    with _counting_work(objective) as training:
+        of_two = _activation_bytes(objective, device, precision, images=2)
+    of_three = _activation_bytes(objective, device, precision, images=3)
+    encoder = objective.encoder()
+    with _counting_work(objective) as encoding, torch.no_grad():
+        encoder(torch.zeros(2, *encoder.spec.input_size, device=device))
+    # Backward takes twice as much again.
+    work = sum(amount * (3 if trained else 1) for amount, trained in training)
+    return Cost(max(of_three - of_two, 1), work / sum(amount for amount, _ in encoding))
+
+
+def images_per_second(
+    objective: Objective, device: torch.device, precision: str, micro_batch_size: int
+) -> float:
+    """Of a forward and backward pass, uncompiled, after one that warms the device up."""
+    warm_up = images = micro_batch_size
+    if device.type == "cpu":
+        warm_up, images = min(images, 2), min(images, _TIMED_ON_A_CPU)
+    for count in (warm_up, images):
+        began = time.perf_counter()
+        with _blank_batch(objective, device, count) as batch:
+            with hardware.autocast(device, precision):
+                loss = objective(batch, Step(0, 1))["loss"]
+            loss.backward()
+            loss.item()  # waits for the device
+        seconds = time.perf_counter() - began
+        objective.zero_grad()
+    return images / seconds
+
+
+def _activation_bytes(
+    objective: Objective, device: torch.device, precision: str, images: int
+) -> int:
+    saved: dict[int, Tensor] = {}
+
+    def note(tensor: Tensor) -> None:
+        saved[tensor.untyped_storage().data_ptr()] = tensor.detach()
+
+    with (
+        _blank_batch(objective, device, images) as batch,
+        torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)),
+        hardware.autocast(device, precision),
+    ):
+        objective(batch, Step(0, 1))
+    return sum(tensor.untyped_storage().nbytes() for tensor in saved.values())
+
+
+@contextmanager
+def _counting_work(objective: Objective) -> Iterator[list[tuple[int, bool]]]:
+    """For each weight of each block that runs: tokens times its size, and whether it learns."""
+    work: list[tuple[int, bool]] = []
+
+    def note(block: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        tokens = inputs[0].shape[:-1].numel()
+        work.extend((tokens * p.numel(), p.requires_grad) for p in block.parameters())
+
+    with ExitStack() as hooks:
+        for block in objective.blocks():
+            hooks.enter_context(block.register_forward_pre_hook(note))
+        yield work
+
+
+@contextmanager
+def _blank_batch(objective: Objective, device: torch.device, images: int) -> Iterator[Batch]:
+    sample = blank_sample(objective.transform(), Decoder(objective.backbone.spec.channels))
+    buffers = [buffer.clone() for buffer in objective.buffers()]
+    yield {key: value.to(device) for key, value in collate([sample] * images).items()}
+    for buffer, before in zip(objective.buffers(), buffers, strict=True):
+        buffer.copy_(before)

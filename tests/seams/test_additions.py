@@ -1,0 +1,114 @@
+"""An objective, a backbone family, an image format and a task each take one file and no line."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import timm
+import torch
+from PIL import Image
+from sklearn.metrics import average_precision_score
+from sklearn.neighbors import KNeighborsClassifier
+
+import sslvit
+from sslvit import objectives, tasks
+from sslvit.backbones import families
+from sslvit.data.images import files, formats
+from sslvit.data.packing.pack import pack
+from sslvit.evaluation.comparison_table import table
+from sslvit.interchange.export import export
+from sslvit.runtime import plugins
+from sslvit.runtime.run_folder import RunFolder
+from support import checks, losses, metrics, saved_tensors, tiny, train_until, write_images
+
+FINETUNE = "cifar/finetune_vit"
+
+
+@pytest.fixture(autouse=True)
+def additions(monkeypatch):
+    """As if the files in `additions` lay in the package's folders."""
+    caches, added = (plugins.discover, formats.available, files.known_extensions), []
+    for package in (objectives, families, formats, tasks):
+        folder = Path(__file__).parent / "additions" / package.__name__.rpartition(".")[2]
+        monkeypatch.setattr(package, "__path__", [*package.__path__, str(folder)])
+        added += [f"{package.__name__}.{file.stem}" for file in folder.glob("*.py")]
+    for cache in caches:
+        cache.cache_clear()
+    yield
+    for cache in caches:
+        cache.cache_clear()
+    for name in added:
+        sys.modules.pop(name, None)
+
+
+def test_an_objective_whose_frozen_model_is_referred_to_and_never_saved(shards, trained, tmp_path):
+    teacher, recipe = shutil.copytree(trained, tmp_path / "teacher"), tmp_path / "mimic.yaml"
+    recipe.write_text(f"objective: {{name: mimic, teacher: {teacher}}}")
+    overrides = [each for each in tiny(shards, tmp_path / "run") if "objective." not in each]
+    train_until(6, recipe, overrides)
+    run = sslvit.train(recipe, overrides)
+    assert losses(run)[-1] < losses(run)[0] / 2
+    saved = saved_tensors(RunFolder(run).latest_checkpoint())
+    assert set(saved["objective.safetensors"]) == {"head.weight", "head.bias"}
+    assert not any("teacher" in name for name in saved["optimizer.safetensors"])
+
+    shutil.rmtree(RunFolder(teacher).checkpoint(12))
+    with pytest.raises(sslvit.InputError, match=r"objective\.teacher holds another model"):
+        sslvit.train(recipe, overrides)
+
+
+def test_a_family_pretrains_fine_tunes_and_exports_and_is_refused_what_it_lacks(shards, tmp_path):
+    recipe, beit = "cifar/simmim_vit", "backbone.name=beit_base_patch16_224"
+    more = [beit, "backbone.pool=cls", "train.report=true", "train.steps=3"]
+    run = sslvit.train(recipe, tiny(shards, tmp_path / "run", *more, recipe=recipe))
+    more = [f"backbone.weights={run}", "backbone.pool=cls", "train.steps=3"]
+    tuned = sslvit.train(FINETUNE, tiny(shards, tmp_path / "tuned", *more, recipe=FINETUNE))
+    assert export(tuned, tmp_path / "out") < 1e-5
+    model = timm.create_model(f"local-dir:{tmp_path / 'out'}", pretrained=True)
+    assert (type(model).__name__, model.num_classes) == ("Beit", 3)
+    with pytest.raises(sslvit.InputError, match=r"a BEiT needs them all\. Use SimMIM"):
+        sslvit.train("cifar/mae_vit", tiny(shards, tmp_path / "mae", beit))
+    with pytest.raises(sslvit.InputError, match="transformers has no BEiT"):
+        export(run, tmp_path / "other", "transformers")
+
+
+def test_an_image_format_is_read_from_folders_and_shards(images, trained, tmp_path):
+    for path in images.rglob("*.png"):
+        (tmp_path / "arrays" / path.parent.name).mkdir(parents=True, exist_ok=True)
+        np.save(tmp_path / "arrays" / path.parent.name / path.stem, Image.open(path))
+    pack(tmp_path / "arrays", tmp_path / "packed")
+    expected = sslvit.embed(trained, images)["features"]
+    for data in ("arrays", "packed"):
+        found = sslvit.embed(trained, tmp_path / data)
+        np.testing.assert_allclose(found["features"][found["keys"].argsort()], expected, atol=1e-5)
+
+
+def test_a_task_is_scored_trained_monitored_and_exported(trained, tmp_path):
+    counts = {"ant": 10, "bee": 10, "ant+bee": 5, "cat": 10, "cat+ant": 5}
+    train, val = (write_images(tmp_path / name, counts, seed) for seed, name in enumerate("ab"))
+
+    bank, queries = (sslvit.embed(trained, data, precision="fp32") for data in (train, val))
+    tags = np.array([[tag in name for tag in ("ant", "bee", "cat")] for name in bank["classes"]])
+    vote = KNeighborsClassifier(40, metric="cosine", weights=lambda d: np.exp(-d / 0.07))
+    votes = vote.fit(bank["features"], tags[bank["labels"]]).predict_proba(queries["features"])
+    expected = average_precision_score(tags[queries["labels"]], np.array(votes)[..., 1].T)
+    result = sslvit.score_knn(trained, train, val, k=40, precision="fp32")
+    assert (result["metric"], result["score"]) == ("map", pytest.approx(100 * expected, abs=0.1))
+    assert sslvit.score_probe(trained, train, val)["map"] > 100 * tags[bank["labels"]].mean() + 5
+    assert "mAP in percent" in table(sslvit.compare([trained], train, val))
+
+    more = [f"data.val={val}", f"backbone.weights={trained}", "train.report=true", "train.steps=3"]
+    assert checks(sslvit.train("cifar/mae_vit", tiny(train, tmp_path / "mae", *more)))[0]["knn"]
+    tuned = sslvit.train(FINETUNE, tiny(train, tmp_path / "tuned", *more, recipe=FINETUNE))
+    best = RunFolder(tuned).best_checkpoint()
+    assert best.score["map"] == max(line.get("val_map", 0) for line in metrics(tuned))
+    assert "mAP on the val images" in RunFolder(tuned).report.read_text()
+    export(tuned, tmp_path / "out")
+    key, tag, confidence = sslvit.predict(tmp_path / "out", val, precision="fp32")[0]
+    image = sslvit.load(tuned)[1](Image.open(val / key))[None]
+    with torch.no_grad():
+        logits = timm.create_model(f"local-dir:{tmp_path / 'out'}", pretrained=True).eval()(image)
+    assert tag == ("ant", "bee", "cat")[logits.argmax()]
+    assert confidence == pytest.approx(logits.sigmoid().max().item(), abs=1e-4)
