@@ -17,10 +17,10 @@ objective:
   head_width: 1024
   train_gain: false
   freeze_last_layer: 0.0
-  targets: sinkhorn  # it needs no centre to settle first
+  targets: sinkhorn  # balanced from the first step, unlike a running centre
   shared_head: false
   teacher_temp: [0.04, 0.04]
-  momentum: [0.97, 0.995]
+  momentum: [0.97, 0.995]  # of the EMA teacher
   mask_ratio: [0.1, 0.3]
   mask_shape: cells
   patch_weight: 0.25
@@ -39,7 +39,7 @@ optim:
   freeze_backbone: 0.1
   head_lr_scale: 20
   layer_decay: 0.9
-  weight_decay: 0.0  # it would pull the weights away from the start
+  weight_decay: 0.0  # decay would pull the weights away from their pretrained values
   betas: [0.9, 0.999]
   clip_norm: 3.0
   clip_over: network

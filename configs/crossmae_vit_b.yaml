@@ -24,7 +24,7 @@ objective:
   crop_area: [0.2, 1.0]
 
 optim:
-  lr: 1.5e-4  # per 256 images: 2.4e-3 at this batch size
+  lr: 1.5e-4  # base learning rate, per 256 images: 2.4e-3 at this batch size
   lr_batch_size: 256
   min_lr: 0.0
   warmup: 0.05  # 40 of 800 epochs

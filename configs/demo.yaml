@@ -17,7 +17,7 @@ objective:
   decoder_depth: 1
   decoder_heads: 2
   crop_area: [1.0, 1.0]
-  flip: false  # a mirrored digit is no digit
+  flip: false  # digits must not be mirrored
 
 optim:
   lr: 3.0e-3
@@ -27,5 +27,5 @@ optim:
 train:
   steps: 1000
   batch_size: 64
-  precision: fp32  # a model this small gains nothing from half precision or compiling
+  precision: fp32  # a model this small gains nothing from mixed precision or compiling
   compile: false

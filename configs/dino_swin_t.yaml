@@ -21,15 +21,15 @@ objective:
   freeze_last_layer: 0.00333  # 1 epoch
   teacher_temp: [0.04, 0.07]
   temp_warmup: 0.1
-  temp_stairs: 30  # one per epoch
-  momentum: [0.996, 1.0]  # for a batch of 256 the authors suggest 0.9995
+  temp_stairs: 30  # the teacher's temperature changes once per epoch
+  momentum: [0.996, 1.0]  # EMA teacher; for a batch of 256 the authors suggest 0.9995
   crop_area: [0.4, 1.0]
   local_crops: 8
   local_size: 96
   local_area: [0.05, 0.4]
 
 optim:
-  lr: 5.0e-4  # per 256 images: 1e-3 at this batch size
+  lr: 5.0e-4  # base learning rate, per 256 images: 1e-3 at this batch size
   lr_batch_size: 256
   min_lr: 1.0e-6
   warmup: 0.0333  # 10 of 300 epochs

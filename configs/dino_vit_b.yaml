@@ -21,15 +21,15 @@ objective:
   freeze_last_layer: 0.0075  # 3 epochs
   teacher_temp: [0.04, 0.07]
   temp_warmup: 0.125
-  temp_stairs: 50  # one per epoch
-  momentum: [0.996, 1.0]
+  temp_stairs: 50  # the teacher's temperature changes once per epoch
+  momentum: [0.996, 1.0]  # of the EMA teacher
   crop_area: [0.25, 1.0]
   local_crops: 10
   local_size: 96
   local_area: [0.05, 0.25]
 
 optim:
-  lr: 7.5e-4  # per 256 images: 3e-3 at this batch size
+  lr: 7.5e-4  # base learning rate, per 256 images: 3e-3 at this batch size
   lr_batch_size: 256
   min_lr: 2.0e-6
   warmup: 0.025  # 10 of 400 epochs

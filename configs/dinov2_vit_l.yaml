@@ -21,22 +21,22 @@ objective:
   name: dinov2
   prototypes: 65536
   shared_head: true
-  targets: centring  # their larger runs use sinkhorn, and a head for the patches
+  targets: centring  # their larger runs use sinkhorn, and a separate head for the patches
   patch_weight: 1.0
   koleo_weight: 0.1
   mask_ratio: [0.1, 0.5]
   freeze_last_layer: 0.01
   teacher_temp: [0.04, 0.07]
   temp_warmup: 0.3
-  momentum: [0.992, 1.0]
+  momentum: [0.992, 1.0]  # of the EMA teacher
   crop_area: [0.32, 1.0]
   local_crops: 8
   local_size: 96
   local_area: [0.05, 0.32]
-  blur_prob: [0.0, 0.9, 0.5]  # what their code does; it reads like DINO's 1.0, 0.1 and 0.5
+  blur_prob: [0.0, 0.9, 0.5]  # in effect; their code names DINO's 1.0, 0.1 and 0.5
 
 optim:
-  lr: 4.0e-3  # at 1,024 images: 5.7e-3 at this batch size
+  lr: 4.0e-3  # base learning rate, at 1,024 images: 5.7e-3 at this batch size
   lr_batch_size: 1024
   lr_scaling: sqrt
   min_lr: 1.0e-6

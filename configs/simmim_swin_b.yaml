@@ -10,7 +10,7 @@ data:
 
 backbone:
   name: swin_base_patch4_window7_224
-  image_size: 192  # which makes the window 6
+  image_size: 192  # this gives a window size of 6
   position_resize: geometric
 
 objective:
@@ -20,11 +20,11 @@ objective:
   crop_area: [0.67, 1.0]
 
 optim:
-  lr: 1.0e-4  # per 512 images: 4e-4 at this batch size
+  lr: 1.0e-4  # base learning rate, per 512 images: 4e-4 at this batch size
   lr_batch_size: 512
   warmup: 0.0125  # 10 of 800 epochs
   warmup_from: 0.005
-  lr_drops: [0.875]  # constant, then a tenth from epoch 700
+  lr_drops: [0.875]  # a constant learning rate, divided by 10 at epoch 700
   weight_decay: 0.05
   betas: [0.9, 0.999]
   clip_norm: 5.0

@@ -1,5 +1,6 @@
 # SimMIM on ViT-B/16: the authors' 800-epoch ImageNet recipe (Xie et al., 2022).
-# Published: 83.8% fine-tuned, with a relative bias table where this ViT has absolute positions.
+# Published: 83.8% fine-tuned, with a relative position bias.
+# This ViT has absolute position embeddings instead.
 #
 #   accelerate launch -m sslvit.pretrain --config configs/simmim_vit_b.yaml data.train=DATA
 
@@ -22,11 +23,11 @@ objective:
   crop_area: [0.67, 1.0]
 
 optim:
-  lr: 1.0e-4  # per 512 images: 4e-4 at this batch size
+  lr: 1.0e-4  # base learning rate, per 512 images: 4e-4 at this batch size
   lr_batch_size: 512
   warmup: 0.0125  # 10 of 800 epochs
   warmup_from: 0.005
-  lr_drops: [0.875]  # constant, then a tenth from epoch 700
+  lr_drops: [0.875]  # a constant learning rate, divided by 10 at epoch 700
   weight_decay: 0.05
   betas: [0.9, 0.999]
   clip_norm: 5.0

@@ -14,7 +14,7 @@ backbone:
   width: 32
   depth: [1, 2, 1, 1]  # grids of 8, 4, 2 and 1
   heads: [1, 2, 4, 8]
-  crop_pct: 1.0  # score the whole image
+  crop_pct: 1.0  # evaluate on the whole image, without a centre crop
 
 objective:
   name: dino
@@ -23,7 +23,7 @@ objective:
   bottleneck: 64
   freeze_last_layer: 0.02
   teacher_temp: [0.04, 0.04]
-  momentum: [0.97, 1.0]
+  momentum: [0.97, 1.0]  # of the EMA teacher
   crop_area: [0.4, 1.0]
   local_crops: 0
   blur_prob: [0, 0, 0]

@@ -14,7 +14,7 @@ backbone:
   width: 128
   depth: 4
   heads: 4
-  crop_pct: 1.0  # score the whole image
+  crop_pct: 1.0  # evaluate on the whole image, without a centre crop
 
 objective:
   name: dinov2
@@ -23,7 +23,7 @@ objective:
   bottleneck: 64
   freeze_last_layer: 0.1
   teacher_temp: [0.04, 0.04]
-  momentum: [0.97, 1.0]
+  momentum: [0.97, 1.0]  # of the EMA teacher
   crop_area: [0.4, 1.0]
   local_crops: 0
   blur_prob: [0, 0, 0]

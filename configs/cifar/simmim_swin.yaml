@@ -14,7 +14,7 @@ backbone:
   width: 32
   depth: [1, 2, 1, 1]  # grids of 8, 4, 2 and 1: the last token must hold the whole picture
   heads: [1, 2, 4, 8]
-  crop_pct: 1.0  # score the whole image
+  crop_pct: 1.0  # evaluate on the whole image, without a centre crop
 
 objective:
   name: simmim

@@ -16,7 +16,7 @@ backbone:
   heads: 4
   layer_scale: 0.1
   pool: mean
-  crop_pct: 1.0  # score the whole image
+  crop_pct: 1.0  # evaluate on the whole image, without a centre crop
 
 objective:
   name: simmim

@@ -26,7 +26,7 @@ objective:
   head_std: 0.02
 
 optim:
-  lr: 1.25e-3  # per 512 images: 5e-3 at this batch size
+  lr: 1.25e-3  # base learning rate, per 512 images: 5e-3 at this batch size
   lr_batch_size: 512
   min_lr: 1.0e-6
   warmup: 0.2  # 20 of 100 epochs

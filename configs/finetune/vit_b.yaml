@@ -26,7 +26,7 @@ objective:
   head_std: 2.0e-5
 
 optim:
-  lr: 5.0e-4  # per 256 images: 2e-3 at this batch size
+  lr: 5.0e-4  # base learning rate, per 256 images: 2e-3 at this batch size
   lr_batch_size: 256
   min_lr: 1.0e-6
   warmup: 0.05  # 5 of 100 epochs

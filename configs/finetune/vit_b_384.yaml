@@ -1,5 +1,5 @@
 # The MAE authors' ViT-B recipe (He et al., 2022) at 384 px, for which they published no result.
-# The position table is resized from the weights' own size.
+# The position embeddings are resized from the weights' own image size.
 #
 #   accelerate launch -m sslvit.finetune --config configs/finetune/vit_b_384.yaml \
 #       backbone.weights=MODEL data.train=DATA data.val=DATA
@@ -13,7 +13,7 @@ backbone:
   name: vit_base_patch16_224
   image_size: 384
   pool: mean_norm  # to export to transformers, use mean or cls
-  crop_pct: 1.0  # as they score above 224 px
+  crop_pct: 1.0  # the authors evaluate without cropping above 224 px
   drop_path: 0.1
 
 objective:
@@ -26,7 +26,7 @@ objective:
   head_std: 2.0e-5
 
 optim:
-  lr: 5.0e-4  # per 256 images: 2e-3 at this batch size
+  lr: 5.0e-4  # base learning rate, per 256 images: 2e-3 at this batch size
   lr_batch_size: 256
   min_lr: 1.0e-6
   warmup: 0.05  # 5 of 100 epochs

@@ -20,7 +20,7 @@ objective:
 
 optim:
   name: sgd
-  lr: 1.0e-3  # per 256 images
+  lr: 1.0e-3  # base learning rate, per 256 images
   lr_batch_size: 256
   warmup: 0.0
   weight_decay: 0.0

@@ -18,7 +18,7 @@ objective:
 
 optim:
   name: lars
-  lr: 0.1  # per 256 images
+  lr: 0.1  # base learning rate, per 256 images
   lr_batch_size: 256
   warmup: 0.111  # 10 of 90 epochs
   weight_decay: 0.0
@@ -26,4 +26,4 @@ optim:
 train:
   epochs: 90
   batch_size: 16384
-  micro_batch_size: 512  # what BatchNorm sees
+  micro_batch_size: 512  # the batch size of BatchNorm's statistics
