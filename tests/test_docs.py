@@ -8,7 +8,8 @@ import typer
 import sslvit
 from sslvit import cli
 from sslvit.interchange.export import export
-from sslvit.run.config import FREE_KEYS, load_config
+from sslvit.run.config import load_config
+from sslvit.run.resuming import FREE_KEYS
 from sslvit.runtime import yaml_config
 from support import ROOT, tiny, write_images
 

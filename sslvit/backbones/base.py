@@ -1,5 +1,6 @@
 """What objectives, scores and exports ask of a backbone."""
 
+import inspect
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -94,7 +95,9 @@ class Backbone(nn.Module, ABC):
     @classmethod
     def create_net(cls, spec: BackboneSpec, weights: Weights | None = None) -> Any:
         args: Any = cls.model_args(spec) | {"num_classes": len(spec.classes), "drop_path_rate": 0.0}
-        net = timm.create_model(spec.architecture, weight_init="skip" if weights else "", **args)
+        if weights and "weight_init" in inspect.signature(cls.timm_class).parameters:
+            args["weight_init"] = "skip"
+        net = timm.create_model(spec.architecture, **args)
         for name, module in net.named_modules():
             # As in transformers, whose Swin keeps the default in its stem and merging layers.
             if spec.eps and isinstance(module, nn.LayerNorm) and not _STEM_OR_MERGING.search(name):
@@ -113,7 +116,8 @@ class Backbone(nn.Module, ABC):
         except (AssertionError, IndexError, RuntimeError, TypeError, ValueError) as error:
             raise InputError(
                 f"timm cannot build {spec.architecture} with {cls.model_args(spec)}: {error}. The "
-                "width must divide by the heads, and without a class token the pooling is mean."
+                "width must divide by the heads, and a model without a class token needs "
+                "mean pooling."
             ) from None
 
     @property
@@ -255,5 +259,5 @@ def check_side(side: int, works: Callable[[int], bool], why: str, cure: str = ""
     if not works(side):
         smaller, larger = range(side, 0, -1), range(side, side + 4096)
         nearest = [next(filter(works, sides), None) for sides in (smaller, larger)]
-        choices = " or ".join(str(each) for each in nearest if each)
+        choices = " or ".join(str(choice) for choice in nearest if choice)
         raise InputError(f"An image size of {side} {why}. Use {choices}{cure}.")

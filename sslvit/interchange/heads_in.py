@@ -40,8 +40,8 @@ def read_heads(model: str | Path) -> Heads | None:
 
 def _mae(stored: Weights, settings: dict[str, Any]) -> Heads | None:
     found = {
-        _OURS.get(match[1], match[1].removeprefix("decoder_")) + (match[2] or ""): each.float()
-        for name, each in stored.items()
+        _OURS.get(match[1], match[1].removeprefix("decoder_")) + (match[2] or ""): tensor.float()
+        for name, tensor in stored.items()
         if (match := _DECODER.match(name))
     }
     if "predict.weight" not in found:
@@ -50,5 +50,5 @@ def _mae(stored: Weights, settings: dict[str, Any]) -> Heads | None:
     pairs = transformers_names.pairs("vit", [depth])
     blocks = [(ours, theirs.replace("encoder.layer", "blocks")) for ours, theirs in pairs]
     renamed = transformers_names.to_timm(found, blocks)
-    weights = {f"decoder.{name}": each for name, each in renamed.items()}
+    weights = {f"decoder.{name}": tensor for name, tensor in renamed.items()}
     return Heads(weights, settings | {"objective.name": "mae"})

@@ -38,7 +38,7 @@ def _read(path: Path) -> tuple[Backbone, Size]:
         CHECKPOINT.read(folder / CHECKPOINT_STATE)
         folder /= CHECKPOINT_BACKBONE
     if not _has_config(folder):
-        inside = sorted(str(each) for each in folder.glob("*/") if _is_model(each))
+        inside = sorted(str(child) for child in folder.glob("*/") if _is_model(child))
         advice = f"Name one of those in it: {some_of(inside)}." if inside else KINDS
         raise InputError(f"It is no run, checkpoint or model folder. {advice}")
     config = storage.read_json(folder / timm_folder.CONFIG)

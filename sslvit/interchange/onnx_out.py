@@ -54,4 +54,4 @@ def run(folder: Path, spec: BackboneSpec, images: Tensor) -> list[Tensor]:
     import onnxruntime
 
     session = onnxruntime.InferenceSession(folder / MODEL, providers=["CPUExecutionProvider"])
-    return [torch.from_numpy(each) for each in session.run(None, {"images": images.numpy()})]
+    return [torch.from_numpy(array) for array in session.run(None, {"images": images.numpy()})]

@@ -31,7 +31,9 @@ def read(path: Path) -> tuple[Backbone, Size]:
     key = next((key for key in keys if key in file), None)
     stored = tensors.as_float(file[key] if key else file)
     stored = {_WRAPPERS.sub("", name): tensor for name, tensor in stored.items()}
-    weights = {name: each for name, each in stored.items() if not _HEADS_AND_BUFFERS.search(name)}
+    weights = {
+        name: tensor for name, tensor in stored.items() if not _HEADS_AND_BUFFERS.search(name)
+    }
     require("patch_embed.proj.weight" in weights, "It has no patch_embed.proj.weight.")
 
     if "layers.0.blocks.0.attn.qkv.weight" in weights:

@@ -88,8 +88,8 @@ def over_ranks(tensor: Tensor, how: Literal["sum", "max"]) -> Tensor:
 
 def sum_each(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Over the ranks, in one message."""
-    joined = over_ranks(torch.cat([each.flatten() for each in tensors.values()]), "sum")
-    parts = joined.split([each.numel() for each in tensors.values()])
+    joined = over_ranks(torch.cat([tensor.flatten() for tensor in tensors.values()]), "sum")
+    parts = joined.split([tensor.numel() for tensor in tensors.values()])
     return {name: part.view_as(tensors[name]) for name, part in zip(tensors, parts, strict=True)}
 
 

@@ -44,7 +44,7 @@ def test_a_fixed_count_of_images_skips_a_branch_and_the_rest_make_up_for_it():
     assert set(seen) == {7}
     assert (times / 300 - 0.7).abs().max() < 0.1
     torch.testing.assert_close(lean.eval()(x), plain(x))
-    with pytest.raises(InputError, match="for a ViT"):
+    with pytest.raises(InputError, match="A Swin has no"):
         build("dino_swin_t", "backbone.drop_path_rule=fixed_count")
 
 

@@ -181,7 +181,7 @@ def test_the_geometric_rule_has_simmims_knots_and_is_a_bicubic_spline(old, new, 
     [
         ({"image_size": 36}, "stride of 8. Use 32 or 40"),
         ({"image_size": 40, "window": 4}, "windows of 4 do not tile. Use 32 or 64, or set"),
-        ({"pool": "cls"}, "no class token"),
+        ({"pool": "cls"}, "cannot pool by cls"),
         ({"depth": 4}, "one number per stage"),
         ({"heads": None}, "same stages"),
         ({"heads": [5, 5]}, "divide by its heads"),

@@ -86,8 +86,10 @@ def test_an_image_format_is_read_from_folders_and_shards(images, trained, tmp_pa
 
 
 def test_a_task_is_scored_trained_monitored_and_exported(trained, tmp_path):
-    counts = {"ant": 10, "bee": 10, "ant+bee": 5, "cat": 10, "cat+ant": 5}
-    train, val = (write_images(tmp_path / name, counts, seed) for seed, name in enumerate("ab"))
+    train, val = tmp_path / "train", tmp_path / "val"
+    for seed, folder in enumerate((train, val)):
+        write_images(folder, {"ant": 10, "bee": 10, "cat": 10}, seed)
+        write_images(folder, {"ant+bee": 5, "cat+ant": 5}, seed + 2)
 
     bank, queries = (sslvit.embed(trained, data, precision="fp32") for data in (train, val))
     tags = np.array([[tag in name for tag in ("ant", "bee", "cat")] for name in bank["classes"]])

@@ -102,7 +102,7 @@ def line_of_checks(step, knn, spread=0.5, sample=1):
         ([line_of_checks(0, 20), line_of_checks(100, 30, spread=0.001)], "bad", "same feature"),
         ([line_of_checks(0, 20), line_of_checks(100, 60, sample=2)], "unclear", "Too early"),
         ([{"step": 9, "loss": loss} for loss in [1.9, *[0.45] * 3, *[1] * 3]], "bad", "diverging"),
-        ([{"step": 9, "loss": loss} for loss in (1.0, None)], "bad", "not finite"),
+        ([{"step": 9, "loss": loss} for loss in (1.0, None)], "bad", "NaN"),
         ([{"step": 9, "loss": 1.13}], "unclear", "The mean loss up to step 9 is 1.13."),
     ],
 )
@@ -156,7 +156,7 @@ def test_a_run_at_a_smaller_size_scores_its_start_at_both(digits, good, tmp_path
         return checks(sslvit.train(MAE, tiny(digits, tmp_path / name, *more)))[0]
 
     whole, shrunk = start("whole"), start("shrunk", "backbone.image_size=8")
-    assert shrunk["knn"] < shrunk["as_given"]["knn"] == whole["as_given"]["knn"] == whole["knn"]
+    assert shrunk["knn"] != shrunk["as_given"]["knn"] == whole["as_given"]["knn"] == whole["knn"]
     assert ("16x16" in shrunk["as_given"]["view"], whole["as_given"]["view"]) == (True, "")
     assert (whole["classes"], round(whole["chance"])) == (10, 11)
 

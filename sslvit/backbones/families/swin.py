@@ -145,7 +145,7 @@ class Swin(Backbone):
                     weights[key], attention.window_size, new.window_size, rule
                 )
         if (old := _window(self.spec)) != (window := _window(spec)):
-            change = " to ".join("x".join(map(str, each)) for each in (old, window))
+            change = " to ".join("x".join(map(str, size)) for size in (old, window))
             say(f"Resized the relative position bias tables from windows of {change} ({rule}).")
         return weights
 
@@ -185,7 +185,7 @@ def _usual_window(last_grid: int) -> int:
 def todays_names(weights: Weights) -> Weights:
     """Older files hold buffers, and close a stage with the merging that now opens the next."""
     buffers = ("relative_position_index", "attn_mask")
-    weights = {name: each for name, each in weights.items() if not name.endswith(buffers)}
+    weights = {name: tensor for name, tensor in weights.items() if not name.endswith(buffers)}
 
     def rename(name: str) -> str:
         name = re.sub(r"\d+(?=\.downsample)", lambda stage: str(int(stage[0]) + 1), name)

@@ -138,7 +138,7 @@ class ViT(Backbone):
             images, count, return_prefix_tokens=True, norm=True
         )
         features = [self._features(torch.cat(parts[::-1], dim=1)) for parts in outputs]
-        return [each.pooled for each in features], features[-1].patches.mean(dim=1)
+        return [block.pooled for block in features], features[-1].patches.mean(dim=1)
 
     def _table(self, grid: Size) -> Tensor:
         return resize_table(self.net.pos_embed, self.grid, grid, self.spec.position_resize)
@@ -169,12 +169,12 @@ class ViT(Backbone):
         grid = spec.image_size[0] // self.stride, spec.image_size[1] // self.stride
         if grid != self.grid:
             weights["pos_embed"] = resize_table(weights["pos_embed"], self.grid, grid, rule)
-            old, new = ("x".join(map(str, each)) for each in (self.grid, grid))
+            old, new = ("x".join(map(str, size)) for size in (self.grid, grid))
             say(f"Resized the position embeddings from {old} to {new} patches ({rule}).")
         if spec.pool != "mean_norm":  # timm names the final norm by its place
-            return {name.replace("fc_norm.", "norm."): each for name, each in weights.items()}
+            return {name.replace("fc_norm.", "norm."): tensor for name, tensor in weights.items()}
         # As in MAE's fine-tuning, a norm that moves behind the mean starts afresh.
         fresh = {"fc_norm.weight": torch.ones(self.dim), "fc_norm.bias": torch.zeros(self.dim)}
         return fresh | {
-            name: each for name, each in weights.items() if not name.startswith("norm.")
+            name: tensor for name, tensor in weights.items() if not name.startswith("norm.")
         }
