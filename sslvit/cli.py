@@ -14,7 +14,8 @@ from typing import Annotated, Any, Literal, NoReturn
 import typer
 from typer import Argument, Option
 
-from sslvit.errors import InputError, RunError, Stopped, require, some_of
+from sslvit.errors import InputError, Interrupted, RunError, Stopped, require, some_of
+from sslvit.runtime import faults
 from sslvit.runtime.console import is_main
 
 app = typer.Typer(
@@ -339,16 +340,19 @@ def main(command: str | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # file names need not be valid in its encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        _refuse_expanded_patterns(sys.argv[1:])
-        app([command, *sys.argv[1:]] if command else None, prog_name="sslvit")
+        with faults.interruptible():
+            _refuse_expanded_patterns(sys.argv[1:])
+            app([command, *sys.argv[1:]] if command else None, prog_name="sslvit")
+    except Interrupted as interruption:  # unlike `Stopped`, the other ranks know nothing of it
+        _fail(f"Stopped by {interruption.signal.name}{_on_rank()}.", 128 + interruption.signal)
     except InputError as error:
-        _fail(error, status=2)
+        _fail(f"Error{_on_rank()}: {error}", status=2)
     except Stopped as stop:
         if is_main():
             print(stop, file=sys.stderr)
         sys.exit(stop.status)
     except RunError as error:
-        _fail(error, status=1)
+        _fail(f"Error{_on_rank()}: {error}", status=1)
     except SystemExit as done:
         if not done.code and "WORLD_SIZE" in os.environ:
             from sslvit.runtime import distributed
@@ -367,7 +371,10 @@ def _refuse_expanded_patterns(words: list[str]) -> None:
         )
 
 
-def _fail(error: Exception, status: int) -> NoReturn:
-    rank = f" on rank {os.environ['RANK']}" if "RANK" in os.environ else ""
-    print(f"Error{rank}: {error}", file=sys.stderr)
+def _on_rank() -> str:
+    return f" on rank {os.environ['RANK']}" if "RANK" in os.environ else ""
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    print(message, file=sys.stderr)
     sys.exit(status)

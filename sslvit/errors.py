@@ -22,6 +22,13 @@ class Stopped(RunError):
         self.status = 128 + number
 
 
+class Interrupted(BaseException):
+    """A signal broke into the work. As with KeyboardInterrupt, no `except Exception` stops it."""
+
+    def __init__(self, number: int) -> None:
+        self.signal = Signals(number)
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise InputError(message)

@@ -19,6 +19,7 @@ class _Handler(SimpleHTTPRequestHandler):
 
     def do_HEAD(self):
         self.server.heads.append(self.path)
+        self.server.answering.wait()
         super().do_HEAD()
 
     def do_GET(self):
@@ -49,11 +50,14 @@ def serve(folder):
         server.faults, server.requests, server.sent = [], [], 0
         server.heads, server.routes = [], {}
         server.closing, server.counting = threading.Event(), threading.Lock()
+        server.answering = threading.Event()
+        server.answering.set()
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield server
         finally:
             server.closing.set()
+            server.answering.set()
             server.shutdown()
 
 

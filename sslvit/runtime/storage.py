@@ -8,7 +8,7 @@ import secrets
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -169,8 +169,11 @@ def remove_folder(path: Path) -> None:
 
 
 def remove_leftovers(folder: Path) -> None:
-    for leftover in folder.glob(f".*{PARTIAL}"):
+    """Of killed writers. Only for a folder in which nobody else is writing."""
+    for leftover in (*folder.glob(f".*{PARTIAL}"), *folder.glob(f".*{PARTIAL}.lock")):
         shutil.rmtree(leftover, ignore_errors=True)
+        with suppress(OSError):
+            leftover.unlink()
 
 
 @contextmanager

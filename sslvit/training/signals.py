@@ -1,51 +1,51 @@
 """Stopping all ranks at one point: on a signal, or when one of them cannot get its data."""
 
 import signal
-import threading
 from collections.abc import Iterator
-from contextlib import suppress
-from typing import Any, Self
+from contextlib import ExitStack, suppress
+from typing import Self
 
-from sslvit.data.loading.loader import STOP_SIGNALS, Batch
-from sslvit.errors import InputError, RunError, Stopped
-from sslvit.runtime import distributed
+from sslvit.data.loading.loader import Batch
+from sslvit.errors import InputError, Interrupted, RunError, Stopped
+from sslvit.runtime import distributed, faults
 
 _NO_DATA = 1000  # above any signal's number
-
-
-class _Woken(BaseException):
-    pass
 
 
 class StopRequests:
     """While it is entered, signals are noted, and obeyed before the next micro-batch."""
 
     def __init__(self) -> None:
-        self._received, self._waiting, self._handlers = 0, False, dict[int, Any]()
+        self._received = 0
+        self._waiting = False
+        self._handlers = ExitStack()
 
     def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread():
-            self._handlers = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
+        self._handlers.enter_context(faults.handling_signals(self._note))
         return self
 
-    def __exit__(self, *_: object) -> None:
-        for number, handler in self._handlers.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+    def __exit__(self, error: type | None, *_: object) -> None:
+        self._handlers.close()
+        # No micro-batch follows the last step, but scoring does, which may take long.
+        if error is None and (number := distributed.meet(self._received)):
+            raise Stopped(signal.Signals(number), "Run the same command again to finish.")
 
     def _note(self, number: int, _: object) -> None:
         self._received = number
         if self._waiting:  # for data, which may take minutes
             self._waiting = False
-            raise _Woken
+            raise Interrupted(number)
 
     def guard(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         """The same batches, until every rank raises an error in place of the same one."""
         while True:
-            batch, failure = {}, None
-            with suppress(_Woken):
+            batch: Batch = {}
+            failure = None
+            with suppress(Interrupted):
                 try:
                     self._waiting = True
-                    batch = {} if self._received else next(batches)
+                    if not self._received:
+                        batch = next(batches)
                 except (InputError, RunError) as error:
                     failure = error
                 finally:

@@ -8,7 +8,7 @@ import itertools
 import math
 import signal
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -17,12 +17,11 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from sslvit.errors import InputError, RunError
-from sslvit.runtime import hardware, torch_internals
+from sslvit.runtime import faults, hardware, torch_internals
 
 Batch = dict[str, Tensor]
 Batches = closing[Generator[Batch, None, None]]
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 BYTES_IN_FLIGHT = 512 << 20  # for each training or scoring process
 _PIECE_BYTES = 16 << 20
 _KEPT_BY_A_WORKER = 128 << 20  # bytes of freed memory
@@ -69,14 +68,14 @@ def load(
             pin_memory=pinned,
             generator=torch.Generator(),  # or starting would draw from the global one
         )
-        running: Any = iter(loader)
-        try:
+        with ExitStack() as cleanup:
+            with faults.signals_postponed(blocked_in_children=faults.STOP_SIGNALS):
+                running = iter(loader)
+                if loader.num_workers:
+                    cleanup.callback(_end_workers, running)
             arriving = _moved(running, device, non_blocking=pinned)
             for _ in numbers:
                 yield _joined([piece for piece in itertools.islice(arriving, pieces) if piece])
-        finally:
-            if loader.num_workers:  # they ignore SIGTERM, so Python's exit would wait for ever
-                torch_internals.kill_workers(running)
 
     return closing(on_device())
 
@@ -121,8 +120,14 @@ def _moved(pieces: Iterator[Any], device: torch.device, non_blocking: bool) -> I
 def _start_worker(_: int) -> None:
     hardware.keep_freed_memory(_KEPT_BY_A_WORKER)
     # A signal to the whole job reaches workers too, and their death would break the last save.
-    for number in STOP_SIGNALS:
+    for number in faults.STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+
+
+def _end_workers(running: Iterator[Any]) -> None:
+    """They ignore SIGTERM, so Python's exit would wait for ever."""
+    with faults.signals_postponed():
+        torch_internals.kill_workers(running)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from joblib import Parallel, delayed
+from joblib import delayed
 
 from sslvit.data import contrast
 from sslvit.data.images.decoder import Decoder, ValueRange
@@ -20,7 +20,7 @@ from sslvit.data.images.files import extension, known_extensions
 from sslvit.data.packing.label_file import apply_labels
 from sslvit.data.packing.listing import Listing
 from sslvit.data.packing.shard_writer import ShardWriter
-from sslvit.data.sources import index
+from sslvit.data.sources import index, parallel
 from sslvit.errors import require, some_of
 from sslvit.runtime import hardware, storage
 from sslvit.runtime.console import Progress, warn
@@ -113,9 +113,11 @@ def _write(
         delayed(writer)(scratch / f"{i}.tar", listing.count * i // parts, files)
         for i, files in enumerate(listing.shuffled(parts))
     )
-    workers = Parallel(min(hardware.cores(), parts), return_as="generator", batch_size=1)
-    with Progress("Packing", listing.count) as progress:
-        for shard, written in workers(jobs):
+    with (
+        parallel.in_processes(jobs, min(hardware.cores(), parts)) as results,
+        Progress("Packing", listing.count) as progress,
+    ):
+        for shard, written in results:
             if shard.samples:
                 Path(shard.table).replace(index.table_of(str(folder), len(shards)))
                 tar = Path(shard.tar).replace(folder / f"shard-{len(shards):06d}.tar")

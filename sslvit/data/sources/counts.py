@@ -4,13 +4,12 @@ They only help to estimate the length of a run, so any that are missing or wrong
 """
 
 import re
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
 from braceexpand import braceexpand
 
-from sslvit.data.sources import remote
+from sslvit.data.sources import parallel, remote
 from sslvit.errors import RunError
 
 _MOST_FILES = 256  # of img2dataset's, which has one for each tar
@@ -24,8 +23,7 @@ def stated(tars: list[str]) -> dict[str, int]:
     if by_name:
         counts = [by_name.get(remote.name_of(tar)) for tar in tars]
     elif _of_img2dataset(tars[0]) is not None:
-        with ThreadPoolExecutor(32) as threads:
-            counts = list(threads.map(_of_img2dataset, tars[:_MOST_FILES]))
+        counts = parallel.in_threads(_of_img2dataset, tars[:_MOST_FILES], threads=32)
     else:
         counts = []
     return {str(n): count for n, count in enumerate(counts) if type(count) is int and count >= 0}

@@ -3,14 +3,13 @@
 import hashlib
 import os
 import re
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
-from joblib import Parallel, delayed
+from joblib import delayed
 
-from sslvit.data.sources import cache, index, remote
+from sslvit.data.sources import cache, index, parallel, remote
 from sslvit.data.sources.index import INDEX, Index, Shard
 from sslvit.data.sources.shards import Shards
 from sslvit.data.sources.tars import Findings
@@ -22,8 +21,7 @@ _SCAN_ALONE = 1 << 30  # bytes; for fewer, starting workers takes longer than th
 
 
 def index_tars(name: str, tars: list[str]) -> Index:
-    with ThreadPoolExecutor(16) as threads:
-        files = list(threads.map(describe, tars))
+    files = parallel.in_threads(describe, tars)
     _scan_new([file for file in files if not _was_scanned(file)])
 
     shards, names, without_image, several_images = [], [], [], []
@@ -114,6 +112,6 @@ def _scan_new(new: list[cache.File]) -> None:
     jobs = (delayed(indexed)(file) for file in new[first:] + new[:first])
     workers = hardware.cores() if sum(file.room for file in new) > _SCAN_ALONE else 1
     workers = min(workers, max(len(new), 1))
-    with Progress("Indexing", len(new)) as progress:
-        for _ in Parallel(workers, return_as="generator")(jobs):
+    with parallel.in_processes(jobs, workers) as scans, Progress("Indexing", len(new)) as progress:
+        for _ in scans:
             progress.advance(1)

@@ -6,14 +6,13 @@ import json
 import os
 import zlib
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 from cachetools import LRUCache
 from numpy.typing import NDArray
 
-from sslvit.data.sources import cache, remote
+from sslvit.data.sources import cache, parallel, remote
 from sslvit.data.sources.index import Index, Shard
 from sslvit.data.sources.prefetch import Prefetcher
 from sslvit.data.sources.source import UNLABELLED, Source
@@ -39,8 +38,8 @@ class Shards(Source):
         doubted = [shard for shard in self.shards if not shard.version]
         here = [shard for shard in doubted if not remote.is_url(shard.tar)]
         there = [shard for shard in doubted if remote.is_url(shard.tar) and is_main()]
-        with ThreadPoolExecutor(16) as threads:
-            list(threads.map(_check_size, here + there[:: -(1 + len(there) // _ASKED_FOR)]))
+        stride = 1 + len(there) // _ASKED_FOR
+        parallel.in_threads(_check_size, here + there[::-stride])
 
     def iterate(self, samples: Sequence[int]) -> Iterator[tuple[bytes, int]]:
         for number, inside in runs_by_shard(self._starts, samples):
