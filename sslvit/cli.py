@@ -143,6 +143,8 @@ def _train(config: str, overrides: list[str] | None, dry_run: bool, supervised: 
         f"No such option: {some_of(flags, 3)}. There are only --config and --dry-run. Write a "
         "setting as key=value, without dashes, such as train.epochs=10.",
     )
+    for override in overrides or ():
+        faults.check_utf8(override)
     settings = load_config(config, overrides or ())
     other = "pretrain, or a recipe such as finetune/vit_b" if supervised else "finetune"
     require(
@@ -329,6 +331,7 @@ def export(
     from sslvit.backbones.spec import height_and_width
     from sslvit.interchange import export as exporting
 
+    faults.check_utf8(out.expanduser().resolve())
     changes = {} if image_size is None else {"image_size": height_and_width(image_size)}
     error = exporting.export(model, out.expanduser(), format, **changes)
     print(f"Exported to {out}. Reloaded in {format}, its outputs differ by {error:.1e}.")
@@ -340,7 +343,7 @@ def main(command: str | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # file names need not be valid in its encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with faults.interruptible():
+        with faults.interruptible(), faults.explained_paths():
             _refuse_expanded_patterns(sys.argv[1:])
             app([command, *sys.argv[1:]] if command else None, prog_name="sslvit")
     except Interrupted as interruption:  # unlike `Stopped`, the other ranks know nothing of it

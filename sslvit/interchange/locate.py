@@ -7,6 +7,7 @@ import timm
 
 from sslvit.errors import InputError, require
 from sslvit.interchange import hub
+from sslvit.runtime import faults
 from sslvit.runtime.console import say, warn
 from sslvit.runtime.run_folder import CHECKPOINT_BACKBONE, CHECKPOINT_STATE, RunFolder, damage
 
@@ -16,8 +17,10 @@ KINDS = (
 )
 
 
+@faults.explained_paths()
 def locate(model: str | Path, quiet: bool = False) -> Path:
     path = Path(model).expanduser()
+    faults.check_utf8(path)
     if (run := RunFolder(path.parent.parent)).marker.is_file():
         if path == run.last:
             return _last(run)

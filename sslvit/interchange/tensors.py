@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from sslvit.errors import InputError, require
+from sslvit.runtime import faults
 
 WEIGHTS = "model.safetensors"
 PYTORCH_WEIGHTS = "pytorch_model.bin"
@@ -45,12 +46,14 @@ def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
     try:
+        _check_readable(path)
         return load_file(path)
     except (OSError, SafetensorError) as error:
         raise InputError(f"Cannot read {path} ({error}). Restore it from a copy.") from None
 
 
 def read_pytorch(path: Path) -> Any:
+    _check_readable(path)
     try:
         with torch.serialization.safe_globals(_STAND_INS):
             return torch.load(path, map_location="cpu", weights_only=True)
@@ -61,6 +64,12 @@ def read_pytorch(path: Path) -> Any:
         ) from None
     except Exception as error:  # a damaged file fails in many ways
         raise InputError(f"Cannot read {path} as PyTorch weights ({error}).") from None
+
+
+@faults.explained_paths()
+def _check_readable(path: Path) -> None:
+    """safetensors reports another user's private file as missing."""
+    path.open("rb").close()
 
 
 def read_weights(folder: Path) -> dict[str, Tensor]:

@@ -1,5 +1,6 @@
 """What befalls work from outside: signals, and a machine's failures in the libraries' words."""
 
+import errno
 import os
 import re
 import signal
@@ -9,10 +10,17 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from sslvit.errors import Interrupted, RunError
+from sslvit.errors import InputError, Interrupted, RunError
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
+_UNDECODED_BYTE = "[\udc80-\udcff]"  # as Python holds it in a file name
+_PATH_CURES = {
+    errno.EACCES: "Ask its owner for access, or choose another place.",
+    errno.EPERM: "Ask its owner for access, or choose another place.",
+    errno.EROFS: "Choose another place.",
+    errno.ENAMETOOLONG: "Check the path.",
+}
 _IN_TRAINING = (
     "Lower train.micro_batch_size, or set train.gradient_checkpointing=true or train.fsdp=true."
 )
@@ -34,7 +42,8 @@ _CAUSES = {
 @contextmanager
 def explained(for_memory: str = _IN_TRAINING) -> Iterator[None]:
     try:
-        yield
+        with explained_paths():
+            yield
     except (RuntimeError, MemoryError) as error:
         text = "out of memory" if isinstance(error, MemoryError) else str(error)
         causes = {"out of memory|can't allocate memory": f"Out of memory. {for_memory}"} | _CAUSES
@@ -42,6 +51,43 @@ def explained(for_memory: str = _IN_TRAINING) -> Iterator[None]:
         if cause is None:
             raise
         raise RunError(f"{cause}\n({text.strip()[:2000]})") from None
+
+
+@contextmanager
+def explained_paths() -> Iterator[None]:
+    """Any look at a path may fail so, even `exists`."""
+    try:
+        yield
+    except UnicodeEncodeError as error:
+        if not re.match(_UNDECODED_BYTE, error.object[error.start]):
+            raise
+        raise _not_utf8(error.object[max(error.start - 200, 0) : error.end + 200]) from None
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise unwritten(error.filename or "a file", error) from None
+        if error.errno not in _PATH_CURES or error.filename is None:
+            raise
+        cure = _PATH_CURES[error.errno]
+        raise InputError(f"Cannot use {error.filename}: {error.strerror}. {cure}") from None
+
+
+def unwritten(path: object, error: OSError) -> RunError:
+    full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    cure = "Free some space" if full else "Mend that"
+    return RunError(f"Could not write {path}: {error.strerror or error}. {cure} and run again.")
+
+
+def check_utf8(path: object) -> None:
+    """For paths that go to safetensors or into YAML, which take no others."""
+    if re.search(_UNDECODED_BYTE, str(path)):
+        raise _not_utf8(str(path))
+
+
+def _not_utf8(path: str) -> InputError:
+    shown = os.fsencode(path).decode(errors="backslashreplace")
+    return InputError(
+        f"{shown} is not valid UTF-8, which paths of models and in settings must be. Rename it."
+    )
 
 
 @contextmanager

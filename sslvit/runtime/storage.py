@@ -15,7 +15,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from sslvit.errors import InputError, RunError, require
+from sslvit.errors import InputError, require
+from sslvit.runtime import faults
 
 PARTIAL = ".sslvit-partial"
 _UNSUPPORTED = {errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP}  # what some shared disks answer
@@ -50,7 +51,8 @@ class Format:
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        return dict(json.loads(path.read_bytes()))
+        with faults.explained_paths():
+            return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError) as error:
         raise InputError(f"Cannot read {path} ({error}). Restore it from a copy.") from None
 
@@ -70,7 +72,7 @@ def append_line(path: Path, line: str) -> None:
             stream.write(line + "\n")
         _flush(path)
     except OSError as error:
-        raise _unwritten(path, error) from None
+        raise faults.unwritten(path, error) from None
 
 
 def make_folder(path: Path) -> None:
@@ -106,7 +108,7 @@ def new_file(path: Path) -> Iterator[Path]:
         _flush(partial)
         partial.replace(path)
     except OSError as error:
-        raise _unwritten(path, error) from None
+        raise faults.unwritten(path, error) from None
     finally:
         partial.unlink(missing_ok=True)
 
@@ -133,7 +135,7 @@ def new_folder(path: Path) -> Iterator[Path]:
             partial.replace(path)
             _flush(path.parent)
         except OSError as error:
-            raise _unwritten(path, error) from None
+            raise faults.unwritten(path, error) from None
         finally:
             shutil.rmtree(partial, ignore_errors=True)
             lock.unlink(missing_ok=True)
@@ -157,7 +159,7 @@ def link(path: Path, name: str, or_copy: bool) -> None:
             remove_folder(path)
         partial.replace(path)
     except OSError as error:
-        raise _unwritten(path, error) from None
+        raise faults.unwritten(path, error) from None
 
 
 def remove_folder(path: Path) -> None:
@@ -210,10 +212,6 @@ def exclusive(path: Path, refusal: str, patience: float = 0.0) -> Iterator[None]
 def _hidden(path: Path) -> Path:
     """A name beside `path` that no other process or machine will choose."""
     return path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL}")
-
-
-def _unwritten(path: Path, error: OSError) -> RunError:
-    return RunError(f"Could not write {path}: {error.strerror or error}. Mend that and run again.")
 
 
 def _flush(path: Path) -> None:

@@ -4,21 +4,22 @@ import itertools
 import os
 import sqlite3
 from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from sslvit.data.images.files import extension, is_image_name
 from sslvit.data.sources.folder import class_of, walk
+from sslvit.errors import RunError
 from sslvit.runtime import seeds
 
 Entry = tuple[str, str | None]  # a file's relative name and its class
 
 
 class Listing:
-    def __init__(self, root: Path, scratch: Path) -> None:
+    def __init__(self, root: Path, db: sqlite3.Connection) -> None:
         self.root = root
         self.others: list[str] = []  # the first few files of each kind that is no image
-        # `pack` reads on one thread while it writes on another.
-        self.db = sqlite3.connect(scratch / "listing.sqlite", check_same_thread=False)
+        self.db = db
         self.db.executescript(
             "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;"
             "CREATE TABLE files (name BLOB, size INT, draw INT, class BLOB);"
@@ -33,8 +34,8 @@ class Listing:
         kinds: dict[str, int] = {}
         for name, entry in walk(self.root):
             if is_image_name(name):
-                size = entry.stat().st_size if entry.is_file() else 0
-                yield os.fsencode(name), size, seeds.derive("pack", name) >> 1, blob(class_of(name))
+                draw = seeds.derive("pack", name) >> 1  # SQLite's integers are signed
+                yield os.fsencode(name), _size(entry), draw, blob(class_of(name))
             elif (seen := kinds.get(extension(name), 0)) < 3 and len(self.others) < 1000:
                 kinds[extension(name)] = seen + 1
                 self.others.append(name)
@@ -67,6 +68,26 @@ class Listing:
 
     def names(self, query: str, *values: object) -> Iterator[str]:
         return (unblob(row[0]) for row in self.db.execute(query, values))
+
+
+@contextmanager
+def open_listing(root: Path, scratch: Path) -> Iterator[Listing]:
+    try:
+        # `pack` reads on one thread while it writes on another.
+        with closing(sqlite3.connect(scratch / "listing.sqlite", check_same_thread=False)) as db:
+            yield Listing(root, db)
+    except sqlite3.OperationalError as error:
+        raise RunError(
+            f"Could not write the list of images: {error}. Free some space on the output's disk "
+            "and in the temporary folder (TMPDIR), and run again."
+        ) from None
+
+
+def _size(entry: os.DirEntry[str]) -> int:
+    try:
+        return entry.stat().st_size
+    except OSError:  # it is named as unreadable when its turn comes
+        return 0
 
 
 def blob(text: str | None) -> bytes | None:

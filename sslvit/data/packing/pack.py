@@ -6,7 +6,6 @@ import math
 import os
 import shutil
 from collections.abc import Iterable
-from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
@@ -18,7 +17,7 @@ from sslvit.data import contrast
 from sslvit.data.images.decoder import Decoder, ValueRange
 from sslvit.data.images.files import extension, known_extensions
 from sslvit.data.packing.label_file import apply_labels
-from sslvit.data.packing.listing import Listing
+from sslvit.data.packing.listing import Listing, open_listing
 from sslvit.data.packing.shard_writer import ShardWriter
 from sslvit.data.sources import index, parallel
 from sslvit.errors import require, some_of
@@ -61,8 +60,9 @@ def pack(
         # A name of its own, so that workers left over from a killed pack cannot write into it.
         scratch = folder / f"writing-{os.getpid()}"
         scratch.mkdir()
-        listing = Listing(src, scratch)
-        with closing(listing.db):
+        with open_listing(src, scratch) as listing:
+            if max_side is None:
+                _warn_if_no_room(listing.bytes, folder, out)
             _review(listing, labels, label_column, notes)
             decoder = Decoder(value_range=value_range)
             writer = ShardWriter(src.resolve(), listing.classes(), decoder, max_side)
@@ -79,6 +79,16 @@ def pack(
         entries = [index.entry_of(shard, Path(shard.tar).name) for shard in shards]
         index.write_index(folder, entries, writer.classes, **facts)
     return Packed(writer.classes, samples, len(shards), mean, std)
+
+
+def _warn_if_no_room(needed: float, folder: Path, out: Path) -> None:
+    """No refusal, because some disks compress, and some misreport their room."""
+    free = shutil.disk_usage(folder).free
+    if needed > free:
+        warn(
+            f"The images take {needed / 1e9:,.1f} GB, and the disk of {out} has {free / 1e9:,.1f} "
+            "GB free. Free some space, choose another place or give --max-side."
+        )
 
 
 def _review(listing: Listing, labels: Path | None, column: str | None, notes: IO[str]) -> None:
