@@ -17,6 +17,10 @@ class _Handler(SimpleHTTPRequestHandler):
     def translate_path(self, path):
         return super().translate_path(self.server.routes.get(path, path))
 
+    def send_header(self, keyword, value):
+        if keyword != "Content-Length" or self.server.gives_sizes:
+            super().send_header(keyword, value)
+
     def do_HEAD(self):
         self.server.heads.append(self.path)
         self.server.answering.wait()
@@ -28,6 +32,10 @@ class _Handler(SimpleHTTPRequestHandler):
         fault = server.faults.pop(0) if is_tar and server.faults else None
         if fault == "503":
             return self.send_error(503)
+        if fault and fault.startswith("wait "):
+            self.send_response(429)
+            self.send_header("Retry-After", fault.removeprefix("wait "))
+            return self.end_headers()
         if (file := self.send_head()) is None:
             return None
         with file:
@@ -50,6 +58,7 @@ def serve(folder):
         server.faults, server.requests, server.sent = [], [], 0
         server.heads, server.routes = [], {}
         server.closing, server.counting = threading.Event(), threading.Lock()
+        server.gives_sizes = True
         server.answering = threading.Event()
         server.answering.set()
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()

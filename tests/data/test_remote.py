@@ -6,6 +6,8 @@ import os
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
+from email.utils import formatdate
+from functools import partial
 
 import fsspec
 import pytest
@@ -154,6 +156,51 @@ def test_a_server_that_keeps_failing_is_named_without_the_token(server, monkeypa
         source.read([0])
     assert SECRET not in str(failure.value)
     assert contents(source)  # nothing half-fetched was kept
+
+
+def test_retry_after_is_honoured_within_a_bound(server, shards, monkeypatch):
+    source, waits = open_data(f"{server.url}/packed"), []
+    monkeypatch.setattr(remote, "ATTEMPTS", 5)
+    monkeypatch.setattr(remote, "Retrying", partial(remote.Retrying, sleep=waits.append))
+    tomorrow = formatdate(time.time() + 86400, usegmt=True)
+    server.faults = ["wait 7", "wait 99999", f"wait {tomorrow}", "wait soon"]
+    assert contents(source) == contents(open_data(shards))
+    assert waits == pytest.approx([7, remote.LONGEST_WAIT, remote.LONGEST_WAIT, 0], abs=0.1)
+
+
+@pytest.mark.parametrize("folder", ["packed", "loose", "gz"])
+def test_a_server_need_not_give_sizes(server, shards, tmp_path, monkeypatch, folder):
+    (tmp_path / "www" / "gz").mkdir()
+    for tar in shards.glob("*.tar"):
+        (tmp_path / "www" / "gz" / f"{tar.name}.gz").write_bytes(gzip.compress(tar.read_bytes()))
+    room = 2.5 * (shards / "shard-000000.tar").stat().st_size
+    monkeypatch.setenv("SSLVIT_CACHE_GB", str(room / 1e9))
+    server.gives_sizes = False
+    source = open_data(f"{server.url}/{folder}")
+    assert sum(path.stat().st_size for path in cache.home().glob("shards/*")) <= room
+    assert contents(source) == contents(open_data(shards))
+    indexing.write_shareable(source, tmp_path / "index")
+    server.gives_sizes = True
+    assert contents(open_data(tmp_path / "index")) == contents(open_data(shards))
+
+
+def test_without_a_size_a_cut_tar_is_fetched_again_and_a_huge_one_refused(server, monkeypatch):
+    server.gives_sizes = False
+    server.faults = [None, "cut"]  # the first request only asks for the size
+    assert len(open_data(f"{server.url}/loose/shard-000000.tar")) == 10
+    assert server.faults == []
+    monkeypatch.setenv("SSLVIT_CACHE_GB", "1e-6")
+    with pytest.raises(InputError, match="larger than the cache"):
+        open_data(f"{server.url}/loose/shard-000001.tar")
+
+
+def test_a_bad_copy_does_not_outlive_the_repair_of_its_shard(server, shards, tmp_path):
+    tar = tmp_path / "www" / "packed" / "shard-000000.tar"
+    whole = tar.read_bytes()
+    tar.write_bytes(b"IDAX".join(whole.rsplit(b"IDAT", 1)))  # in its last image
+    open_data(f"{server.url}/packed").shards[0].file.fetch()
+    tar.write_bytes(whole)
+    assert contents(open_data(f"{server.url}/packed")) == contents(open_data(shards))
 
 
 def test_a_remote_shard_that_is_missing_cut_or_changed_is_named(server, tmp_path):

@@ -51,7 +51,7 @@ class File:
     location: str
     version: str  # changes with the content
     size: int | None  # as stored, if known
-    room: int  # that it takes once unpacked, or a guess
+    room: int  # that it takes once unpacked, or a guess; 0 if there is none
 
     def open(self) -> IO[bytes]:
         if not is_needed(self.location):
@@ -86,11 +86,9 @@ class File:
         return home() / "shards" / f"{hashlib.sha256(identity).hexdigest()}.tar"
 
     def _fetch(self) -> None:
-        name, url, gzipped = (
-            remote.redact(self.location),
-            remote.is_url(self.location),
-            is_gzipped(self.location),
-        )
+        name = remote.redact(self.location)
+        url = remote.is_url(self.location)
+        gzipped = is_gzipped(self.location)
         # By machine, since on a disk without locks two of them may fetch it at once.
         reserved, download, unpacking = (
             self._copy.with_suffix(f".{socket.gethostname()}.{stage}")
@@ -102,14 +100,16 @@ class File:
             f"{name} needs {needed / 1e9:.2g} GB, more than the cache has. Raise SSLVIT_CACHE_GB.",
         )
         try:
-            while not _reserve(reserved, needed):
-                time.sleep(0.1)  # the rest of the cache is being filled by other processes
+            _wait_for_room(reserved, needed)
             if url:
-                remote.download(self.location, download, self.size)
+                remote.download(self.location, download, self.size, limit())
             if gzipped:
                 _gunzip(download if url else Path(self.location), unpacking, name)
+            fetched = unpacking if gzipped else download
+            if not self.room:  # its size is known only now
+                _wait_for_room(reserved, min(fetched.stat().st_size, limit()))
             with storage.locked(reserved.parent / "room.lock"):
-                (unpacking if gzipped else download).replace(self._copy)
+                fetched.replace(self._copy)
                 reserved.unlink(missing_ok=True)
         except OSError as error:
             raise RunError(
@@ -126,6 +126,11 @@ def _use(copy: Path) -> IO[bytes]:
     with suppress(PermissionError):  # another user's copy
         os.utime(stream.fileno())
     return stream
+
+
+def _wait_for_room(reserved: Path, needed: int) -> None:
+    while not _reserve(reserved, needed):
+        time.sleep(0.1)  # the rest of the cache is being filled by other processes
 
 
 def _reserve(reserved: Path, needed: int) -> bool:

@@ -33,7 +33,7 @@ class Shard:
     tar: str  # a path or a URL, as is the table
     table: str
     samples: int
-    size: int  # of the tar, in bytes
+    size: int  # of the tar, in bytes; 0 for a gzipped one whose server did not say
     plain_size: int  # the same, without any compression
     digest: str  # of the table, and through its checksums of the images
     version: str = ""  # tells cached copies apart, where the digest was not yet known
@@ -44,7 +44,7 @@ class Shard:
 
     @property
     def file(self) -> cache.File:
-        return cache.File(self.tar, self.version or self.digest, self.size, self.plain_size)
+        return cache.File(self.tar, self.version or self.digest, self.size or None, self.plain_size)
 
     def rows(self) -> NDArray[np.void]:
         return self._load("rows")

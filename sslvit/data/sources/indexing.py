@@ -13,7 +13,7 @@ from sslvit.data.sources import cache, index, parallel, remote
 from sslvit.data.sources.index import INDEX, Index, Shard
 from sslvit.data.sources.shards import Shards
 from sslvit.data.sources.tars import Findings
-from sslvit.errors import require, some_of
+from sslvit.errors import InputError, require, some_of
 from sslvit.runtime import hardware, storage
 from sslvit.runtime.console import Progress, warn
 
@@ -77,7 +77,7 @@ def describe(tar: str) -> cache.File:
     else:
         status = Path(tar).stat()
         size, stamp = status.st_size, f"{Path(tar).resolve()} {status.st_mtime_ns}"
-    return cache.File(tar, f"{size} {stamp}", size, room=size)
+    return cache.File(tar, f"{size} {stamp}", size, room=size or 0)
 
 
 def _table(file: cache.File) -> Path:
@@ -97,13 +97,26 @@ def indexed(file: cache.File) -> tuple[Shard, Findings]:
         storage.make_folder(table.parent)
         with storage.locked(table.with_suffix(".lock")):
             if not _was_scanned(file):
-                with file.open() as stream:
-                    shard, findings = index.scan(stream, file.location, table)
-                entry = index.entry_of(shard, shard.name) | {"bytes": file.size}
+                shard, findings = _scan(file, table)
+                if cache.is_gzipped(file.location):  # the scan saw it unpacked
+                    shard = replace(shard, size=file.size or 0)
+                entry = index.entry_of(shard, shard.name)
                 INDEX.write(summary, entry | {"findings": asdict(findings)})
     entry = INDEX.read(summary)
     shard = index.shard_of(entry, file.location, str(table), file.version)
     return shard, Findings(**entry["findings"])
+
+
+def _scan(file: cache.File, table: Path, fetch_again: bool = True) -> tuple[Shard, Findings]:
+    with file.open() as stream:
+        try:
+            return index.scan(stream, file.location, table)
+        except InputError:
+            file.forget()
+            if not (fetch_again and remote.is_url(file.location)):
+                raise
+    # Without a size, a download that was cut looks whole.
+    return _scan(file, table, fetch_again=False)
 
 
 def _scan_new(new: list[cache.File]) -> None:

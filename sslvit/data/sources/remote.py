@@ -8,14 +8,22 @@ import glob
 import json
 import os
 import re
+import time
 from collections.abc import Callable
+from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote, urlsplit
 
 import fsspec
 from fsspec.callbacks import Callback, TqdmCallback
-from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_random_exponential
+from tenacity import (
+    RetryCallState,
+    Retrying,
+    retry_if_exception,
+    stop_after_attempt,
+    wait_random_exponential,
+)
 
 from sslvit.errors import InputError, RunError, require
 
@@ -24,6 +32,7 @@ T = TypeVar("T")
 TIMEOUT = 60.0  # seconds without a byte
 ATTEMPTS = 6
 FIRST_WAIT = 2.0  # seconds, at most; it doubles with each attempt
+LONGEST_WAIT = 120.0  # seconds, whatever a server's Retry-After asks for
 _SECRETS = re.compile(r"(?<=://)([^/@]*|[^/:@]+:(?!\d+/)[^@]*)@|\?.*")  # not hf's name@revision
 # WebDataset's, before an address or a tar. Any other is part of a password, a query or [::1].
 _SEPARATOR = re.compile(r"::(?=\w+://|(?![^\[]*\])[^@:]*\.(?:tar|tgz))")
@@ -78,12 +87,11 @@ def join(folder: str, name: str) -> str:
     return f"{path.rstrip('/')}/{name}{mark}{query}"
 
 
-def describe(url: str) -> tuple[int, str]:
-    """The file's size, and something that changes when it does."""
+def describe(url: str) -> tuple[int | None, str]:
+    """The file's size, if the server gives it, and something that changes when it does."""
     info = _attempt(url, lambda system: system.info(url))
-    require(info.get("size") is not None, f"The server does not give the size of {redact(url)}.")
     stamps = [info.get(key) for key in _STAMPS] + ([info["etag"]] if "etag" in info else [])
-    return info["size"], repr(stamps)
+    return info.get("size"), repr(stamps)
 
 
 def read_json(url: str) -> object:
@@ -103,11 +111,15 @@ def expand(pattern: str) -> list[str]:
     return sorted((url if is_url(url) else f"{scheme}://{url}") + mark + query for url in found)
 
 
-def download(url: str, path: Path, size: int | None) -> None:
+def download(url: str, path: Path, size: int | None, room: int) -> None:
+    """`room` is that of the whole cache, and bounds a file whose size is not known."""
+
     class Limit(Callback):
         def call(self, *_: object, **__: object) -> None:
             if size is not None and self.value > size:
                 raise _WrongSize(f"it has more than the {size:,} bytes it had when indexed")
+            if self.value > room:
+                raise InputError(f"{redact(url)} is larger than the cache. Raise SSLVIT_CACHE_GB.")
 
     def get(system: Any) -> None:
         # Given a callback that it does not know, the hub's reads one small range after another.
@@ -132,15 +144,15 @@ def _attempt(url: str, action: Callable[[Any], T]) -> T:
         return action(_file_system(url))
 
     retrying = Retrying(
-        retry=retry_if_exception(
-            lambda error: isinstance(error, Exception) and not _refused(error)
-        ),
+        retry=retry_if_exception(_may_pass),
         stop=stop_after_attempt(ATTEMPTS),
-        wait=wait_random_exponential(FIRST_WAIT),
+        wait=_wait,
         reraise=True,
     )
     try:
         return retrying(act)
+    except InputError:
+        raise
     except Exception as error:  # each file system has errors of its own
         if _refused(error):
             raise Missing(
@@ -151,6 +163,34 @@ def _attempt(url: str, action: Callable[[Any], T]) -> T:
             f"Could not fetch {redact(url)} in {ATTEMPTS} attempts: {_cause(error)}. "
             "Run the command again once that is mended."
         ) from None
+
+
+def _may_pass(error: BaseException) -> bool:
+    return isinstance(error, Exception) and not (isinstance(error, InputError) or _refused(error))
+
+
+def _wait(state: RetryCallState) -> float:
+    """The random part keeps a run's workers from all coming back at once."""
+    error = state.outcome.exception() if state.outcome else None
+    asked = _retry_after(error) if error else 0.0
+    return min(asked, LONGEST_WAIT) + wait_random_exponential(FIRST_WAIT)(state)
+
+
+def _retry_after(error: BaseException) -> float:
+    """The seconds that the server asks us to wait, which it gives as a number or as a date."""
+    origin = error if hasattr(error, "response") else error.__cause__ or error  # it may be wrapped
+    response = getattr(origin, "response", origin)
+    if isinstance(response, dict):  # S3's
+        headers = response.get("ResponseMetadata", {}).get("HTTPHeaders")
+    else:
+        headers = getattr(response, "headers", None)
+    asked = (headers or {}).get("retry-after", "").strip()
+    if asked.isdecimal():
+        return float(asked)
+    try:
+        return max(parsedate_to_datetime(asked).timestamp() - time.time(), 0.0)
+    except (ValueError, OverflowError):
+        return 0.0
 
 
 def _file_system(url: str) -> Any:

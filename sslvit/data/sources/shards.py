@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import zlib
+from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from sslvit.data.sources import cache, parallel, remote
 from sslvit.data.sources.index import Index, Shard
 from sslvit.data.sources.prefetch import Prefetcher
 from sslvit.data.sources.source import UNLABELLED, Source
+from sslvit.data.sources.tars import Row
 from sslvit.errors import InputError, require
 from sslvit.runtime.console import is_main
 
@@ -87,16 +89,28 @@ class Tables:
         """Each image, and its label as stored."""
         if shard.digest not in self._rows:
             self._rows[shard.digest] = shard.rows()
-        try:
-            with shard.file.open() as tar:
-                for offset, size, crc32, label in self._rows[shard.digest][inside].tolist():
-                    data = os.pread(tar.fileno(), size, offset)
-                    if zlib.crc32(data) != crc32:
-                        shard.file.forget()
-                        raise InputError(f"{shard.name} has changed since it was indexed. {_CURE}")
-                    yield data, label
-        except OSError as error:
-            raise InputError(f"Cannot read {shard.name}: {error.strerror}. {_CURE}") from None
+        unread = deque(self._rows[shard.digest][inside].tolist())
+        # A bad copy in the cache may be older than the repair of its shard.
+        for _ in range(2 if cache.is_needed(shard.tar) else 1):
+            yield from _read_while_intact(shard, unread)
+            if not unread:
+                return
+            shard.file.forget()
+        raise InputError(f"{shard.name} has changed since it was indexed. {_CURE}")
+
+
+def _read_while_intact(shard: Shard, unread: deque[Row]) -> Iterator[tuple[bytes, int]]:
+    try:
+        with shard.file.open() as tar:
+            while unread:
+                offset, size, crc32, label = unread[0]
+                data = os.pread(tar.fileno(), size, offset)
+                if zlib.crc32(data) != crc32:
+                    return
+                unread.popleft()
+                yield data, label
+    except OSError as error:
+        raise InputError(f"Cannot read {shard.name}: {error.strerror}. {_CURE}") from None
 
 
 def runs_by_shard(
@@ -118,10 +132,10 @@ def _check_size(shard: Shard) -> None:
         require(Path(path).is_file(), f"{path} is missing. {_CURE}")
     url = remote.is_url(shard.tar)
     size = remote.describe(shard.tar)[0] if url else Path(shard.tar).stat().st_size
-    require(
-        size == shard.size,
-        f"{shard.name} has {size:,} bytes, but had {shard.size:,} when indexed. {_CURE}",
-    )
+    if size is not None and shard.size and size != shard.size:
+        raise InputError(
+            f"{shard.name} has {size:,} bytes, but had {shard.size:,} when indexed. {_CURE}"
+        )
 
 
 def _weight(table: NDArray[np.void]) -> int:
