@@ -1,10 +1,14 @@
 """`pack --labels`, with the file as people save and type it."""
 
+import csv
+import re
+
 import pytest
 
 from sslvit import InputError
 from sslvit.data.packing.pack import pack
 from sslvit.data.sources.opening import open_data
+from sslvit.evaluation.predictions_csv import write_csv
 from support import contents, notes, picture
 
 LABELS = {"x/a.png": "cat", "x/b 1.png": "dog", "y/Ç.png": "cat"}
@@ -78,3 +82,37 @@ def test_an_ambiguous_file_names_the_cause_and_nothing_is_written(tmp_path, text
     with pytest.raises(InputError, match=message):
         packed(tmp_path, text, [*LABELS, "y/a.png"])
     assert sorted(path.name for path in tmp_path.iterdir()) == ["labels.csv", "src"]
+
+
+AWKWARD = {
+    "key.png": "-1",
+    "=1+1.png": "@home",
+    "'=1+1.png": "'@home",
+    "a;=1+1;.png": "b;=2+2",
+    "a\t+1\n-1.png": 'b;"=2',
+    'a;"@x,y.png': "'90s",
+    "a.png": "cat",
+    " a.png": "dog",
+    "' a.png": "owl",
+    "b\\c.png": "cat",
+    "caf\udce9.png": "th\udce9",
+    "é.png": "cat",
+    "e\u0301.png": "dog",
+}
+
+
+@pytest.fixture
+def predictions(tmp_path):
+    write_csv(tmp_path / "predicted.csv", [(key, name, 0.5) for key, name in AWKWARD.items()])
+    return tmp_path / "predicted.csv"
+
+
+@pytest.mark.parametrize("separator", ",;\t")
+def test_no_spreadsheet_finds_a_formula_in_predictions(predictions, separator):
+    with predictions.open(encoding="utf-8", newline="") as stream:
+        cells = [cell for row in csv.reader(stream, delimiter=separator) for cell in row]
+    assert [cell for cell in cells if re.match(r'[\s"]*[=+@-]', cell) and cell != "-1"] == []
+
+
+def test_predictions_read_back_as_labels(predictions, tmp_path):
+    assert packed(tmp_path, predictions.read_bytes(), AWKWARD) == AWKWARD

@@ -10,8 +10,10 @@ from pathlib import Path
 
 from sslvit.data.images.files import is_image_name
 from sslvit.data.packing.listing import Listing, blob, unblob
+from sslvit.data.packing.spreadsheet import escape, unescape
 from sslvit.errors import InputError, require, some_of
 from sslvit.runtime.console import warn
+from sslvit.runtime.outputs import PREDICTION_COLUMNS
 
 _SEPARATORS = ",;\t|"
 _LABEL_TITLES = ("label", "labels", "class", "category", "target", "class_name", "classname")
@@ -27,7 +29,8 @@ def apply_labels(listing: Listing, path: Path, column: str | None) -> Iterator[s
     listing.db.execute("UPDATE files SET class = NULL")
     spellings: dict[str, Counter[str]] = defaultdict(Counter)
     for line, cells in _rows(path, separator):
-        cell, label = (_cell(cells, i) for i in (files, labels))
+        cell = _cell(cells, files)
+        label = _tidy(unescape(_cell(cells, labels)))
         if line <= header_line or not cell:
             continue
         found = finder.find(cell)
@@ -38,7 +41,7 @@ def apply_labels(listing: Listing, path: Path, column: str | None) -> Iterator[s
         )
         if not found:
             yield cell
-        elif label := " ".join(_nfc(label).replace("\0", " ").split()):
+        elif label:
             before = next(listing.names(_CLASS_SO_FAR, found[0]), label.casefold())
             require(
                 before == label.casefold(),
@@ -77,6 +80,9 @@ class _Finder:
 
     def find(self, cell: str) -> list[int]:
         """The closest match; two of them if it is ambiguous."""
+        query = "SELECT file FROM aliases WHERE alias = ? AND looseness = ? LIMIT 2"
+        if exact := self.db.execute(query, (blob(cell), _AS_PREDICT_WRITES)).fetchall():
+            return [file for (file,) in exact]
         parts = [part for part in re.split(r"[/\\]", _nfc(cell)) if part not in ("", ".")]
         for start in range(len(parts)):  # the path may start above the image folder
             name = "/".join(parts[start:])
@@ -89,6 +95,7 @@ class _Finder:
         return []
 
 
+_AS_PREDICT_WRITES = -1
 _WITHOUT_FOLDERS = 4
 
 
@@ -96,7 +103,7 @@ def _aliases(name: str) -> dict[str, int]:
     paths = [_nfc(name), _nfc(name).rpartition("/")[2]]
     forms = [form for path in paths for form in (path, path.rpartition(".")[0])]
     cased = [each for form in forms for each in (form, form.casefold())]
-    return {alias: cased.index(alias) for alias in cased}
+    return {alias: cased.index(alias) for alias in cased} | {escape(name): _AS_PREDICT_WRITES}
 
 
 def _layout(path: Path, finder: _Finder, column: str | None) -> tuple[str, int, int, int]:
@@ -118,7 +125,11 @@ def _layout(path: Path, finder: _Finder, column: str | None) -> tuple[str, int, 
     best = sorted(counts, key=lambda key: (key[2], counts[key]), reverse=True)
     separator, files, with_extension = best[0]
     rows = samples[separator]
-    first = next(i for i, (_, cells) in enumerate(rows) if finder.find(_cell(cells, files)))
+
+    def names_a_file(cells: list[str]) -> bool:
+        return cells != PREDICTION_COLUMNS and bool(finder.find(_cell(cells, files)))
+
+    first = next(i for i, (_, cells) in enumerate(rows) if names_a_file(cells))
     data = [cells for _, cells in rows[first:]]
     others = [
         i for i in range(max(map(len, data))) if i != files and any(_cell(c, i) for c in data)
@@ -173,6 +184,10 @@ def _rows(path: Path, separator: str) -> Iterator[Row]:
 
 def _cell(cells: list[str], column: int) -> str:
     return cells[column] if column < len(cells) else ""
+
+
+def _tidy(label: str) -> str:
+    return " ".join(_nfc(label).replace("\0", " ").split())
 
 
 def _nfc(text: str) -> str:
