@@ -96,11 +96,16 @@ def pack(
     """Turn a folder of images into shuffled WebDataset shards."""
     from sslvit.data.packing import pack as packing
 
-    paths = src.expanduser(), out.expanduser(), labels and labels.expanduser()
-    packed = packing.pack(*paths, label_column, max_side, value_range)
+    labels = labels.expanduser() if labels else None
+    packed = packing.pack(
+        src.expanduser(), out.expanduser(), labels, label_column, max_side, value_range
+    )
     print(f"Packed {packed.samples:,} images into {out} (shards: {packed.shards:,}).")
     print(f"Classes: {some_of(packed.classes, 10) or 'none'}")
-    print(f"Mean {packed.mean} and deviation {packed.std}, for backbone.mean and backbone.std")
+    print(
+        f"Mean {packed.mean} and standard deviation {packed.std}, "
+        "for backbone.mean and backbone.std"
+    )
 
 
 @app.command()
@@ -152,7 +157,10 @@ def _train(config: str, overrides: list[str] | None, dry_run: bool, supervised: 
         f"The objective {settings.objective.name} learns {'without' if supervised else 'from'} "
         f"labels. Use sslvit {other}.",
     )
-    (try_briefly if dry_run else runner.run)(settings)
+    if dry_run:
+        try_briefly(settings)
+    else:
+        runner.run(settings)
 
 
 @app.command()
@@ -176,8 +184,8 @@ def knn(
     from sslvit import api
 
     def describe(result: dict[str, Any]) -> str:
-        ks = ", ".join(f"k={k} {each['top1']:.2f}%" for k, each in result["by_k"].items())
-        return f"k-NN on {result['samples']:,} images, {result['train_samples']:,} voting: {ks}"
+        top1 = ", ".join(f"k={k} {score['top1']:.2f}%" for k, score in result["by_k"].items())
+        return f"k-NN on {result['samples']:,} images, {result['train_samples']:,} voting: {top1}"
 
     with _score(json, describe) as result:
         result |= api.score_knn(
@@ -202,9 +210,10 @@ def probe(
     """Score a backbone by a linear classifier on its frozen features."""
     from sslvit import api
 
-    describe = (
-        "Linear probe on {samples:,} images, fitted to {train_samples:,} ({head}, C={c:.2g})"
-    ).format_map
+    def describe(result: dict[str, Any]) -> str:
+        line = "Linear probe on {samples:,} images, fitted to {train_samples:,} ({head}, C={c:.2g})"
+        return line.format_map(result)
+
     with _score(json, describe) as result:
         result |= api.score_probe(
             model, train, val, label_fraction=label_fraction, seed=seed,
@@ -294,7 +303,8 @@ def embed(
         return
     with storage.new_file(out) as partial, partial.open("wb") as stream:
         np.savez(stream, **arrays)  # type: ignore[arg-type]
-    print("Wrote {:,} x {} features to {}.".format(*arrays["features"].shape, out))
+    images, width = arrays["features"].shape
+    print(f"Wrote {images:,} x {width} features to {out}.")
 
 
 @app.command()

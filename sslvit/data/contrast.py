@@ -1,5 +1,6 @@
-"""A data set's mean and deviation, and a warning when its pictures come out almost flat."""
+"""A dataset's mean and standard deviation, and a warning when its images come out almost flat."""
 
+import math
 from contextlib import suppress
 
 import numpy as np
@@ -10,7 +11,7 @@ from sslvit.data.images.decoder import Decoder, UnreadableImage
 from sslvit.data.sources.source import Source
 from sslvit.runtime.console import warn
 
-_FLAT = 0.03  # a deviation of 8 levels; 12 bits in 16 give about 0.015, photos 0.25
+_FLAT = 0.03  # a standard deviation of 8 levels; 12 bits in 16 give about 0.015, photos 0.25
 _GLANCE = 16  # images
 _POWERS = (np.arange(256) / 255)[:, None] ** np.array([1, 2])
 
@@ -22,7 +23,8 @@ def moments(image: Image.Image) -> NDArray[np.float64]:
 
 def mean_and_std(mean_moments: NDArray[np.float64]) -> tuple[list[float], list[float]]:
     mean, square = mean_moments.T
-    return mean.round(4).tolist(), np.sqrt(np.maximum(square - mean**2, 0)).round(4).tolist()
+    std = np.sqrt(np.maximum(square - mean**2, 0))
+    return mean.round(4).tolist(), std.round(4).tolist()
 
 
 def warn_if_flat(name: str, std: list[float]) -> None:
@@ -35,8 +37,9 @@ def warn_if_flat(name: str, std: list[float]) -> None:
 
 
 def glance_at(source: Source, decoder: Decoder) -> None:
-    first, found = next(size for size in source.shard_sizes if size), []  # so one shard is fetched
-    for data, _ in source.iterate(range(0, first, -(-first // _GLANCE))):
+    first_size = next(size for size in source.shard_sizes if size)  # so one shard is fetched
+    found = []
+    for data, _ in source.iterate(range(0, first_size, math.ceil(first_size / _GLANCE))):
         with suppress(UnreadableImage):
             found.append(moments(decoder(data)))
     if found:

@@ -33,7 +33,8 @@ def locate(model: str | Path, quiet: bool = False) -> Path:
         return _of_run(RunFolder(path), quiet) if RunFolder(path).marker.is_file() else _whole(path)
 
     # `runs/typo` is a mistyped path, which is no business of the hub's.
-    name, local = hub_name(model), path.parent != Path() and path.parent.is_dir()
+    name = hub_name(model)
+    local = path.parent != Path() and path.parent.is_dir()
     if name is None or local:
         raise InputError(f"No model at {path}. {KINDS}")
     try:
@@ -48,12 +49,14 @@ def locate(model: str | Path, quiet: bool = False) -> Path:
 def hub_name(model: str | Path) -> str | None:
     """None if it cannot be one."""
     name = str(model).removeprefix("hf-hub:")
-    name = f"timm/{name}" if "/" not in name and "." in name and timm.is_model(name) else name
+    if "/" not in name and "." in name and timm.is_model(name):
+        name = f"timm/{name}"
     return name if re.fullmatch(r"\w([\w.-]*\w)?/\w([\w.-]*\w)?", name) else None
 
 
 def _of_run(run: RunFolder, quiet: bool) -> Path:
-    last, best = _last(run), run.best_checkpoint()
+    last = _last(run)
+    best = run.best_checkpoint()
     if best is None or best.folder == last:
         return last
     if fault := damage(best.folder, CHECKPOINT_BACKBONE):

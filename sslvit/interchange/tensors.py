@@ -76,7 +76,10 @@ def read_weights(folder: Path) -> dict[str, Tensor]:
     """A model folder's tensors, in fp32, from whichever of the usual files it has."""
     files = [*folder.glob(WEIGHTS)] or sorted(folder.glob("model-*-of-*.safetensors"))
     if files:
-        return as_float({name: each for file in files for name, each in read_tensors(file).items()})
+        tensors: dict[str, Tensor] = {}
+        for file in files:
+            tensors |= read_tensors(file)
+        return as_float(tensors)
     require((folder / PYTORCH_WEIGHTS).is_file(), f"{folder} has no {WEIGHTS}. Copy it again.")
     return as_float(read_pytorch(folder / PYTORCH_WEIGHTS))
 
@@ -84,7 +87,8 @@ def read_weights(folder: Path) -> dict[str, Tensor]:
 def as_float(found: Any) -> dict[str, Tensor]:
     require(
         isinstance(found, dict)
-        and all(isinstance(name, str) and isinstance(each, Tensor) for name, each in found.items()),
+        and all(isinstance(name, str) for name in found)
+        and all(isinstance(value, Tensor) for value in found.values()),
         "It holds no state_dict where MAE, DINO and SimMIM keep theirs.",
     )
     return {name: tensor.float() for name, tensor in found.items()}

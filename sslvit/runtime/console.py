@@ -34,7 +34,10 @@ class Progress:
 
     def __init__(self, title: str, total: int, done: int = 0, quiet: bool = False) -> None:
         self._quiet = quiet
-        self.title, self.total, self.done, self.note = title, total, done, ""
+        self.title = title
+        self.total = total
+        self.done = done
+        self.note = ""
         self._started = self._printed = time.monotonic()
         self._marks = [(self._started, done)]  # the start, then the first advance
         self._bar = rich.progress.Progress(
@@ -76,9 +79,12 @@ class Progress:
             say(f"{self.title} {self._status()}")
 
     def _status(self) -> str:
-        now, (since, done_then) = time.monotonic(), self._marks[-1]
-        left = (now - since) * (self.total - self.done) / max(self.done - done_then, 1)
-        word, seconds = ("ETA", left) if self.done < self.total else ("took", now - self._started)
+        now = time.monotonic()
+        if self.done < self.total:
+            since, done_then = self._marks[-1]
+            left = (now - since) * (self.total - self.done) / max(self.done - done_then, 1)
+            clock = f"ETA {timedelta(seconds=round(left))}"
+        else:
+            clock = f"took {timedelta(seconds=round(now - self._started))}"
         share = f"{100 * self.done // max(self.total, 1)}%"
-        clock = f"{word} {timedelta(seconds=round(seconds))}"
         return "  ".join(part for part in (share, self.note, clock) if part)

@@ -37,14 +37,16 @@ def check_predictions(path: Path) -> None:
 def _check(path: Path, kind: str, is_ours: Callable[[], bool]) -> None:
     real = path.resolve()
     for run in map(RunFolder, real.parents):
+        in_its_place = any(real.is_relative_to(part) for part in (run.marker, *run.parts))
         require(
-            not (run.marker.is_file() and any(map(real.is_relative_to, (run.marker, *run.parts)))),
+            not (run.marker.is_file() and in_its_place),
             f"{path} is part of the run {run.path}, so it is not replaced. Choose another name.",
         )
     storage.check_writable(path)
     replaceable = not path.exists()
     with suppress(OSError, ValueError, TypeError, zipfile.BadZipFile):
-        replaceable = replaceable or (path.is_file() and (not path.stat().st_size or is_ours()))
+        if path.is_file():
+            replaceable = path.stat().st_size == 0 or is_ours()
     require(
         replaceable,
         f"{path} exists and is no {kind} from sslvit, so it is not replaced. Choose another name.",

@@ -86,7 +86,8 @@ class TrainingBatches:
         if self.source.is_fetched:
             self.source.expect(samples)  # so that several shards come at once
 
-        views, contents = [], self.source.iterate(samples)
+        views = []
+        contents = self.source.iterate(samples)
         for position, sample, content in zip(positions, samples, contents, strict=True):
             image, label, replaced = self._readable(sample, *content)
             seeds.seed_host(self.order.seed, "view", position)
@@ -130,8 +131,9 @@ class TrainingBatches:
         self, start: int, stop: int | None, workers: int | None, device: torch.device
     ) -> Batches:
         """Without `stop`, for as long as they are asked for."""
-        each = self.split.accumulation
-        return load(self, range(start * each, stop * each if stop else 2**40), workers, device)
+        per_step = self.split.accumulation
+        micro_batches = range(start * per_step, stop * per_step if stop else 2**40)
+        return load(self, micro_batches, workers, device)
 
 
 @dataclass(frozen=True)
@@ -168,5 +170,5 @@ class EvaluationBatches:
 
 
 def blank_sample(transform: Transform, decoder: Decoder) -> dict[str, Any]:
-    picture = decoder.convert(Image.new("RGB", (256, 256)))
-    return {**transform(picture), "labels": 0, "unreadable": False}
+    image = decoder.convert(Image.new("RGB", (256, 256)))
+    return {**transform(image), "labels": 0, "unreadable": False}

@@ -96,7 +96,9 @@ def _gathered(parts: list[dict[str, Any]], gather: Callable[[list[Any]], Tensor]
             return gather([value.movedim(-3, -1) for value in values]).movedim(-1, -3)
         return gather(values)
 
-    return {name: column([part[name] for part in parts]) for name in (parts[0] if parts else ())}
+    if not parts:
+        return {}
+    return {name: column([part[name] for part in parts]) for name in parts[0]}
 
 
 def _pieces_and_queue(maker: BatchMaker, workers: int) -> tuple[int, int]:

@@ -29,7 +29,8 @@ class Order:
     ) -> None:
         self.sizes = np.asarray(shard_sizes, dtype=np.int64)
         self.samples = int(self.sizes.sum())
-        self.seed, self.shuffle_shards = seed, shuffle_shards
+        self.seed = seed
+        self.shuffle_shards = shuffle_shards
         self.lanes = min(lanes, self.samples)
         self._first = np.cumsum(self.sizes) - self.sizes
 
@@ -47,7 +48,8 @@ class Order:
 
     def samples_at(self, positions: Ints) -> Ints:
         """Each position's sample, numbered through the shards as they are stored."""
-        epochs, places = positions // self.samples, self.on_line(positions)
+        epochs = positions // self.samples
+        places = self.on_line(positions)
         samples = np.empty_like(positions)
         for epoch in np.unique(epochs):
             here = epochs == epoch
@@ -91,7 +93,8 @@ def _permute(index: Ints, size: Ints, key: Words) -> Ints:
     whatever lands outside (cycle walking) makes that a permutation of the range itself.
     """
     side = np.ceil(np.sqrt(size)).astype(np.uint64)
-    index, todo = index.copy(), np.arange(len(index))
+    index = index.copy()
+    todo = np.arange(len(index))
     while len(todo):
         n, round_key = side[todo], key[todo]
         left, right = np.divmod(index[todo].astype(np.uint64), n)

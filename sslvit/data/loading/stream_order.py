@@ -22,11 +22,14 @@ FIRST_WINDOW = 8  # tars
 
 
 def windows(tars: int, lanes: int) -> list[range]:
-    found, start, size = [], 0, min(FIRST_WINDOW, lanes)
+    found = []
+    start = 0
+    size = min(FIRST_WINDOW, lanes)
     while left := tars - start:
         taken = left if left <= size else min(size, math.ceil(left / 2))  # no tiny one at the end
         found.append(range(start, start + taken))
-        start, size = start + taken, min(2 * size, lanes)
+        start += taken
+        size = min(2 * size, lanes)
     return found
 
 
@@ -34,7 +37,9 @@ class WindowOrder:
     """As `Order`, but it waits for the counts that a position needs."""
 
     def __init__(self, source: StreamedTars, seed: int, lanes: int) -> None:
-        self.source, self.seed, self.lanes = source, seed, lanes
+        self.source = source
+        self.seed = seed
+        self.lanes = lanes
         self.windows = windows(len(source.tars), lanes)
         self._starts = [0]  # the first position of each window that is counted, and of the next
         self._orders: dict[int, Order] = {}
@@ -98,7 +103,8 @@ class WindowOrder:
             sizes = self.source.shard_sizes
             if number < len(self.windows):
                 # The tars stay in line, so that a machine reads those that it counted.
-                tars, seed = self.windows[number], seeds.derive(self.seed, "window", number)
+                tars = self.windows[number]
+                seed = seeds.derive(self.seed, "window", number)
                 order = Order(sizes[tars.start : tars.stop], seed, self.lanes, shuffle_shards=False)
             else:
                 order = Order(sizes, self.seed, self.lanes)

@@ -52,10 +52,10 @@ def apply_labels(listing: Listing, path: Path, column: str | None) -> Iterator[s
             listing.db.execute(_SET_CLASS, (blob(label.casefold()), found[0]))
     require(spellings, f"No row of {path} has a label in column {labels + 1}.")
 
-    usual = {blob(key): blob(each.most_common(1)[0][0]) for key, each in spellings.items()}
+    usual = {blob(key): blob(forms.most_common(1)[0][0]) for key, forms in spellings.items()}
     listing.db.create_function("usual", 1, usual.get)
     listing.db.execute("UPDATE files SET class = usual(class)")
-    if merged := [" = ".join(each) for each in spellings.values() if len(each) > 1]:
+    if merged := [" = ".join(forms) for forms in spellings.values() if len(forms) > 1]:
         warn(f"Labels that differ only in letter case are one class: {some_of(merged)}.")
 
 
@@ -102,13 +102,16 @@ _WITHOUT_FOLDERS = 4
 def _aliases(name: str) -> dict[str, int]:
     paths = [_nfc(name), _nfc(name).rpartition("/")[2]]
     forms = [form for path in paths for form in (path, path.rpartition(".")[0])]
-    cased = [each for form in forms for each in (form, form.casefold())]
+    cased = [alias for form in forms for alias in (form, form.casefold())]
     return {alias: cased.index(alias) for alias in cased} | {escape(name): _AS_PREDICT_WRITES}
 
 
 def _layout(path: Path, finder: _Finder, column: str | None) -> tuple[str, int, int, int]:
     """The separator, the columns of files and of labels, and the last line before the data."""
-    samples = {each: list(itertools.islice(_rows(path, each), _SAMPLE)) for each in _SEPARATORS}
+    samples = {
+        separator: list(itertools.islice(_rows(path, separator), _SAMPLE))
+        for separator in _SEPARATORS
+    }
     matches = defaultdict(set)  # the files that a column names, with their extension or without
     for separator, rows in samples.items():
         for _, cells in rows:
@@ -147,9 +150,8 @@ def _layout(path: Path, finder: _Finder, column: str | None) -> tuple[str, int, 
     listed = ", ".join(f"{i + 1} ({_cell(header, i) or _cell(data[0], i)})" for i in others)
     if column is not None:
         wanted = column.strip().casefold().replace(" ", "_")
-        labels = [i for i in others if titles[i] == wanted] or [
-            i for i in others if str(i + 1) == wanted
-        ]
+        by_title = [i for i in others if titles[i] == wanted]
+        labels = by_title or [i for i in others if str(i + 1) == wanted]
     else:
         labels = [i for i in others if titles[i] in _LABEL_TITLES] or others
     require(

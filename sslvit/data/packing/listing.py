@@ -51,7 +51,8 @@ class Listing:
         rows = self.db.execute("SELECT name, class FROM files ORDER BY draw, name")
         for part in range(parts):
             size = self.count * (part + 1) // parts - self.count * part // parts
-            yield [(os.fsdecode(a), b and unblob(b)) for a, b in rows.fetchmany(size)]
+            files = rows.fetchmany(size)
+            yield [(os.fsdecode(name), label and unblob(label)) for name, label in files]
 
     def note_hashes(self, hashes: Iterable[tuple[bytes, str]]) -> None:
         rows = ((digest, os.fsencode(name)) for digest, name in hashes)

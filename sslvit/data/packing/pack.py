@@ -117,7 +117,10 @@ def _review(listing: Listing, labels: Path | None, column: str | None, notes: IO
 def _write(
     listing: Listing, writer: ShardWriter, parts: int, scratch: Path, notes: IO[str]
 ) -> tuple[list[index.Shard], np.ndarray]:
-    folder, shards, moments, unreadable = scratch.parent, list[index.Shard](), np.zeros((3, 2)), []
+    folder = scratch.parent
+    shards: list[index.Shard] = []
+    moments = np.zeros((3, 2))
+    unreadable = []
     (folder / index.TABLES).mkdir()
     jobs = (
         delayed(writer)(scratch / f"{i}.tar", listing.count * i // parts, files)
@@ -143,12 +146,13 @@ def _write(
 
 def _note(notes: IO[str], kind: str, cases: Iterable[dict[str, Any]], title: str) -> None:
     """Lists every case in the notes, and the first few in a warning."""
-    shown, count = [], 0
+    shown = []
+    count = 0
     for count, case in enumerate(cases, 1):
         notes.write(json.dumps({"kind": kind} | case) + "\n")
         if count <= 5:
             name = case.get("file") or " = ".join(itertools.islice(case["files"], 3))
             shown.append(f"{name} ({case['why']})" if "why" in case else name)
     if count:
-        rest = f" and {count - 5:,} more, listed in the packed folder's {NOTES}" * (count > 5)
-        warn(f"{title}: {', '.join(shown)}{rest}.")
+        rest = f" and {count - 5:,} more, listed in the packed folder's {NOTES}"
+        warn(f"{title}: {', '.join(shown)}{rest if count > 5 else ''}.")

@@ -1,4 +1,4 @@
-"""One shard of a packed set, as one of `pack`'s workers writes it."""
+"""One shard of a packed dataset, as one of `pack`'s workers writes it."""
 
 import hashlib
 import io
@@ -35,7 +35,8 @@ class ShardWriter:
     max_side: int | None
 
     def __call__(self, tar: Path, first: int, files: list[Entry]) -> tuple[index.Shard, Written]:
-        label, written = {name: b"%d" % i for i, name in enumerate(self.classes)}, Written()
+        labels = {name: b"%d" % i for i, name in enumerate(self.classes)}
+        written = Written()
         with tar.open("wb") as stream, TarWriter(stream, encoder=False, mtime=0) as writer:
             for number, (name, its_class) in enumerate(files, first):
                 try:
@@ -47,13 +48,16 @@ class ShardWriter:
                 written.moments += contrast.moments(image)
                 written.hashes.append((hashlib.sha256(data).digest()[:16], name))
                 suffix = extension(name)
-                suffix = "jpg" if suffix in ("jpeg", "jpe", "jfif") else suffix
+                if suffix in ("jpeg", "jpe", "jfif"):
+                    suffix = "jpg"
                 if self.max_side and max(image.size) > self.max_side:
                     suffix, data = _shrink(image, self.max_side, lossy=suffix in _LOSSY)
                 # WebDataset ends a key at its first dot, so the file's name travels in the JSON.
                 note = json.dumps({"file": name, "class": its_class}).encode()
                 members = {"__key__": f"{number:09d}", suffix: data, "json": note}
-                writer.write(members if its_class is None else members | {"cls": label[its_class]})
+                if its_class is not None:
+                    members["cls"] = labels[its_class]
+                writer.write(members)
         with tar.open("rb") as packed:
             return index.scan(packed, str(tar), tar.with_suffix(".npz"))[0], written
 

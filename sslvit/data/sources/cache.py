@@ -142,8 +142,8 @@ def _reserve(reserved: Path, needed: int) -> bool:
             if path.suffix in (".tar", ".reserved"):
                 with suppress(FileNotFoundError):
                     found[path] = path.stat()
-        excess = sum(each.st_size for each in found.values()) + needed - limit()
-        for path in sorted(found, key=lambda each: found[each].st_mtime_ns):
+        excess = sum(status.st_size for status in found.values()) + needed - limit()
+        for path in sorted(found, key=lambda path: found[path].st_mtime_ns):
             if excess <= 0:
                 break
             lock = path.with_name(f"{path.name.partition('.')[0]}.lock")

@@ -1,4 +1,4 @@
-"""The numbers of samples that data sets state beside their tars.
+"""The numbers of samples that datasets state beside their tars.
 
 They only help to estimate the length of a run, so any that are missing or wrong do no harm.
 """

@@ -24,7 +24,8 @@ _FILES_AT_ONCE = 1024
 
 class Folder(Source):
     def __init__(self, root: Path) -> None:
-        self.name, self.root = str(root), root
+        self.name = str(root)
+        self.root = root
         found = sorted(name for name, _ in walk(root))
         self.files = [name for name in found if is_image_name(name)]
         self.other_files = [name for name in found if not is_image_name(name)]

@@ -113,7 +113,8 @@ def read_index(folder: str) -> Index | None:
             shard_of(entry, remote.join(folder, entry["file"]), table_of(folder, number))
             for number, entry in enumerate(content["shards"])
         ]
-        classes, value_range = content["classes"], content.get("value_range")
+        classes = content["classes"]
+        value_range = content.get("value_range")
     except (KeyError, TypeError) as error:
         raise InputError(f"{name} is damaged ({error!r}). Copy or pack it again.") from None
     names = [dict(enumerate(classes))] * len(shards)
@@ -128,14 +129,15 @@ def _content(folder: str) -> object:
         return None
     require(
         Path(location).is_file(),
-        f"{folder} is a packed set without its {INDEX_FILE}. Copy or pack it again.",
+        f"{folder} is a packed dataset without its {INDEX_FILE}. Copy or pack it again.",
     )
     return storage.read_json(Path(location))
 
 
 def scan(stream: IO[bytes], tar: str, table: Path) -> tuple[Shard, Findings]:
     """Reads an uncompressed tar once and writes its table."""
-    findings, name = Findings(), remote.redact(tar)
+    findings = Findings()
+    name = remote.redact(tar)
     try:
         found = list(samples_in(stream, name, findings))
     except (OSError, tarfile.TarError, ValueError) as error:
@@ -144,7 +146,8 @@ def scan(stream: IO[bytes], tar: str, table: Path) -> tuple[Shard, Findings]:
         ) from None
     rows = np.array([row for _, row in found], dtype=ROW)
     keys = np.array([key.encode("utf-8", "surrogateescape") for key, _ in found], dtype=bytes)
-    digest, size = write_table(table, rows, keys), os.fstat(stream.fileno()).st_size
+    digest = write_table(table, rows, keys)
+    size = os.fstat(stream.fileno()).st_size
     return Shard(tar, str(table), len(rows), size, size, digest), findings
 
 

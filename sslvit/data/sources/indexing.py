@@ -24,14 +24,17 @@ def index_tars(name: str, tars: list[str]) -> Index:
     files = parallel.in_threads(describe, tars)
     _scan_new([file for file in files if not _was_scanned(file)])
 
-    shards, names, without_image, several_images = [], [], [], []
+    shards = []
+    names = []
+    without_image = []
+    several_images = []
     shared: dict[int, str] = {}
     for file in files:
         shard, findings = indexed(file)
-        its = {int(label): text for label, text in findings.classes.items()}
-        if any(shared.get(label, text) != text for label, text in its.items()):
-            shared = {}  # from another packed set, with its own numbering
-        shared.update(its)
+        own = {int(label): text for label, text in findings.classes.items()}
+        if any(shared.get(label, text) != text for label, text in own.items()):
+            shared = {}  # from another packed dataset, with its own numbering
+        shared.update(own)
         shards.append(shard)
         names.append(shared)
         without_image += findings.without_image
@@ -46,7 +49,8 @@ def index_tars(name: str, tars: list[str]) -> Index:
             f"{name} has tars of several splits. To take one, give a pattern such as '*train*.tar'."
         )
 
-    classes = {text for each in {id(n): n for n in names}.values() for text in each.values()}
+    numberings = {id(numbering): numbering for numbering in names}.values()  # most are shared
+    classes = {text for numbering in numberings for text in numbering.values()}
     by_number = all(text.isdecimal() for text in classes)
     return Index(shards, sorted(classes, key=int if by_number else None), names)
 
@@ -61,7 +65,8 @@ def write_shareable(source: Shards, out: Path) -> None:
     with storage.new_folder(out) as folder:
         entries = []
         for number, shard in enumerate(source.shards):
-            rows, keys = shard.rows(), [os.fsencode(key) for key in shard.keys()]
+            keys = [os.fsencode(key) for key in shard.keys()]
+            rows = shard.rows()
             rows["label"] = source.labels_in(number)
             table = Path(index.table_of(str(folder), number))
             digest = index.write_table(table, rows, np.array(keys, dtype=bytes))

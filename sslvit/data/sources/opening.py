@@ -99,9 +99,11 @@ def _open_url(url: str, given_as: str) -> Source | Tars:
 
 
 def _expand(pattern: str, given_as: str) -> list[str]:
-    name, url = remote.redact(pattern), remote.is_url(pattern)
+    name = remote.redact(pattern)
+    url = remote.is_url(pattern)
     # Counted first, because braceexpand lists each range in memory.
-    counts = [abs(int(b) - int(a)) + 1 for a, b in re.findall(r"\{(-?\d+)\.\.(-?\d+)", pattern)]
+    ranges = re.findall(r"\{(-?\d+)\.\.(-?\d+)", pattern)
+    counts = [abs(int(last) - int(first)) + 1 for first, last in ranges]
     counts += [group.count(",") + 1 for group in re.findall(r"\{[^{}]*\}", pattern)]
     require(math.prod(counts) <= MAX_SHARDS, f"{name} names over {MAX_SHARDS:,} shards. Check it.")
     try:
@@ -127,7 +129,7 @@ def _open_tars(name: str, tars: list[str]) -> Source | Tars:
     local = [Path(tar) for tar in tars if not remote.is_url(tar)]
     strays = [str(tar) for tar in local if tar.is_dir() or is_image_name(tar.name)]
     require(not strays, f"{some_of(strays, 2)}: not a tar. Give tars, or one folder of images.")
-    # Part of a packed set needs no scan.
+    # Part of a packed dataset needs no scan.
     folders = {remote.folder_of(tar) for tar in tars}
     if len(folders) == 1 and (packed := index.read_index(folder := folders.pop())):
         known = {shard.tar: shard for shard in packed.shards}

@@ -107,7 +107,8 @@ def expand(pattern: str) -> list[str]:
     if not is_pattern(pattern):
         return [pattern]
     path, mark, query = pattern.partition("?") if pattern.startswith("http") else (pattern, "", "")
-    scheme, found = path.partition("://")[0], _attempt(pattern, lambda system: system.glob(path))
+    scheme = path.partition("://")[0]
+    found = _attempt(pattern, lambda system: system.glob(path))
     return sorted((url if is_url(url) else f"{scheme}://{url}") + mark + query for url in found)
 
 

@@ -28,14 +28,18 @@ _ASKED_FOR = 256  # sizes of remote shards, at the start. Every download is chec
 
 class Shards(Source):
     def __init__(self, name: str, index: Index) -> None:
-        self.name, self.shards, self.classes = name, index.shards, index.classes
+        self.name = name
+        self.shards = index.shards
+        self.classes = index.classes
         self.shard_sizes = [shard.samples for shard in self.shards]
-        self.value_range, self._names = index.value_range, index.names
+        self.value_range = index.value_range
+        self._names = index.names
         self._number = {text: number for number, text in enumerate(self.classes)}
         self._starts = np.cumsum([0, *self.shard_sizes])
         self._cached = [shard.plain_size for shard in self.shards if cache.is_needed(shard.tar)]
         self.is_fetched = bool(self._cached)
-        self._tables, self._prefetcher = Tables(), Prefetcher()
+        self._tables = Tables()
+        self._prefetcher = Prefetcher()
         # An index from elsewhere may be out of date. One process asks a server, not all.
         doubted = [shard for shard in self.shards if not shard.version]
         here = [shard for shard in doubted if not remote.is_url(shard.tar)]
@@ -73,7 +77,7 @@ class Shards(Source):
 
     def labels_in(self, shard: int) -> NDArray[np.int64]:
         stored = self.shards[shard].rows()["label"].tolist()
-        return np.array([self._label(shard, each) for each in stored], dtype=np.int64)
+        return np.array([self._label(shard, label) for label in stored], dtype=np.int64)
 
     def _label(self, shard: int, stored: int) -> int:
         return stored if stored == UNLABELLED else self._number[self._names[shard][stored]]
@@ -119,17 +123,15 @@ def runs_by_shard(
     """For each run of samples from one shard: its number, and their places in it."""
     wanted = np.asarray(samples, dtype=np.int64)
     numbers = np.searchsorted(starts, wanted, side="right") - 1
-    inside, edges = (
-        wanted - starts[numbers],
-        np.flatnonzero(np.diff(numbers, prepend=-1, append=-1)),
-    )
+    inside = wanted - starts[numbers]
+    edges = np.flatnonzero(np.diff(numbers, prepend=-1, append=-1))
     for first, stop in itertools.pairwise(edges.tolist()):
         yield int(numbers[first]), inside[first:stop]
 
 
 def _check_size(shard: Shard) -> None:
-    for path in (each for each in (shard.tar, shard.table) if not remote.is_url(each)):
-        require(Path(path).is_file(), f"{path} is missing. {_CURE}")
+    for path in (shard.tar, shard.table):
+        require(remote.is_url(path) or Path(path).is_file(), f"{path} is missing. {_CURE}")
     url = remote.is_url(shard.tar)
     size = remote.describe(shard.tar)[0] if url else Path(shard.tar).stat().st_size
     if size is not None and shard.size and size != shard.size:

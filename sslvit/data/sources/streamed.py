@@ -7,6 +7,7 @@ and tell the others through a folder that all of them see.
 
 import hashlib
 import json
+import math
 import os
 import statistics
 import sys
@@ -39,7 +40,9 @@ class StreamedTars(Source):
 
     def __init__(self, name: str, tars: list[str], seed: int) -> None:
         places = sorted(range(len(tars)), key=lambda place: seeds.derive(seed, "tars", place))
-        self.name, self.classes, self.tars = name, [], [tars[place] for place in places]
+        self.name = name
+        self.classes = []
+        self.tars = [tars[place] for place in places]
         self._as_given = tars
         for tar in (tars[0], tars[-1]):  # a wrong range usually shows at one of its ends
             indexing.describe(tar)
@@ -47,7 +50,8 @@ class StreamedTars(Source):
         self.shard_sizes = list(self.opening.shard_sizes)
         self.stated: dict[str, int] = {}  # see `counts.stated`
         self._shards: dict[int, Shard] = {}  # those that this process has met
-        self._tables, self._prefetcher = Tables(), Prefetcher()
+        self._tables = Tables()
+        self._prefetcher = Prefetcher()
 
     def first(self, tars: int) -> Shards:
         return Shards(self.name, indexing.index_tars(self.name, self.tars[:tars]))
@@ -140,7 +144,9 @@ class StreamedTars(Source):
     def _share(self, tars: range) -> range:
         """Those that lie in this machine's stretch of the lanes, if all are of one size."""
         node, nodes = hardware.node()
-        return tars[len(tars) * node // nodes : -(-len(tars) * (node + 1) // nodes)]
+        start = len(tars) * node // nodes
+        stop = math.ceil(len(tars) * (node + 1) / nodes)
+        return tars[start:stop]
 
     def _entry(self, number: int) -> Path:
         return self.ledger / f"{number:06d}.json"
@@ -164,7 +170,8 @@ class StreamedTars(Source):
     def _indexed(self, number: int) -> Shard:
         """Fetched and scanned if need be, and entered in the ledger. Threads may call it."""
         shard, findings = indexing.indexed(indexing.describe(self.tars[number]))
-        entry, path = {"samples": shard.samples, "digest": shard.digest}, self._entry(number)
+        entry = {"samples": shard.samples, "digest": shard.digest}
+        path = self._entry(number)
         if not path.exists():
             storage.write_json(path, entry)
             if findings.without_image and number >= OPENING:

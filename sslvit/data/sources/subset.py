@@ -12,9 +12,12 @@ from sslvit.data.sources.source import Source
 class Subset(Source):
     def __init__(self, whole: Source, samples: NDArray[np.int64]) -> None:
         """`samples` are ascending, so each shard's stay together."""
-        self.whole, self.samples = whole, samples
-        self.name, self.classes = whole.name, whole.classes
-        self.value_range, self.is_fetched = whole.value_range, whole.is_fetched
+        self.whole = whole
+        self.samples = samples
+        self.name = whole.name
+        self.classes = whole.classes
+        self.value_range = whole.value_range
+        self.is_fetched = whole.is_fetched
         ends = np.searchsorted(samples, np.cumsum(whole.shard_sizes))
         self.shard_sizes = np.diff(ends, prepend=0).tolist()
 

@@ -35,7 +35,7 @@ def samples_in(stream: IO[bytes], name: str, findings: Findings) -> Iterator[tup
     for key, members in _groups(stream, name, findings):
         note = _as_dict(content(members["json"])) if "json" in members else {}
         ours = list(note) == ["file", "class"] and isinstance(note["file"], str)  # from `pack`
-        given = next((note[each] for each in _LABEL_FIELDS if note.get(each) is not None), None)
+        given = next((note[tag] for tag in _LABEL_FIELDS if note.get(tag) is not None), None)
         if "cls" in members:
             label, text = _label(content(members["cls"]).decode(errors="replace"), key, name)
             text = str(given) if ours else text
@@ -73,7 +73,7 @@ class _Member(tarfile.TarInfo):
 
 
 def _groups(stream: IO[bytes], name: str, findings: Findings) -> Iterator[tuple[str, Any]]:
-    """Each sample's key, and its members by extension, with the picture as `image`."""
+    """Each sample's key, and its members by extension, with the image as `image`."""
     with tarfile.open(fileobj=stream, mode="r:", tarinfo=_Member) as archive:
         members = archive.getmembers()
         # tarfile takes a cut or damaged header for the end of the archive.
@@ -87,17 +87,19 @@ def _groups(stream: IO[bytes], name: str, findings: Findings) -> Iterator[tuple[
     )
     for group in group_by_keys(files):
         key = group["__key__"]
-        fields = [each for each in group if extension(each) in known_extensions()]
-        if not fields:
+        suffixes = [suffix for suffix in group if extension(suffix) in known_extensions()]
+        if not suffixes:
             findings.without_image.append(key)
-        elif plain := [each for each in fields if "." not in each]:  # `x.jpg`, not `x.mask.png`
+        elif plain := [suffix for suffix in suffixes if "." not in suffix]:  # not `x.mask.png`
             yield key, group | {"image": group[plain[0]]}
         else:  # WebDataset ends a key at its first dot, so it takes `x.1.jpg` and `x.2.jpg` for one
-            findings.several_images += [key] if len(fields) > 1 else []
-            for each in fields:
-                stem = each.rpartition(".")[0] + "."
+            if len(suffixes) > 1:
+                findings.several_images.append(key)
+            for suffix in suffixes:
+                image = group[suffix]
+                stem = suffix.rpartition(".")[0] + "."
                 own = {other.removeprefix(stem): member for other, member in group.items()}
-                yield group[each].name.rpartition(".")[0], own | group | {"image": group[each]}
+                yield image.name.rpartition(".")[0], own | group | {"image": image}
 
 
 def _as_dict(data: bytes) -> dict[str, Any]:
