@@ -14,7 +14,8 @@ from typing import Annotated, Any, Literal, NoReturn
 import typer
 from typer import Argument, Option
 
-from sslvit.errors import InputError, RunError, Stopped, require, some_of
+from sslvit.errors import InputError, Interrupted, RunError, Stopped, require, some_of
+from sslvit.runtime import faults
 from sslvit.runtime.console import is_main
 
 app = typer.Typer(
@@ -95,11 +96,16 @@ def pack(
     """Turn a folder of images into shuffled WebDataset shards."""
     from sslvit.data.packing import pack as packing
 
-    paths = src.expanduser(), out.expanduser(), labels and labels.expanduser()
-    packed = packing.pack(*paths, label_column, max_side, value_range)
+    labels = labels.expanduser() if labels else None
+    packed = packing.pack(
+        src.expanduser(), out.expanduser(), labels, label_column, max_side, value_range
+    )
     print(f"Packed {packed.samples:,} images into {out} (shards: {packed.shards:,}).")
     print(f"Classes: {some_of(packed.classes, 10) or 'none'}")
-    print(f"Mean {packed.mean} and deviation {packed.std}, for backbone.mean and backbone.std")
+    print(
+        f"Mean {packed.mean} and standard deviation {packed.std}, "
+        "for backbone.mean and backbone.std"
+    )
 
 
 @app.command()
@@ -142,6 +148,8 @@ def _train(config: str, overrides: list[str] | None, dry_run: bool, supervised: 
         f"No such option: {some_of(flags, 3)}. There are only --config and --dry-run. Write a "
         "setting as key=value, without dashes, such as train.epochs=10.",
     )
+    for override in overrides or ():
+        faults.check_utf8(override)
     settings = load_config(config, overrides or ())
     other = "pretrain, or a recipe such as finetune/vit_b" if supervised else "finetune"
     require(
@@ -149,7 +157,10 @@ def _train(config: str, overrides: list[str] | None, dry_run: bool, supervised: 
         f"The objective {settings.objective.name} learns {'without' if supervised else 'from'} "
         f"labels. Use sslvit {other}.",
     )
-    (try_briefly if dry_run else runner.run)(settings)
+    if dry_run:
+        try_briefly(settings)
+    else:
+        runner.run(settings)
 
 
 @app.command()
@@ -173,8 +184,8 @@ def knn(
     from sslvit import api
 
     def describe(result: dict[str, Any]) -> str:
-        ks = ", ".join(f"k={k} {each['top1']:.2f}%" for k, each in result["by_k"].items())
-        return f"k-NN on {result['samples']:,} images, {result['train_samples']:,} voting: {ks}"
+        top1 = ", ".join(f"k={k} {score['top1']:.2f}%" for k, score in result["by_k"].items())
+        return f"k-NN on {result['samples']:,} images, {result['train_samples']:,} voting: {top1}"
 
     with _score(json, describe) as result:
         result |= api.score_knn(
@@ -199,9 +210,10 @@ def probe(
     """Score a backbone by a linear classifier on its frozen features."""
     from sslvit import api
 
-    describe = (
-        "Linear probe on {samples:,} images, fitted to {train_samples:,} ({head}, C={c:.2g})"
-    ).format_map
+    def describe(result: dict[str, Any]) -> str:
+        line = "Linear probe on {samples:,} images, fitted to {train_samples:,} ({head}, C={c:.2g})"
+        return line.format_map(result)
+
     with _score(json, describe) as result:
         result |= api.score_probe(
             model, train, val, label_fraction=label_fraction, seed=seed,
@@ -291,7 +303,8 @@ def embed(
         return
     with storage.new_file(out) as partial, partial.open("wb") as stream:
         np.savez(stream, **arrays)  # type: ignore[arg-type]
-    print("Wrote {:,} x {} features to {}.".format(*arrays["features"].shape, out))
+    images, width = arrays["features"].shape
+    print(f"Wrote {images:,} x {width} features to {out}.")
 
 
 @app.command()
@@ -328,6 +341,7 @@ def export(
     from sslvit.backbones.spec import height_and_width
     from sslvit.interchange import export as exporting
 
+    faults.check_utf8(out.expanduser().resolve())
     changes = {} if image_size is None else {"image_size": height_and_width(image_size)}
     error = exporting.export(model, out.expanduser(), format, **changes)
     print(f"Exported to {out}. Reloaded in {format}, its outputs differ by {error:.1e}.")
@@ -339,16 +353,19 @@ def main(command: str | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # file names need not be valid in its encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        _refuse_expanded_patterns(sys.argv[1:])
-        app([command, *sys.argv[1:]] if command else None, prog_name="sslvit")
+        with faults.interruptible(), faults.explained_paths():
+            _refuse_expanded_patterns(sys.argv[1:])
+            app([command, *sys.argv[1:]] if command else None, prog_name="sslvit")
+    except Interrupted as interruption:  # unlike `Stopped`, the other ranks know nothing of it
+        _fail(f"Stopped by {interruption.signal.name}{_on_rank()}.", 128 + interruption.signal)
     except InputError as error:
-        _fail(error, status=2)
+        _fail(f"Error{_on_rank()}: {error}", status=2)
     except Stopped as stop:
         if is_main():
             print(stop, file=sys.stderr)
         sys.exit(stop.status)
     except RunError as error:
-        _fail(error, status=1)
+        _fail(f"Error{_on_rank()}: {error}", status=1)
     except SystemExit as done:
         if not done.code and "WORLD_SIZE" in os.environ:
             from sslvit.runtime import distributed
@@ -367,7 +384,10 @@ def _refuse_expanded_patterns(words: list[str]) -> None:
         )
 
 
-def _fail(error: Exception, status: int) -> NoReturn:
-    rank = f" on rank {os.environ['RANK']}" if "RANK" in os.environ else ""
-    print(f"Error{rank}: {error}", file=sys.stderr)
+def _on_rank() -> str:
+    return f" on rank {os.environ['RANK']}" if "RANK" in os.environ else ""
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    print(message, file=sys.stderr)
     sys.exit(status)

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from sslvit.errors import InputError, require
+from sslvit.runtime import faults
 
 WEIGHTS = "model.safetensors"
 PYTORCH_WEIGHTS = "pytorch_model.bin"
@@ -45,12 +46,14 @@ def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
     try:
+        _check_readable(path)
         return load_file(path)
     except (OSError, SafetensorError) as error:
         raise InputError(f"Cannot read {path} ({error}). Restore it from a copy.") from None
 
 
 def read_pytorch(path: Path) -> Any:
+    _check_readable(path)
     try:
         with torch.serialization.safe_globals(_STAND_INS):
             return torch.load(path, map_location="cpu", weights_only=True)
@@ -63,11 +66,20 @@ def read_pytorch(path: Path) -> Any:
         raise InputError(f"Cannot read {path} as PyTorch weights ({error}).") from None
 
 
+@faults.explained_paths()
+def _check_readable(path: Path) -> None:
+    """safetensors reports another user's private file as missing."""
+    path.open("rb").close()
+
+
 def read_weights(folder: Path) -> dict[str, Tensor]:
     """A model folder's tensors, in fp32, from whichever of the usual files it has."""
     files = [*folder.glob(WEIGHTS)] or sorted(folder.glob("model-*-of-*.safetensors"))
     if files:
-        return as_float({name: each for file in files for name, each in read_tensors(file).items()})
+        tensors: dict[str, Tensor] = {}
+        for file in files:
+            tensors |= read_tensors(file)
+        return as_float(tensors)
     require((folder / PYTORCH_WEIGHTS).is_file(), f"{folder} has no {WEIGHTS}. Copy it again.")
     return as_float(read_pytorch(folder / PYTORCH_WEIGHTS))
 
@@ -75,7 +87,8 @@ def read_weights(folder: Path) -> dict[str, Tensor]:
 def as_float(found: Any) -> dict[str, Tensor]:
     require(
         isinstance(found, dict)
-        and all(isinstance(name, str) and isinstance(each, Tensor) for name, each in found.items()),
+        and all(isinstance(name, str) for name in found)
+        and all(isinstance(value, Tensor) for value in found.values()),
         "It holds no state_dict where MAE, DINO and SimMIM keep theirs.",
     )
     return {name: tensor.float() for name, tensor in found.items()}

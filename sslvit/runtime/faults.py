@@ -1,11 +1,26 @@
-"""Turns the libraries' words for a machine's failures into messages that name the cure."""
+"""What befalls work from outside: signals, and a machine's failures in the libraries' words."""
 
+import errno
+import os
 import re
-from collections.abc import Iterator
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
-from sslvit.errors import RunError
+from sslvit.errors import InputError, Interrupted, RunError
 
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+
+_UNDECODED_BYTE = "[\udc80-\udcff]"  # as Python holds it in a file name
+_PATH_CURES = {
+    errno.EACCES: "Ask its owner for access, or choose another place.",
+    errno.EPERM: "Ask its owner for access, or choose another place.",
+    errno.EROFS: "Choose another place.",
+    errno.ENAMETOOLONG: "Check the path.",
+}
 _IN_TRAINING = (
     "Lower train.micro_batch_size, or set train.gradient_checkpointing=true or train.fsdp=true."
 )
@@ -27,7 +42,8 @@ _CAUSES = {
 @contextmanager
 def explained(for_memory: str = _IN_TRAINING) -> Iterator[None]:
     try:
-        yield
+        with explained_paths():
+            yield
     except (RuntimeError, MemoryError) as error:
         text = "out of memory" if isinstance(error, MemoryError) else str(error)
         causes = {"out of memory|can't allocate memory": f"Out of memory. {for_memory}"} | _CAUSES
@@ -35,3 +51,102 @@ def explained(for_memory: str = _IN_TRAINING) -> Iterator[None]:
         if cause is None:
             raise
         raise RunError(f"{cause}\n({text.strip()[:2000]})") from None
+
+
+@contextmanager
+def explained_paths() -> Iterator[None]:
+    """Any look at a path may fail so, even `exists`."""
+    try:
+        yield
+    except UnicodeEncodeError as error:
+        if not re.match(_UNDECODED_BYTE, error.object[error.start]):
+            raise
+        raise _not_utf8(error.object[max(error.start - 200, 0) : error.end + 200]) from None
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise unwritten(error.filename or "a file", error) from None
+        if error.errno not in _PATH_CURES or error.filename is None:
+            raise
+        cure = _PATH_CURES[error.errno]
+        raise InputError(f"Cannot use {error.filename}: {error.strerror}. {cure}") from None
+
+
+def unwritten(path: object, error: OSError) -> RunError:
+    full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    cure = "Free some space" if full else "Mend that"
+    return RunError(f"Could not write {path}: {error.strerror or error}. {cure} and run again.")
+
+
+def check_utf8(path: object) -> None:
+    """For paths that go to safetensors or into YAML, which take no others."""
+    if re.search(_UNDECODED_BYTE, str(path)):
+        raise _not_utf8(str(path))
+
+
+def _not_utf8(path: str) -> InputError:
+    shown = os.fsencode(path).decode(errors="backslashreplace")
+    return InputError(
+        f"{shown} is not valid UTF-8, which paths of models and in settings must be. Rename it."
+    )
+
+
+@contextmanager
+def handling_signals(handler: Callable[[int, Any], None]) -> Iterator[None]:
+    """Of the stop signals. Only the main thread can handle them."""
+    before = {}
+    try:
+        if threading.current_thread() is threading.main_thread():
+            for number in STOP_SIGNALS:
+                before[number] = signal.signal(number, handler)
+        yield
+    finally:
+        for number, earlier in before.items():
+            signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """A stop signal raises `Interrupted`, so that workers and partial files are cleared away."""
+    received: list[int] = []
+    report_unraisable = sys.unraisablehook
+
+    def interrupt(number: int, _: object) -> None:
+        received.append(number)
+        if not isinstance(sys.exception(), Interrupted):  # or it would cut the clearing short
+            raise Interrupted(number)
+
+    def send_again(dropped: Any) -> None:
+        """Python prints and drops an exception that is raised in a finalizer."""
+        if isinstance(dropped.exc_value, Interrupted):
+            timer = threading.Timer(0.05, os.kill, [os.getpid(), dropped.exc_value.signal])
+            timer.daemon = True
+            timer.start()
+        else:
+            report_unraisable(dropped)
+
+    sys.unraisablehook = send_again
+    try:
+        with handling_signals(interrupt):
+            yield
+    except Exception:
+        if received:  # a library has made an error of its own out of it
+            raise Interrupted(received[0]) from None
+        raise
+    finally:
+        sys.unraisablehook = report_unraisable
+
+
+@contextmanager
+def signals_postponed(blocked_in_children: Iterable[int] = ()) -> Iterator[None]:
+    """Stop signals take effect after the block: a worker that is half started cannot be ended."""
+    received: list[int] = []
+    try:
+        with handling_signals(lambda number, _: received.append(number)):
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, blocked_in_children)
+            try:
+                yield
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    finally:
+        if received:
+            signal.raise_signal(received[0])

@@ -6,21 +6,20 @@ import math
 import os
 import shutil
 from collections.abc import Iterable
-from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from joblib import Parallel, delayed
+from joblib import delayed
 
 from sslvit.data import contrast
 from sslvit.data.images.decoder import Decoder, ValueRange
 from sslvit.data.images.files import extension, known_extensions
 from sslvit.data.packing.label_file import apply_labels
-from sslvit.data.packing.listing import Listing
+from sslvit.data.packing.listing import Listing, open_listing
 from sslvit.data.packing.shard_writer import ShardWriter
-from sslvit.data.sources import index
+from sslvit.data.sources import index, parallel
 from sslvit.errors import require, some_of
 from sslvit.runtime import hardware, storage
 from sslvit.runtime.console import Progress, warn
@@ -61,8 +60,9 @@ def pack(
         # A name of its own, so that workers left over from a killed pack cannot write into it.
         scratch = folder / f"writing-{os.getpid()}"
         scratch.mkdir()
-        listing = Listing(src, scratch)
-        with closing(listing.db):
+        with open_listing(src, scratch) as listing:
+            if max_side is None:
+                _warn_if_no_room(listing.bytes, folder, out)
             _review(listing, labels, label_column, notes)
             decoder = Decoder(value_range=value_range)
             writer = ShardWriter(src.resolve(), listing.classes(), decoder, max_side)
@@ -79,6 +79,16 @@ def pack(
         entries = [index.entry_of(shard, Path(shard.tar).name) for shard in shards]
         index.write_index(folder, entries, writer.classes, **facts)
     return Packed(writer.classes, samples, len(shards), mean, std)
+
+
+def _warn_if_no_room(needed: float, folder: Path, out: Path) -> None:
+    """No refusal, because some disks compress, and some misreport their room."""
+    free = shutil.disk_usage(folder).free
+    if needed > free:
+        warn(
+            f"The images take {needed / 1e9:,.1f} GB, and the disk of {out} has {free / 1e9:,.1f} "
+            "GB free. Free some space, choose another place or give --max-side."
+        )
 
 
 def _review(listing: Listing, labels: Path | None, column: str | None, notes: IO[str]) -> None:
@@ -107,15 +117,20 @@ def _review(listing: Listing, labels: Path | None, column: str | None, notes: IO
 def _write(
     listing: Listing, writer: ShardWriter, parts: int, scratch: Path, notes: IO[str]
 ) -> tuple[list[index.Shard], np.ndarray]:
-    folder, shards, moments, unreadable = scratch.parent, list[index.Shard](), np.zeros((3, 2)), []
+    folder = scratch.parent
+    shards: list[index.Shard] = []
+    moments = np.zeros((3, 2))
+    unreadable = []
     (folder / index.TABLES).mkdir()
     jobs = (
         delayed(writer)(scratch / f"{i}.tar", listing.count * i // parts, files)
         for i, files in enumerate(listing.shuffled(parts))
     )
-    workers = Parallel(min(hardware.cores(), parts), return_as="generator", batch_size=1)
-    with Progress("Packing", listing.count) as progress:
-        for shard, written in workers(jobs):
+    with (
+        parallel.in_processes(jobs, min(hardware.cores(), parts)) as results,
+        Progress("Packing", listing.count) as progress,
+    ):
+        for shard, written in results:
             if shard.samples:
                 Path(shard.table).replace(index.table_of(str(folder), len(shards)))
                 tar = Path(shard.tar).replace(folder / f"shard-{len(shards):06d}.tar")
@@ -131,12 +146,13 @@ def _write(
 
 def _note(notes: IO[str], kind: str, cases: Iterable[dict[str, Any]], title: str) -> None:
     """Lists every case in the notes, and the first few in a warning."""
-    shown, count = [], 0
+    shown = []
+    count = 0
     for count, case in enumerate(cases, 1):
         notes.write(json.dumps({"kind": kind} | case) + "\n")
         if count <= 5:
             name = case.get("file") or " = ".join(itertools.islice(case["files"], 3))
             shown.append(f"{name} ({case['why']})" if "why" in case else name)
     if count:
-        rest = f" and {count - 5:,} more, listed in the packed folder's {NOTES}" * (count > 5)
-        warn(f"{title}: {', '.join(shown)}{rest}.")
+        rest = f" and {count - 5:,} more, listed in the packed folder's {NOTES}"
+        warn(f"{title}: {', '.join(shown)}{rest if count > 5 else ''}.")

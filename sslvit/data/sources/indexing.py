@@ -3,18 +3,17 @@
 import hashlib
 import os
 import re
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
-from joblib import Parallel, delayed
+from joblib import delayed
 
-from sslvit.data.sources import cache, index, remote
+from sslvit.data.sources import cache, index, parallel, remote
 from sslvit.data.sources.index import INDEX, Index, Shard
 from sslvit.data.sources.shards import Shards
 from sslvit.data.sources.tars import Findings
-from sslvit.errors import require, some_of
+from sslvit.errors import InputError, require, some_of
 from sslvit.runtime import hardware, storage
 from sslvit.runtime.console import Progress, warn
 
@@ -22,18 +21,20 @@ _SCAN_ALONE = 1 << 30  # bytes; for fewer, starting workers takes longer than th
 
 
 def index_tars(name: str, tars: list[str]) -> Index:
-    with ThreadPoolExecutor(16) as threads:
-        files = list(threads.map(describe, tars))
+    files = parallel.in_threads(describe, tars)
     _scan_new([file for file in files if not _was_scanned(file)])
 
-    shards, names, without_image, several_images = [], [], [], []
+    shards = []
+    names = []
+    without_image = []
+    several_images = []
     shared: dict[int, str] = {}
     for file in files:
         shard, findings = indexed(file)
-        its = {int(label): text for label, text in findings.classes.items()}
-        if any(shared.get(label, text) != text for label, text in its.items()):
-            shared = {}  # from another packed set, with its own numbering
-        shared.update(its)
+        own = {int(label): text for label, text in findings.classes.items()}
+        if any(shared.get(label, text) != text for label, text in own.items()):
+            shared = {}  # from another packed dataset, with its own numbering
+        shared.update(own)
         shards.append(shard)
         names.append(shared)
         without_image += findings.without_image
@@ -48,7 +49,8 @@ def index_tars(name: str, tars: list[str]) -> Index:
             f"{name} has tars of several splits. To take one, give a pattern such as '*train*.tar'."
         )
 
-    classes = {text for each in {id(n): n for n in names}.values() for text in each.values()}
+    numberings = {id(numbering): numbering for numbering in names}.values()  # most are shared
+    classes = {text for numbering in numberings for text in numbering.values()}
     by_number = all(text.isdecimal() for text in classes)
     return Index(shards, sorted(classes, key=int if by_number else None), names)
 
@@ -63,7 +65,8 @@ def write_shareable(source: Shards, out: Path) -> None:
     with storage.new_folder(out) as folder:
         entries = []
         for number, shard in enumerate(source.shards):
-            rows, keys = shard.rows(), [os.fsencode(key) for key in shard.keys()]
+            keys = [os.fsencode(key) for key in shard.keys()]
+            rows = shard.rows()
             rows["label"] = source.labels_in(number)
             table = Path(index.table_of(str(folder), number))
             digest = index.write_table(table, rows, np.array(keys, dtype=bytes))
@@ -79,7 +82,7 @@ def describe(tar: str) -> cache.File:
     else:
         status = Path(tar).stat()
         size, stamp = status.st_size, f"{Path(tar).resolve()} {status.st_mtime_ns}"
-    return cache.File(tar, f"{size} {stamp}", size, room=size)
+    return cache.File(tar, f"{size} {stamp}", size, room=size or 0)
 
 
 def _table(file: cache.File) -> Path:
@@ -99,13 +102,26 @@ def indexed(file: cache.File) -> tuple[Shard, Findings]:
         storage.make_folder(table.parent)
         with storage.locked(table.with_suffix(".lock")):
             if not _was_scanned(file):
-                with file.open() as stream:
-                    shard, findings = index.scan(stream, file.location, table)
-                entry = index.entry_of(shard, shard.name) | {"bytes": file.size}
+                shard, findings = _scan(file, table)
+                if cache.is_gzipped(file.location):  # the scan saw it unpacked
+                    shard = replace(shard, size=file.size or 0)
+                entry = index.entry_of(shard, shard.name)
                 INDEX.write(summary, entry | {"findings": asdict(findings)})
     entry = INDEX.read(summary)
     shard = index.shard_of(entry, file.location, str(table), file.version)
     return shard, Findings(**entry["findings"])
+
+
+def _scan(file: cache.File, table: Path, fetch_again: bool = True) -> tuple[Shard, Findings]:
+    with file.open() as stream:
+        try:
+            return index.scan(stream, file.location, table)
+        except InputError:
+            file.forget()
+            if not (fetch_again and remote.is_url(file.location)):
+                raise
+    # Without a size, a download that was cut looks whole.
+    return _scan(file, table, fetch_again=False)
 
 
 def _scan_new(new: list[cache.File]) -> None:
@@ -114,6 +130,6 @@ def _scan_new(new: list[cache.File]) -> None:
     jobs = (delayed(indexed)(file) for file in new[first:] + new[:first])
     workers = hardware.cores() if sum(file.room for file in new) > _SCAN_ALONE else 1
     workers = min(workers, max(len(new), 1))
-    with Progress("Indexing", len(new)) as progress:
-        for _ in Parallel(workers, return_as="generator")(jobs):
+    with parallel.in_processes(jobs, workers) as scans, Progress("Indexing", len(new)) as progress:
+        for _ in scans:
             progress.advance(1)

@@ -5,18 +5,19 @@ import itertools
 import json
 import os
 import zlib
+from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 from cachetools import LRUCache
 from numpy.typing import NDArray
 
-from sslvit.data.sources import cache, remote
+from sslvit.data.sources import cache, parallel, remote
 from sslvit.data.sources.index import Index, Shard
 from sslvit.data.sources.prefetch import Prefetcher
 from sslvit.data.sources.source import UNLABELLED, Source
+from sslvit.data.sources.tars import Row
 from sslvit.errors import InputError, require
 from sslvit.runtime.console import is_main
 
@@ -27,20 +28,24 @@ _ASKED_FOR = 256  # sizes of remote shards, at the start. Every download is chec
 
 class Shards(Source):
     def __init__(self, name: str, index: Index) -> None:
-        self.name, self.shards, self.classes = name, index.shards, index.classes
+        self.name = name
+        self.shards = index.shards
+        self.classes = index.classes
         self.shard_sizes = [shard.samples for shard in self.shards]
-        self.value_range, self._names = index.value_range, index.names
+        self.value_range = index.value_range
+        self._names = index.names
         self._number = {text: number for number, text in enumerate(self.classes)}
         self._starts = np.cumsum([0, *self.shard_sizes])
         self._cached = [shard.plain_size for shard in self.shards if cache.is_needed(shard.tar)]
         self.is_fetched = bool(self._cached)
-        self._tables, self._prefetcher = Tables(), Prefetcher()
+        self._tables = Tables()
+        self._prefetcher = Prefetcher()
         # An index from elsewhere may be out of date. One process asks a server, not all.
         doubted = [shard for shard in self.shards if not shard.version]
         here = [shard for shard in doubted if not remote.is_url(shard.tar)]
         there = [shard for shard in doubted if remote.is_url(shard.tar) and is_main()]
-        with ThreadPoolExecutor(16) as threads:
-            list(threads.map(_check_size, here + there[:: -(1 + len(there) // _ASKED_FOR)]))
+        stride = 1 + len(there) // _ASKED_FOR
+        parallel.in_threads(_check_size, here + there[::-stride])
 
     def iterate(self, samples: Sequence[int]) -> Iterator[tuple[bytes, int]]:
         for number, inside in runs_by_shard(self._starts, samples):
@@ -72,7 +77,7 @@ class Shards(Source):
 
     def labels_in(self, shard: int) -> NDArray[np.int64]:
         stored = self.shards[shard].rows()["label"].tolist()
-        return np.array([self._label(shard, each) for each in stored], dtype=np.int64)
+        return np.array([self._label(shard, label) for label in stored], dtype=np.int64)
 
     def _label(self, shard: int, stored: int) -> int:
         return stored if stored == UNLABELLED else self._number[self._names[shard][stored]]
@@ -88,16 +93,28 @@ class Tables:
         """Each image, and its label as stored."""
         if shard.digest not in self._rows:
             self._rows[shard.digest] = shard.rows()
-        try:
-            with shard.file.open() as tar:
-                for offset, size, crc32, label in self._rows[shard.digest][inside].tolist():
-                    data = os.pread(tar.fileno(), size, offset)
-                    if zlib.crc32(data) != crc32:
-                        shard.file.forget()
-                        raise InputError(f"{shard.name} has changed since it was indexed. {_CURE}")
-                    yield data, label
-        except OSError as error:
-            raise InputError(f"Cannot read {shard.name}: {error.strerror}. {_CURE}") from None
+        unread = deque(self._rows[shard.digest][inside].tolist())
+        # A bad copy in the cache may be older than the repair of its shard.
+        for _ in range(2 if cache.is_needed(shard.tar) else 1):
+            yield from _read_while_intact(shard, unread)
+            if not unread:
+                return
+            shard.file.forget()
+        raise InputError(f"{shard.name} has changed since it was indexed. {_CURE}")
+
+
+def _read_while_intact(shard: Shard, unread: deque[Row]) -> Iterator[tuple[bytes, int]]:
+    try:
+        with shard.file.open() as tar:
+            while unread:
+                offset, size, crc32, label = unread[0]
+                data = os.pread(tar.fileno(), size, offset)
+                if zlib.crc32(data) != crc32:
+                    return
+                unread.popleft()
+                yield data, label
+    except OSError as error:
+        raise InputError(f"Cannot read {shard.name}: {error.strerror}. {_CURE}") from None
 
 
 def runs_by_shard(
@@ -106,23 +123,21 @@ def runs_by_shard(
     """For each run of samples from one shard: its number, and their places in it."""
     wanted = np.asarray(samples, dtype=np.int64)
     numbers = np.searchsorted(starts, wanted, side="right") - 1
-    inside, edges = (
-        wanted - starts[numbers],
-        np.flatnonzero(np.diff(numbers, prepend=-1, append=-1)),
-    )
+    inside = wanted - starts[numbers]
+    edges = np.flatnonzero(np.diff(numbers, prepend=-1, append=-1))
     for first, stop in itertools.pairwise(edges.tolist()):
         yield int(numbers[first]), inside[first:stop]
 
 
 def _check_size(shard: Shard) -> None:
-    for path in (each for each in (shard.tar, shard.table) if not remote.is_url(each)):
-        require(Path(path).is_file(), f"{path} is missing. {_CURE}")
+    for path in (shard.tar, shard.table):
+        require(remote.is_url(path) or Path(path).is_file(), f"{path} is missing. {_CURE}")
     url = remote.is_url(shard.tar)
     size = remote.describe(shard.tar)[0] if url else Path(shard.tar).stat().st_size
-    require(
-        size == shard.size,
-        f"{shard.name} has {size:,} bytes, but had {shard.size:,} when indexed. {_CURE}",
-    )
+    if size is not None and shard.size and size != shard.size:
+        raise InputError(
+            f"{shard.name} has {size:,} bytes, but had {shard.size:,} when indexed. {_CURE}"
+        )
 
 
 def _weight(table: NDArray[np.void]) -> int:
