@@ -28,6 +28,7 @@ from sslvit.run.config import load_config
 from sslvit.runtime import distributed, faults, hardware
 
 
+@faults.explained_paths()
 def load(
     model: str | Path, *, image_size: int | None = None, pool: str | None = None
 ) -> tuple[nn.Module, Callable[[Image.Image], Tensor]]:
@@ -40,6 +41,7 @@ def load(
     )
 
 
+@faults.explained_paths()
 def train(config: str | Path, overrides: Iterable[str] = ()) -> Path:
     """Runs or resumes a config file or shipped recipe, and returns the run folder.
 

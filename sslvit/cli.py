@@ -15,7 +15,7 @@ import typer
 from typer import Argument, Option
 
 from sslvit.errors import InputError, Interrupted, RunError, Stopped, require, some_of
-from sslvit.runtime import faults
+from sslvit.runtime import faults, interrupts
 from sslvit.runtime.console import is_main
 
 app = typer.Typer(
@@ -148,8 +148,6 @@ def _train(config: str, overrides: list[str] | None, dry_run: bool, supervised: 
         f"No such option: {some_of(flags, 3)}. There are only --config and --dry-run. Write a "
         "setting as key=value, without dashes, such as train.epochs=10.",
     )
-    for override in overrides or ():
-        faults.check_utf8(override)
     settings = load_config(config, overrides or ())
     other = "pretrain, or a recipe such as finetune/vit_b" if supervised else "finetune"
     require(
@@ -184,8 +182,8 @@ def knn(
     from sslvit import api
 
     def describe(result: dict[str, Any]) -> str:
-        top1 = ", ".join(f"k={k} {score['top1']:.2f}%" for k, score in result["by_k"].items())
-        return f"k-NN on {result['samples']:,} images, {result['train_samples']:,} voting: {top1}"
+        by_k = ", ".join(f"k={k} {score['score']:.2f}%" for k, score in result["by_k"].items())
+        return f"k-NN on {result['samples']:,} images, {result['train_samples']:,} voting: {by_k}"
 
     with _score(json, describe) as result:
         result |= api.score_knn(
@@ -353,7 +351,7 @@ def main(command: str | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # file names need not be valid in its encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with faults.interruptible(), faults.explained_paths():
+        with interrupts.interruptible(), faults.explained_paths():
             _refuse_expanded_patterns(sys.argv[1:])
             app([command, *sys.argv[1:]] if command else None, prog_name="sslvit")
     except Interrupted as interruption:  # unlike `Stopped`, the other ranks know nothing of it

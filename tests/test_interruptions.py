@@ -13,7 +13,7 @@ import sslvit
 from ranks import Ranks
 from servers import serve
 from sslvit.errors import Interrupted, Stopped
-from sslvit.runtime import faults, storage
+from sslvit.runtime import interrupts, storage
 from sslvit.runtime.run_folder import RunFolder
 from sslvit.training.trainer import Trainer
 from support import tiny
@@ -103,7 +103,7 @@ def test_a_signal_is_not_lost_in_a_finalizer(monkeypatch):
 
     printed = []
     monkeypatch.setattr(sys, "unraisablehook", printed.append)
-    with pytest.raises(Interrupted), faults.interruptible():
+    with pytest.raises(Interrupted), interrupts.interruptible():
         Garbage()
         time.sleep(60)
     assert printed == []
@@ -111,7 +111,7 @@ def test_a_signal_is_not_lost_in_a_finalizer(monkeypatch):
 
 def test_neither_a_second_signal_nor_a_library_changes_the_outcome():
     cleared = False
-    with pytest.raises(Interrupted) as raised, faults.interruptible():
+    with pytest.raises(Interrupted) as raised, interrupts.interruptible():
         try:
             signal.raise_signal(signal.SIGTERM)
         except BaseException as error:

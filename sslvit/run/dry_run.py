@@ -26,7 +26,6 @@ _SCORED = 16  # images each of train and val
 
 @faults.explained()
 def dry_run(config: RunConfig) -> None:
-    config.folder.check_ours()
     real = resolve(config, config.folder.latest_checkpoint)
     small, world = _shrunk(real), real.world
     data = Datasets(real.data.train, _few(real.data.labelled), _few(real.data.val))

@@ -54,6 +54,7 @@ def resolve(
 ) -> Run:
     """Every rank must call it. The main one calls `find_checkpoint` once the input has passed."""
     world, precision = _connect(config)
+    distributed.on_main(world, config.folder.check_ours)
     data = data or open_datasets(config)
     config = _resolve_config(config, data)
     contents, val_data = {}, None

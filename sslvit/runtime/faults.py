@@ -1,18 +1,12 @@
-"""What befalls work from outside: signals, and a machine's failures in the libraries' words."""
+"""Turns the libraries' words for a machine's failures into messages that name the cure."""
 
 import errno
 import os
 import re
-import signal
-import sys
-import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
-from sslvit.errors import InputError, Interrupted, RunError
-
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+from sslvit.errors import InputError, RunError
 
 _UNDECODED_BYTE = "[\udc80-\udcff]"  # as Python holds it in a file name
 _PATH_CURES = {
@@ -88,65 +82,3 @@ def _not_utf8(path: str) -> InputError:
     return InputError(
         f"{shown} is not valid UTF-8, which paths of models and in settings must be. Rename it."
     )
-
-
-@contextmanager
-def handling_signals(handler: Callable[[int, Any], None]) -> Iterator[None]:
-    """Of the stop signals. Only the main thread can handle them."""
-    before = {}
-    try:
-        if threading.current_thread() is threading.main_thread():
-            for number in STOP_SIGNALS:
-                before[number] = signal.signal(number, handler)
-        yield
-    finally:
-        for number, earlier in before.items():
-            signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
-
-
-@contextmanager
-def interruptible() -> Iterator[None]:
-    """A stop signal raises `Interrupted`, so that workers and partial files are cleared away."""
-    received: list[int] = []
-    report_unraisable = sys.unraisablehook
-
-    def interrupt(number: int, _: object) -> None:
-        received.append(number)
-        if not isinstance(sys.exception(), Interrupted):  # or it would cut the clearing short
-            raise Interrupted(number)
-
-    def send_again(dropped: Any) -> None:
-        """Python prints and drops an exception that is raised in a finalizer."""
-        if isinstance(dropped.exc_value, Interrupted):
-            timer = threading.Timer(0.05, os.kill, [os.getpid(), dropped.exc_value.signal])
-            timer.daemon = True
-            timer.start()
-        else:
-            report_unraisable(dropped)
-
-    sys.unraisablehook = send_again
-    try:
-        with handling_signals(interrupt):
-            yield
-    except Exception:
-        if received:  # a library has made an error of its own out of it
-            raise Interrupted(received[0]) from None
-        raise
-    finally:
-        sys.unraisablehook = report_unraisable
-
-
-@contextmanager
-def signals_postponed(blocked_in_children: Iterable[int] = ()) -> Iterator[None]:
-    """Stop signals take effect after the block: a worker that is half started cannot be ended."""
-    received: list[int] = []
-    try:
-        with handling_signals(lambda number, _: received.append(number)):
-            mask = signal.pthread_sigmask(signal.SIG_BLOCK, blocked_in_children)
-            try:
-                yield
-            finally:
-                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    finally:
-        if received:
-            signal.raise_signal(received[0])

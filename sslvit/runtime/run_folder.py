@@ -174,6 +174,8 @@ class RunFolder:
         storage.make_folder(self.path)
         busy = f"Another run is using {self.path}. Stop it, or choose another output_dir."
         with storage.exclusive(self.path / ".lock", busy, LOCK_PATIENCE):
+            for part in (self.marker, *self.parts):
+                storage.remove_leftovers(self.path, part.name)
             if not self.marker.exists():
                 RUN.write(self.marker, {})
             yield

@@ -170,9 +170,10 @@ def remove_folder(path: Path) -> None:
     shutil.rmtree(path.replace(_hidden(path)), ignore_errors=True)
 
 
-def remove_leftovers(folder: Path) -> None:
-    """Of killed writers. Only for a folder in which nobody else is writing."""
-    for leftover in (*folder.glob(f".*{PARTIAL}"), *folder.glob(f".*{PARTIAL}.lock")):
+def remove_leftovers(folder: Path, name: str = "") -> None:
+    """Of killed writers of names that start so. Nobody else may be writing those."""
+    partial = f".{name}*{PARTIAL}"
+    for leftover in (*folder.glob(partial), *folder.glob(f"{partial}.lock")):
         shutil.rmtree(leftover, ignore_errors=True)
         with suppress(OSError):
             leftover.unlink()

@@ -13,6 +13,7 @@ from omegaconf import ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from sslvit.errors import InputError, require, suggestion
+from sslvit.runtime import faults
 from sslvit.runtime.ranges import Range
 
 T = TypeVar("T")
@@ -72,6 +73,7 @@ def read(config: str | Path, overrides: Iterable[str] = ()) -> Settings:
         require(key not in settings, f"{path} sets {key} twice. Keep one.")
         settings[key] = value
     for override in overrides:
+        faults.check_utf8(override)
         key, equals, text = override.partition("=")
         require("://" not in key, "An address needs its key before it, as in data.train=ADDRESS.")
         require(

@@ -7,7 +7,7 @@ from typing import Self
 
 from sslvit.data.loading.loader import Batch
 from sslvit.errors import InputError, Interrupted, RunError, Stopped
-from sslvit.runtime import distributed, faults
+from sslvit.runtime import distributed, interrupts
 
 _NO_DATA = 1000  # above any signal's number
 
@@ -21,7 +21,7 @@ class StopRequests:
         self._handlers = ExitStack()
 
     def __enter__(self) -> Self:
-        self._handlers.enter_context(faults.handling_signals(self._note))
+        self._handlers.enter_context(interrupts.handling_signals(self._note))
         return self
 
     def __exit__(self, error: type | None, *_: object) -> None:

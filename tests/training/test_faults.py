@@ -215,3 +215,24 @@ def test_running_out_of_memory_names_the_setting(shards, tmp_path, monkeypatch):
     monkeypatch.setattr(MAE, "forward", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
     with pytest.raises(RunError, match=r"Out of memory\. Lower train\.micro_batch_size"):
         sslvit.train(RECIPE, tiny(shards, tmp_path))
+
+
+def test_a_run_clears_what_a_killed_one_left_but_not_another_writers(shards, tmp_path):
+    ours, theirs = (tmp_path / f".{name}.sslvit-partial" for name in ("config.yaml.1a", "export"))
+    ours.touch()
+    theirs.mkdir()
+    sslvit.train("cifar/mae_vit", tiny(shards, tmp_path, "train.steps=1"))
+    assert (ours.exists(), theirs.exists()) == (False, True)
+
+
+def test_a_stop_in_the_first_step_says_that_nothing_was_saved(shards, tmp_path):
+    prelude = """
+import os, signal
+from sslvit.training.trainer import Trainer
+def step(*arguments, whole=Trainer.step):
+    os.kill(os.getpid(), signal.SIGINT)
+    return whole(*arguments)
+Trainer.step = step
+"""
+    words = ["pretrain", "--config", "cifar/mae_vit", *tiny(shards, tmp_path)]
+    assert "Stopped by SIGINT. No step was saved" in Ranks(1, *words, prelude=prelude).end(130)

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from sslvit.errors import InputError, RunError
-from sslvit.runtime import faults, hardware, torch_internals
+from sslvit.runtime import hardware, interrupts, torch_internals
 
 Batch = dict[str, Tensor]
 Batches = closing[Generator[Batch, None, None]]
@@ -69,7 +69,7 @@ def load(
             generator=torch.Generator(),  # or starting would draw from the global one
         )
         with ExitStack() as cleanup:
-            with faults.signals_postponed(blocked_in_children=faults.STOP_SIGNALS):
+            with interrupts.signals_postponed(blocked_in_children=interrupts.STOP_SIGNALS):
                 running = iter(loader)
                 if loader.num_workers:
                     cleanup.callback(_end_workers, running)
@@ -122,13 +122,13 @@ def _moved(pieces: Iterator[Any], device: torch.device, non_blocking: bool) -> I
 def _start_worker(_: int) -> None:
     hardware.keep_freed_memory(_KEPT_BY_A_WORKER)
     # A signal to the whole job reaches workers too, and their death would break the last save.
-    for number in faults.STOP_SIGNALS:
+    for number in interrupts.STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 
 
 def _end_workers(running: Iterator[Any]) -> None:
     """They ignore SIGTERM, so Python's exit would wait for ever."""
-    with faults.signals_postponed():
+    with interrupts.signals_postponed():
         torch_internals.kill_workers(running)
 
 

@@ -7,6 +7,7 @@ import unicodedata
 import zlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from numpy.typing import NDArray
 from sslvit.data.images.files import is_clutter, is_image_name, read_file
 from sslvit.data.sources import cache
 from sslvit.data.sources.source import UNLABELLED, Source
-from sslvit.errors import InputError
+from sslvit.errors import InputError, RunError
 from sslvit.runtime import storage
 from sslvit.runtime.console import Progress
 
@@ -55,9 +56,12 @@ class Folder(Source):
         dates = [path.stat().st_ctime_ns if path.exists() else 0 for path in paths]
         state = json.dumps([str(self.root.resolve()), self.fingerprint(), dates])
         stored = cache.home() / "checksums" / hashlib.sha256(state.encode()).hexdigest()
-        if not stored.exists():
-            storage.write_text(stored, self._hash_content())
-        return stored.read_text()
+        with suppress(OSError):
+            return stored.read_text()
+        checksum = self._hash_content()
+        with suppress(InputError, RunError, OSError):  # a plain folder needs no cache
+            storage.write_text(stored, checksum)
+        return checksum
 
     def _hash_content(self) -> str:
         digest = hashlib.sha256()

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from joblib import Parallel
 
-from sslvit.runtime import faults
+from sslvit.runtime import interrupts
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -28,12 +28,15 @@ def in_processes(jobs: Iterable[Any], workers: int) -> Iterator[Iterator[Any]]:
     resource_tracker.ensure_running()  # now, because starting it unblocks signals
     with ExitStack() as cleanup:
         # Ctrl-C reaches the workers too, and each would print a traceback.
-        with faults.signals_postponed(blocked_in_children=[signal.SIGINT]):
+        with interrupts.signals_postponed(blocked_in_children=[signal.SIGINT]):
             results = Parallel(workers, return_as="generator", batch_size=1)(jobs)
             cleanup.callback(_abandon, results)
         yield results
 
 
 def _abandon(results: Generator[Any, None, None]) -> None:
-    with faults.signals_postponed(), warnings.catch_warnings(action="ignore"):  # of unused results
+    with (
+        interrupts.signals_postponed(),
+        warnings.catch_warnings(action="ignore"),
+    ):  # of unused results
         results.close()
