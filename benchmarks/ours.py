@@ -69,7 +69,10 @@ def _stream(
     task: Task, objective: Objective, split: Split, device: torch.device
 ) -> Iterator[Batch]:
     source = open_data(task.photos)
-    order, decoder = Order(source.shard_sizes, 0, 128), Decoder(resolution=objective.resolution())
+    order, decoder = (
+        Order(source.shard_sizes, 0, 128),
+        Decoder(resolution=objective.needed_resolution()),
+    )
     batches = TrainingBatches(source, objective.transform(), order, split, decoder)
     with batches.steps(0, _STEPS, task.workers, device) as loaded:
         yield from loaded

@@ -28,7 +28,7 @@ ImageSize = Annotated[Count[int | list[int] | None], length(2, "one number or [h
 PerStage = Annotated[Count[int | list[int] | None], Form("one or more numbers", bool)]
 BlackAndWhite = Annotated[
     list[float] | None,
-    Form("[black, white], such as [0,4095]", lambda pair: len(pair) == 2 and pair[0] < pair[1]),
+    Form("[black, white], such as [0,4095]", lambda v: not v or (len(v) == 2 and v[0] < v[1])),
 ]
 
 

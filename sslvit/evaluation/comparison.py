@@ -32,7 +32,7 @@ class Candidate(NamedTuple):
     pool: str | None
 
 
-class Trial(NamedTuple):
+class Result(NamedTuple):
     """One method with one fraction of the labels."""
 
     score: dict[str, Any]
@@ -69,17 +69,17 @@ def compare(
     )
     chosen = [train.chosen(fraction, seed) for fraction in FRACTIONS]
     rows: list[dict[str, Any]] = []
-    trials = []
+    results = []
     for candidate in candidates:  # one at a time, for the sake of memory
-        trials.append(list(_trials(candidate, train, val, chosen, extractor, seed)))
+        results.append(list(_results(candidate, train, val, chosen, extractor, seed)))
         size = list(candidate.image_size)
         rows.append({"model": candidate.name, "image_size": size, "pool": candidate.pool})
 
-    rows[0] |= {"verdict": None, "scores": [trial.score for trial in trials[0]]}
-    for row, own in zip(rows[1:], trials[1:], strict=True):
-        row |= _against(trials[0], own)
+    rows[0] |= {"verdict": None, "scores": [result.score for result in results[0]]}
+    for row, own in zip(rows[1:], results[1:], strict=True):
+        row |= _against(results[0], own)
     for i in range(1, len(backbones)) if as_given else ():
-        rows[i]["verdict_at_own_size"] = _against(trials[len(backbones)], trials[i])["verdict"]
+        rows[i]["verdict_at_own_size"] = _against(results[len(backbones)], results[i])["verdict"]
     result = {"duplicates": copies, "samples": len(val.labels), "precision": extractor.precision}
     return result | {"models": rows} | counts(train_pixels, val_pixels)
 
@@ -119,14 +119,14 @@ def _raw_pixels(train: Tensor, val: Tensor) -> Candidate:
     return Candidate("raw pixels", train - mean, val - mean, heads, (SIDE, SIDE), None)
 
 
-def _trials(
+def _results(
     candidate: Candidate,
     train: Labelled,
     val: Labelled,
     chosen: list[np.ndarray],
     extractor: Extractor,
     seed: int,
-) -> Iterator[Trial]:
+) -> Iterator[Result]:
     world, task, queries = extractor.world, train.task, candidate.val
     width = next(iter(candidate.heads.values()))
     kept = ("metric", "score", *task.figures, f"{task.metric}_interval")
@@ -145,15 +145,17 @@ def _trials(
                 )
             figures = val.score(answers)
             score = {"method": method, "label_fraction": fraction, "train_samples": len(bank)}
-            yield Trial(score | {key: figures[key] for key in kept}, task.hits(answers, val.labels))
+            yield Result(
+                score | {key: figures[key] for key in kept}, task.hits(answers, val.labels)
+            )
 
 
-def _against(reference: list[Trial], trials: list[Trial]) -> dict[str, Any]:
+def _against(reference: list[Result], results: list[Result]) -> dict[str, Any]:
     """A model's `scores`, each with its paired test, and the `verdict` that they add up to."""
-    tests = [significance.pair(a.hits, b.hits) for a, b in zip(trials, reference, strict=True)]
+    tests = [significance.pair(a.hits, b.hits) for a, b in zip(results, reference, strict=True)]
     judgements = significance.judge(tests)
     scores = [
-        trial.score | {"won": test.won, "lost": test.lost, "p": test.p, "verdict": judgement}
-        for trial, test, judgement in zip(trials, tests, judgements, strict=True)
+        result.score | {"won": test.won, "lost": test.lost, "p": test.p, "verdict": judgement}
+        for result, test, judgement in zip(results, tests, judgements, strict=True)
     ]
     return {"verdict": significance.overall(judgements), "scores": scores}

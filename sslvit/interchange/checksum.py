@@ -6,17 +6,19 @@ from pathlib import Path
 from sslvit.interchange.locate import locate
 from sslvit.runtime.run_folder import CHECKPOINT_BACKBONE, CHECKPOINT_STATE
 
-_MODEL_FILES = ("*.safetensors", "pytorch_model.bin", "*config.json")
+_WEIGHTS = ("*.safetensors", "pytorch_model.bin")
 
 
 def checksum_of(model: str | Path) -> str:
-    """Of its weights and their description, wherever they lie."""
+    """Of its weights and their description, wherever they lie. Empty if the weights are gone."""
     path = locate(model, quiet=True)
     if (path / CHECKPOINT_STATE).is_file():
         path /= CHECKPOINT_BACKBONE
-    files = [path] if path.is_file() else [f for name in _MODEL_FILES for f in path.glob(name)]
+    files = [path] if path.is_file() else [f for name in _WEIGHTS for f in path.glob(name)]
+    if not files:
+        return ""
     digest = hashlib.sha256()
-    for file in sorted(files):
+    for file in sorted([*files, *path.glob("*config.json")]):
         with file.open("rb") as stream:
             digest.update(hashlib.file_digest(stream, "sha256").digest())
     return digest.hexdigest()

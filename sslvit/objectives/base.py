@@ -27,7 +27,7 @@ class Objective(nn.Module, ABC):
     """
 
     Config: ClassVar[type[ObjectiveConfig]] = ObjectiveConfig
-    supervised: ClassVar[bool] = False  # whether it trains a head on the labels of `data.train`
+    supervised: ClassVar[bool] = False  # true for the subclasses of `parts.supervised.Supervised`
     reads_labels: ClassVar[bool] = True  # then remote tars are all indexed before the first step
     loss_should_fall: ClassVar[bool] = True  # false if its targets move, as an EMA teacher's do
     shardable: ClassVar[bool] = True  # by FSDP
@@ -47,7 +47,7 @@ class Objective(nn.Module, ABC):
         The global generators of torch, NumPy and `random` are seeded for each sample.
         """
 
-    def resolution(self) -> Resolution | None:
+    def needed_resolution(self) -> Resolution | None:
         """What `transform` needs of an image, if that may be less than all of its pixels."""
         return None
 
@@ -88,15 +88,14 @@ class Objective(nn.Module, ABC):
         """A warning, if recent medians of what it logs show that it has collapsed."""
         return None
 
-    def blocks(self) -> list[nn.Module]:
-        """What is compiled and sharded one by one, and whose matrices Muon moves.
-
-        By default, the children of every module that is named `blocks`.
-        """
-        stacks = (
-            module for name, module in self.named_modules() if name.split(".")[-1] == "blocks"
-        )
+    def list_blocks(self) -> list[nn.Module]:
+        """What is compiled and sharded one by one: the children of any module named `...blocks`."""
+        stacks = (module for name, module in self.named_modules() if name.endswith("blocks"))
         return [block for stack in stacks for block in stack.children()]
+
+    def is_hidden_matrix(self, name: str, parameter: Tensor) -> bool:
+        """Whether Muon moves it: a block's linear layer, but no embedding or output layer."""
+        return "blocks" in name.split(".") and name.endswith(".weight") and parameter.ndim == 2
 
     def network_of(self, name: str) -> str:
         """Whether a parameter is part of the `backbone`, and if not, of which head."""

@@ -79,7 +79,7 @@ class Classify(Supervised):
         )
         return OneView(view)
 
-    def resolution(self) -> Resolution:
+    def needed_resolution(self) -> Resolution:
         return RandomCrop(self.backbone.image_size, self.config.crop_area).resolution
 
     def forward(self, batch: Batch, step: Step) -> dict[str, Tensor]:

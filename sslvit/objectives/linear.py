@@ -60,7 +60,7 @@ class Linear(Supervised):
         config, size = self.config, self.backbone.image_size
         return OneView(RandomCrop(size, config.crop_area, config.flip, config.resampling))
 
-    def resolution(self) -> Resolution:
+    def needed_resolution(self) -> Resolution:
         return RandomCrop(self.backbone.image_size, self.config.crop_area).resolution
 
     def forward(self, batch: Batch, step: Step) -> dict[str, Tensor]:

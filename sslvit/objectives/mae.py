@@ -73,7 +73,7 @@ class MAE(Objective):
         crop = RandomCrop(self.backbone.image_size, self.config.crop_area, self.config.flip)
         return MaskedView(crop, self.backbone.num_patches)
 
-    def resolution(self) -> Resolution:
+    def needed_resolution(self) -> Resolution:
         return RandomCrop(self.backbone.image_size, self.config.crop_area).resolution
 
     def forward(self, batch: Batch, step: Step) -> dict[str, Tensor]:

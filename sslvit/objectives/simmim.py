@@ -69,7 +69,7 @@ class SimMIM(Objective):
         crop = RandomCrop(self.backbone.image_size, config.crop_area, config.flip, "bilinear")
         return MaskedView(crop, self.cells, self.masked)
 
-    def resolution(self) -> Resolution:
+    def needed_resolution(self) -> Resolution:
         return RandomCrop(self.backbone.image_size, self.config.crop_area).resolution
 
     def forward(self, batch: Batch, step: Step) -> dict[str, Tensor]:

@@ -40,7 +40,8 @@ FREE_KEYS = frozenset(
 def contents(config: RunConfig, data: Datasets) -> dict[str, str]:
     """Checksums of what could change under the same name, by the key that names it."""
     found = {"data.train": data.train.checksum()}
-    if config.backbone.weights and data.labelled and not config.supervised:
+    competes = config.backbone.weights and config.train.monitor_images != 0
+    if competes and data.labelled and not config.supervised:
         found["data.labelled"] = data.labelled.source.checksum()  # which picks the best checkpoint
     frozen = config.objective_class.frozen_models
     models = {f"objective.{key}": getattr(config.objective, key) for key in frozen}

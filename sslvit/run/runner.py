@@ -4,7 +4,6 @@ import shutil
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from sslvit.data import contrast
 from sslvit.data.loading.batches import Length, TrainingBatches
@@ -14,6 +13,9 @@ from sslvit.data.sources.streamed import StreamedTars
 from sslvit.errors import InputError, RunError, Stopped, require
 from sslvit.evaluation import classifier, scores, weighted_knn
 from sslvit.evaluation.features import decoder_for
+from sslvit.evaluation.labels import Labelled
+from sslvit.objectives.base import Objective
+from sslvit.objectives.parts.supervised import Supervised
 from sslvit.run import assembly
 from sslvit.run.config import RunConfig
 from sslvit.run.datasets import Datasets, scored_sets
@@ -25,6 +27,7 @@ from sslvit.run.setup import Run, resolve
 from sslvit.runtime import distributed, faults, storage, yaml_config
 from sslvit.runtime.console import say, warn
 from sslvit.runtime.run_folder import read_state
+from sslvit.tasks.base import Score
 from sslvit.training import checkpoint
 from sslvit.training.trainer import Span, Trainer
 
@@ -70,16 +73,21 @@ def _prepare_folder(run: Run) -> None:
 
 def _rescore(run: Run) -> None:
     """After `data.val` has changed, a classifier's checkpoints compete on the new images."""
-    if not (run.data.val and run.val_data):
+    if not (run.data.val and run.val_fingerprint):
         return
-    find_stale = partial(checkpoint.scored_on_other_data, run.folder, run.val_data)
+    find_stale = partial(checkpoint.scored_on_other_data, run.folder, run.val_fingerprint)
     for saved in distributed.on_main(run.world, find_stale):
-        objective: Any = assembly.restore(run.config, run.data.task, saved).to(run.world.device)
-        score = classifier.score(objective.encoder(), objective.logits, run.data.val, run.extractor)
+        objective = assembly.restore(run.config, run.data.task, saved).to(run.world.device)
+        score = _validate(objective, run.data.val, run)
         say(f"On data.val as it is now, {saved.name} scores {score['score']:.2f}%.")
         distributed.on_main(
-            run.world, partial(checkpoint.replace_score, saved, score, run.val_data)
+            run.world, partial(checkpoint.replace_score, saved, score, run.val_fingerprint)
         )
+
+
+def _validate(objective: Objective, val: Labelled, run: Run) -> Score:
+    assert isinstance(objective, Supervised)
+    return classifier.score(objective.encoder(), objective.logits, val, run.extractor)
 
 
 def _train(run: Run, until: int | None) -> None:
@@ -89,7 +97,7 @@ def _train(run: Run, until: int | None) -> None:
         say(f"The run in {run.folder.path} has already taken its {start:,} steps.")
         return
     _introduce(run)
-    decoder = decoder_for(objective.encoder(), source, objective.resolution())
+    decoder = decoder_for(objective.encoder(), source, objective.needed_resolution())
     if run.world.is_main_process:
         contrast.glance_at(source.at_hand(), decoder)
         storage.write_text(run.folder.config, yaml_config.to_yaml(config.without_secrets()))
@@ -101,7 +109,11 @@ def _train(run: Run, until: int | None) -> None:
     with Tracker(config.train.trackers, run.folder, logged_until, run.identity.settings) as tracker:
         monitor = Monitor(run, trainer.plan, tracker)
         checkpoints = checkpoint.Checkpoints(
-            run.folder, run.identity, config.train.keep_checkpoints, monitor.scored_data, run.world
+            run.folder,
+            run.identity,
+            config.train.keep_checkpoints,
+            monitor.scored_fingerprint,
+            run.world,
         )
         if config.train.report and monitor.sample:
             distributed.on_main(run.world, partial(gallery.save, run, monitor.sample))
@@ -178,14 +190,14 @@ def _score(run: Run) -> None:
         return
     labelled, val = sets
     last = distributed.on_main(run.world, run.folder.saved_checkpoints)[-1]
-    objective: Any = run.objective
+    objective = run.objective
     if run.config.train.fsdp:  # each rank holds only a slice of the one that trained
         objective = assembly.restore(run.config, run.data.task, last)
     backbone = objective.to(run.world.device).encoder()
     if run.config.supervised:
         title, path, state = "The last checkpoint", run.folder.val_score, read_state(last)
-        stored = state["score"] if state["val_data"] == run.val_data else None
-        result = stored or classifier.score(backbone, objective.logits, val, run.extractor)
+        stored = state["score"] if state["val_data"] == run.val_fingerprint else None
+        result = stored or _validate(objective, val, run)
     else:
         title, path = "The last checkpoint's k-NN", run.folder.knn_score
         result = weighted_knn.score(backbone, labelled, val, run.extractor)

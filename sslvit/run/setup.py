@@ -33,7 +33,7 @@ class Run:
     identity: Identity
     objective: Objective
     resumed: Path | None  # the checkpoint that it goes on from
-    val_data: str | None  # tells whether a classifier's stored score is of these val images
+    val_fingerprint: str | None  # tells whether a classifier's stored score is of these val images
 
     @property
     def folder(self) -> RunFolder:
@@ -57,16 +57,16 @@ def resolve(
     distributed.on_main(world, config.folder.check_ours)
     data = data or open_datasets(config)
     config = _resolve_config(config, data)
-    contents, val_data = {}, None
+    contents, val_fingerprint = {}, None
     if world.is_main_process:  # it may read the data once, so the others wait with patience
         contents = resuming.contents(config, data)
         if config.supervised and data.val:
-            val_data = data.val.source.fingerprint() + data.val.source.checksum()
+            val_fingerprint = data.val.source.fingerprint() + data.val.source.checksum()
     distributed.wait_for_data()
 
     resumed = distributed.on_main(world, find_checkpoint)
-    identity, val_data = distributed.on_main(
-        world, lambda: (_identify(config, data, precision, contents, resumed), val_data)
+    identity, val_fingerprint = distributed.on_main(
+        world, lambda: (_identify(config, data, precision, contents, resumed), val_fingerprint)
     )
     require(
         identity.data_fingerprint == data.train.fingerprint(),
@@ -82,7 +82,7 @@ def resolve(
     if config.backbone.weights:
         config = _with_given_architecture(config, objective)
         identity = replace(identity, settings=yaml_config.flatten(config.without_secrets()))
-    return Run(config, world, precision, data, identity, objective, resumed, val_data)
+    return Run(config, world, precision, data, identity, objective, resumed, val_fingerprint)
 
 
 def _connect(config: RunConfig) -> tuple[PartialState, str]:

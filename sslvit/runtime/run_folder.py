@@ -6,7 +6,6 @@ import shutil
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import partial, reduce
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,74 +29,29 @@ class Best(NamedTuple):
     score: dict[str, Any]
 
 
-@dataclass(frozen=True)
 class RunFolder:
-    path: Path
-
-    @property
-    def marker(self) -> Path:
-        return self.path / "run.json"
-
-    @property
-    def config(self) -> Path:
-        return self.path / "config.yaml"
-
-    @property
-    def metrics(self) -> Path:
-        return self.path / "metrics.jsonl"
-
-    @property
-    def checks(self) -> Path:
-        return self.path / "checks.jsonl"
-
-    @property
-    def gallery(self) -> Path:
-        return self.path / "gallery.npz"
-
-    @property
-    def sample(self) -> Path:
-        return self.path / "sample.json"
-
-    @property
-    def ledger(self) -> Path:
-        """The counts of streamed tars."""
-        return self.path / "streamed-tars"
-
-    @property
-    def report(self) -> Path:
-        return self.path / "report.html"
-
-    @property
-    def knn_score(self) -> Path:
-        return self.path / "knn.json"
-
-    @property
-    def val_score(self) -> Path:
-        return self.path / "val.json"
-
-    @property
-    def best(self) -> Path:
-        """A link to the checkpoint with the best validation score."""
-        return self.checkpoints / "best"
-
-    @property
-    def last(self) -> Path:
-        """A link to the newest checkpoint."""
-        return self.checkpoints / "last"
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.marker = path / "run.json"
+        self.config = path / "config.yaml"
+        self.metrics = path / "metrics.jsonl"
+        self.checks = path / "checks.jsonl"
+        self.sample = path / "sample.json"
+        self.ledger = path / "streamed-tars"  # their counts
+        self.gallery = path / "gallery.npz"
+        self.report = path / "report.html"
+        self.knn_score = path / "knn.json"
+        self.val_score = path / "val.json"
+        self.tensorboard = path / "tensorboard"
+        self.checkpoints = path / "checkpoints"
+        self.best = self.checkpoints / "best"  # links
+        self.last = self.checkpoints / "last"
 
     @property
     def parts(self) -> list[Path]:
         """What a run writes and replaces."""
         logs = [self.config, self.metrics, self.checks, self.sample, self.ledger, self.gallery]
         return [*logs, self.report, self.checkpoints, self.knn_score, self.val_score]
-
-    @property
-    def tensorboard(self) -> Path:
-        return self.path / "tensorboard"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:08d}"

@@ -54,12 +54,12 @@ class Checkpoints:
         run: RunFolder,
         identity: Identity,
         keep: int,
-        val_data: str | None,
+        val_fingerprint: str | None,
         world: PartialState,
     ) -> None:
-        """`val_data` is a fingerprint of what scores are taken on: only the same data compare."""
+        """`val_fingerprint` is of what scores are taken on: only the same data compare."""
         self.run, self.identity, self.keep = run, identity, keep
-        self.val_data, self.world = val_data, world
+        self.val_fingerprint, self.world = val_fingerprint, world
         self.saved_step = 0
         self._best = distributed.on_main(world, self._score_to_beat)
 
@@ -73,7 +73,7 @@ class Checkpoints:
         weights = sharding.whole(objective.state_dict(), self.world.is_main_process)
         moments = sharding.whole(optimizer.tensors(), self.world.is_main_process)
         state = {"step": step, "loss_scale": optimizer.scaler.state_dict(), **asdict(self.identity)}
-        state |= {"val_data": self.val_data, "score": score}
+        state |= {"val_data": self.val_fingerprint, "score": score}
         distributed.on_main(self.world, lambda: self._write(objective, weights, moments, state))
         self.saved_step = step
         self._best = max(self._best, score["score"] if score else -math.inf)
@@ -109,18 +109,18 @@ class Checkpoints:
 
     def _score_to_beat(self) -> float:
         best = self.run.best_checkpoint()
-        comparable = best and read_state(best.folder)["val_data"] == self.val_data
+        comparable = best and read_state(best.folder)["val_data"] == self.val_fingerprint
         return best.score["score"] if best and comparable else -math.inf
 
 
-def scored_on_other_data(run: RunFolder, val_data: str) -> list[Path]:
+def scored_on_other_data(run: RunFolder, val_fingerprint: str) -> list[Path]:
     states = run.scored_checkpoints()
-    stale = (folder for folder, state in states.items() if state["val_data"] != val_data)
+    stale = (folder for folder, state in states.items() if state["val_data"] != val_fingerprint)
     return [folder for folder in stale if damage(folder) is None]
 
 
-def replace_score(folder: Path, score: Score, val_data: str) -> None:
-    changes = {"val_data": val_data, "score": score}
+def replace_score(folder: Path, score: Score, val_fingerprint: str) -> None:
+    changes = {"val_data": val_fingerprint, "score": score}
     CHECKPOINT.write(folder / CHECKPOINT_STATE, read_state(folder) | changes)
 
 

@@ -18,7 +18,7 @@ _NEEDS = "On a CPU it needs g++ and Python's headers; on a GPU, gcc, those heade
 
 def compilable(objective: Objective) -> list[nn.Module]:
     fused = [module for module in objective.modules() if isinstance(module, Fused)]
-    return objective.blocks() + fused
+    return objective.list_blocks() + fused
 
 
 def compile_in_place(modules: Iterable[nn.Module], device: torch.device, required: bool) -> bool:

@@ -42,13 +42,12 @@ class Optimizer:
         # The inner optimizer gets this rank's slices: under DDP, the parameters themselves.
         self.slices = {name: local_shard(parameter) for name, parameter in self.parameters.items()}
         self.sharded = any(self.slices[name] is not p for name, p in self.parameters.items())
-        hidden_matrices = _hidden_matrices(objective)
         groups: dict[Options, list[Tensor]] = defaultdict(list)
         for name, parameter in self.parameters.items():
             options = Options(**objective.param_options(name, parameter))
             scale = options.lr_scale * _layer_scale(config, objective, name)
             delay = config.freeze_backbone if objective.network_of(name) == "backbone" else 0.0
-            orthogonal = config.name == "muon" and parameter in hidden_matrices
+            orthogonal = config.name == "muon" and objective.is_hidden_matrix(name, parameter)
             options = replace(options, lr_scale=scale, delay=delay, orthogonal=orthogonal)
             groups[options].append(self.slices[name])
         self.inner = _create(config, groups, precision)
@@ -174,12 +173,6 @@ def _create(
     # timm's would adapt only where the decay is above 0; MAE's adapts every matrix.
     groups = [group | {"always_adapt": group["options"].decay} for group in groups]
     return Lars(groups, momentum=config.betas[0], eps=0.0)
-
-
-def _hidden_matrices(objective: Objective) -> set[Tensor]:
-    """The weights inside blocks: no bias table, patch embedding or output layer."""
-    named = (pair for block in objective.blocks() for pair in block.named_parameters())
-    return {tensor for name, tensor in named if name.endswith("weight") and tensor.ndim == 2}
 
 
 def _layer_scale(config: OptimConfig, objective: Objective, name: str) -> float:

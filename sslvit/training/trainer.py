@@ -46,7 +46,7 @@ class Span(NamedTuple):
         return self.until or self.total(done)
 
 
-class Monitor(Protocol):
+class Observer(Protocol):
     """What the loop reports to."""
 
     status: str  # for the progress bar
@@ -82,7 +82,7 @@ class Trainer:
         self.plan = plan.prepare(objective, config, steps, world, precision)
         self.model: Any = objective
         if self.plan.sharded:
-            sharding.shard(objective, objective.blocks(), world.device, self.plan.precision)
+            sharding.shard(objective, objective.list_blocks(), world.device, self.plan.precision)
         elif world.num_processes > 1:
             self.model = torch.nn.parallel.DistributedDataParallel(
                 objective, gradient_as_bucket_view=True
@@ -97,7 +97,7 @@ class Trainer:
             self.plan = replace(self.plan, compile=compiled)
 
     def fit(
-        self, batches: Iterator[Batch], span: Span, monitor: Monitor, checkpoints: Checkpoints
+        self, batches: Iterator[Batch], span: Span, monitor: Observer, checkpoints: Checkpoints
     ) -> None:
         done, accumulation = span.start, self.plan.split.accumulation
         checkpoints.saved_step = done
@@ -120,7 +120,7 @@ class Trainer:
             progress.note = f"step {done:,}/{span.total(done):,}{monitor.status}"
 
     def _log_and_save(
-        self, done: int, span: Span, monitor: Monitor, checkpoints: Checkpoints
+        self, done: int, span: Span, monitor: Observer, checkpoints: Checkpoints
     ) -> None:
         total, last = span.total(done), done == span.stop(done)
         score = monitor.score(done, total)
@@ -133,7 +133,7 @@ class Trainer:
             checkpoints.save(done, self.objective, self.optimizer, score)
 
     def _give_up(
-        self, step: Step, error: Exception, monitor: Monitor, checkpoints: Checkpoints
+        self, step: Step, error: Exception, monitor: Observer, checkpoints: Checkpoints
     ) -> NoReturn:
         """A step can take minutes and changes nothing before its end: the one before is saved."""
         monitor.log(step.index, step.total)

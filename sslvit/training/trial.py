@@ -83,7 +83,7 @@ def _counting_work(objective: Objective) -> Iterator[list[tuple[int, bool]]]:
         work.extend((tokens * p.numel(), p.requires_grad) for p in block.parameters())
 
     with ExitStack() as hooks:
-        for block in objective.blocks():
+        for block in objective.list_blocks():
             hooks.enter_context(block.register_forward_pre_hook(note))
         yield work
 

@@ -56,7 +56,9 @@ def test_a_reduced_photo_is_upright_and_looks_like_the_whole():
     [("dino_vit_s", 0.05 * 4), ("simmim_swin_b", 0.67), ("finetune/vit_b", 0.08)],
 )
 def test_an_objective_asks_for_what_its_most_magnified_crop_needs(recipe, least_share):
-    pixels = build(recipe).resolution().pixels  # DINO's local crops have a quarter of the pixels
+    pixels = (
+        build(recipe).needed_resolution().pixels
+    )  # DINO's local crops have a quarter of the pixels
     assert pixels == pytest.approx(16 * 16 * 4 / 3 / least_share)
 
 

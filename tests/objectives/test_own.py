@@ -94,3 +94,29 @@ def test_kept_patches_have_their_positions_at_any_size(size):
     backbone, images = build("mae_vit_b").backbone, torch.randn(2, 3, *size)
     everything = torch.arange(size[0] * size[1] // 16).expand(2, -1)
     torch.testing.assert_close(backbone.forward_kept(images, everything), backbone(images))
+
+
+class WithLayers(MAE):
+    """Its attributes have names that a researcher might well choose."""
+
+    def __init__(self, config, backbone):
+        super().__init__(config, backbone)
+        self.blocks = torch.nn.Sequential(torch.nn.TransformerEncoderLayer(8, 2, 8))
+        self.head_blocks = torch.nn.Sequential(torch.nn.Linear(8, 8))
+        self.resolution = self.task = self.teacher = 16
+
+    def forward(self, batch, step):
+        extra = self.head_blocks(self.blocks(torch.ones(2, 8, device=batch["labels"].device)))
+        return {"loss": super().forward(batch, step)["loss"] + extra.mean()}
+
+
+def test_common_names_are_free_and_muon_moves_only_linear_layers(shards, tmp_path, monkeypatch):
+    monkeypatch.setitem(objectives.available(), "mae", WithLayers)
+    run = sslvit.train("cifar/mae_vit", tiny(shards, tmp_path, "optim.name=muon", "train.steps=1"))
+    state = saved_tensors(RunFolder(run).latest_checkpoint())["optimizer.safetensors"]
+    assert "blocks.0.linear1.weight/momentum" in state
+    assert {"blocks.0.self_attn.in_proj_weight/exp_avg", "head_blocks.0.weight/exp_avg"} < set(
+        state
+    )
+    objective = build("cifar/mae_vit")
+    assert {objective.blocks[0], objective.head_blocks[0]} < set(objective.list_blocks())

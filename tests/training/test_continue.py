@@ -98,7 +98,7 @@ def test_other_weights_or_pixels_under_the_same_name_are_refused(images, trained
     overrides = tiny(data, tmp_path / "run", f"backbone.weights={start}", "train.steps=1")
     run = sslvit.train("cifar/mae_vit", overrides)
 
-    shutil.rmtree(start)
+    (start / "model.safetensors").unlink()
     moved = f"data.train={shutil.copytree(data, tmp_path / 'moved', copy_function=shutil.copyfile)}"
     assert sslvit.train("cifar/mae_vit", [*overrides, moved]) == run
 

@@ -69,7 +69,7 @@ class SelfDistillation(Objective):
     def transform(self) -> Transform:
         return self.multicrop
 
-    def resolution(self) -> Resolution:
+    def needed_resolution(self) -> Resolution:
         return reduce(operator.or_, (crop.resolution for crop in self.multicrop.crops.values()))
 
     def views(self, batch: Batch) -> list[Tensor]:

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from sslvit.backbones.base import Backbone
 from sslvit.backbones.build import create
@@ -15,6 +15,7 @@ from sslvit.errors import require
 from sslvit.evaluation import classifier
 from sslvit.evaluation.labels import Labelled
 from sslvit.interchange.load import load_backbone
+from sslvit.objectives.parts.supervised import Supervised
 from sslvit.run.monitoring import checks
 from sslvit.run.monitoring.health import Health
 from sslvit.run.monitoring.meters import Meters
@@ -36,7 +37,7 @@ _FEWEST_CHECKS, _MOST_CHECKS = 4, 20  # after the first. The sample shrinks to a
 
 
 class Monitor:
-    """The trainer's `Monitor`."""
+    """The trainer's `Observer`."""
 
     def __init__(self, run: Run, plan: Plan, tracker: Tracker) -> None:
         self.run, self.plan, self.tracker = run, plan, tracker
@@ -52,12 +53,12 @@ class Monitor:
         self.validate_every = train.steps_between_validations(len(run.data.train))
 
         # A fingerprint of what checkpoints compete on.
-        self.scored_data = run.val_data
+        self.scored_fingerprint = run.val_fingerprint
         if pretrained and self.sample and self.sample.labelled:
-            self.scored_data = self.sample.source.fingerprint()
+            self.scored_fingerprint = self.sample.source.fingerprint()
         if run.resumed and not run.config.supervised:
             require(
-                read_state(run.resumed)["val_data"] == self.scored_data,
+                read_state(run.resumed)["val_data"] == self.scored_fingerprint,
                 "This run compares its steps with its starting weights, so it must score the same "
                 "images throughout. Put data.labelled, data.val, data.label_fraction and "
                 "train.monitor_images back as in its config.yaml, or choose another output_dir.",
@@ -134,7 +135,7 @@ class Monitor:
         return verdict_of(self.health, self.run.folder.best_checkpoint())
 
     def _validate(self, val: Labelled, done: int) -> Score:
-        objective: Any = self.run.objective
+        objective = cast(Supervised, self.run.objective)
         backbone = self._encoder()
         logits = backbone.logits if self.plan.sharded else objective.logits
         score = classifier.score(backbone, logits, val, self.extractor)
