@@ -3,6 +3,7 @@ import os
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run side by side
 
 import pytest
+import torch
 
 import sslvit
 from sslvit.data.packing.pack import pack
@@ -12,6 +13,15 @@ from support import tiny, write_images
 @pytest.fixture(autouse=True)
 def own_index_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("SSLVIT_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(autouse=True)
+def same_threads():
+    """A test that poses as a launcher gets all cores, and sums would round otherwise after it."""
+    threads = torch.get_num_threads()
+    yield
+    if torch.get_num_threads() != threads:
+        torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="session")
