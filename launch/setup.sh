@@ -1,18 +1,15 @@
 #!/usr/bin/env bash
-# Installs this checkout into .venv, once for each version of pyproject.toml.
+# Installs this checkout into .venv, once for each version of pyproject.toml and of this script.
 # Usage: launch/setup.sh [dev|peers]     PYTHON names the interpreter (3.11 or newer).
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-if [ "${1:-}" = peers ]; then
-    bash launch/setup.sh dev
-    # lightly's other dependencies would replace our OmegaConf, and its DINO needs none of them.
-    exec .venv/bin/python -m pip install --quiet --no-deps 'lightly==1.6.*' lightning-utilities
-fi
+[ "${1:-}" != peers ] || set -- dev  # the tests use the peers too
 
 python=${PYTHON:-python3}
 stamp=.venv/.installed-${1:-base}
-if cmp -s pyproject.toml "$stamp" || cmp -s pyproject.toml .venv/.installed-dev; then
+recipe() { cat pyproject.toml launch/setup.sh; }
+if cmp -s <(recipe) "$stamp" || cmp -s <(recipe) .venv/.installed-dev; then
     exit 0
 fi
 if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
@@ -30,4 +27,8 @@ if [ -n "$build" ]; then
         --reinstall-package torch --reinstall-package torchvision 'torch>=2.11,<3' torchvision
 fi
 .venv/bin/python -m pip install --quiet --editable ".${1:+[$1]}"
-cp pyproject.toml "$stamp"
+if [ "${1:-}" = dev ]; then
+    # lightly's other dependencies would replace our OmegaConf, and its DINO needs none of them.
+    .venv/bin/python -m pip install --quiet --no-deps 'lightly==1.6.*' lightning-utilities
+fi
+recipe > "$stamp"
