@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run side by side
@@ -8,6 +9,10 @@ import torch
 import sslvit
 from sslvit.data.packing.pack import pack
 from support import tiny, write_images
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks the half million objects that imports have made
 
 
 @pytest.fixture(autouse=True)

@@ -10,11 +10,12 @@ import runpy
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 import torch
 
-from ranks import FORKS, Ranks
+from ranks import FORKS, Ranks, settle
 from support import ON_CPU, ROOT, launch, unavailable
 
 REAL = torch.cuda.is_available()
@@ -30,10 +31,26 @@ def require_a_card():
 
 def simulate(nccl=False):
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)
-    _simulator.update(runpy.run_path(str(SIMULATOR)))
+    with mock.patch.multiple("torch.utils._pytree", tree_map=_map, tree_leaves=_leaves):
+        _simulator.update(runpy.run_path(str(SIMULATOR)))
     _simulator["install"]()
     if nccl:
         _simulator["pretend_nccl"]()
+
+
+def _map(function, tree):
+    """For an operator's arguments. With torch's general one, simulating takes twice as long."""
+    if type(tree) in (tuple, list):
+        return type(tree)([_map(function, each) for each in tree])
+    if type(tree) is dict:
+        return {key: _map(function, each) for key, each in tree.items()}
+    return function(tree)
+
+
+def _leaves(tree):
+    found = []
+    _map(found.append, tree)
+    return found
 
 
 def on_gpu(job, *arguments):
@@ -93,8 +110,7 @@ def _elsewhere(context, environment, simulated, job, arguments):
 
 
 def _run(environment, simulated, job, arguments):
-    os.environ.update(environment)
-    multiprocessing.set_start_method(None, force=True)  # data workers start as in a script
+    settle(environment)
     if simulated:
         simulate()
     return job(*arguments)

@@ -21,7 +21,7 @@ def train(recipe, overrides):
 
 def train_resume_score_and_export(recipe, overrides, data, precision):
     assert distributed.start().device.type == "cuda"
-    train_until(6, recipe, overrides)
+    train_until(4, recipe, overrides)
     run = sslvit.train(recipe, overrides)
     export(run, run / "export")
     return sslvit.embed(run, data, precision=precision, workers=0)["features"]
@@ -47,7 +47,7 @@ def forbid_waits(first, stop, stack):
 
 
 def train_without_waits(recipe, overrides):
-    with ExitStack() as stack, forbid_waits(2, 5, stack):
+    with ExitStack() as stack, forbid_waits(2, 4, stack):
         return sslvit.train(recipe, overrides)
 
 

@@ -1,5 +1,6 @@
 """Real processes that talk over gloo, forked from one that has already imported torch."""
 
+import gc
 import multiprocessing
 import os
 import socket
@@ -9,7 +10,7 @@ import time
 from pathlib import Path
 
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["sslvit.api", "sslvit.cli", "torch._dynamo"])
+FORKS.set_forkserver_preload(["sslvit.api", "sslvit.cli", "torch._dynamo", "pytest"])
 
 
 def free_port():
@@ -18,10 +19,16 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def _main(words, environment, log, prelude):
-    os.setpgrp()
+def settle(environment):
+    """The first thing that a forked process does."""
+    gc.freeze()  # or its collections would copy every page that holds an imported object
     multiprocessing.set_start_method(None, force=True)  # data workers start as in a script
     os.environ.update(environment)
+
+
+def _main(words, environment, log, prelude):
+    os.setpgrp()
+    settle(environment)
     for stream in (1, 2):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
     exec(prelude, {"rank": int(environment.get("RANK", 0))})

@@ -1,5 +1,6 @@
 """Tiny data, tiny runs and real processes for the tests."""
 
+import functools
 import io
 import json
 import os
@@ -47,6 +48,11 @@ _OBJECTIVE = {
 
 def shrunk(recipe):
     """Overrides that make any recipe tiny."""
+    return list(_shrunk(recipe))
+
+
+@functools.cache
+def _shrunk(recipe):
     settings = load_config(recipe)
     shape = _SWIN if "swin" in settings.backbone.name else _VIT
     shape = shape | {"weights": "null"}

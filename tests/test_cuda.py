@@ -36,7 +36,8 @@ ERROR = {"fp32": 2e-3, "bf16": 0.03, "fp16": 0.01}  # of a loss, relative
 
 
 def settings(recipe, data, out, *more):
-    short = ["train.steps=8", "optim.lr=3e-4", "backbone.drop_path=0", f"data.val={data}"]
+    short = ["train.steps=5", "train.checkpoint_every=3", "optim.lr=3e-4", "backbone.drop_path=0"]
+    short.append(f"data.val={data}")
     return tiny(data, out, *short, *RECIPES[recipe], *more, recipe=recipe)
 
 
@@ -80,7 +81,7 @@ def test_compiled_blocks_follow_the_cpu(shards, reference, tmp_path, recipe):
 
 
 QUIET = ["train.log_every=99", "train.checkpoint_every=99", "train.monitor_images=0"]
-QUIET += ["train.steps=6", "train.micro_batch_size=4", "train.validate_every=99"]
+QUIET += ["train.micro_batch_size=4", "train.validate_every=99"]
 
 
 @pytest.mark.parametrize(
@@ -88,14 +89,18 @@ QUIET += ["train.steps=6", "train.micro_batch_size=4", "train.validate_every=99"
 )
 def test_a_step_that_logs_nothing_never_waits_for_the_gpu(shards, tmp_path, recipe, precision):
     more = [*QUIET, f"train.precision={precision}", "backbone.drop_path=0.1"]
+    more.append("train.micro_batch_size=5")
     more += ["data.workers=1"] if recipe == MAE else []
     run = on_gpu(jobs.train_without_waits, recipe, settings(recipe, shards, tmp_path, *more))
-    assert [line["step"] for line in metrics(run)] == [6]
+    assert [line["step"] for line in metrics(run)] == [5]
+
+
+FP16 = ["train.precision=fp16", "train.steps=8", "train.checkpoint_every=4"]
 
 
 def test_the_loss_scalers_own_skips_are_no_divergence(shards, reference, tmp_path):
     factors = [1, 1, *[math.inf] * 5, 1]  # more in a row than a run of eight may skip
-    overrides = settings(MAE, shards, tmp_path, "train.precision=fp16")
+    overrides = settings(MAE, shards, tmp_path, *FP16)
     lines = metrics(on_gpu(jobs.train_with_gradients, MAE, overrides, factors))
     assert [line.get("overflowed_steps", 0) for line in lines] == [0, 0, 1, 1, 1, 1, 1, 0]
     assert not any("skipped_steps" in line for line in lines)
@@ -104,7 +109,7 @@ def test_the_loss_scalers_own_skips_are_no_divergence(shards, reference, tmp_pat
 
 
 def test_the_first_step_finds_the_loss_scale(shards, tmp_path):
-    overrides = settings(MAE, shards, tmp_path, "train.precision=fp16")
+    overrides = settings(MAE, shards, tmp_path, *FP16)
     run = on_gpu(jobs.train_with_gradients, MAE, overrides, [2.0**12] * 8)
     assert all(line["grad_norm"] is not None for line in metrics(run))
     state = json.loads((RunFolder(run).latest_checkpoint() / "checkpoint.json").read_text())
@@ -112,7 +117,7 @@ def test_the_first_step_finds_the_loss_scale(shards, tmp_path):
 
 
 def test_gradients_that_no_loss_scale_fits_are_divergence(shards, tmp_path):
-    overrides = settings(MAE, shards, tmp_path, "train.precision=fp16")
+    overrides = settings(MAE, shards, tmp_path, *FP16)
     with pytest.raises(RunError, match="Training diverged"):
         on_gpu(jobs.train_with_gradients, MAE, overrides, [math.inf] * 8)
 
@@ -150,25 +155,18 @@ def test_two_ranks_train_resume_and_score(shards, reference, tmp_path, recipe, p
     assert whole == pytest.approx(losses(reference(recipe)), rel=ERROR[precision])
     assert json.loads((tmp_path / "knn.json").read_text())["samples"] == 53
 
-    shutil.rmtree(RunFolder(tmp_path).checkpoint(8))
-    assert "Resuming from step 4" in on_two_gpus("pretrain", *words)
+    shutil.rmtree(RunFolder(tmp_path).checkpoint(5))
+    assert "Resuming from step 3" in on_two_gpus("pretrain", *words)
     assert losses(tmp_path) == pytest.approx(whole, rel=1e-3)
     assert on_cpu(jobs.embed, tmp_path, shards).shape == (53, 32)
 
 
 @simulated_only
 @pytest.mark.parametrize("fsdp", [False, True])
-def test_two_ranks_never_wait_for_their_gpus(shards, tmp_path, fsdp):
-    more = [*QUIET, "train.precision=bf16", f"train.fsdp={fsdp}"]
-    words = ["--config", DINO, *settings(DINO, shards, tmp_path, *more)]
-    prelude = "import gpu_jobs; gpu_jobs.forbid_waits(2, 5, gpu_jobs.ExitStack()).start()"
-    assert on_two_gpus("pretrain", *words, prelude=prelude).count("No waits.") == 2
-
-
-@simulated_only
-def test_fsdp_gathers_each_block_once_a_step_in_bf16(shards, tmp_path):
+def test_two_ranks_never_wait_and_fsdp_gathers_each_block_once_a_step(shards, tmp_path, fsdp):
     prelude = """
-import torch.distributed as dist
+import gpu_jobs
+gpu_jobs.forbid_waits(2, 4, gpu_jobs.ExitStack()).start()
 from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather
 def gather(self, *args, whole=DefaultAllGather.__call__, **options):
     if rank == 0:
@@ -176,11 +174,12 @@ def gather(self, *args, whole=DefaultAllGather.__call__, **options):
     return whole(self, *args, **options)
 DefaultAllGather.__call__ = gather
 """
-    more = [*QUIET, "train.precision=bf16", "train.fsdp=true"]  # two micro-batches a step
+    more = [*QUIET, "train.precision=bf16", f"train.fsdp={fsdp}"]  # two micro-batches a step
     words = ["--config", DINO, *settings(DINO, shards, tmp_path, *more)]
     said = on_two_gpus("pretrain", *words, prelude=prelude)
-    assert said.count("Gathered torch.bfloat16") == 6 * 4  # the student's and the teacher's
-    assert said.count("Gathered") == 6 * 5  # and the rest, in fp32
+    assert said.count("No waits.") == 2
+    assert said.count("Gathered torch.bfloat16") == fsdp * 5 * 4  # the student's and the teacher's
+    assert said.count("Gathered") == fsdp * 5 * 5  # and the rest, in fp32
 
 
 @simulated_only
