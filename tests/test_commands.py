@@ -32,7 +32,9 @@ def test_the_demo_learns_when_run_from_a_wheel_outside_the_checkout(tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
     there = {"cwd": tmp_path, "env": {"PYTHONPATH": str(tmp_path / "site"), "HF_HUB_OFFLINE": "1"}}
-    listing = "from sslvit import config; print(*yaml_config.recipes().values(), sep='\\n')"
+    listing = (
+        "from sslvit.runtime.yaml_config import recipes\nfor x in recipes().values(): print(x)"
+    )
     shipped = execute("-c", listing, **there).stdout.splitlines()
     assert shipped == [
         str(tmp_path / f"site/sslvit/configs/{n}.yaml") for n in yaml_config.recipes()
@@ -48,6 +50,7 @@ def test_the_demo_learns_when_run_from_a_wheel_outside_the_checkout(tmp_path):
 
 def test_the_main_command_trains_vit_b_on_photos_with_all_cores(tmp_path):
     overrides = [f"data.train={shared('photos')}", "train.steps=2", "train.batch_size=4"]
+    overrides.append("train.log_every=1")
     recipe, env = ROOT / "configs" / "mae_vit_b.yaml", ON_CPU | {"OMP_NUM_THREADS": None}
     env["ACCELERATE_USE_CPU"] = None
     said = launch(
@@ -55,7 +58,8 @@ def test_the_main_command_trains_vit_b_on_photos_with_all_cores(tmp_path):
     ).stdout
     assert "85.8M parameters" in said
     assert f"threads: {hardware.cores(physical=True)}" in said
-    assert 0.5 < losses(tmp_path / "runs" / "mae_vit_b")[-1] < 3
+    # Normalised patches have a variance of 1. Xavier's last layer adds 2 * 512 / (512 + 768).
+    assert losses(tmp_path / "runs" / "mae_vit_b") == pytest.approx([1.8, 1.8], abs=0.1)
     shutil.rmtree(tmp_path / "runs")  # over a gigabyte
 
 
