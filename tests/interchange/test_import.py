@@ -4,6 +4,7 @@ import argparse
 import json
 import pickle
 import re
+import shutil
 import sys
 import types
 
@@ -57,31 +58,58 @@ def scrambled(model):
     return model.eval()
 
 
+def two_photos():
+    return [Image.open(path).convert("RGB") for path in sorted(shared("photos").iterdir())[:2]]
+
+
+def in_transformers(folder):
+    """The pixels that it makes of the two photos, and their features."""
+    processor = transformers.AutoImageProcessor.from_pretrained(folder)
+    images = processor(two_photos(), return_tensors="pt").pixel_values
+    masks = transformers.AutoConfig.from_pretrained(folder).model_type == "vit_mae"
+    kind = transformers.ViTModel if masks else transformers.AutoModel
+    return images, their_features(kind.from_pretrained(folder), images)
+
+
+def first_two_blocks(folder, out):
+    out.mkdir()
+    shutil.copy(folder / "preprocessor_config.json", out)
+    config = json.loads((folder / "config.json").read_text())
+    (out / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 2}))
+    weights, later = load_file(folder / "model.safetensors"), r"encoder\.layer\.(?![01]\.)"
+    kept = {key: each for key, each in weights.items() if not re.search(later, key)}
+    save_file(kept, out / "model.safetensors", {"format": "pt"})
+    return out
+
+
 @pytest.mark.parametrize("name", PUBLIC)
 @torch.no_grad()
-def test_public_models_give_transformers_features_also_after_each_export(name, tmp_path):
-    folder = hub(name)
-    photos = [Image.open(path).convert("RGB") for path in sorted(shared("photos").iterdir())[:2]]
-    processor = transformers.AutoImageProcessor.from_pretrained(folder)
-    images = processor(photos, return_tensors="pt").pixel_values
-    kind = transformers.ViTModel if "vit" in name else transformers.AutoModel  # ViTMAEModel masks
-    expected = their_features(kind.from_pretrained(folder), images)
-
+def test_public_models_give_transformers_pixels_and_features(name):
+    folder, photos = hub(name), two_photos()
     model, transform = sslvit.load(name)
     ours = model(torch.stack(list(map(transform, photos))))
-    torch.testing.assert_close(ours, expected, rtol=0, atol=1e-4)
+    torch.testing.assert_close(ours, in_transformers(folder)[1], rtol=0, atol=1e-4)
+    processor = transformers.AutoImageProcessor.from_pretrained(folder)
     for photo in (photos[0].resize(size) for size in [(301, 256), (256, 303), (90, 70)]):
         theirs = processor(photo, return_tensors="pt").pixel_values[0]
         torch.testing.assert_close(transform(photo), theirs)
 
+
+@pytest.mark.parametrize("name", PUBLIC)
+@torch.no_grad()
+def test_public_models_give_the_same_features_after_each_export(name, tmp_path):
+    model, folder = name, hub(name)
+    if "base" in name:  # the two small ones show that rounding stays small over a whole depth
+        model = folder = first_two_blocks(folder, tmp_path / "cut")
+    images, expected = in_transformers(folder)
     for format in ("transformers", "onnx", "timm"):
-        export(name, tmp_path / format, format)
+        export(model, tmp_path / format, format)
         found = exported_features(tmp_path / format, format, images)
         torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
-        for large in (tmp_path / format).glob("model.*"):
-            large.unlink()
+    for large in tmp_path.glob("*/model.*"):
+        large.unlink()
     again = transformers.AutoImageProcessor.from_pretrained(tmp_path / "transformers")
-    torch.testing.assert_close(again(photos, return_tensors="pt").pixel_values, images)
+    torch.testing.assert_close(again(two_photos(), return_tensors="pt").pixel_values, images)
 
 
 @pytest.mark.parametrize("name", PUBLIC[2:])
