@@ -2,6 +2,7 @@ import gc
 import os
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run side by side
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # or each probe of the CPU imports torch
 
 import pytest
 import torch

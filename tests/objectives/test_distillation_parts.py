@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from scipy import ndimage
 
+from ranks import Ranks
 from sslvit.objectives.parts import losses
 from sslvit.objectives.parts.head import ProjectionHead
 from sslvit.objectives.parts.masks import random_blocks, random_cells
 from sslvit.objectives.parts.targets import sinkhorn
-from support import execute
 
 
 @pytest.fixture(autouse=True)
@@ -94,16 +94,16 @@ def test_sinkhorn_ignores_padding(scale):
 def test_sinkhorn_balances_over_all_ranks(tmp_path):
     logits = torch.rand(11, 5)
     torch.save(logits, tmp_path / "logits")
-    (tmp_path / "ranks.py").write_text(
-        "import torch\n"
-        "from sslvit.objectives.parts.targets import sinkhorn\n"
-        "torch.distributed.init_process_group('gloo')\n"
-        "rank = torch.distributed.get_rank()\n"
-        "torch.save(sinkhorn(torch.load('logits').chunk(2)[rank], 0.1), f'{rank}.out')\n"
-        "torch.distributed.destroy_process_group()\n"
-    )
-    two = ["--nproc_per_node", 2, "--rdzv_backend", "c10d", "--rdzv_endpoint", "127.0.0.1:0"]
-    execute("-m", "torch.distributed.run", *two, "ranks.py", cwd=tmp_path)
+    prelude = f"""
+import os, torch
+from sslvit.objectives.parts.targets import sinkhorn
+os.chdir({str(tmp_path)!r})
+torch.distributed.init_process_group("gloo")
+torch.save(sinkhorn(torch.load("logits").chunk(2)[rank], 0.1), f"{{rank}}.out")
+torch.distributed.destroy_process_group()
+raise SystemExit
+"""
+    Ranks(2, prelude=prelude).end()
     ours = torch.cat([torch.load(tmp_path / f"{rank}.out") for rank in range(2)])
     torch.testing.assert_close(ours, naive_sinkhorn(logits, 0.1))
 

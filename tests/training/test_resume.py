@@ -1,10 +1,6 @@
 import json
-import os
 import shutil
 import signal
-import subprocess
-import sys
-import time
 
 import pytest
 import torch
@@ -18,7 +14,6 @@ from support import (
     ON_CPU,
     assert_bit_identical,
     execute,
-    launch,
     losses,
     metrics,
     on_cpu_only,
@@ -35,31 +30,39 @@ def steps_saved(run):
 
 
 def test_a_run_killed_mid_epoch_ends_bit_identical(shards, tmp_path):
-    def command(name):
-        more = ["train.steps=150", "train.checkpoint_every=7", "backbone.drop_path=0.2"]
+    def words(name):
+        more = ["train.steps=40", "train.checkpoint_every=7", "backbone.drop_path=0.2"]
         more += ["data.workers=1", "train.micro_batch_size=4"]
-        return ["-m", "sslvit.pretrain", "--config", RECIPE, *tiny(shards, tmp_path / name, *more)]
+        return ["--config", RECIPE, *tiny(shards, tmp_path / name, *more)]
 
-    execute(*command("whole"), env=ON_CPU)
+    never_finish = """
+import signal
+from sslvit.training.trainer import Trainer
+def step(self, batches, at, *rest, whole=Trainer.step):
+    return signal.pause() if at.index == 33 else whole(self, batches, at, *rest)
+Trainer.step = step
+"""
+    Ranks(1, "pretrain", *words("whole")).end()
     log = tmp_path / "killed" / "metrics.jsonl"
-    with subprocess.Popen([sys.executable, *command("killed")], env=os.environ | ON_CPU) as process:
-        while process.poll() is None and not (log.exists() and log.read_text().count("\n") > 16):
-            time.sleep(0.005)
-        process.kill()
-    assert process.returncode == -signal.SIGKILL
-    assert 0 < steps_saved(tmp_path / "killed")[-1] < 150
+    killed = Ranks(1, "pretrain", *words("killed"), prelude=never_finish)
+    killed.wait_for(lambda: log.exists() and log.read_text().count("\n") > 16)
+    killed.processes[0].kill()
+    killed.end(-signal.SIGKILL)
+    assert 0 < steps_saved(tmp_path / "killed")[-1] < 40
     with log.open("a") as stream:
         stream.write('{"step": 99, "lo')
 
-    assert "Resuming from step" in execute(*command("killed"), env=ON_CPU).stdout
+    # A new interpreter, which shares no hash seed or address with the forks.
+    said = execute("-m", "sslvit.pretrain", *words("killed"), env=ON_CPU).stdout
+    assert "Resuming from step" in said
     assert_bit_identical(tmp_path / "killed", tmp_path / "whole")
-    assert [line["step"] for line in metrics(tmp_path / "killed")] == list(range(1, 151))
+    assert [line["step"] for line in metrics(tmp_path / "killed")] == list(range(1, 41))
 
 
 def test_two_ranks_give_the_same_curve_and_resume_as_two_or_as_one(shards, trained, tmp_path):
     more = ["train.micro_batch_size=3", "train.keep_checkpoints=3", f"data.val={shards}"]
     overrides = tiny(shards, tmp_path, *more)
-    said = launch(2, "sslvit.pretrain", "--config", RECIPE, *overrides).stdout
+    said = Ranks(2, "pretrain", "--config", RECIPE, *overrides).end()
     assert said.count("processes: 2, accumulation: 2") == 1
     assert losses(tmp_path) == pytest.approx(losses(trained), abs=1e-4)
     assert json.loads((tmp_path / "knn.json").read_text())["samples"] == 53
@@ -168,7 +171,8 @@ def test_checkpoints_hold_no_pickle_and_a_newer_version_is_refused(shards, train
         sslvit.train(RECIPE, tiny(shards, tmp_path / "run"))
 
 
-def test_a_folder_that_is_not_ours_or_is_busy_is_refused(shards, tmp_path):
+def test_a_folder_that_is_not_ours_or_is_busy_is_refused(shards, tmp_path, monkeypatch):
+    monkeypatch.setattr("sslvit.runtime.run_folder.LOCK_PATIENCE", 0.1, raising=False)
     (tmp_path / "config.yaml").write_text("mine")
     with pytest.raises(InputError, match="not written by sslvit"):
         sslvit.train(RECIPE, tiny(shards, tmp_path))

@@ -80,20 +80,20 @@ def test_speed_settings_leave_the_loss_curve_alone(shards, trained, tmp_path, se
     ["mae_vit_b", "crossmae_vit_b", "simmim_swin_b", "dino_vit_s", "dino_swin_t", "dinov2_vit_l"],
 )
 def test_what_is_compiled_has_no_break_and_compiles_once_for_any_depth_and_batch(recipe):
-    assert 0 < graphs(recipe, depth=2, steps=1) == graphs(recipe, depth=4, steps=3)
-
-
-def graphs(recipe, depth, steps):
     torch.compiler.reset()
-    depth = f"[{depth},2]" if "swin" in recipe else depth
-    objective = build(recipe, f"backbone.depth={depth}").train()
     counter = CompileCounter()
-    for module in plan.compilable(objective):
-        module.compile(backend=counter, fullgraph=True, dynamic=False)
-    with torch._dynamo.config.patch(recompile_limit=99):
-        for index in range(steps):
-            objective(batch_of(objective, 2), Step(index, 3))["loss"].backward()
-    return counter.frame_count
+
+    def graphs_after(depth, steps):
+        depth = f"[{depth},2]" if "swin" in recipe else depth
+        objective = build(recipe, f"backbone.depth={depth}").train()
+        for module in plan.compilable(objective):
+            module.compile(backend=counter, fullgraph=True, dynamic=False)
+        with torch._dynamo.config.patch(recompile_limit=99):
+            for index in range(steps):
+                objective(batch_of(objective, 2), Step(index, 3))["loss"].backward()
+        return counter.frame_count
+
+    assert 0 < graphs_after(depth=2, steps=1) == graphs_after(depth=4, steps=3)
 
 
 def test_bf16_is_really_used_and_stays_close(shards, trained, tmp_path):
