@@ -50,7 +50,7 @@ def test_the_demo_learns_when_run_from_a_wheel_outside_the_checkout(tmp_path):
 
 def test_the_main_command_trains_vit_b_on_photos_with_all_cores(tmp_path):
     overrides = [f"data.train={shared('photos')}", "train.steps=2", "train.batch_size=4"]
-    overrides.append("train.log_every=1")
+    overrides += ["train.log_every=1", "train.monitor_images=4"]
     recipe, env = ROOT / "configs" / "mae_vit_b.yaml", ON_CPU | {"OMP_NUM_THREADS": None}
     env["ACCELERATE_USE_CPU"] = None
     said = launch(
