@@ -1,17 +1,33 @@
+import gc
 import os
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run side by side
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # or each probe of the CPU imports torch
 
 import pytest
+import torch
 
 import sslvit
 from sslvit.data.packing.pack import pack
 from support import tiny, write_images
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks the half million objects that imports have made
+
+
 @pytest.fixture(autouse=True)
 def own_index_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("SSLVIT_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(autouse=True)
+def same_threads():
+    """A test that poses as a launcher gets all cores, and sums would round otherwise after it."""
+    threads = torch.get_num_threads()
+    yield
+    if torch.get_num_threads() != threads:
+        torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="session")
