@@ -70,8 +70,9 @@ def main() -> None:
 
 _READY = """
 import pathlib, sys, torch
-from sslvit import InputError, hardware
-from sslvit.data.pack import pack
+from sslvit import InputError
+from sslvit.data.packing.pack import pack
+from sslvit.runtime import hardware
 try:
     hardware.check_cards()
     if not torch.cuda.is_available():

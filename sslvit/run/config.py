@@ -83,11 +83,13 @@ def load_config(config: str | Path, overrides: Iterable[str] = ()) -> RunConfig:
     settings = yaml_config.read(config, overrides)
     settings.setdefault("output_dir", f"runs/{Path(config).stem}")
     launcher.check()
-    own, usual = from_settings(settings).train, TrainConfig()
-    for key, value in launcher.train_settings().items():
-        if getattr(own, key) == getattr(usual, key):  # a choice in sslvit's own key wins
-            settings[f"train.{key}"] = value
-    return from_settings(settings)
+    own, usual = from_settings(settings), TrainConfig()
+    launched = {
+        key: value
+        for key, value in launcher.train_settings().items()
+        if getattr(own.train, key) == getattr(usual, key)  # a choice in sslvit's own key wins
+    }
+    return replace(own, train=replace(own.train, **launched))
 
 
 def from_settings(settings: yaml_config.Settings) -> RunConfig:

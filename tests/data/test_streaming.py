@@ -186,7 +186,7 @@ def test_a_resumed_stream_checks_the_images_and_steps_that_it_would_have(
     server, shards, trained, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(monitor, "_LEAST_IMAGES", {"to choose the best": 20})
-    monkeypatch.setattr(monitor, "_SHARE", 0.15)  # so that the sample follows from the run's length
+    monkeypatch.setattr(monitor, "_SHARE", 0.3)  # so that the sample follows from the run's length
     more = [*TWO_EPOCHS, f"backbone.weights={trained}", f"data.labelled={shards}"]
     whole = sslvit.train(RECIPE, tiny(server.data, tmp_path / "whole", *more))
     train_until(21, RECIPE, tiny(server.data, tmp_path / "run", *more))

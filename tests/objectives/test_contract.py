@@ -15,6 +15,7 @@ from sslvit.run.config import load_config
 from sslvit.runtime import distributed, yaml_config
 from sslvit.runtime.run_folder import RunFolder
 from sslvit.runtime.schedules import Step
+from sslvit.tasks.classification import Classification
 from sslvit.training.trainer import Trainer
 from support import (
     CLASSES,
@@ -99,8 +100,11 @@ def test_it_builds_at_full_size(recipe):
 def test_a_step_descends_reaches_every_parameter_and_reads_nothing_back(shards, tmp_path, recipe):
     """On a GPU, each of these operators would make the host wait. DDP needs every gradient."""
     settings = load_config(recipe, tiny(shards, tmp_path, recipe=recipe))
-    objective, world = assembly.build_objective(settings, CLASSES), distributed.start()
-    trainer = Trainer(objective, world, settings.train, settings.optim, 12, 0)
+    objective, world = (
+        assembly.build_objective(settings, Classification(CLASSES)),
+        distributed.start(),
+    )
+    trainer = Trainer(objective, world, settings.train, settings.optim, 12, 0, "fp32")
     batch = {name: each.to(world.device) for name, each in batch_of(objective, 10).items()}
     before, gradients = {}, {}
     for each in filter(lambda each: each.requires_grad, objective.parameters()):

@@ -110,16 +110,16 @@ def test_two_nodes_train_on_five_times_their_caches_and_each_fetches_about_half(
 def test_ranks_wait_for_one_that_indexes_for_longer_than_any_other_wait(shards, tmp_path):
     prelude = """
 import datetime, time
-from sslvit.run import runner as run
+from sslvit.run import setup as run
 from sslvit.runtime import distributed
-def open_all_data(config, whole=run.open_all_data):
+def open_datasets(config, whole=run.open_datasets):
     distributed.meet.__defaults__ = 0, datetime.timedelta(seconds=1)
     time.sleep(3 * rank)
     return whole(config)
 def wait_for_data(whole=distributed.wait_for_data, usual=distributed.meet.__defaults__):
     whole()
     distributed.meet.__defaults__ = usual
-run.open_all_data, distributed.wait_for_data = open_all_data, wait_for_data
+run.open_datasets, distributed.wait_for_data = open_datasets, wait_for_data
 """
     words = ["pretrain", "--config", "cifar/mae_vit", *tiny(shards, tmp_path, "train.steps=2")]
     assert "processes: 2" in Ranks(2, *words, prelude=prelude).end()

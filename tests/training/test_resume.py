@@ -172,7 +172,7 @@ def test_checkpoints_hold_no_pickle_and_a_newer_version_is_refused(shards, train
 
 
 def test_a_folder_that_is_not_ours_or_is_busy_is_refused(shards, tmp_path, monkeypatch):
-    monkeypatch.setattr("sslvit.runtime.run_folder.LOCK_PATIENCE", 0.1, raising=False)
+    monkeypatch.setattr("sslvit.runtime.run_folder.LOCK_PATIENCE", 0.1)
     (tmp_path / "config.yaml").write_text("mine")
     with pytest.raises(InputError, match="not written by sslvit"):
         sslvit.train(RECIPE, tiny(shards, tmp_path))

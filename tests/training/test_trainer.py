@@ -18,7 +18,7 @@ from sslvit.run.config import load_config
 from sslvit.run.monitoring import tracking
 from sslvit.runtime import distributed, hardware
 from sslvit.runtime.schedules import Step
-from sslvit.training import compiling, plan
+from sslvit.training import compiling, plan, trial
 from sslvit.training.trainer import Trainer
 from support import batch_of, build, losses, metrics, tiny, train_until
 
@@ -86,7 +86,7 @@ def test_what_is_compiled_has_no_break_and_compiles_once_for_any_depth_and_batch
     def graphs_after(depth, steps):
         depth = f"[{depth},2]" if "swin" in recipe else depth
         objective = build(recipe, f"backbone.depth={depth}").train()
-        for module in plan.compilable(objective):
+        for module in compiling.compilable(objective):
             module.compile(backend=counter, fullgraph=True, dynamic=False)
         with torch._dynamo.config.patch(recompile_limit=99):
             for index in range(steps):
@@ -121,8 +121,8 @@ def test_checkpointing_saves_memory_and_the_micro_batch_fits_the_machine(
 
     def planned(*more):
         settings, mae, _ = parts(shards, tmp_path, "train.batch_size=600", *more)
-        split = Trainer(mae, world, settings.train, settings.optim, 1, 0).plan.split
-        return split, plan.activation_bytes(mae, world.device, "fp32")
+        split = Trainer(mae, world, settings.train, settings.optim, 1, 0, "fp32").plan.split
+        return split, trial.cost(mae, world.device, "fp32").activation_bytes
 
     roomy, per_image = planned()
     assert roomy.micro_batch_size == 600
