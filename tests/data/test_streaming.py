@@ -233,7 +233,7 @@ def test_a_tar_that_changed_is_named_and_other_tars_are_refused(server, tmp_path
 
 def test_a_missing_tar_stops_the_run_which_goes_on_once_it_is_back(server, tmp_path):
     with pytest.raises(InputError, match=r"00030\.tar is missing"):
-        sslvit.train(RECIPE, tiny(server.data.replace("29", "30"), tmp_path / "none"))
+        sslvit.train(RECIPE, tiny(server.data.replace("00029}", "00030}"), tmp_path / "none"))
     assert not (tmp_path / "none").exists()
 
     late = [tar for tar in stream_of(tmp_path / "www/set", None).tars[20:] if tar[-6:-4] != "29"]

@@ -13,6 +13,13 @@ from sslvit.evaluation.comparison_table import table
 from sslvit.evaluation.duplicates import duplicates
 from support import write_images
 
+STRENGTHS = [0.01, 1.0]
+
+
+@pytest.fixture(autouse=True)
+def short_search(monkeypatch):
+    monkeypatch.setattr("sslvit.evaluation.linear_probe.STRENGTHS", STRENGTHS)
+
 
 def test_the_table_agrees_with_knn_and_probe_and_finds_copies(trained, images, tmp_path):
     val = write_images(tmp_path / "val", {"ant": 6, "bee": 5, "cat": 5}, seed=1)
@@ -20,7 +27,9 @@ def test_the_table_agrees_with_knn_and_probe_and_finds_copies(trained, images, t
     Image.open(images / "bee/1.png").resize((64, 64)).save(val / "bee/again.jpg", quality=98)
     (val / "cat/broken.png").write_bytes(b"no")
     sets = "--train", images, "--val", val, "--precision", "fp32"
-    said = Ranks(1, "compare", trained, trained, *sets, "--json", tmp_path / "c.json").end()
+    prelude = f"from sslvit.evaluation import linear_probe; linear_probe.STRENGTHS = {STRENGTHS}"
+    words = "compare", trained, trained, *sets, "--json", tmp_path / "c.json"
+    said = Ranks(1, *words, prelude=prelude).end()
     result = json.loads((tmp_path / "c.json").read_text())
 
     assert result["duplicates"] == ["ant/copy.png", "bee/again.jpg"]

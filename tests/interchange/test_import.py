@@ -197,7 +197,7 @@ def test_a_file_in_its_folder_and_an_old_timm_swin_load_like_the_folder(tmp_path
     save_for_hf(peer, tmp_path, model_args=args, safe_serialization=False)
     torch.save(dict(peer.named_buffers()) | peer.state_dict(), tmp_path / "pytorch_model.bin")
     assert load_backbone(tmp_path / "pytorch_model.bin").spec == load_backbone(tmp_path).spec
-    with pytest.raises(InputError, match="no class token"):
+    with pytest.raises(InputError, match="cannot pool by cls"):
         sslvit.load(tmp_path, pool="cls")
 
 
@@ -294,7 +294,7 @@ def test_a_file_that_would_run_code_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"architecture": "resnet18"}, "only timm's plain ViTs and Swins"),
+        ({"architecture": "resnet18"}, "only timm's Swins and ViTs"),
         ({"model_type": "bert"}, "It is a bert"),
         ({"model_type": "vit"}, "faulty.*hidden_size"),
         ({}, "neither timm's nor transformers'"),

@@ -195,7 +195,7 @@ def test_ranks_and_accumulation_leave_the_losses_alone(shards, tmp_path, recipe,
     [
         ("objective.local_size=10", "local_size.* stride of 4. Use 8 or 12"),
         ("objective.local_size=96", "larger than backbone.image_size"),
-        ("objective.blur_prob=[1,0]", "three numbers"),
+        ("objective.blur_prob=[1,0]", "first global view"),
         ("objective.momentum=0.99", "objective.momentum must be"),
         ("backbone.image_size=8", "would mask nothing"),
     ],

@@ -18,7 +18,8 @@ R = TypeVar("R")
 
 def in_threads(function: Callable[[T], R], items: Iterable[T], threads: int = 16) -> list[R]:
     """A ThreadPoolExecutor would hold up the exit until a stalled server had answered."""
-    with ThreadPool(threads) as pool:
+    items = list(items)
+    with ThreadPool(max(1, min(threads, len(items)))) as pool:
         return list(pool.imap(function, items))
 
 

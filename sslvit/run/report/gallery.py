@@ -38,7 +38,7 @@ def save(run: Run, sample: checks.Sample) -> None:
     if run.resumed and run.folder.gallery.exists():
         return
     source, backbone = sample.source, run.objective.encoder()
-    if len(source) < _LEAST_IMAGES:
+    if len(source) < _LEAST_IMAGES and run.config.train.monitor_images is None:
         pool = run.data.train.at_hand(), run.data.labelled
         source = checks.sample_of(*pool, checks.draw(*pool, _LEAST_IMAGES, run.config.seed)).source
     _write(run.folder.gallery, source, decoder_for(backbone, source), backbone.image_size)
