@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from work import DEVICE, Task, Work
 
-from sslvit.data.images.decoder import Decoder
 from sslvit.data.loading.batches import Batch, Split, TrainingBatches
 from sslvit.data.loading.order import Order
 from sslvit.data.sources.opening import open_data
@@ -71,7 +70,7 @@ def _stream(
     source = open_data(task.photos)
     order, decoder = (
         Order(source.shard_sizes, 0, 128),
-        Decoder(resolution=objective.needed_resolution()),
+        objective.image_decoder(),
     )
     batches = TrainingBatches(source, objective.transform(), order, split, decoder)
     with batches.steps(0, _STEPS, task.workers, device) as loaded:

@@ -26,7 +26,7 @@ if [ -n "$build" ]; then
     .venv/bin/uv pip install --quiet --python .venv/bin/python --torch-backend="$build" \
         --reinstall-package torch --reinstall-package torchvision 'torch>=2.11,<3' torchvision
 fi
-.venv/bin/python -m pip install --quiet --editable ".${1:+[$1]}"
+.venv/bin/python -m pip install --quiet --editable ".[dicom,heic,parquet${1:+,$1}]"
 if [ "${1:-}" = dev ]; then
     # lightly's other dependencies would replace our OmegaConf, and its DINO needs none of them.
     .venv/bin/python -m pip install --quiet --no-deps 'lightly==1.6.*' lightning-utilities

@@ -2,25 +2,29 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor, nn
-from torchvision.transforms import Compose, ConvertImageDtype, Normalize
+from torchvision.transforms.functional import normalize
 
 from sslvit.backbones.base import Backbone
-from sslvit.backbones.build import adapt
+from sslvit.backbones.build import adapt, with_spec
 from sslvit.backbones.preprocessing import evaluation_view
-from sslvit.backbones.spec import height_and_width
+from sslvit.backbones.spec import BackboneSpec, height_and_width
 from sslvit.data.images.decoder import Decoder
+from sslvit.data.images.raster import Raster
 from sslvit.data.sources.opening import open_data
+from sslvit.data.sources.source import Source
 from sslvit.errors import require
 from sslvit.evaluation import classifier, comparison, labels, linear_probe, weighted_knn
 from sslvit.evaluation.features import SMALLER_JOB, Extractor
+from sslvit.interchange import fitting
 from sslvit.interchange.load import load_backbone
 from sslvit.objectives.base import Objective as Objective
 from sslvit.run import runner
@@ -31,14 +35,30 @@ from sslvit.runtime import distributed, faults, hardware
 @faults.explained_paths()
 def load(
     model: str | Path, *, image_size: int | None = None, pool: str | None = None
-) -> tuple[nn.Module, Callable[[Image.Image], Tensor]]:
+) -> tuple[nn.Module, Callable[..., Tensor]]:
     """A MODEL as a timm module in eval mode that gives pooled features, and its transform."""
     backbone = adapt(_backbone(model, image_size, pool), classes=())
-    spec = backbone.spec
-    to_float = ConvertImageDtype(torch.float32), Normalize(spec.mean, spec.std)
-    return backbone.plain(), Compose(
-        [Decoder(spec.channels, spec.value_range).convert, evaluation_view(spec), *to_float]
-    )
+    return backbone.plain(), _Transform(backbone.spec)
+
+
+@dataclass(frozen=True)
+class _Transform:
+    spec: BackboneSpec
+
+    def __call__(self, image: Image.Image | NDArray[Any] | str | Path) -> Tensor:
+        """Takes a PIL image, an array of a file's own values, or a file."""
+        decoder = Decoder(**self.spec.decoding())
+        # Pillow would keep only 8 bits of deeper colours, so an unread file is read by its name.
+        unread = getattr(image, "tile", None) and getattr(image, "filename", None)
+        image = unread if unread and (decoder.band_ranges or decoder.value_range) else image
+        if isinstance(image, str | Path):
+            pixels = decoder(Path(image).read_bytes())
+        else:
+            pixels = decoder.convert(
+                Raster.of_array(image) if isinstance(image, np.ndarray) else image
+            )
+        view = evaluation_view(self.spec)(pixels)
+        return normalize(view / 255, list(self.spec.mean), list(self.spec.std))
 
 
 @faults.explained_paths()
@@ -56,14 +76,19 @@ def embed(
     *,
     image_size: int | None = None,
     pool: str | None = None,
+    bands: Sequence[int] | None = None,
     precision: str = "auto",
     workers: int | None = None,
 ) -> dict[str, NDArray[Any]]:
     """`features` [N, D] and `keys` [N]; for labelled data also `labels` [N] and `classes`."""
     with _preparing(precision, workers) as extractor:
         backbone, source = _backbone(model, image_size, pool), open_data(data)
+        backbone = _fitted(backbone, fitting.for_inference, source, bands)
     found = extractor.features(backbone, source)
-    arrays = {"features": found.values.numpy(), "keys": np.array(source.keys())[found.samples]}
+    arrays = {
+        "features": found.values.numpy(),
+        "keys": np.array(source.unique_keys())[found.samples],
+    }
     if found.unreadable:
         arrays["unreadable"] = np.array(found.unreadable)
     if source.classes:
@@ -76,6 +101,7 @@ def predict(
     data: str | Path,
     *,
     image_size: int | None = None,
+    bands: Sequence[int] | None = None,
     precision: str = "auto",
     workers: int | None = None,
 ) -> list[tuple[str, str, float]]:
@@ -87,6 +113,7 @@ def predict(
             f"{model} has no classifier. Train one with `sslvit finetune` and a finetune recipe.",
         )
         source = open_data(data)
+        backbone = _fitted(backbone, fitting.for_inference, source, bands)
     return classifier.predict(backbone, source, extractor)
 
 
@@ -100,6 +127,7 @@ def score_knn(
     seed: int = 0,
     image_size: int | None = None,
     pool: str | None = None,
+    bands: Sequence[int] | None = None,
     precision: str = "auto",
     workers: int | None = None,
 ) -> dict[str, Any]:
@@ -108,6 +136,7 @@ def score_knn(
     require(min(ks, default=1) > 0, "k must be at least 1.")
     with _preparing(precision, workers) as extractor:
         backbone, sets = _backbone(model, image_size, pool), _sets(train, val, label_fraction, seed)
+        backbone = _fitted(backbone, fitting.for_scoring, sets[0].source, bands)
     return weighted_knn.score(backbone, *sets, extractor, ks) | _conditions(
         backbone, sets[0], extractor
     )
@@ -122,12 +151,14 @@ def score_probe(
     seed: int = 0,
     image_size: int | None = None,
     pool: str | None = None,
+    bands: Sequence[int] | None = None,
     precision: str = "auto",
     workers: int | None = None,
 ) -> dict[str, Any]:
     """The result of `sslvit probe --json`. With `pool`, no other pooling is tried."""
     with _preparing(precision, workers) as extractor:
         backbone, sets = _backbone(model, image_size, pool), _sets(train, val, label_fraction, seed)
+        backbone = _fitted(backbone, fitting.for_scoring, sets[0].source, bands)
     result = linear_probe.score(backbone, *sets, extractor, seed, other_poolings=pool is None)
     return result | _conditions(backbone, sets[0], extractor)
 
@@ -140,6 +171,7 @@ def compare(
     seed: int = 0,
     image_size: int | None = None,
     pool: str | None = None,
+    bands: Sequence[int] | None = None,
     precision: str = "auto",
     workers: int | None = None,
 ) -> dict[str, Any]:
@@ -152,6 +184,9 @@ def compare(
         if as_given and as_given.image_size == backbones[0][1].image_size:
             as_given = None
         sets = _sets(train, val, 1.0, seed)
+        fit = partial(_fitted, rule=fitting.for_scoring, source=sets[0].source, bands=bands)
+        backbones = [(name, fit(backbone)) for name, backbone in backbones]
+        as_given = fit(as_given) if as_given else None
     return comparison.compare(backbones, as_given, *sets, extractor, seed, pool is None)
 
 
@@ -160,6 +195,15 @@ def _backbone(model: str | Path, image_size: int | None, pool: str | None) -> Ba
     changes = {} if image_size is None else {"image_size": height_and_width(image_size)}
     backbone = load_backbone(model, **changes)
     return backbone if backbone.spec.pool.startswith(pool or "") else adapt(backbone, pool=pool)
+
+
+def _fitted(
+    backbone: Backbone,
+    rule: Callable[..., BackboneSpec],
+    source: Source,
+    bands: Sequence[int] | None,
+) -> Backbone:
+    return with_spec(backbone, rule(backbone.spec, source, tuple(bands) if bands else None))
 
 
 def _sets(

@@ -46,7 +46,18 @@ Pool = Annotated[
     Option(help="Class token or mean of the patches.  [default: the model's]"),
 ]
 Precision = Annotated[Literal["auto", "fp32", "bf16", "fp16"], Option(help="Of the forward pass.")]
+Bands = Annotated[
+    str | None, Option(metavar="4,3,2", help="The bands to use, in order, counted from 1.")
+]
 Workers = Annotated[int | None, Option(help="Loader processes.  [default: by the cores]")]
+
+
+def _bands(text: str | None) -> tuple[int, ...] | None:
+    if text is None:
+        return None
+    numbers = re.split(r"[,;\s]+", text.strip("[]() "))
+    require(all(map(str.isdecimal, numbers)), f"--bands takes numbers such as 4,3,2, not {text!r}.")
+    return tuple(map(int, numbers))
 
 
 def _show_version(asked: bool) -> None:
@@ -76,7 +87,9 @@ def demo(
 
 @app.command()
 def pack(
-    src: Annotated[Path, Argument(metavar="SRC", help="Images; subfolders are classes.")],
+    src: Annotated[
+        Path, Argument(metavar="SRC", help="Images, whose subfolders are classes; or Parquet.")
+    ],
     out: Annotated[Path, Argument(metavar="OUT", help="A new folder for the shards.")],
     labels: Annotated[
         Path | None,
@@ -92,20 +105,38 @@ def pack(
         tuple[float, float] | None,
         Option(metavar="BLACK WHITE", help="In files past 8 bits, such as 0 4095."),
     ] = None,
+    bands: Bands = None,
+    tile: Annotated[
+        int | None, Option(metavar="N", help="Cut large scenes into tiles of this side.")
+    ] = None,
 ) -> None:
     """Turn a folder of images into shuffled WebDataset shards."""
     from sslvit.data.packing import pack as packing
 
     labels = labels.expanduser() if labels else None
     packed = packing.pack(
-        src.expanduser(), out.expanduser(), labels, label_column, max_side, value_range
+        src.expanduser(),
+        out.expanduser(),
+        labels,
+        label_column,
+        max_side,
+        value_range,
+        _bands(bands),
+        tile,
     )
     print(f"Packed {packed.samples:,} images into {out} (shards: {packed.shards:,}).")
     print(f"Classes: {some_of(packed.classes, 10) or 'none'}")
-    print(
-        f"Mean {packed.mean} and standard deviation {packed.std}, "
-        "for backbone.mean and backbone.std"
-    )
+    if packed.survey.ranges is None:
+        print(
+            f"Mean {packed.mean} and standard deviation {packed.std}, "
+            "for backbone.mean and backbone.std"
+        )
+    for band, (black, white) in enumerate(packed.survey.ranges or (), 1):
+        mean, std = packed.mean[band - 1], packed.std[band - 1]
+        print(
+            f"Band {band}: black {black:g}, white {white:g}; on that scale, mean {mean:.3f} and "
+            f"standard deviation {std:.3f}"
+        )
 
 
 @app.command()
@@ -119,6 +150,7 @@ def index(
 
     storage.check_unused(out.expanduser())
     source = opening.open_data(tars, "TARS")
+    source = getattr(source, "whole", source)
     if not isinstance(source, shards.Shards):
         raise InputError(f"{tars} holds images, not tars. Use sslvit pack.")
     indexing.write_shareable(source, out.expanduser())
@@ -175,6 +207,7 @@ def knn(
     seed: Seed = 0,
     image_size: ImageSize = None,
     pool: Pool = None,
+    bands: Bands = None,
     precision: Precision = "auto",
     workers: Workers = None,
 ) -> None:
@@ -188,7 +221,8 @@ def knn(
     with _score(json, describe) as result:
         result |= api.score_knn(
             model, train, val, k=k, label_fraction=label_fraction, seed=seed,
-            image_size=image_size, pool=pool, precision=precision, workers=workers,
+            image_size=image_size, pool=pool, bands=_bands(bands),
+            precision=precision, workers=workers,
         )  # fmt: skip
 
 
@@ -202,6 +236,7 @@ def probe(
     seed: Seed = 0,
     image_size: ImageSize = None,
     pool: Pool = None,
+    bands: Bands = None,
     precision: Precision = "auto",
     workers: Workers = None,
 ) -> None:
@@ -215,7 +250,8 @@ def probe(
     with _score(json, describe) as result:
         result |= api.score_probe(
             model, train, val, label_fraction=label_fraction, seed=seed,
-            image_size=image_size, pool=pool, precision=precision, workers=workers,
+            image_size=image_size, pool=pool, bands=_bands(bands),
+            precision=precision, workers=workers,
         )  # fmt: skip
 
 
@@ -246,6 +282,7 @@ def compare(
     seed: Seed = 0,
     image_size: ImageSize = None,
     pool: Pool = None,
+    bands: Bands = None,
     precision: Precision = "auto",
     workers: Workers = None,
 ) -> None:
@@ -258,7 +295,8 @@ def compare(
         outputs.check_scores(json)
     result = api.compare(
         models, train, val, seed=seed,
-        image_size=image_size, pool=pool, precision=precision, workers=workers,
+        image_size=image_size, pool=pool, bands=_bands(bands),
+        precision=precision, workers=workers,
     )  # fmt: skip
     if is_main():
         print(table(result))
@@ -284,6 +322,7 @@ def embed(
     out: Annotated[Path, Argument(metavar="OUT.npz", help="Gets features, keys and any labels.")],
     image_size: ImageSize = None,
     pool: Pool = None,
+    bands: Bands = None,
     precision: Precision = "auto",
     workers: Workers = None,
 ) -> None:
@@ -295,7 +334,13 @@ def embed(
 
     outputs.check_features(out)
     arrays = api.embed(
-        model, data, image_size=image_size, pool=pool, precision=precision, workers=workers
+        model,
+        data,
+        image_size=image_size,
+        pool=pool,
+        bands=_bands(bands),
+        precision=precision,
+        workers=workers,
     )
     if not is_main():
         return
@@ -311,6 +356,7 @@ def predict(
     data: Annotated[str, Argument(metavar="DATA", help=_DATA)],
     out: Annotated[Path, Argument(metavar="OUT.csv", help="Gets key, class and confidence.")],
     image_size: ImageSize = None,
+    bands: Bands = None,
     precision: Precision = "auto",
     workers: Workers = None,
 ) -> None:
@@ -320,7 +366,14 @@ def predict(
     from sslvit.runtime import outputs
 
     outputs.check_predictions(out)
-    rows = api.predict(model, data, image_size=image_size, precision=precision, workers=workers)
+    rows = api.predict(
+        model,
+        data,
+        image_size=image_size,
+        bands=_bands(bands),
+        precision=precision,
+        workers=workers,
+    )
     if is_main():
         write_csv(out, rows)
         print(f"Wrote {len(rows):,} predictions to {out}.")

@@ -47,8 +47,9 @@ class BackboneConfig:
     std: PositiveFraction[list[float] | None] = None
     crop_pct: PositiveFraction[float | None] = None
     value_range: BlackAndWhite = None
+    stretch: bool | None = None
     # The shape of a fresh backbone. Given weights bring their own.
-    channels: Literal[1, 3] = 3
+    channels: Count[int | None] = None
     patch_size: Count[int | None] = None
     width: Count[int | None] = None
     depth: PerStage = None
@@ -90,8 +91,8 @@ class BackboneConfig:
         args = family.args_for({key: value for key, value in shape.items() if value is not None})
         size = stock.input_size[-1] if stock else 224
         spec = BackboneSpec(self.name, args, image_size=(size, size), pool=family.pools[0])
-        if self.channels == 1:
-            spec = replace(spec, mean=(0.449,), std=(0.226,))  # ImageNet's, over its channels
+        if self.channels and self.channels != 3:  # ImageNet's, over its channels
+            spec = replace(spec, mean=(0.449,) * self.channels, std=(0.226,) * self.channels)
         return spec.changed(**self.changes())
 
     def with_architecture_of(self, backbone: Backbone) -> "BackboneConfig":

@@ -23,11 +23,16 @@ def create(spec: BackboneSpec, weights: Weights | None = None) -> Backbone:
 def adapt(backbone: Backbone, window: int | None = None, **changes: Any) -> Backbone:
     """The same weights under a changed spec. Other `classes` get a head of zeros."""
     size = changes.get("image_size", backbone.image_size)
-    spec = backbone.spec_at(size, window).changed(**changes)
+    return with_spec(backbone, backbone.spec_at(size, window).changed(**changes))
+
+
+def with_spec(backbone: Backbone, spec: BackboneSpec) -> Backbone:
     if spec == backbone.spec:
         return backbone
     backbone.check(spec)
     weights = backbone.weights_for(spec)
+    if spec.channels != backbone.spec.channels:
+        _change_channels(weights, backbone.spec, spec)
     if spec.classes != backbone.spec.classes:
         head = f"{backbone.classifier}."
         weights = {name: tensor for name, tensor in weights.items() if not name.startswith(head)}
@@ -35,3 +40,21 @@ def adapt(backbone: Backbone, window: int | None = None, **changes: Any) -> Back
             weights[f"{head}weight"] = torch.zeros(len(spec.classes), backbone.dim)
             weights[f"{head}bias"] = torch.zeros(len(spec.classes))
     return create(spec, weights)
+
+
+def _change_channels(weights: Weights, old: BackboneSpec, new: BackboneSpec) -> None:
+    """The features stay those of the first channels: a further one starts with a zero filter.
+
+    With fewer channels, the last one stands for all that follow it, as grey does for RGB.
+    """
+    filters = weights["patch_embed.proj.weight"]  # [D, C, p, p]
+    widened = filters.new_zeros(len(filters), new.channels, *filters.shape[2:])
+    shift = filters.new_zeros(len(filters))
+    for channel in range(old.channels):
+        source = min(channel, new.channels - 1)
+        widened[:, source] += filters[:, channel] * (new.std[source] / old.std[channel])
+        offset = (new.mean[source] - old.mean[channel]) / old.std[channel]
+        shift += filters[:, channel].sum(dim=(1, 2)) * offset
+    weights["patch_embed.proj.weight"] = widened
+    if "patch_embed.proj.bias" in weights:
+        weights["patch_embed.proj.bias"] = weights["patch_embed.proj.bias"] + shift

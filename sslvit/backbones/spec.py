@@ -26,6 +26,10 @@ class BackboneSpec:
     crop_mode: str = "center"
     interpolation: str = "bicubic"
     value_range: tuple[float, ...] | None = None  # of black and white in files past 8 bits
+    bands: tuple[int, ...] | None = None  # of a file, from 1, if not its first
+    band_ranges: tuple[tuple[float, ...], ...] | None = None  # black and white of each channel
+    eight_bit: bool = False  # stored at version 1, when every image was seen in 8 bits
+    stretch: bool = False  # whether training images are stretched to the shape of `image_size`
     view_by: Literal["timm", "transformers"] = "timm"  # they round differently
     position_resize: PositionResize = "bicubic"
     eps: float | None = None  # of the norms, where it is not the architecture's
@@ -42,12 +46,18 @@ class BackboneSpec:
 
     def changed(self, **changes: Any) -> "BackboneSpec":
         spec = replace(self, **changes)
+        channels = len(changes.get("band_ranges") or self.mean)
         require(
-            len(spec.mean) == len(spec.std) == self.channels,
+            len(spec.mean) == len(spec.std) == channels,
             f"backbone.mean and backbone.std need one number per channel, and this model has "
-            f"{self.channels}.",
+            f"{channels}.",
         )
         return spec
+
+    def decoding(self) -> dict[str, Any]:
+        """From a file to its pixels, in the words of `data.images.decoder.Decoder`."""
+        keys = ("channels", "value_range", "bands", "band_ranges", "mean")
+        return {key: getattr(self, key) for key in keys}
 
     def preprocessing(self) -> dict[str, Any]:
         """The evaluation view, in the words of timm's `create_transform`."""

@@ -1,13 +1,15 @@
 """A dataset's mean and standard deviation, and a warning when its images come out almost flat."""
 
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from sslvit.data.images.decoder import Decoder, UnreadableImage
+from sslvit.data.images.decoder import Decoder, Pixels
+from sslvit.data.images.reading import UnreadableImage
 from sslvit.data.sources.source import Source
 from sslvit.runtime.console import warn
 
@@ -16,9 +18,12 @@ _GLANCE = 16  # images
 _POWERS = (np.arange(256) / 255)[:, None] ** np.array([1, 2])
 
 
-def moments(image: Image.Image) -> NDArray[np.float64]:
-    """[C, 2]: each channel's mean and mean square, from 0 to 1."""
-    return np.reshape(image.histogram(), (-1, 256)) @ _POWERS / (image.width * image.height)
+def moments(image: Pixels) -> NDArray[np.float64]:
+    """[C, 2]: each channel's mean and mean square, with black as 0 and white as 1."""
+    if isinstance(image, Image.Image):
+        return np.reshape(image.histogram(), (-1, 256)) @ _POWERS / (image.width * image.height)
+    levels = image.flatten(1).double().numpy() / 255
+    return np.stack([levels.mean(axis=1), np.square(levels).mean(axis=1)], axis=1)
 
 
 def mean_and_std(mean_moments: NDArray[np.float64]) -> tuple[list[float], list[float]]:
@@ -27,20 +32,22 @@ def mean_and_std(mean_moments: NDArray[np.float64]) -> tuple[list[float], list[f
     return mean.round(4).tolist(), std.round(4).tolist()
 
 
-def warn_if_flat(name: str, std: list[float]) -> None:
-    if max(std) < _FLAT:
+def warn_if_washed_out(name: str, mean: Sequence[float], std: Sequence[float]) -> None:
+    outside = min(mean) < -1 or max(mean) > 2
+    look = "far past black or white" if outside else "almost flat"
+    if outside or max(std) < _FLAT:
         warn(
-            f"The images in {name} come out almost flat. If they use only part of their range, say "
-            "12 of 16 bits, pack them with --value-range 0 4095. For data that was not shrunk "
-            "by --max-side, backbone.value_range does the same."
+            f"The images in {name} come out {look} "
+            "on the scale in use. Give their own black and white, such as 0 and 4095 for 12 bits, "
+            "with pack --value-range or backbone.value_range."
         )
 
 
 def glance_at(source: Source, decoder: Decoder) -> None:
-    first_size = next(size for size in source.shard_sizes if size)  # so one shard is fetched
+    first = next(size for size in source.shard_sizes if size)  # so that one shard is fetched
     found = []
-    for data, _ in source.iterate(range(0, first_size, math.ceil(first_size / _GLANCE))):
+    for data, _ in source.iterate(range(0, first, math.ceil(first / _GLANCE))):
         with suppress(UnreadableImage):
             found.append(moments(decoder(data)))
     if found:
-        warn_if_flat(source.name, mean_and_std(np.mean(found, axis=0))[1])
+        warn_if_washed_out(source.name, *mean_and_std(np.mean(found, axis=0)))

@@ -31,7 +31,7 @@ def score(
 def predict(backbone: Backbone, source: Source, extractor: Extractor) -> list[Prediction]:
     task = tasks.named(backbone.spec.task)(backbone.spec.classes)
     found = extractor.outputs(backbone, source, lambda x: task.most_likely(backbone.logits(x)))
-    keys = source.keys()
+    keys = source.unique_keys()
     rows = [(key, "", 0.0) for key in keys]  # an unreadable image keeps its row, with no class
     for sample, row in zip(found.samples, found.values.tolist(), strict=True):
         rows[sample] = keys[sample], *task.prediction(row)

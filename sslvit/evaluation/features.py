@@ -3,15 +3,16 @@
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from accelerate import PartialState
 from accelerate.utils import gather
+from timm.data.transforms import MaybePILToTensor
 from torch import Tensor
-from torchvision.transforms import Compose, PILToTensor, Resize
+from torchvision.transforms import Compose, Resize
 
 from sslvit.backbones.base import Backbone
 from sslvit.backbones.preprocessing import evaluation_view
@@ -46,8 +47,11 @@ def counts(train: Extracted, val: Extracted) -> dict[str, object]:
 def decoder_for(
     backbone: Backbone, source: Source, resolution: Resolution | None = None
 ) -> Decoder:
-    value_range = source.value_range or backbone.spec.value_range
-    return Decoder(backbone.spec.channels, value_range, resolution)
+    """A packed dataset's own value range serves a model that has no scale by band."""
+    decoder = Decoder(**backbone.spec.decoding(), resolution=resolution)
+    if source.value_range and not decoder.band_ranges:
+        return replace(decoder, value_range=source.value_range)
+    return decoder
 
 
 def batch_size(backbone: Backbone, device: torch.device) -> int:
@@ -94,7 +98,7 @@ class Extractor:
 
     def pixels(self, source: Source, decoder: Decoder, side: int) -> Extracted:
         """Each whole image shrunk to a square of that side, from 0 to 255."""
-        view = Compose([Resize((side, side)), PILToTensor()])
+        view = Compose([Resize((side, side)), MaybePILToTensor()])
         batches = EvaluationBatches(source, decoder, view, 256)
         return self._collect(batches, lambda images: images.flatten(1), decoder.channels * side**2)
 

@@ -15,6 +15,8 @@ from sslvit.runtime import seeds
 from sslvit.runtime.console import warn
 from sslvit.tasks.base import Score, Task
 
+_LOOKED_FOR, _MOST_ALIKE = 8, 256
+
 
 @dataclass(frozen=True)
 class Labelled:
@@ -61,7 +63,29 @@ def match(train: Source, val: Source) -> tuple[Labelled, Labelled]:
         f"{val.name} has classes that {train.name} lacks: {some_of(unknown)}. Classes are "
         f"matched by name, and those there are {some_of(train.classes, 10)}.",
     )
+    _warn_if_the_same(train, val)
     return known, labelled(val, known.task)
+
+
+def _warn_if_the_same(train: Source, val: Source) -> None:
+    """By a few val images, of which each is looked for under its own file name."""
+    if train.is_fetched or val.is_fetched:
+        same = train.fingerprint() == val.fingerprint()
+    else:
+        names = {sample: _name(val.key(sample)) for sample in val.spread(_LOOKED_FOR)}
+        wanted = set(names.values())
+        alike = [i for i, key in enumerate(train.keys()) if _name(key) in wanted]
+        known = {hash(data) for data, _ in train.iterate(alike[:_MOST_ALIKE])}
+        found = [hash(data) in known for data, _ in val.iterate(list(names))]
+        same = sum(found) > len(found) / 2
+    if same:
+        warn(
+            f"The images of {val.name} are in {train.name} too, so every score on them is inflated."
+        )
+
+
+def _name(key: str) -> str:
+    return "/".join(key.split("/")[-2:])
 
 
 def require_labels(source: Source) -> None:

@@ -36,11 +36,17 @@ def model_card(
         f"## Preprocessing\n\nIn the terms of timm's `create_transform`:\n\n"
         f"    {json.dumps(spec.preprocessing())}",
     ]
-    if spec.value_range:
+    if spec.band_ranges or spec.bands:
+        sections.append(
+            "## From a file to the model's input\n\nUse this in place of the transform or "
+            "processor. It takes an array [height, width, bands] of the file's own values, "
+            f"with NaN for nodata.\n\n```python\n{prepare(spec)}\n```"
+        )
+    elif spec.value_range:
         sections.append(
             "Before that, scale the stored values {:g} to {:g} to 8 bits.".format(*spec.value_range)
         )
-    if spec.channels == 1:
+    if spec.channels == 1 and not spec.band_ranges:
         sections.append("It takes grey images: Pillow's mode `L`.")
     if spec.classes:  # indented as code, so that no name is read as markup
         names = json.dumps(spec.classes, ensure_ascii=False).encode(errors="replace").decode()
@@ -67,6 +73,24 @@ def usage(spec: BackboneSpec, library: str, folder: str) -> str:
         "import onnxruntime\n\n"
         f"session = onnxruntime.InferenceSession({f'{folder}/model.onnx'!r})\n"
         "# session.run(None, {'images': batch}) gives the features, then any logits"
+    )
+
+
+def prepare(spec: BackboneSpec) -> str:
+    bands = [band - 1 for band in spec.bands or range(1, spec.channels + 1)]
+    ranges = spec.band_ranges or [spec.value_range or (0, 255)] * spec.channels
+    clip = "0, 1" if spec.value_range else "-16, 16"
+    return (
+        "import numpy as np, timm, torch\n\n"
+        f"bands = {bands * (spec.channels // len(bands))}  # counted from 0\n"
+        f"black, white = np.array({json.dumps(ranges)}).T\n"
+        f"config = {json.dumps(spec.preprocessing())}\n"
+        "view = timm.data.create_transform(**config)\n\n\n"
+        "def prepare(array):\n"
+        '    array = np.atleast_3d(array).take(bands, axis=2, mode="clip")  # grey serves for all\n'
+        f"    x = ((array - black) / (white - black)).clip({clip})\n"
+        '    x = np.where(np.isnan(x), config["mean"], x)\n'
+        "    return view(torch.tensor(x, dtype=torch.float32).permute(2, 0, 1))"
     )
 
 

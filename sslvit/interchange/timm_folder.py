@@ -1,6 +1,8 @@
 """A backbone as the folder that timm loads. An export is one, and every checkpoint holds one."""
 
 import inspect
+import itertools
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,9 +18,10 @@ from sslvit.errors import require
 from sslvit.interchange import tensors
 from sslvit.runtime import storage
 
-BACKBONE = storage.Format("sslvit-backbone", 1)
+BACKBONE = storage.Format("sslvit-backbone", 2)
 CONFIG = "config.json"
-_STAMPED = ("pool", "value_range", "view_by", "position_resize", "eps", "task")
+_STAMPED: tuple[str, ...] = ("pool", "value_range", "view_by", "position_resize", "eps", "task")
+_STAMPED += ("bands", "band_ranges", "eight_bit", "stretch")
 _IN_THE_SPEC = {"img_size", "global_pool", "fc_norm", "num_classes", "in_chans"}
 _OURS_TO_CHOOSE = {"drop_path_rate", "dynamic_img_size", "strict_img_size", "weight_init", "device"}
 
@@ -38,7 +41,8 @@ def write(backbone: Backbone, folder: Path, weights: Weights | None = None) -> N
         | {
             "fixed_input_size": True,
             "num_classes": classes,
-            "first_conv": "patch_embed.proj",
+            # Given its name, timm would take the filters for RGB ones to be adapted.
+            "first_conv": "patch_embed.proj" if spec.channels in (1, 3) else None,
             "classifier": backbone.classifier,
         },
         "sslvit": stamp(spec),
@@ -57,8 +61,17 @@ def with_stamp(spec: BackboneSpec, config: dict[str, Any], folder: Path) -> Back
         return spec
     own = config["sslvit"]
     BACKBONE.check(own, folder / CONFIG)
-    own = own | {"value_range": own["value_range"] and tuple(own["value_range"])}
-    return replace(spec, **{key: own[key] for key in _STAMPED if key in own})
+    own = {"eight_bit": own["version"] == 1} | own
+    return replace(spec, **{key: _tuples(own[key]) for key in _STAMPED if key in own})
+
+
+def _tuples(stored: Any) -> Any:
+    return tuple(map(_tuples, stored)) if isinstance(stored, list) else stored
+
+
+def per_channel(values: Sequence[float], channels: int) -> tuple[float, ...]:
+    """Of a mean or standard deviation. Many a model of other channels states ImageNet's three."""
+    return tuple(itertools.islice(itertools.cycle(values), channels))
 
 
 def read(folder: Path, config: dict[str, Any]) -> Backbone:
@@ -82,8 +95,8 @@ def read(folder: Path, config: dict[str, Any]) -> Backbone:
         args=args,
         image_size=net.patch_embed.img_size,
         pool=pool,
-        mean=tuple(view["mean"])[: net.patch_embed.proj.in_channels],
-        std=tuple(view["std"])[: net.patch_embed.proj.in_channels],
+        mean=per_channel(view["mean"], net.patch_embed.proj.in_channels),
+        std=per_channel(view["std"], net.patch_embed.proj.in_channels),
         crop_pct=view.get("crop_pct") or 0.875,
         crop_mode=view.get("crop_mode") or "center",
         interpolation=view.get("interpolation") or "bicubic",

@@ -28,9 +28,9 @@ def read(folder: Path, config: dict[str, Any]) -> tuple[Backbone, Size]:
     kind = config["model_type"]
     require(kind in MODEL_TYPES, f"It is a {kind}, and sslvit takes {', '.join(MODEL_TYPES)}.")
     channels = config.get("num_channels", 3)
-    require(channels in (1, 3), f"It takes {channels} channels, and sslvit's images have 1 or 3.")
     spec = _swin(config) if kind == "swin" else _vit(config)
-    spec = replace(spec, mean=spec.mean[:channels], std=spec.std[:channels])
+    mean, std = (timm_folder.per_channel(values, channels) for values in (spec.mean, spec.std))
+    spec = replace(spec, mean=mean, std=std)
     spec, size = _with_preprocessing(spec, folder / PREPROCESSOR)
     spec = timm_folder.with_stamp(spec, config, folder)
 

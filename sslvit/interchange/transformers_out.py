@@ -147,7 +147,7 @@ def _preprocessor(spec: BackboneSpec) -> dict[str, Any]:
         )
     return {
         "image_processor_type": "BitImageProcessor",  # it can both resize and crop
-        "do_convert_rgb": spec.channels == 3,
+        "do_convert_rgb": spec.channels == 3 and not spec.band_ranges,
         "do_resize": True,
         "size": {"shortest_edge": full["height"]} if by_short_side else full,
         "resample": {name: code for code, name in RESAMPLING.items()}[spec.interpolation],

@@ -8,8 +8,10 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from sslvit.backbones.base import Backbone
+from sslvit.data.images.decoder import Decoder
 from sslvit.data.images.formats.base import Resolution
 from sslvit.data.loading.batches import Batch, Transform
+from sslvit.errors import require
 from sslvit.objectives.parts.frozen import Frozen
 from sslvit.runtime.schedules import Step
 
@@ -29,6 +31,7 @@ class Objective(nn.Module, ABC):
     Config: ClassVar[type[ObjectiveConfig]] = ObjectiveConfig
     supervised: ClassVar[bool] = False  # true for the subclasses of `parts.supervised.Supervised`
     reads_labels: ClassVar[bool] = True  # then remote tars are all indexed before the first step
+    takes_tensors: ClassVar[bool] = False  # whether `transform` takes more than 8-bit PIL images
     loss_should_fall: ClassVar[bool] = True  # false if its targets move, as an EMA teacher's do
     shardable: ClassVar[bool] = True  # by FSDP
     # Config keys that name a MODEL. Each reaches the constructor by that name, as a `Frozen`.
@@ -82,6 +85,21 @@ class Objective(nn.Module, ABC):
     def encoder(self) -> Backbone:
         """The submodule that is scored and exported."""
         return self.backbone
+
+    def image_decoder(self) -> Decoder:
+        """From a file to what `transform` takes."""
+        spec = self.backbone.spec
+        require(
+            self.takes_tensors or spec.channels in (1, 3),
+            f"A PIL image cannot hold {spec.channels} bands. Choose three with data.bands, or set "
+            "takes_tensors = True in the objective, whose transform then gets a tensor.",
+        )
+        return Decoder(
+            **spec.decoding(),
+            resolution=self.needed_resolution(),
+            aspect=spec.image_size[1] / spec.image_size[0] if spec.stretch else None,
+            as_pillow=not self.takes_tensors,
+        )
 
     @staticmethod
     def diagnose(logged: Mapping[str, float]) -> str | None:

@@ -1,12 +1,15 @@
 """Fine-tuning: the whole backbone and a fresh head, with timm's augmentations."""
 
+import random
 from dataclasses import dataclass, field
 from typing import Any
 
 import timm.data
 import torch
+from PIL import Image
 from timm.data.random_erasing import RandomErasing
 from torch import Tensor, nn
+from torchvision.transforms.v2 import Compose, InterpolationMode, RandomAffine
 
 from sslvit.backbones.base import Backbone
 from sslvit.data.images.formats.base import Resolution
@@ -28,6 +31,7 @@ from sslvit.tasks.base import Task
 class ClassifyConfig(ObjectiveConfig):
     crop_area: FractionInterval = field(default_factory=lambda: [0.08, 1.0])
     flip: bool = True
+    turns: bool = False
     rand_augment: str | None = "rand-m9-mstd0.5-inc1"
     erase_prob: Fraction[float] = 0.25
     mixup: NonNegative[float] = 0.8
@@ -64,6 +68,10 @@ class Classify(Supervised):
 
     def transform(self) -> Transform:
         config, spec = self.config, self.backbone.spec
+        if self.image_decoder().gives_tensors:  # timm's augmentations are for 8-bit photos
+            crop = RandomCrop(spec.image_size, config.crop_area, config.flip, turns=config.turns)
+            warps = [_Warp(tuple(255 * mean for mean in spec.mean))] if config.rand_augment else []
+            return OneView(Compose([crop, *warps]))
         shape = spec.image_size[1] / spec.image_size[0]
         view = timm.data.create_transform(
             spec.input_size,
@@ -77,7 +85,7 @@ class Classify(Supervised):
             mean=spec.mean,
             normalize=False,
         )
-        return OneView(view)
+        return OneView(Compose([_turn, view]) if config.turns else view)
 
     def needed_resolution(self) -> Resolution:
         return RandomCrop(self.backbone.image_size, self.config.crop_area).resolution
@@ -104,3 +112,22 @@ class Classify(Supervised):
     def param_options(self, name: str, parameter: nn.Parameter) -> dict[str, Any]:
         positions = ("_token", "pos_embed", "bias_table")
         return {"decay": parameter.ndim > 1 and not name.endswith(positions)}
+
+
+@dataclass(frozen=True)
+class _Warp:
+    """The geometric part of RandAugment, on half of the images."""
+
+    fill: tuple[float, ...]
+
+    def __call__(self, view: Tensor) -> Tensor:
+        if random.random() < 0.5:
+            return view
+        affine = RandomAffine(
+            20, (0.15, 0.15), None, (-12, 12, -12, 12), InterpolationMode.BILINEAR, self.fill
+        )
+        return affine(view)
+
+
+def _turn(photo: Image.Image) -> Image.Image:
+    return photo.rotate(90 * random.randrange(4), expand=True)

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
-from PIL import Image
 from torch import Tensor, nn
 
 from sslvit.backbones.base import Backbone, Features, enlarge
 from sslvit.backbones.spec import Size
+from sslvit.data.images.decoder import Pixels
 from sslvit.data.loading.batches import Batch, Transform
 from sslvit.errors import require
 from sslvit.objectives.parts.fused import Fused
@@ -126,7 +126,7 @@ class MaskedViews:
     grid: Size
     config: DINOv2Config
 
-    def __call__(self, image: Image.Image) -> Batch:
+    def __call__(self, image: Pixels) -> Batch:
         draw = random_blocks if self.config.mask_shape == "blocks" else random_cells
         count = int(self.grid[0] * self.grid[1] * random.uniform(*self.config.mask_ratio))
         masks = torch.zeros(2, *self.grid, dtype=torch.bool)

@@ -31,6 +31,7 @@ class LinearConfig(ObjectiveConfig):
     batch_norm: bool = False
     crop_area: FractionInterval = field(default_factory=lambda: [0.08, 1.0])
     flip: bool = True
+    turns: bool = False
     resampling: Literal["bicubic", "bilinear"] = "bicubic"
 
 
@@ -58,7 +59,9 @@ class Linear(Supervised):
 
     def transform(self) -> Transform:
         config, size = self.config, self.backbone.image_size
-        return OneView(RandomCrop(size, config.crop_area, config.flip, config.resampling))
+        return OneView(
+            RandomCrop(size, config.crop_area, config.flip, config.resampling, config.turns)
+        )
 
     def needed_resolution(self) -> Resolution:
         return RandomCrop(self.backbone.image_size, self.config.crop_area).resolution

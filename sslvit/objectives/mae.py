@@ -4,13 +4,13 @@ from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
-from PIL import Image
 from torch import Tensor, nn
 
 from sslvit.backbones.base import Backbone, Features
 from sslvit.backbones.layers.block import LeanBlock, through
 from sslvit.backbones.layers.patches import put_patches, take_patches
 from sslvit.backbones.layers.positions import sincos_table
+from sslvit.data.images.decoder import Pixels
 from sslvit.data.images.formats.base import Resolution
 from sslvit.data.loading.batches import Batch, Transform
 from sslvit.data.transforms.crops import RandomCrop
@@ -33,6 +33,7 @@ class MAEConfig(ObjectiveConfig):
     decoder_heads: Count[int] = 16
     crop_area: FractionInterval = field(default_factory=lambda: [0.2, 1.0])
     flip: bool = True
+    turns: bool = False
 
     def __post_init__(self) -> None:
         require(
@@ -45,6 +46,7 @@ class MAE(Objective):
     Config = MAEConfig
     config: MAEConfig
     reads_labels = False
+    takes_tensors = True
 
     def __init__(self, config: MAEConfig, backbone: Backbone) -> None:
         require(
@@ -70,7 +72,10 @@ class MAE(Objective):
         return Decoder(self.config, self.backbone)
 
     def transform(self) -> Transform:
-        crop = RandomCrop(self.backbone.image_size, self.config.crop_area, self.config.flip)
+        config = self.config
+        crop = RandomCrop(
+            self.backbone.image_size, config.crop_area, config.flip, turns=config.turns
+        )
         return MaskedView(crop, self.backbone.num_patches)
 
     def needed_resolution(self) -> Resolution:
@@ -122,7 +127,7 @@ class MaskedView:
     crop: RandomCrop
     patches: int
 
-    def __call__(self, image: Image.Image) -> Batch:
+    def __call__(self, image: Pixels) -> Batch:
         return {"images": self.crop(image), "shuffle": torch.randperm(self.patches)}
 
 

@@ -6,11 +6,11 @@ from typing import Annotated, Any
 
 import torch
 import torch.nn.functional as F
-from PIL import Image
 from torch import Tensor, nn
 
 from sslvit.backbones.base import Backbone, enlarge
 from sslvit.backbones.spec import Size
+from sslvit.data.images.decoder import Pixels
 from sslvit.data.images.formats.base import Resolution
 from sslvit.data.loading.batches import Batch, Transform
 from sslvit.data.transforms.crops import RandomCrop
@@ -35,12 +35,14 @@ class SimMIMConfig(ObjectiveConfig):
     norm_window: Annotated[int | None, _ODD] = None
     crop_area: FractionInterval = field(default_factory=lambda: [0.67, 1.0])
     flip: bool = True
+    turns: bool = False
 
 
 class SimMIM(Objective):
     Config = SimMIMConfig
     config: SimMIMConfig
     reads_labels = False
+    takes_tensors = True
 
     def __init__(self, config: SimMIMConfig, backbone: Backbone) -> None:
         super().__init__(config, backbone)
@@ -66,7 +68,9 @@ class SimMIM(Objective):
 
     def transform(self) -> Transform:
         config = self.config
-        crop = RandomCrop(self.backbone.image_size, config.crop_area, config.flip, "bilinear")
+        crop = RandomCrop(
+            self.backbone.image_size, config.crop_area, config.flip, "bilinear", config.turns
+        )
         return MaskedView(crop, self.cells, self.masked)
 
     def needed_resolution(self) -> Resolution:
@@ -111,7 +115,7 @@ class MaskedView:
     cells: Size
     masked: int
 
-    def __call__(self, image: Image.Image) -> Batch:
+    def __call__(self, image: Pixels) -> Batch:
         return {"images": self.crop(image), "mask": random_cells(self.cells, self.masked)}
 
 

@@ -5,8 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from sslvit.backbones.base import Backbone, Weights
-from sslvit.backbones.build import adapt, create
+from sslvit.backbones.build import adapt, create, with_spec
+from sslvit.backbones.spec import BackboneSpec
+from sslvit.data.sources.source import Source
 from sslvit.errors import require
+from sslvit.interchange import fitting
 from sslvit.interchange.heads_in import read_heads
 from sslvit.interchange.load import load_backbone
 from sslvit.objectives.base import Objective
@@ -19,9 +22,15 @@ from sslvit.training.checkpoint import restore_weights
 
 
 def build_objective(
-    config: RunConfig, task: Task | None = None, checkpoint: Path | None = None
+    config: RunConfig,
+    task: Task | None = None,
+    checkpoint: Path | None = None,
+    train: Source | None = None,
 ) -> Objective:
-    """A supervised one needs its `task`. A `checkpoint` gives only the backbone: see `restore`."""
+    """A supervised one needs its `task`. A `checkpoint` gives only the backbone: see `restore`.
+
+    Otherwise the backbone's input is fitted to `train`.
+    """
     kind, needs = config.objective_class, dict[str, Any]()
     for key in kind.frozen_models:
         model = getattr(config.objective, key)
@@ -31,7 +40,7 @@ def build_objective(
         needs["task"] = task
 
     seeds.seed_all(config.seed, "init")
-    backbone = _build_backbone(config, needs.get("task"), checkpoint)
+    backbone = _build_backbone(config, needs.get("task"), checkpoint, train)
     objective = kind(config.objective, backbone, **needs)
     if config.backbone.weights and not (checkpoint or kind.supervised):
         _reuse_heads(objective, config.backbone.weights, config)
@@ -45,7 +54,9 @@ def restore(config: RunConfig, task: Task | None, checkpoint: Path) -> Objective
     return objective
 
 
-def _build_backbone(config: RunConfig, task: Task | None, checkpoint: Path | None) -> Backbone:
+def _build_backbone(
+    config: RunConfig, task: Task | None, checkpoint: Path | None, train: Source | None
+) -> Backbone:
     asked = config.backbone
     require(
         task or asked.pool != "mean_norm",
@@ -54,16 +65,36 @@ def _build_backbone(config: RunConfig, task: Task | None, checkpoint: Path | Non
     head: dict[str, Any] = (
         {"classes": tuple(task.outputs), "task": task.name} if task else {"classes": ()}
     )
-    if model := checkpoint or asked.weights:
-        backbone = load_backbone(model, window=asked.window, **head, **asked.changes())
+    # The mean and standard deviation wait until the number of channels is known.
+    shape = replace(asked, mean=None, std=None)
+    if checkpoint:  # which has all that the config and the data have settled
+        backbone = load_backbone(checkpoint, **head)
+    elif asked.weights:
+        backbone = load_backbone(asked.weights, window=asked.window, **head, **shape.changes())
         if backbone.spec.pool == "mean_norm" and not task:
             backbone = adapt(backbone, pool="mean")
+        backbone = with_spec(backbone, _fitted(backbone.spec, config, train))
     else:
-        backbone = create(replace(asked.spec(), **head))
+        backbone = create(_fitted(replace(shape.spec(), **head), config, train))
     backbone.set_drop_path(asked.drop_path, asked.drop_path_rule)
     if asked.trained_blocks is not None:
         backbone.train_only(asked.trained_blocks)
     return backbone
+
+
+def _fitted(spec: BackboneSpec, config: RunConfig, train: Source | None) -> BackboneSpec:
+    asked, channels = config.backbone, spec.channels
+    if asked.value_range and spec.band_ranges:  # it replaces the scale that the weights bring
+        spec = replace(spec, band_ranges=None)
+    if train is not None:
+        bands = tuple(config.data.bands) if config.data.bands else None
+        spec = fitting.for_training(
+            spec, train, bool(asked.weights), bands, asked.channels, asked.stretch
+        )
+    given = {key: tuple(values) for key in ("mean", "std") if (values := getattr(asked, key))}
+    if spec.channels != channels and all(len(values) == channels for values in given.values()):
+        return spec  # any are a recipe's, for RGB
+    return spec.changed(**given)
 
 
 def _reuse_heads(objective: Objective, model: str, config: RunConfig) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from sslvit import objectives
 from sslvit.backbones.backbone_config import BackboneConfig
@@ -13,6 +13,7 @@ from sslvit.objectives.base import Objective, ObjectiveConfig
 from sslvit.runtime import launcher, yaml_config
 from sslvit.runtime.ranges import (
     Count,
+    Form,
     Fraction,
     NonNegative,
     PositiveFraction,
@@ -26,6 +27,7 @@ class DataConfig:
     train: str = "data/train"
     val: str | None = None
     labelled: str | None = None
+    bands: Annotated[Count[list[int] | None], Form("one or more numbers", bool)] = None
     workers: NonNegative[int | None] = None
     lanes: Count[int | None] = None
     max_unreadable: Fraction[float] = 0.05

@@ -1,10 +1,10 @@
 """From a config to the datasets that a run trains and is scored on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 from sslvit.data.loading.stream_order import FIRST_WINDOW
 from sslvit.data.sources import opening, remote
-from sslvit.data.sources.opening import open_data
 from sslvit.data.sources.shards import Shards
 from sslvit.data.sources.source import Source
 from sslvit.data.sources.streamed import StreamedTars
@@ -25,6 +25,7 @@ class Datasets:
     labelled: Labelled | None  # whose labels may be used: `data.labelled`, or a part of `train`
     val: Labelled | None
     val_to_match: Source | None = None  # in its place, while the classes of a stream are unknown
+    listing: int = opening.LISTING
 
     @property
     def task(self) -> Task | None:
@@ -32,12 +33,21 @@ class Datasets:
 
 
 def open_datasets(config: RunConfig) -> Datasets:
+    """A resumed run reads its data as it began to."""
+    began = checkpoint.first_identity(config.folder)
+    listing = began.listing if began else opening.LISTING
+    train = _open_train(config, began.stated_counts is not None if began else None, listing)
+    return replace(_with_labels(config, train, listing), listing=listing)
+
+
+def _with_labels(config: RunConfig, train: Source, listing: int) -> Datasets:
+    open_data = partial(opening.open_data, listing=listing)
     asked, supervised = config.data, config.supervised
     require(
         not (supervised and asked.labelled),
         "data.labelled is for pretraining. To train on those labels, give them as data.train.",
     )
-    train, val = _open_train(config), None
+    val = None
     if isinstance(train, StreamedTars) and asked.val and not asked.labelled:
         return _with_labels_to_come(config, train, open_data(asked.val, "data.val"))
     known = open_data(asked.labelled, "data.labelled") if asked.labelled else train
@@ -63,20 +73,19 @@ def scored_sets(config: RunConfig, data: Datasets) -> tuple[Labelled, Labelled] 
     return (data.labelled, data.val) if data.labelled and data.val else None
 
 
-def _open_train(config: RunConfig) -> Source:
-    """Many remote tars without an index are streamed. A resumed run goes on as it began."""
-    found = opening.find(config.data.train, "data.train")
-    streamed = checkpoint.was_streamed(config.folder)
+def _open_train(config: RunConfig, streamed: bool | None, listing: int) -> Source:
+    """Many remote tars without an index are streamed."""
+    found = opening.find(config.data.train, "data.train", listing)
     if streamed and isinstance(found, Shards):  # they have been given an index since
         found = opening.Tars(found.name, [shard.tar for shard in found.shards])
     if not isinstance(found, opening.Tars):
-        return opening.opened(found)
+        return opening.opened(found, listing)
     if streamed is None and sum(map(remote.is_url, found.locations)) > FIRST_WINDOW:
         streamed = not config.objective_class.reads_labels
         if not streamed:
             say("This objective reads labels, so every tar is fetched first to find the classes.")
     if not streamed:
-        return opening.opened(found)
+        return opening.opened(found, listing)
     stream = StreamedTars(found.name, found.locations, config.seed)
     opening.opened(stream.at_hand())
     return stream

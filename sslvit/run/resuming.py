@@ -78,6 +78,8 @@ def _changed_settings(was: Identity, now: Identity, data: Datasets) -> list[str]
     free = set(FREE_KEYS)
     if new["backbone.weights"]:
         free.update(f"backbone.{key}" for key in ARCHITECTURE_KEYS)
+    if {old.get("backbone.channels"), new["backbone.channels"]} == {None, 3}:  # once the default
+        free.add("backbone.channels")
     if new["train.steps"] is not None:
         free.add("train.epochs")
     if new["train.precision"] in ("auto", was.precision):

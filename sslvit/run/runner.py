@@ -12,7 +12,6 @@ from sslvit.data.loading.stream_order import WindowOrder
 from sslvit.data.sources.streamed import StreamedTars
 from sslvit.errors import InputError, RunError, Stopped, require
 from sslvit.evaluation import classifier, scores, weighted_knn
-from sslvit.evaluation.features import decoder_for
 from sslvit.evaluation.labels import Labelled
 from sslvit.objectives.base import Objective
 from sslvit.objectives.parts.supervised import Supervised
@@ -97,7 +96,7 @@ def _train(run: Run, until: int | None) -> None:
         say(f"The run in {run.folder.path} has already taken its {start:,} steps.")
         return
     _introduce(run)
-    decoder = decoder_for(objective.encoder(), source, objective.needed_resolution())
+    decoder = objective.image_decoder()
     if run.world.is_main_process:
         contrast.glance_at(source.at_hand(), decoder)
         storage.write_text(run.folder.config, yaml_config.to_yaml(config.without_secrets()))

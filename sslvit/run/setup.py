@@ -78,7 +78,7 @@ def resolve(
     if resumed:
         objective = assembly.restore(config, data.task, resumed)
     else:
-        objective = assembly.build_objective(config, data.task)
+        objective = assembly.build_objective(config, data.task, train=data.train)
     if config.backbone.weights:
         config = _with_given_architecture(config, objective)
         identity = replace(identity, settings=yaml_config.flatten(config.without_secrets()))
@@ -128,6 +128,7 @@ def _identify(
         data_samples=len(source),
         stated_counts=stated,
         contents=contents,
+        listing=data.listing,
     )
     if was is None:
         return replace(now, descent=descent_of(weights) if weights else None)

@@ -163,9 +163,13 @@ def _read_as(hint: Any, value: Any) -> Any:
     if typing.get_origin(hint) is Literal and isinstance(value, str):
         value = value.strip().lower()
         return {str(choice).lower(): choice for choice in typing.get_args(hint)}.get(value, value)
-    if typing.get_origin(hint) is list and isinstance(value, str):
-        value = [item.strip() for item in value.split(",")]
-    return _whole_numbers(value) if int in (hint, *typing.get_args(hint)) else value
+    options = (hint, *typing.get_args(hint))
+    if list[int] in options and int not in options and isinstance(value, int):  # one band
+        value = [value]
+    if isinstance(value, str) and any(typing.get_origin(option) is list for option in options):
+        items = [item.strip() for item in value.split(",")]
+        value = items if len(items) > 1 or int not in options else value
+    return _whole_numbers(value) if int in options or list[int] in options else value
 
 
 def _whole_numbers(value: Any) -> Any:

@@ -44,6 +44,7 @@ class Identity:
     stated_counts: dict[str, int] | None = None  # of streamed tars, by their place in the stream
     descent: list[str] | None = None  # of the starting weights
     contents: dict[str, str] | None = None  # checksums of what the config names, by its key
+    listing: int = 1  # see `opening.LISTING`
 
 
 class Checkpoints:
@@ -129,11 +130,11 @@ def read_identity(folder: Path) -> Identity:
     return Identity(**{key.name: state[key.name] for key in fields(Identity) if key.name in state})
 
 
-def was_streamed(run: RunFolder) -> bool | None:
-    """Whether the run began on tars that it had not counted. None for a new run."""
+def first_identity(run: RunFolder) -> Identity | None:
+    """How the run began to read its data. None for a new run."""
     for folder in run.saved_checkpoints():
         with suppress(InputError):  # damage is reported when the run resumes
-            return read_identity(folder).stated_counts is not None
+            return read_identity(folder)
     return None
 
 

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from sslvit.data.images.decoder import Decoder
 from sslvit.data.loading.batches import blank_sample
 from sslvit.data.loading.loader import Batch, collate
 from sslvit.objectives.base import Objective
@@ -90,7 +89,7 @@ def _counting_work(objective: Objective) -> Iterator[list[tuple[int, bool]]]:
 
 @contextmanager
 def _blank_batch(objective: Objective, device: torch.device, images: int) -> Iterator[Batch]:
-    sample = blank_sample(objective.transform(), Decoder(objective.backbone.spec.channels))
+    sample = blank_sample(objective.transform(), objective.image_decoder())
     buffers = [buffer.clone() for buffer in objective.buffers()]
     yield {key: value.to(device) for key, value in collate([sample] * images).items()}
     for buffer, before in zip(objective.buffers(), buffers, strict=True):

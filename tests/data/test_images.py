@@ -5,8 +5,9 @@ import pytest
 from PIL import Image
 
 import sslvit
-from sslvit.data.images.decoder import Decoder, UnreadableImage
+from sslvit.data.images.decoder import Decoder
 from sslvit.data.images.files import is_image_name
+from sslvit.data.images.reading import UnreadableImage
 from sslvit.data.packing.pack import pack
 from sslvit.interchange.export import export
 from support import png, shared, tiny
@@ -65,7 +66,9 @@ def test_twelve_bit_grey_trains_a_one_channel_model_that_remembers_both(tmp_path
             parents=True, exist_ok=True
         )
         path.write_bytes(saved(np.roll(4095 * RAMP, 9 * i).astype(np.uint16), "png"))
-    pack(tmp_path / "scans", tmp_path / "flat")
+    pack(tmp_path / "scans", tmp_path / "measured")
+    assert "almost flat" not in capsys.readouterr().err  # since the scale is measured
+    pack(tmp_path / "scans", tmp_path / "wide", value_range=(0, 65535))
     assert "almost flat" in capsys.readouterr().err
     pack(tmp_path / "scans", tmp_path / "data", value_range=(0, 4095))
     more = ["backbone.channels=1", "train.steps=2"]
@@ -91,4 +94,4 @@ def test_twelve_bit_grey_trains_a_one_channel_model_that_remembers_both(tmp_path
 def test_twelve_bits_in_a_colour_png(kind, bands):
     pixel = (4095).to_bytes(2) * bands + b"\xff\xff" * (kind != 2)
     data = png(1, 16, kind, b"\0" + pixel)
-    assert min(Decoder(3, (0, 4095))(data).getpixel((0, 0))) >= 240
+    assert min(Decoder(3, (0, 4095))(data).getpixel((0, 0))) == 255

@@ -59,7 +59,7 @@ def test_unreadable_files_are_left_out_by_name(tmp_path, capsys):
     packed = pack(src, tmp_path / "out", shard_samples=1)
     assert (packed.samples, packed.shards, len(open_data(tmp_path / "out"))) == (2, 2, 2)
     listed = [note["file"] for note in notes(tmp_path / "out", "unreadable")]
-    assert sorted(listed) == ["a/cut.png", "a/gone.png"]
+    assert sorted(listed) == ["a/cut.png", "a/gone.png", "a/phone.HEIC"]
     warnings = capsys.readouterr().err
     assert all(name in warnings for name in ("a/cut.png", "a/gone.png", "a/phone.HEIC"))
 
@@ -94,7 +94,7 @@ def test_refusals(images, tmp_path):
     (tmp_path / "bad.jpg").write_text("<html>")
     with pytest.raises(InputError, match="already exists"):
         pack(images, tmp_path)
-    with pytest.raises(InputError, match="not a folder"):
+    with pytest.raises(InputError, match="does not exist"):
         pack(tmp_path / "none", tmp_path / "out")
     with pytest.raises(InputError, match="None of the 1 images"):
         pack(tmp_path, tmp_path / "out")
@@ -105,7 +105,7 @@ def test_refusals(images, tmp_path):
 
 def test_splits_taken_for_classes_are_pointed_out(tmp_path, capsys):
     pack(write_images(tmp_path / "src", {"train/a": 1, "Val/a": 1}), tmp_path / "out")
-    assert "pack each one on its own" in capsys.readouterr().err
+    assert "give each one on its own" in capsys.readouterr().err
 
 
 def test_duplicates_are_named_and_the_mean_and_deviation_are_numpys(tmp_path, capsys):

@@ -81,7 +81,7 @@ def test_damage_to_a_packed_set_is_named(shards, tmp_path):
         open_data(copy)
 
     listing = json.loads((copy / "index.json").read_text())
-    (copy / "index.json").write_text(json.dumps(listing | {"version": 2}))
+    (copy / "index.json").write_text(json.dumps(listing | {"version": 99}))
     with pytest.raises(InputError, match="Upgrade sslvit"):
         open_data(copy)
     (copy / "index.json").write_text(json.dumps(listing | {"shards": [{}]}))
@@ -123,7 +123,9 @@ def test_file_names_with_dots_stay_separate_samples(tmp_path, capsys):
     members |= {"b.mask.png": picture(3), "b.png": picture(4), "c.txt": b""}
     found = contents(open_data(write_tar(tmp_path / "0.tar", members)))
     assert found == {"a.v1": (picture(1), "1"), "a.v2": (picture(2), "2"), "b": (picture(4), None)}
-    assert re.search("left out: c.*\n.*each now a sample: a", capsys.readouterr().err)
+    said = capsys.readouterr().err
+    for words in (r"left out: c\.", r"each now a sample: a\.v1", r"left out: b\.mask\.png"):
+        assert re.search(words, said)
 
 
 def test_images_beside_tars_are_ambiguous(foreign):

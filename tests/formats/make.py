@@ -11,6 +11,9 @@ import tarfile
 import tempfile
 from pathlib import Path
 
+import numpy as np
+import tifffile
+
 import sslvit
 from sslvit.data.packing.pack import pack
 from sslvit.data.sources.indexing import write_shareable
@@ -34,6 +37,21 @@ RUNS = {
 SHORT = ["train.steps=4", "train.batch_size=4", "train.checkpoint_every=2", "backbone.drop_path=0"]
 
 
+def make_bands(expected):
+    """Tiles of a 16-bit scene, and a run and an export that keep their bands and scale."""
+    scene = np.random.default_rng(0).integers(0, 3000, (12, 36, 5), np.uint16)
+    tifffile.imwrite("scene.tif", scene, photometric="minisblack", planarconfig="contig")
+    pack(Path("scene.tif"), Path("tiles"), bands=(5, 1, 2, 3), tile=12)
+    Path("scene.tif").unlink()
+    settings = tiny("tiles", "bands", *SHORT, *VIT)
+    expected["losses"]["bands"] = losses(sslvit.train("cifar/mae_vit", settings))
+    shutil.rmtree("bands")
+    train_until(2, "cifar/mae_vit", settings)
+    export("bands", Path("bands-timm"))
+    features = sslvit.embed("bands-timm", "tiles", precision="fp32", workers=0)["features"]
+    expected["features of tiles"] = {"bands-timm": features.tolist()}
+
+
 def make():
     pack(write_images(Path("images"), {"ant": 3, "bee": 3}), Path("packed"))
     shutil.rmtree("images")
@@ -51,6 +69,7 @@ def make():
     }
     for folder, (name, library) in exports.items():
         export(name, Path(folder), library)
+    make_bands(expected)
     for model in (*RUNS, *exports):
         features = sslvit.embed(model, "packed", precision="fp32", workers=0)["features"]
         expected["features"][model] = features.tolist()

@@ -1,19 +1,25 @@
 """What earlier code stored still opens. `make.py` wrote the archives beside this file."""
 
 import json
+import shutil
 import tarfile
 from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import sslvit
+from sslvit.data.sources import opening
 from sslvit.data.sources.index import INDEX
 from sslvit.data.sources.opening import open_data
+from sslvit.interchange import fitting
+from sslvit.interchange.export import export
+from sslvit.interchange.load import load_backbone
 from sslvit.interchange.timm_folder import BACKBONE
 from sslvit.run.report import page
-from sslvit.runtime.run_folder import CHECKPOINT, RUN, RunFolder
-from support import contents, losses, on_cpu_only
+from sslvit.runtime.run_folder import CHECKPOINT, RUN, RunFolder, read_state
+from support import contents, losses, on_cpu_only, tiny, train_until
 
 ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"))
 
@@ -52,9 +58,36 @@ def test_data_keeps_its_images_names_and_labels(expected, folder):
 
 
 def test_checkpoints_and_exports_give_the_same_features(expected):
-    for model, features in expected["features"].items():
-        found = sslvit.embed(model, "packed", precision="fp32", workers=0)["features"]
-        np.testing.assert_allclose(found, features, atol=2e-3, err_msg=model)
+    for data, key in (("packed", "features"), ("tiles", "features of tiles")):
+        for model, features in expected.get(key, {}).items():
+            found = sslvit.embed(model, data, precision="fp32", workers=0)["features"]
+            np.testing.assert_allclose(found, features, atol=2e-3, err_msg=model)
+
+
+def test_a_first_version_model_sees_deep_files_in_eight_bits_as_it_did(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    unpack(ARCHIVES[0], tmp_path)
+    deep = np.random.default_rng(0).integers(0, 30_000, (20, 20), np.uint16)
+    for name, values in (("deep", deep), ("shown", (deep / 257).round().astype(np.uint8))):
+        (tmp_path / name).mkdir()
+        Image.fromarray(values).save(tmp_path / name / "a.png")
+    export("mae", tmp_path / "again")
+    for model in ("mae", "again"):
+        spec = fitting.for_scoring(load_backbone(model).spec, open_data("deep"))
+        assert spec == load_backbone(model).spec
+        found = (sslvit.embed(model, data)["features"] for data in ("deep", "shown"))
+        np.testing.assert_array_equal(*found)
+
+
+def test_a_run_keeps_the_files_that_its_folder_listed_when_it_began(images, tmp_path, monkeypatch):
+    data = shutil.copytree(images, tmp_path / "data")
+    shutil.copy(data / "ant" / "0.png", data / "ant" / "IMG0001")
+    overrides = tiny(data, tmp_path / "run")
+    with monkeypatch.context() as patch:
+        patch.setattr(opening, "LISTING", 1)
+        train_until(5, "cifar/mae_vit", overrides)
+    state = read_state(RunFolder(sslvit.train("cifar/mae_vit", overrides)).latest_checkpoint())
+    assert (state["data_samples"], len(open_data(data))) == (53, 54)
 
 
 @on_cpu_only

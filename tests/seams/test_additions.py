@@ -76,11 +76,11 @@ def test_a_family_pretrains_fine_tunes_and_exports_and_is_refused_what_it_lacks(
 
 def test_an_image_format_is_read_from_folders_and_shards(images, trained, tmp_path):
     for path in images.rglob("*.png"):
-        (tmp_path / "arrays" / path.parent.name).mkdir(parents=True, exist_ok=True)
-        np.save(tmp_path / "arrays" / path.parent.name / path.stem, Image.open(path))
-    pack(tmp_path / "arrays", tmp_path / "packed")
+        (tmp_path / "targa" / path.parent.name).mkdir(parents=True, exist_ok=True)
+        Image.open(path).save(tmp_path / "targa" / path.parent.name / f"{path.stem}.tga")
+    pack(tmp_path / "targa", tmp_path / "packed")
     expected = sslvit.embed(trained, images)["features"]
-    for data in ("arrays", "packed"):
+    for data in ("targa", "packed"):
         found = sslvit.embed(trained, tmp_path / data)
         np.testing.assert_allclose(found["features"][found["keys"].argsort()], expected, atol=1e-5)
 

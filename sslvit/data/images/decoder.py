@@ -1,72 +1,133 @@
-"""The one way from bytes to a picture, for packing, training and scoring."""
+"""The one way from bytes to the pixels that a model takes, for training and scoring."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor
 
-from sslvit.data.images import formats
-from sslvit.data.images.files import MAX_BYTES
-from sslvit.data.images.formats.base import MAX_PIXELS, Resolution
+from sslvit.data.images.formats.base import Resolution
+from sslvit.data.images.raster import Raster, ValueRange, fits_usual_range
+from sslvit.data.images.reading import UnreadableImage, loaded, open_image, unreadable_on_error
 
-ValueRange = tuple[float, ...]  # the stored values of black and white
+# An 8-bit Pillow image; or [C, H, W] in fp32, unrounded, where 0 is black and 255 is white.
+Pixels = Image.Image | Tensor
 
-
-class UnreadableImage(Exception):
-    pass
+_LUMA = np.array([[0.299], [0.587], [0.114]], np.float32)
+_FURTHEST = 16 * 255  # levels outside the range, so that an outlier cannot overflow fp16
 
 
 @dataclass(frozen=True)
 class Decoder:
-    """Gives the upright 8-bit picture that a viewer would show."""
-
     channels: int = 3
-    value_range: ValueRange | None = None  # of files with more than 8 bits
+    value_range: ValueRange | None = None  # for all bands past 8 bits. What is outside is clipped.
     resolution: Resolution | None = None  # lets a large image be decoded at a reduced scale
+    bands: tuple[int, ...] | None = None  # of the file, from 1. By default, the first.
+    band_ranges: tuple[ValueRange, ...] | None = None  # by channel. Nothing is rounded then.
+    mean: tuple[float, ...] | None = (
+        None  # from 0 to 1; with `band_ranges`, it stands in for nodata
+    )
+    aspect: float | None = None  # width over height, to stretch every image to
+    as_pillow: bool = False  # round to 8 bits in any case
 
-    def __call__(self, data: bytes) -> Image.Image:
-        try:
-            return self.convert(self._open(data))
-        except Image.DecompressionBombError:
-            raise UnreadableImage(f"more than {MAX_PIXELS // 10**6} million pixels") from None
-        except Exception as error:  # decoders share no narrower base class
-            raise UnreadableImage(str(error)) from None
+    @property
+    def gives_tensors(self) -> bool:
+        return not self.as_pillow and (self.band_ranges is not None or self.channels not in (1, 3))
 
-    def _open(self, data: bytes) -> Image.Image:
-        if len(data) > MAX_BYTES:
-            raise ValueError(f"larger than {MAX_BYTES >> 20} MB")
-        for reader in formats.available():
-            if (image := reader.open(data, self.resolution)) is not None:
-                return image
-        raise ValueError("not an image" if data else "empty file")
+    def __call__(self, data: bytes) -> Pixels:
+        return self.convert(open_image(data, self.resolution)[0])
 
-    def convert(self, image: Image.Image) -> Image.Image:
-        # Of 16-bit colour Pillow keeps the upper byte, and afterwards cannot tell that it did.
-        raw_modes = str([tile.args for tile in getattr(image, "tile", ())])
-        halved = self.value_range and ";16" in raw_modes
-        image.load()
-        if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:  # transposing always copies
-            image = ImageOps.exif_transpose(image)
-        if image.mode == "F" or image.mode.startswith("I"):  # `convert` would clip these at 255
-            usual_white = 1 if image.mode == "F" else 65535
-            image = self._scale(np.asarray(image, dtype=np.float32), usual_white)
-        elif halved and image.mode in ("RGB", "RGBA"):
-            scaled = self._scale(257 * np.asarray(image, dtype=np.float32)[..., :3], 65535)
-            image = Image.merge(image.mode, (*scaled.split(), *image.split()[3:]))
-        if image.has_transparency_data:
-            page = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(page, image.convert("RGBA"))
-        mode = "RGB" if self.channels == 3 else "L"
-        return image if image.mode == mode else image.convert(mode)
+    def blank(self, side: int) -> Pixels:
+        if self.gives_tensors:
+            return torch.zeros(side, side, self.channels).movedim(-1, 0)
+        return Image.new("RGB" if self.channels == 3 else "L", (side, side))
 
-    def _scale(self, values: np.ndarray, usual_white: int) -> Image.Image:
-        black, white = self.value_range or (0, usual_white)
-        finite = values[np.isfinite(values)]
-        if self.value_range is None and len(finite):
-            low, high, slack = float(finite.min()), float(finite.max()), usual_white / 4
-            outside = low < -slack or high > usual_white + slack
-            around_zero = low < 0 < high < slack
-            if high > low and (outside or around_zero):
-                black, white = low, high  # on a scale of its own: show all of it
-        levels = np.nan_to_num((values - black) * (255 / (white - black)))
-        return Image.fromarray(levels.clip(0, 255).round().astype(np.uint8))
+    def convert(self, image: Image.Image | Raster) -> Pixels:
+        image = loaded(image)
+        with unreadable_on_error():
+            if isinstance(image, Image.Image) and not (self.bands or self.gives_tensors):
+                return self._stretched(on_white(image, "RGB" if self.channels == 3 else "L"))
+            levels = self.levels(image if isinstance(image, Raster) else as_raster(image))
+        if self.gives_tensors:
+            return self._stretched(torch.from_numpy(levels).movedim(-1, 0))
+        rounded = levels.clip(0, 255).round().astype(np.uint8)
+        return self._stretched(Image.fromarray(rounded if self.channels == 3 else rounded[..., 0]))
+
+    def levels(self, raster: Raster) -> NDArray[np.float32]:  # [H, W, channels]
+        picked = self._picked(raster)
+        values = raster.floats(picked)
+        black, white = np.array(self._ranges(raster, values), values.dtype).T
+        levels = ((values - black) * (255 / (white - black))).astype(np.float32, copy=False)
+        clipped = self.value_range or raster.window
+        np.clip(levels, *(0, 255) if clipped else (-_FURTHEST, _FURTHEST), out=levels)
+        if levels.shape[2] > self.channels:
+            levels = levels @ _LUMA
+        if (missing := np.isnan(levels)).any():
+            fill = np.float32(255) * np.array(
+                self.mean if self.band_ranges and self.mean else 0, np.float32
+            )
+            levels = np.where(missing, fill, levels)
+        if raster.alpha and raster.bands not in picked:
+            opacity = raster.values[..., -1:].astype(np.float32) / raster.usual_white
+            levels = 255 + opacity * (levels - 255)
+        return levels
+
+    def _picked(self, raster: Raster) -> list[int]:
+        """Counted from 0. One band is repeated for RGB, and three are mixed for grey."""
+        picked = [band - 1 for band in self.bands or range(1, self.channels + 1)]
+        if not self.bands and {raster.bands, self.channels} == {1, 3}:
+            picked = list(range(raster.bands))
+        if max(picked) >= raster.values.shape[2]:
+            raise UnreadableImage(
+                f"it has {raster.bands} bands, and band {max(picked) + 1} is needed"
+            )
+        return picked * self.channels if len(picked) == 1 else picked
+
+    def _ranges(self, raster: Raster, values: NDArray) -> tuple[ValueRange, ...]:
+        """Black and white of each band, or of all."""
+        if raster.own_range and not (raster.window and self.value_range):
+            return (raster.own_range,)
+        if self.band_ranges:
+            return self.band_ranges
+        if self.value_range:
+            return (self.value_range,)
+        # No dataset has given a scale: what a viewer would show.
+        known = values[~np.isnan(values)]
+        low, high = (float(known.min()), float(known.max())) if len(known) else (0, 0)
+        usual = low == high or fits_usual_range(low, high, raster.usual_white)
+        return ((0, raster.usual_white),) if usual else ((low, high),)
+
+    def _stretched(self, image: Pixels) -> Pixels:
+        """It keeps its area."""
+        if self.aspect is None:
+            return image
+        area = math.prod(size_of(image))
+        width, height = (
+            math.ceil(math.sqrt(area * ratio)) for ratio in (self.aspect, 1 / self.aspect)
+        )
+        if isinstance(image, Image.Image):
+            return image.resize((width, height), Image.Resampling.BICUBIC)
+        return F.interpolate(image[None], (height, width), mode="bilinear", antialias=True)[0]
+
+
+def size_of(image: Pixels) -> tuple[int, int]:
+    """Width and height."""
+    return image.size if isinstance(image, Image.Image) else (image.shape[2], image.shape[1])
+
+
+def on_white(image: Image.Image, mode: str) -> Image.Image:
+    if image.has_transparency_data:
+        page = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(page, image.convert("RGBA"))
+    return image if image.mode == mode else image.convert(mode)
+
+
+def as_raster(photo: Image.Image) -> Raster:
+    if photo.mode in ("LA", "RGBA"):
+        return Raster(np.asarray(photo), alpha=True)
+    mode = "L" if photo.mode in ("1", "L") else "RGB"
+    return Raster(np.atleast_3d(np.asarray(on_white(photo, mode))))

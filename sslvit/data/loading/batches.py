@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
-from sslvit.data.images.decoder import Decoder, UnreadableImage
+from sslvit.data.images.decoder import Decoder, Pixels
+from sslvit.data.images.reading import UnreadableImage
 from sslvit.data.loading.loader import Batch, Batches, Piece, collate, load
 from sslvit.data.loading.order import Ints, Order
 from sslvit.data.loading.stream_order import WindowOrder
@@ -19,7 +19,7 @@ from sslvit.data.sources.source import Source
 from sslvit.errors import InputError
 from sslvit.runtime import seeds
 
-Transform = Callable[[Image.Image], Batch]
+Transform = Callable[[Any], Batch]  # of `Pixels`
 
 _STAND_INS = 100  # samples tried in place of an unreadable one
 _NAMED = 20  # unreadable images that one process names
@@ -110,7 +110,7 @@ class TrainingBatches:
     def _positions(self, step: int, micro: int) -> Ints:
         return self.split.part(self.order.batch(step, self.split.batch_size), micro)
 
-    def _readable(self, sample: int, data: bytes, label: int) -> tuple[Image.Image, int, bool]:
+    def _readable(self, sample: int, data: bytes, label: int) -> tuple[Pixels, int, bool]:
         """In place of an unreadable image comes a readable neighbour, with its label."""
         for skipped in range(_STAND_INS):
             try:
@@ -142,7 +142,7 @@ class EvaluationBatches:
 
     source: Source
     decoder: Decoder
-    view: Callable[[Image.Image], Tensor]
+    view: Callable[[Pixels], Tensor]
     batch_size: int
 
     def __len__(self) -> int:
@@ -158,7 +158,7 @@ class EvaluationBatches:
 
     def blank(self) -> dict[str, Any]:
         return {
-            "images": self.view(self.decoder.convert(Image.new("L", (1, 1)))),
+            "images": self.view(self.decoder.blank(1)),
             "unreadable": True,
         }
 
@@ -170,5 +170,5 @@ class EvaluationBatches:
 
 
 def blank_sample(transform: Transform, decoder: Decoder) -> dict[str, Any]:
-    image = decoder.convert(Image.new("RGB", (256, 256)))
+    image = decoder.blank(256)
     return {**transform(image), "labels": 0, "unreadable": False}

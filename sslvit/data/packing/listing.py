@@ -1,44 +1,71 @@
 """The files that `pack` works through. They lie in SQLite, so memory does not grow with them."""
 
 import itertools
+import json
 import os
 import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from sslvit.data.images.files import extension, is_image_name
-from sslvit.data.sources.folder import class_of, walk
+from sslvit.data.images.files import is_image_file, is_sidecar
+from sslvit.data.sources.folder import class_of, pack_order, walk
 from sslvit.errors import RunError
-from sslvit.runtime import seeds
 
-Entry = tuple[str, str | None]  # a file's relative name and its class
+
+class Entry(NamedTuple):
+    name: str  # relative to the folder of images
+    label: str | None = None
+    staged: str | None = None  # where its bytes lie, if not under its name: a tile, say
+    origin: dict[str, Any] | None = None  # then where it came from
 
 
 class Listing:
     def __init__(self, root: Path, db: sqlite3.Connection) -> None:
         self.root = root
-        self.others: list[str] = []  # the first few files of each kind that is no image
+        self.others: list[str] = []  # files that are no images
         self.db = db
         self.db.executescript(
             "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;"
-            "CREATE TABLE files (name BLOB, size INT, draw INT, class BLOB);"
+            "CREATE TABLE files (name BLOB, size INT, draw INT, class BLOB, staged BLOB, origin);"
             "CREATE TABLE hashes (hash BLOB, name BLOB);"
         )
-        self.db.executemany("INSERT INTO files VALUES (?, ?, ?, ?)", self._rows())
-        self.count, self.bytes = self.db.execute(
-            "SELECT count(), total(size) FROM files"
-        ).fetchone()
 
-    def _rows(self) -> Iterator[tuple[bytes, int, int, bytes | None]]:
-        kinds: dict[str, int] = {}
-        for name, entry in walk(self.root):
-            if is_image_name(name):
-                draw = seeds.derive("pack", name) >> 1  # SQLite's integers are signed
-                yield os.fsencode(name), _size(entry), draw, blob(class_of(name))
-            elif (seen := kinds.get(extension(name), 0)) < 3 and len(self.others) < 1000:
-                kinds[extension(name)] = seen + 1
-                self.others.append(name)
+    def add_folder(self) -> None:
+        def images() -> Iterator[Entry]:
+            for name, entry in walk(self.root):
+                if is_image_file(entry.path):
+                    yield Entry(name, class_of(name))
+                elif not is_sidecar(name):
+                    self.others.append(name)
+
+        self.add(images())
+
+    def add(self, entries: Iterable[Entry]) -> None:
+        def row(entry: Entry) -> tuple[Any, ...]:
+            size, origin = _size(self.path_of(entry)), entry.origin and json.dumps(entry.origin)
+            name, staged = blob(entry.name), blob(entry.staged)
+            return name, size, pack_order(entry.name), blob(entry.label), staged, origin
+
+        self.db.executemany("INSERT INTO files VALUES (?, ?, ?, ?, ?, ?)", map(row, entries))
+
+    def take_all(self) -> list[Entry]:
+        """Empties the listing."""
+        entries = list(self.entries())
+        self.db.execute("DELETE FROM files")
+        return entries
+
+    def path_of(self, entry: Entry) -> str:
+        return entry.staged or f"{self.root}/{entry.name}"
+
+    @property
+    def count(self) -> int:
+        return self.db.execute("SELECT count() FROM files").fetchone()[0]
+
+    @property
+    def total_bytes(self) -> float:
+        return self.db.execute("SELECT total(size) FROM files").fetchone()[0]
 
     def classes(self) -> list[str]:
         return sorted(self.names("SELECT DISTINCT class FROM files WHERE class IS NOT NULL"))
@@ -48,11 +75,17 @@ class Listing:
 
     def shuffled(self, parts: int) -> Iterator[list[Entry]]:
         """Parts of equal size, in an order that the names alone decide."""
-        rows = self.db.execute("SELECT name, class FROM files ORDER BY draw, name")
+        count, entries = self.count, self.entries()
         for part in range(parts):
-            size = self.count * (part + 1) // parts - self.count * part // parts
-            files = rows.fetchmany(size)
-            yield [(os.fsdecode(name), label and unblob(label)) for name, label in files]
+            yield list(
+                itertools.islice(entries, count * (part + 1) // parts - count * part // parts)
+            )
+
+    def entries(self, most: int = -1) -> Iterator[Entry]:
+        query = "SELECT name, class, staged, origin FROM files ORDER BY draw, name LIMIT ?"
+        for *texts, origin in self.db.execute(query, [most]):
+            name, label, staged = (text and unblob(text) for text in texts)
+            yield Entry(name, label, staged, origin and json.loads(origin))
 
     def note_hashes(self, hashes: Iterable[tuple[bytes, str]]) -> None:
         rows = ((digest, os.fsencode(name)) for digest, name in hashes)
@@ -84,9 +117,9 @@ def open_listing(root: Path, scratch: Path) -> Iterator[Listing]:
         ) from None
 
 
-def _size(entry: os.DirEntry[str]) -> int:
+def _size(path: str) -> int:
     try:
-        return entry.stat().st_size
+        return os.stat(path).st_size  # noqa: PTH116 (a Path for each image is slow)
     except OSError:  # it is named as unreadable when its turn comes
         return 0
 

@@ -1,10 +1,10 @@
 """One shard of a packed dataset, as one of `pack`'s workers writes it."""
 
 import hashlib
-import io
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,62 +12,102 @@ from PIL import Image
 from webdataset import TarWriter
 
 from sslvit.data import contrast
-from sslvit.data.images.decoder import Decoder, UnreadableImage
-from sslvit.data.images.files import extension, read_file
+from sslvit.data.images.decoder import on_white
+from sslvit.data.images.files import extension, is_image_name, known_extensions, read_file
+from sslvit.data.images.formats.base import ImageFormat
+from sslvit.data.images.raster import Raster
+from sslvit.data.images.reading import UnreadableImage, loaded, open_image, unreadable_on_error
+from sslvit.data.packing.encoding import encode, shrink
 from sslvit.data.packing.listing import Entry
 from sslvit.data.sources import index
 
-_LOSSY = ("jpg", "webp", "avif")
+_LOSSY = ("jpg", "webp", "avif", "heic", "heif")
 
 
 @dataclass
 class Written:
-    moments: NDArray[np.float64] = field(default_factory=lambda: np.zeros((3, 2)))  # summed
+    photos: int = 0
+    moments: NDArray[np.float64] = field(default_factory=lambda: np.zeros((3, 2)))  # their sum
     hashes: list[tuple[bytes, str]] = field(default_factory=list)
     unreadable: dict[str, str] = field(default_factory=dict)  # file name: why
+    other_bands: dict[str, int] = field(default_factory=dict)  # file name: how many
+
+
+class _Sample(NamedTuple):
+    image: Image.Image | Raster
+    suffix: str
+    data: bytes
 
 
 @dataclass(frozen=True)
 class ShardWriter:
     root: Path
     classes: list[str]
-    decoder: Decoder
+    bands: int  # that most images have
     max_side: int | None
 
     def __call__(self, tar: Path, first: int, files: list[Entry]) -> tuple[index.Shard, Written]:
         labels = {name: b"%d" % i for i, name in enumerate(self.classes)}
         written = Written()
         with tar.open("wb") as stream, TarWriter(stream, encoder=False, mtime=0) as writer:
-            for number, (name, its_class) in enumerate(files, first):
-                try:
-                    data = read_file(f"{self.root}/{name}")
-                    image = self.decoder(data)
-                except (OSError, UnreadableImage) as error:
-                    written.unreadable[name] = getattr(error, "strerror", None) or str(error)
-                    continue
-                written.moments += contrast.moments(image)
-                written.hashes.append((hashlib.sha256(data).digest()[:16], name))
-                suffix = extension(name)
-                if suffix in ("jpeg", "jpe", "jfif"):
-                    suffix = "jpg"
-                if self.max_side and max(image.size) > self.max_side:
-                    suffix, data = _shrink(image, self.max_side, lossy=suffix in _LOSSY)
-                # WebDataset ends a key at its first dot, so the file's name travels in the JSON.
-                note = json.dumps({"file": name, "class": its_class}).encode()
-                members = {"__key__": f"{number:09d}", suffix: data, "json": note}
-                if its_class is not None:
-                    members["cls"] = labels[its_class]
-                writer.write(members)
+            for number, entry in enumerate(files, first):
+                samples = self._read(entry, written)
+                for frame, sample in enumerate(samples, 1):
+                    # WebDataset ends a key at its first dot, so the name travels in the JSON.
+                    key, note = f"{number:09d}", {"file": entry.name, "class": entry.label}
+                    if len(samples) > 1:
+                        key = f"{key}-{frame}"
+                        note["file"] = f"{entry.name}#frame={frame}"
+                    note_bytes = json.dumps(note | (entry.origin or {})).encode()
+                    members = {"__key__": key, sample.suffix: sample.data, "json": note_bytes}
+                    if entry.label is not None:
+                        members["cls"] = labels[entry.label]
+                    writer.write(members)
         with tar.open("rb") as packed:
             return index.scan(packed, str(tar), tar.with_suffix(".npz"))[0], written
 
+    def _read(self, entry: Entry, written: Written) -> list[_Sample]:
+        try:
+            data = read_file(entry.staged or f"{self.root}/{entry.name}")
+            with unreadable_on_error():
+                samples = self._samples(entry.name, data)
+        except (OSError, UnreadableImage) as error:
+            written.unreadable[entry.name] = getattr(error, "strerror", None) or str(error)
+            return []
+        if entry.staged:
+            Path(entry.staged).unlink()  # so that the disk need not hold everything twice
+        written.hashes.append((hashlib.sha256(data).digest()[:16], entry.name))
+        image = samples[0].image
+        if isinstance(image, Image.Image):
+            written.photos += 1
+            written.moments += contrast.moments(on_white(image, "RGB"))
+        bands = image.bands if isinstance(image, Raster) else 3
+        if bands != self.bands and {bands, self.bands} != {1, 3}:
+            written.other_bands[entry.name] = bands
+        return samples
 
-def _shrink(image: Image.Image, side: int, lossy: bool) -> tuple[str, bytes]:
-    image.thumbnail((side, side), Image.Resampling.BICUBIC, reducing_gap=3.0)
-    image.info.clear()  # its colour profile may be that of another mode
-    stream = io.BytesIO()
-    if lossy:
-        image.save(stream, "jpeg", quality=95)
-    else:
-        image.save(stream, "png")
-    return "jpg" if lossy else "png", stream.getvalue()
+    def _samples(self, name: str, data: bytes) -> list[_Sample]:
+        """One for each frame."""
+        opened, reader = open_image(data)
+        suffix = extension(name) if is_image_name(name) else _usual_suffix(opened, reader)
+        suffix = "jpg" if suffix in ("jpeg", "jpe", "jfif") else suffix
+        image = loaded(opened)
+        if reader.has_private_header or (isinstance(image, Raster) and image.frames > 1):
+            frames = (replace(raster, frames=1).simplified() for raster in reader.frames(data))
+            return [_Sample(frame, *encode(self._shrunk(frame))) for frame in frames]
+        if self.max_side and max(image.size) > self.max_side:
+            image = on_white(image, "RGB") if isinstance(image, Image.Image) else image
+            suffix, data = encode(self._shrunk(image), lossy=suffix in _LOSSY)
+        return [_Sample(image, suffix, data)]
+
+    def _shrunk(self, image: Image.Image | Raster) -> Image.Image | Raster:
+        return (
+            shrink(image, self.max_side)
+            if self.max_side and max(image.size) > self.max_side
+            else image
+        )
+
+
+def _usual_suffix(image: Image.Image | Raster, reader: ImageFormat) -> str:
+    named = (getattr(image, "format", None) or "").lower()
+    return named if named in known_extensions() else reader.extensions[0]

@@ -1,11 +1,12 @@
 """A plain folder of images, labelled by its first level of subfolders."""
 
 import hashlib
+import heapq
 import json
 import os
 import unicodedata
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -13,23 +14,27 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from sslvit.data.images.files import is_clutter, is_image_name, read_file
+from sslvit.data.images.files import extension, is_clutter, is_image_file, is_image_name, read_file
 from sslvit.data.sources import cache
 from sslvit.data.sources.source import UNLABELLED, Source
 from sslvit.errors import InputError, RunError
-from sslvit.runtime import storage
+from sslvit.runtime import seeds, storage
 from sslvit.runtime.console import Progress
 
 _FILES_AT_ONCE = 1024
 
 
 class Folder(Source):
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, extensions: Container[str] | None = None) -> None:
+        """With `extensions`, only files that have one of those count as images."""
         self.name = str(root)
         self.root = root
-        found = sorted(name for name, _ in walk(root))
-        self.files = [name for name in found if is_image_name(name)]
-        self.other_files = [name for name in found if not is_image_name(name)]
+        self.files: list[str] = []
+        self.other_files: list[str] = []
+        for name in sorted(name for name, _ in walk(root)):
+            listed = extensions is None or (is_image_name(name) and extension(name) in extensions)
+            is_image = listed and is_image_file(f"{root}/{name}")
+            (self.files if is_image else self.other_files).append(name)
         self.shard_sizes = [len(self.files)]  # one shard: the order is a full shuffle
 
         names = [class_of(file) for file in self.files]
@@ -73,6 +78,10 @@ class Folder(Source):
                 progress.advance(len(samples))
         return digest.hexdigest()
 
+    def spread(self, most: int) -> list[int]:
+        """Those that come first in its pack, so that both get the same scale."""
+        return heapq.nsmallest(most, range(len(self)), key=lambda i: pack_order(self.files[i]))
+
     def file_sizes(self) -> list[int]:
         paths = (self.root / file for file in self.files)
         return [path.stat().st_size if path.exists() else 0 for path in paths]
@@ -82,6 +91,10 @@ class Folder(Source):
 
     def labels(self) -> NDArray[np.int64]:
         return self._labels
+
+
+def pack_order(file: str) -> int:
+    return seeds.derive("pack", file) >> 1  # SQLite's integers are signed
 
 
 def class_of(file: str) -> str | None:

@@ -15,13 +15,14 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sslvit.data.images.decoder import ValueRange
+from sslvit.data.images.raster import ValueRange
+from sslvit.data.images.survey import Survey
 from sslvit.data.sources import cache, remote
 from sslvit.data.sources.tars import Findings, samples_in
 from sslvit.errors import InputError, RunError, require
 from sslvit.runtime import storage
 
-INDEX = storage.Format("sslvit-index", 1)
+INDEX = storage.Format("sslvit-index", 2)
 INDEX_FILE = "index.json"
 TABLES = "index"
 ROW = np.dtype([("offset", "<i8"), ("size", "<i8"), ("crc32", "<u4"), ("label", "<i4")])
@@ -79,6 +80,9 @@ class Index:
     classes: list[str]
     names: list[dict[int, str]]  # for each shard, the class of each label number it stores
     value_range: ValueRange | None = None
+    bands: tuple[int, ...] | None = None
+    survey: Survey | None = None
+    eight_bit: bool = False  # see `Source`
 
 
 def entry_of(shard: Shard, file: str) -> dict[str, Any]:
@@ -114,11 +118,13 @@ def read_index(folder: str) -> Index | None:
             for number, entry in enumerate(content["shards"])
         ]
         classes = content["classes"]
-        value_range = content.get("value_range")
+        value_range, bands = (tuple(content.get(key) or ()) for key in ("value_range", "bands"))
+        survey = content.get("survey") and Survey.from_json(content["survey"])
     except (KeyError, TypeError) as error:
         raise InputError(f"{name} is damaged ({error!r}). Copy or pack it again.") from None
+    eight_bit = content.get("eight_bit", content["version"] == 1)
     names = [dict(enumerate(classes))] * len(shards)
-    return Index(shards, classes, names, value_range and tuple(value_range))
+    return Index(shards, classes, names, value_range or None, bands or None, survey, eight_bit)
 
 
 def _content(folder: str) -> object:
@@ -142,13 +148,22 @@ def scan(stream: IO[bytes], tar: str, table: Path) -> tuple[Shard, Findings]:
         found = list(samples_in(stream, name, findings))
     except (OSError, tarfile.TarError, ValueError) as error:
         raise InputError(
-            f"Cannot read {name} as a WebDataset tar: {error}. Fetch it again."
+            f"Cannot read {name} as a WebDataset tar: {error}. {_cure(stream)}"
         ) from None
     rows = np.array([row for _, row in found], dtype=ROW)
     keys = np.array([key.encode("utf-8", "surrogateescape") for key, _ in found], dtype=bytes)
     digest = write_table(table, rows, keys)
     size = os.fstat(stream.fileno()).st_size
     return Shard(tar, str(table), len(rows), size, size, digest), findings
+
+
+def _cure(stream: IO[bytes]) -> str:
+    head = os.pread(stream.fileno(), 512, 0)
+    if head.startswith(b"PAR1"):
+        return "It is a Parquet file: give it to sslvit pack."
+    if head[257:262] != b"ustar" and head.strip(b"\0"):
+        return "It does not start like one. Give tars, or a folder of images."
+    return "Fetch it again."
 
 
 def write_table(path: Path, rows: NDArray[np.void], keys: NDArray[np.bytes_]) -> str:

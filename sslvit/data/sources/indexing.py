@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-import re
+from collections import defaultdict
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from joblib import delayed
 
 from sslvit.data.sources import cache, index, parallel, remote
 from sslvit.data.sources.index import INDEX, Index, Shard
+from sslvit.data.sources.review import warn_if_several_splits
 from sslvit.data.sources.shards import Shards
 from sslvit.data.sources.tars import Findings
 from sslvit.errors import InputError, require, some_of
@@ -26,8 +27,7 @@ def index_tars(name: str, tars: list[str]) -> Index:
 
     shards = []
     names = []
-    without_image = []
-    several_images = []
+    remarks: dict[str, list[str]] = defaultdict(list)
     shared: dict[int, str] = {}
     for file in files:
         shard, findings = indexed(file)
@@ -37,17 +37,11 @@ def index_tars(name: str, tars: list[str]) -> Index:
         shared.update(own)
         shards.append(shard)
         names.append(shared)
-        without_image += findings.without_image
-        several_images += findings.several_images
-    if without_image:
-        warn(f"{name} has entries without an image, which are left out: {some_of(without_image)}.")
-    if several_images:
-        warn(f"{name} has keys with several images, each now a sample: {some_of(several_images)}.")
-    stems = " ".join(remote.name_of(tar) for tar in tars)
-    if len(set(re.findall(r"(?<![a-z])(train|val|test)", stems.lower()))) > 1:
-        warn(
-            f"{name} has tars of several splits. To take one, give a pattern such as '*train*.tar'."
-        )
+        for remark, members in findings.remarks.items():
+            remarks[remark] += members
+    for remark, members in remarks.items():
+        warn(f"{name} has {remark}: {some_of(members)}.")
+    warn_if_several_splits(name, [remote.name_of(tar) for tar in tars])
 
     numberings = {id(numbering): numbering for numbering in names}.values()  # most are shared
     classes = {text for numbering in numberings for text in numbering.values()}
@@ -73,7 +67,8 @@ def write_shareable(source: Shards, out: Path) -> None:
             url = remote.is_url(shard.tar)
             file = shard.tar if url else os.path.relpath(Path(shard.tar).resolve(), out.resolve())
             entries.append(index.entry_of(replace(shard, digest=digest), file))
-        index.write_index(folder, entries, source.classes, value_range=source.value_range)
+        facts = {key: getattr(source, key) for key in ("value_range", "bands", "eight_bit")}
+        index.write_index(folder, entries, source.classes, **facts)
 
 
 def describe(tar: str) -> cache.File:

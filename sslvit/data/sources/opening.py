@@ -10,14 +10,35 @@ from typing import NamedTuple
 
 from braceexpand import braceexpand
 
-from sslvit.data.images.files import is_image_name, known_extensions
+from sslvit.data.images.files import extension, is_image_name, known_extensions
 from sslvit.data.sources import index, indexing, remote
+from sslvit.data.sources.by_folder import with_folder_labels
 from sslvit.data.sources.folder import Folder
+from sslvit.data.sources.review import review
 from sslvit.data.sources.shards import Shards
 from sslvit.data.sources.source import Source
 from sslvit.errors import InputError, require, some_of
 
 MAX_SHARDS = 1_000_000
+# The version of the rules for what a folder or tar holds. A run keeps the one that it began with.
+LISTING = 2
+_EXTENSIONS_OF_LISTING = {
+    1: {
+        "jpg",
+        "jpeg",
+        "jpe",
+        "jfif",
+        "png",
+        "webp",
+        "tif",
+        "tiff",
+        "bmp",
+        "gif",
+        "ppm",
+        "pgm",
+        "avif",
+    }
+}
 _TARS = (".tar", ".tar.gz", ".tgz")
 
 
@@ -28,25 +49,25 @@ class Tars(NamedTuple):
     locations: list[str]
 
 
-def open_data(data: str | Path, given_as: str = "DATA") -> Source:
+def open_data(data: str | Path, given_as: str = "DATA", listing: int = LISTING) -> Source:
     """`given_as` is the key or flag that held the path, for messages."""
-    return opened(find(data, given_as))
+    return opened(find(data, given_as, listing), listing)
 
 
-def opened(found: Source | Tars) -> Source:
+def opened(found: Source | Tars, listing: int = LISTING) -> Source:
     source = Shards(found.name, indexing.index_tars(*found)) if isinstance(found, Tars) else found
     kinds = ", ".join(sorted(known_extensions()))
     require(len(source), f"No images in {source.name}. sslvit reads {kinds}.")
-    return source
+    return with_folder_labels(source) if listing > 1 else source
 
 
-def find(data: str | Path, given_as: str) -> Source | Tars:
+def find(data: str | Path, given_as: str, listing: int = LISTING) -> Source | Tars:
     """It reads no tar."""
     name = str(data)
     require(name, f"{given_as} is empty. Give the path of your data.")
     _refuse_pipe(name, given_as)
     if not remote.is_url(name) and (path := Path(name).expanduser()).exists():
-        return _open_folder(path) if path.is_dir() else _open_tars(name, [str(path)])
+        return _open_folder(path, listing) if path.is_dir() else _open_tars(name, [str(path)])
     parts = remote.split(name)
     if len(parts) == 1 and remote.is_url(name):
         return _open_url(name, given_as)
@@ -65,10 +86,10 @@ def _refuse_pipe(data: str, given_as: str) -> None:
         )
 
 
-def _open_folder(path: Path) -> Source | Tars:
+def _open_folder(path: Path, listing: int) -> Source | Tars:
     if packed := index.read_index(str(path)):
         return Shards(str(path), packed)
-    folder = Folder(path)
+    folder = Folder(path, _EXTENSIONS_OF_LISTING.get(listing))
     tars = [name for name in folder.other_files if name.lower().endswith(_TARS)]
     at_top = [name for name in tars if "/" not in name]
     if folder.files:
@@ -77,7 +98,10 @@ def _open_folder(path: Path) -> Source | Tars:
             f"{path} holds both images and tars ({some_of(at_top)}). Give the tars as "
             f"{shlex.quote(str(path / '*.tar'))}, or move them out.",
         )
+        review(folder.name, folder.files, folder.other_files, folder.classes)
         return folder
+    parquet = [name for name in folder.other_files if extension(name) == "parquet"]
+    require(tars or not parquet, f"{path} holds Parquet files. Give it to sslvit pack first.")
     below = sorted({str((path / name).parent) for name in tars})
     require(at_top or not tars, f"{path} has shards in subfolders. Name one: {some_of(below)}.")
     return _open_tars(str(path), [str(path / name) for name in at_top]) if at_top else folder
@@ -118,11 +142,22 @@ def _expand(pattern: str, given_as: str) -> list[str]:
     )
     found: list[str] = []
     for part in parts:
-        # Path.glob takes no absolute pattern.
-        matches = remote.expand(part) if url else sorted(glob.glob(part, recursive=True))  # noqa: PTH207
+        matches = remote.expand(part) if url else _glob(part)
         require(matches, f"No file matches {remote.redact(part)}. Check the pattern in {given_as}.")
         found += matches
     return list(dict.fromkeys(found))
+
+
+def _glob(pattern: str) -> list[str]:
+    """A folder that exists means itself, even with brackets in its name."""
+    path = Path(pattern)
+    base = next(
+        parent for parent in (path, *path.parents) if parent.exists() or parent == parent.parent
+    )
+    if base == path:
+        return [pattern]
+    found = glob.glob(str(path.relative_to(base)), root_dir=base, recursive=True)  # noqa: PTH207
+    return sorted(str(base / name) for name in found)
 
 
 def _open_tars(name: str, tars: list[str]) -> Source | Tars:

@@ -5,7 +5,7 @@ import itertools
 import json
 import os
 import zlib
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -35,6 +35,8 @@ class Shards(Source):
         self.value_range = index.value_range
         self._names = index.names
         self._number = {text: number for number, text in enumerate(self.classes)}
+        self.bands, self.eight_bit = index.bands, index.eight_bit
+        self._surveys = {index.value_range: index.survey} if index.survey else None
         self._starts = np.cumsum([0, *self.shard_sizes])
         self._cached = [shard.plain_size for shard in self.shards if cache.is_needed(shard.tar)]
         self.is_fetched = bool(self._cached)
@@ -67,6 +69,18 @@ class Shards(Source):
 
     def keys(self) -> list[str]:
         return [key for shard in self.shards for key in shard.keys()]
+
+    def unique_keys(self) -> list[str]:
+        keys = self.keys()
+        counts = Counter(keys)
+        names = [remote.name_of(shard.tar) for shard in self.shards]
+        alike = len(set(names)) < len(names)
+        for number, name in enumerate(names) if len(counts) < len(keys) else ():
+            for inside, sample in enumerate(range(*self._starts[number : number + 2])):
+                if counts[keys[sample]] > 1:
+                    tar = f"{number}/{name}" if alike else name
+                    keys[sample] = f"{tar}#{inside}/{keys[sample]}"
+        return keys
 
     def key(self, sample: int) -> str:
         ((number, (inside,)),) = runs_by_shard(self._starts, [sample])

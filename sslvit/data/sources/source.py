@@ -6,9 +6,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from sslvit.data.images.decoder import ValueRange
+from sslvit.data.images.raster import ValueRange
+from sslvit.data.images.survey import MOST_IMAGES, Survey, survey
 
 UNLABELLED = -1
+_GOLDEN = 0.6180339887498949
 
 
 class Source(ABC):
@@ -16,7 +18,10 @@ class Source(ABC):
     classes: list[str]  # a label is an index into this; empty without labels
     shard_sizes: list[int]
     value_range: ValueRange | None = None  # if the data says
+    bands: tuple[int, ...] | None = None  # to use, if the data says
+    eight_bit = False  # packed at version 1 of the index, whose images were all seen in 8 bits
     is_fetched = False  # through the cache
+    _surveys: dict[ValueRange | None, Survey] | None = None
 
     def __len__(self) -> int:
         return sum(self.shard_sizes)
@@ -40,6 +45,24 @@ class Source(ABC):
     def checksum(self) -> str:
         """Of any content that `fingerprint` leaves out, which may take a pass over the data."""
         return ""
+
+    def survey(self, value_range: ValueRange | None = None) -> Survey:
+        """`value_range` replaces the one that it would measure."""
+        self._surveys = self._surveys or {}
+        if value_range not in self._surveys:
+            files = (self.read([sample])[0][0] for sample in self.spread(MOST_IMAGES))
+            self._surveys[value_range] = survey(files, value_range)
+        return self._surveys[value_range]
+
+    def spread(self, most: int) -> list[int]:
+        """Samples of which any first few lie all over the dataset, or over one fetched shard."""
+        count = next(filter(None, self.shard_sizes)) if self.is_fetched else len(self)
+        places = (np.arange(min(4 * count, 2 * most)) * _GOLDEN % 1 * count).astype(int)
+        return list(dict.fromkeys(places.tolist()))[:most]
+
+    def unique_keys(self) -> list[str]:
+        """`keys`, with what tells any that repeat apart."""
+        return self.keys()
 
     def read(self, samples: Sequence[int]) -> list[tuple[bytes, int]]:
         return list(self.iterate(samples))

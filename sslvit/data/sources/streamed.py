@@ -19,6 +19,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from sslvit.data.images.raster import ValueRange
+from sslvit.data.images.survey import Survey
 from sslvit.data.sources import cache, indexing, remote
 from sslvit.data.sources.index import Shard
 from sslvit.data.sources.prefetch import Prefetcher
@@ -115,6 +117,9 @@ class StreamedTars(Source):
     def at_hand(self) -> Source:
         return self.opening
 
+    def survey(self, value_range: ValueRange | None = None) -> Survey:
+        return self.opening.survey(value_range)
+
     def stand_in(self, sample: int) -> int:
         """The one before it, since the next may not have been counted."""
         return (sample or len(self.opening)) - 1
@@ -174,9 +179,8 @@ class StreamedTars(Source):
         path = self._entry(number)
         if not path.exists():
             storage.write_json(path, entry)
-            if findings.without_image and number >= OPENING:
-                left_out = some_of(findings.without_image)
-                print(f"Warning: No image in {shard.name} for {left_out}.", file=sys.stderr)
+            for remark, members in findings.remarks.items() if number >= OPENING else ():
+                print(f"Warning: {shard.name} has {remark}: {some_of(members)}.", file=sys.stderr)
         require(
             storage.read_json(path) == entry,
             f"{remote.redact(shard.tar)} holds other data than when this run first read it. "

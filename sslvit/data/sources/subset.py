@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from sslvit.data.images.raster import ValueRange
+from sslvit.data.images.survey import Survey
 from sslvit.data.sources.source import Source
 
 
@@ -18,6 +20,7 @@ class Subset(Source):
         self.classes = whole.classes
         self.value_range = whole.value_range
         self.is_fetched = whole.is_fetched
+        self.bands, self.eight_bit = whole.bands, whole.eight_bit
         ends = np.searchsorted(samples, np.cumsum(whole.shard_sizes))
         self.shard_sizes = np.diff(ends, prepend=0).tolist()
 
@@ -33,6 +36,9 @@ class Subset(Source):
     def fingerprint(self) -> str:
         chosen = self.samples.astype("<i8").tobytes()
         return hashlib.sha256(self.whole.fingerprint().encode() + chosen).hexdigest()
+
+    def survey(self, value_range: ValueRange | None = None) -> Survey:
+        return self.whole.survey(value_range)
 
     def checksum(self) -> str:
         return self.whole.checksum()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import posixpath
 import tarfile
 import zlib
 from collections.abc import Iterator
@@ -9,9 +10,10 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import IO, Any
 
-from webdataset.tariterators import group_by_keys
+from webdataset.tariterators import base_plus_ext
 
-from sslvit.data.images.files import MAX_BYTES, extension, is_clutter, known_extensions
+from sslvit.data.images.files import MAX_BYTES, extension, is_clutter, is_sidecar, known_extensions
+from sslvit.data.images.formats.pillow import Pillow
 from sslvit.data.sources.source import UNLABELLED
 from sslvit.errors import require
 from sslvit.runtime import seeds
@@ -19,28 +21,37 @@ from sslvit.runtime import seeds
 Row = tuple[int, int, int, int]  # an image's offset, size, crc32 and label
 _LABEL_FIELDS = ("label", "cls", "class", "class_id", "category")
 _MAX_HEADER_BYTES = 1 << 20
+_MOST_LINKS = 8  # in a row
+_PHOTOS = frozenset(Pillow.extensions) | {"tif", "tiff"}
+Group = dict[str, tarfile.TarInfo]  # the members of one key, by what follows its first dot
 
 
 @dataclass
 class Findings:
     classes: dict[str, str] = field(default_factory=dict)  # the name of each label number
-    without_image: list[str] = field(default_factory=list)
-    several_images: list[str] = field(default_factory=list)
+    remarks: dict[str, list[str]] = field(default_factory=dict)  # what the tar "has": the members
+
+    def note(self, remark: str, member: str) -> None:
+        self.remarks.setdefault(remark, []).append(member)
 
 
 def samples_in(stream: IO[bytes], name: str, findings: Findings) -> Iterator[tuple[str, Row]]:
     def content(member: tarfile.TarInfo) -> bytes:
         return os.pread(stream.fileno(), member.size, member.offset_data)
 
-    for key, members in _groups(stream, name, findings):
+    for key, members in _samples(_groups(_files(stream, findings), findings), findings):
         note = _as_dict(content(members["json"])) if "json" in members else {}
-        ours = list(note) == ["file", "class"] and isinstance(note["file"], str)  # from `pack`
-        given = next((note[tag] for tag in _LABEL_FIELDS if note.get(tag) is not None), None)
+        ours = list(note)[:2] == ["file", "class"] and isinstance(note["file"], str)  # from `pack`
+        given = next((note[field] for field in _LABEL_FIELDS if note.get(field) is not None), None)
         if "cls" in members:
             label, text = _label(content(members["cls"]).decode(errors="replace"), key, name)
             text = str(given) if ours else text
+        elif isinstance(given, list | dict):
+            label, text = UNLABELLED, ""
+            findings.note("JSON labels that are no single value, and are not used", key)
         else:
-            label, text = _label(str(given) if type(given) in (str, int) else "", key, name)
+            whole = isinstance(given, int | float) and float(given).is_integer()  # 2.0, true
+            label, text = _label(str(int(given) if whole else given or ""), key, name)  # type: ignore[arg-type]
         if label != UNLABELLED and findings.classes.setdefault(str(label), text) != text:
             raise ValueError(f"label {label} is both {findings.classes[str(label)]} and {text}")
         image = members["image"]
@@ -72,34 +83,80 @@ class _Member(tarfile.TarInfo):
             raise ValueError(f"its member {self.name[:200]} is larger than {most >> 20} MB")
 
 
-def _groups(stream: IO[bytes], name: str, findings: Findings) -> Iterator[tuple[str, Any]]:
-    """Each sample's key, and its members by extension, with the image as `image`."""
+def _files(stream: IO[bytes], findings: Findings) -> list[tuple[str, tarfile.TarInfo]]:
+    """Each file's name, and the member that holds its bytes: another, if it is a link."""
     with tarfile.open(fileobj=stream, mode="r:", tarinfo=_Member) as archive:
         members = archive.getmembers()
         # tarfile takes a cut or damaged header for the end of the archive.
         if os.pread(stream.fileno(), tarfile.BLOCKSIZE, archive.offset) != bytes(tarfile.BLOCKSIZE):
             raise ValueError(f"it is cut or damaged at byte {archive.offset:,}")
 
-    files = (
-        {"fname": member.name, "data": member, "__url__": name}
-        for member in members
-        if member.isreg() and not any(map(is_clutter, PurePosixPath(member.name).parts))
-    )
-    for group in group_by_keys(files):
-        key = group["__key__"]
-        suffixes = [suffix for suffix in group if extension(suffix) in known_extensions()]
-        if not suffixes:
-            findings.without_image.append(key)
-        elif plain := [suffix for suffix in suffixes if "." not in suffix]:  # not `x.mask.png`
+    by_name, files = {posixpath.normpath(member.name): member for member in members}, []
+    for member in members:
+        if member.isdir() or any(map(is_clutter, PurePosixPath(member.name).parts)):
+            continue
+        target: tarfile.TarInfo | None = member
+        for _ in range(_MOST_LINKS):
+            if target and (target.islnk() or target.issym()):
+                folder = posixpath.dirname(target.name) if target.issym() else ""
+                target = by_name.get(posixpath.normpath(posixpath.join(folder, target.linkname)))
+        if target and target.isreg():
+            files.append((member.name, target))
+        else:
+            findings.note("links that lead to no file in it, which are left out", member.name)
+    return files
+
+
+def _groups(
+    files: list[tuple[str, tarfile.TarInfo]], findings: Findings
+) -> list[tuple[str, Group]]:
+    """By WebDataset's key, which ends at the first dot, even where members lie apart."""
+    groups, latest = list[tuple[str, Group]](), dict[str, Group]()
+    for name, member in files:
+        key, suffix = base_plus_ext(name)
+        if key is None:
+            if not is_sidecar(name):
+                findings.note("members without an extension, which are left out", name)
+            continue
+        repeated = suffix.lower() in latest.get(key, ())
+        if repeated:
+            findings.note("names that come twice, each time as a sample", name)
+        if repeated or key not in latest:
+            latest[key] = {}
+            groups.append((key, latest[key]))
+        latest[key][suffix.lower()] = member
+    return groups
+
+
+def _samples(groups: list[tuple[str, Group]], findings: Findings) -> Iterator[tuple[str, Group]]:
+    """Each sample's key and members, with the picture as `image`."""
+    # What every key has beside its image, as in x.jpg with x.png, is a mask or the like.
+    everywhere = set.intersection(*(set(group) for _, group in groups)) if groups else set()
+    for key, group in groups:
+        images = [suffix for suffix in group if extension(suffix) in known_extensions()]
+        plain = sorted((s for s in images if "." not in s), key=lambda s: s not in _PHOTOS)
+        if not images:
+            findings.note("entries without an image, which are left out", key)
+        if plain:
             yield key, group | {"image": group[plain[0]]}
-        else:  # WebDataset ends a key at its first dot, so it takes `x.1.jpg` and `x.2.jpg` for one
-            if len(suffixes) > 1:
-                findings.several_images.append(key)
-            for suffix in suffixes:
-                image = group[suffix]
-                stem = suffix.rpartition(".")[0] + "."
-                own = {other.removeprefix(stem): member for other, member in group.items()}
-                yield image.name.rpartition(".")[0], own | group | {"image": image}
+        for suffix in images:
+            if suffix in plain[:1]:
+                continue
+            middle = suffix.rpartition(".")[0]  # of x.1.jpg
+            own = {
+                s.removeprefix(f"{middle}."): m
+                for s, m in group.items()
+                if s.startswith(f"{middle}.")
+            }
+            is_sample = middle.isdecimal() or "cls" in own or (not middle and suffix in _PHOTOS)
+            if plain and (suffix in everywhere or not is_sample) and "cls" not in own:
+                findings.note(
+                    "files beside an image of the same key, which are left out", f"{key}.{suffix}"
+                )
+                continue
+            if len(images) > 1:
+                findings.note("several images under one key, each now a sample", f"{key}.{suffix}")
+            yield f"{key}.{middle or suffix}", group | own | {"image": group[suffix]}
 
 
 def _as_dict(data: bytes) -> dict[str, Any]:

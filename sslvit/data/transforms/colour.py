@@ -41,13 +41,14 @@ class Colour:
         return [*(weight for slot in slots for weight in slot), hue, grey, sigma, solarize]
 
     def apply(self, images: Tensor, draws: Tensor, blur: bool = True) -> Tensor:
-        """[B, C, H, W] uint8 and [B, 22] draws give floats between 0 and 255."""
+        """[B, C, H, W] and [B, 22] draws give floats. Only uint8 is held between 0 and 255."""
         *weights, hue, grey, sigma, solarize = draws.T[..., None, None, None]
         x = images.to(torch.float32, memory_format=torch.contiguous_format)
         for slot in range(2 * _BLENDS):
             if slot == _BLENDS and x.shape[1] == 3:
                 x = turn_hue(x, hue)
             x = _blend(x, *weights[3 * slot : 3 * slot + 3])
+            x = x if images.is_floating_point() else x.clamp_(0, 255)
         x = torch.lerp(x, _grey(x), grey)
         if blur:
             x = gaussian_blur(x, sigma, radius=math.ceil(2 * self.blur_sigma[1]))
@@ -55,15 +56,15 @@ class Colour:
 
 
 def _grey(x: Tensor) -> Tensor:
-    if x.shape[1] == 1:
-        return x
+    if x.shape[1] != 3:
+        return x.mean(dim=1, keepdim=True)
     return (_LUMA[0] * x[:, :1]).add_(x[:, 1:2], alpha=_LUMA[1]).add_(x[:, 2:], alpha=_LUMA[2])
 
 
 def _blend(x: Tensor, of_pixel: Tensor, of_grey: Tensor, of_mean: Tensor) -> Tensor:
     grey = _grey(x)
     other = torch.addcmul(of_mean * grey.mean(dim=(2, 3), keepdim=True), of_grey, grey)
-    return torch.addcmul(other, of_pixel, x).clamp_(0, 255)
+    return torch.addcmul(other, of_pixel, x)
 
 
 def turn_hue(x: Tensor, turn: Tensor) -> Tensor:

@@ -1,14 +1,14 @@
 """DINO's views: two global crops and some small local ones, each with its own colours."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated
 
 import torch
-from PIL import Image
 from torch import Tensor
 
 from sslvit.backbones.base import Backbone, check_side
 from sslvit.backbones.spec import Size
+from sslvit.data.images.decoder import Pixels
 from sslvit.data.loading.batches import Batch
 from sslvit.data.transforms.colour import Colour
 from sslvit.data.transforms.crops import RandomCrop, as_tensor
@@ -40,6 +40,7 @@ class MultiCropConfig:
     local_size: Count[int] = 96
     local_area: FractionInterval = field(default_factory=lambda: [0.05, 0.4])
     flip: bool = True
+    turns: bool = False
     jitter: Jitter = field(default_factory=lambda: [0.4, 0.4, 0.2, 0.1])
     jitter_prob: Fraction[float] = 0.8
     grey_prob: Fraction[float] = 0.2
@@ -52,18 +53,24 @@ class MultiCrop:
     """Called in a worker, it cuts the crops and draws their colours, which the device applies."""
 
     def __init__(self, config: MultiCropConfig, backbone: Backbone) -> None:
+        spec = backbone.spec
+        if spec.channels != 3 and (spec.band_ranges or spec.channels > 1):
+            # Between other bands there is no hue, saturation or grey, and no negative.
+            jitter = [*config.jitter[:2], 0.0, 0.0]
+            config = replace(config, jitter=jitter, grey_prob=0.0, solarize_prob=[0.0] * 3)
         self.config = config
         self.colour = Colour(
             tuple(config.jitter), config.jitter_prob, config.grey_prob, tuple(config.blur_sigma)
         )
         # Each view's place in `blur_prob` and `solarize_prob`.
         self.kinds = {"global": [0, 1], "local": [2] * config.local_crops}
-        self.crops = {"global": RandomCrop(backbone.image_size, config.crop_area, config.flip)}
+        crop = RandomCrop(backbone.image_size, config.crop_area, config.flip, turns=config.turns)
+        self.crops = {"global": crop}
         if config.local_crops:
             size = _local_size(config.local_size, backbone)
-            self.crops["local"] = RandomCrop(size, config.local_area, config.flip)
+            self.crops["local"] = replace(crop, size=size, area=config.local_area)
 
-    def __call__(self, image: Image.Image) -> Batch:
+    def __call__(self, image: Pixels) -> Batch:
         blur, solarize, sample = self.config.blur_prob, self.config.solarize_prob, {}
         pixels = as_tensor(image)
         for name, crop in self.crops.items():

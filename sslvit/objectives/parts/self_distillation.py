@@ -52,6 +52,7 @@ class SelfDistillationConfig(MultiCropConfig, ObjectiveConfig):
 class SelfDistillation(Objective):
     config: SelfDistillationConfig
     reads_labels = False
+    takes_tensors = True
     loss_should_fall = False
 
     def __init__(

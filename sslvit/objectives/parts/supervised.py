@@ -4,10 +4,10 @@ from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
-from PIL import Image
 from torch import Tensor
 
 from sslvit.backbones.base import Backbone
+from sslvit.data.images.decoder import Pixels
 from sslvit.data.loading.batches import Batch
 from sslvit.objectives.base import Objective
 from sslvit.tasks.base import Task
@@ -17,6 +17,7 @@ class Supervised(Objective):
     """It gets only labelled images, and a backbone with a head for the task's outputs."""
 
     supervised = True
+    takes_tensors = True
 
     def __init__(self, config: Any, backbone: Backbone, task: Task) -> None:
         super().__init__(config, backbone)
@@ -31,5 +32,5 @@ class Supervised(Objective):
 class OneView:
     view: Any
 
-    def __call__(self, image: Image.Image) -> Batch:
+    def __call__(self, image: Pixels) -> Batch:
         return {"images": self.view(image)}

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, cast
 
 from sslvit.backbones.base import Backbone
-from sslvit.backbones.build import create
+from sslvit.backbones.build import create, with_spec
 from sslvit.data.loading.loader import Batch
 from sslvit.errors import require
 from sslvit.evaluation import classifier
@@ -169,7 +169,11 @@ class Monitor:
     def _check_start_as_given(self, sample: checks.Sample, start: dict[str, Any]) -> dict[str, Any]:
         """The run may have resized the starting weights, which would make a gain over them easy."""
         ours = self.run.objective.encoder().spec
-        given = load_backbone(self.run.config.backbone.weights or "", value_range=ours.value_range)
+        given = load_backbone(self.run.config.backbone.weights or "")
+        if given.spec.channels != ours.channels:  # widened, which leaves its features as they were
+            given = with_spec(given, replace(given.spec, mean=ours.mean, std=ours.std))
+        scale = {key: getattr(ours, key) for key in ("value_range", "bands", "band_ranges")}
+        given.spec = replace(given.spec, **scale)
         view = ""
         if (given.spec.preprocessing(), given.spec.pool) != (ours.preprocessing(), ours.pool):
             view = "at {}x{} pixels with {} pooling".format(*given.image_size, given.spec.pool)

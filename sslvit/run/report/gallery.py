@@ -5,14 +5,19 @@ import math
 import zipfile
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
-from torchvision.transforms.functional import center_crop
+from torchvision.transforms.functional import InterpolationMode, center_crop, resize
 
+from sslvit.backbones.base import Backbone
 from sslvit.backbones.spec import Size
-from sslvit.data.images.decoder import Decoder, UnreadableImage
+from sslvit.data.images.decoder import Decoder, Pixels, size_of
+from sslvit.data.images.formats import tiff
 from sslvit.data.images.formats.base import Resolution
+from sslvit.data.images.raster import Raster
+from sslvit.data.images.reading import UnreadableImage
 from sslvit.data.sources.source import Source
 from sslvit.errors import InputError
 from sslvit.evaluation.features import decoder_for
@@ -28,7 +33,7 @@ _MARGIN = 1.5  # over the model's size, for crops to be cut from
 
 @dataclass(frozen=True)
 class Item:
-    image: Image.Image
+    image: Pixels
     key: str
     label: str
 
@@ -45,20 +50,17 @@ def save(run: Run, sample: checks.Sample) -> None:
 
 
 def _write(path: Path, source: Source, decoder: Decoder, size: Size) -> None:
-    count = min(len(source), _MOST_IMAGES, max(8, _MOST_PIXELS // math.prod(size)))
-    decoder = replace(decoder, resolution=Resolution(0, math.ceil(_MARGIN * max(size))))
+    pixels = math.prod(size) * (decoder.channels if decoder.gives_tensors else 1)
+    count = min(len(source), _MOST_IMAGES, max(8, _MOST_PIXELS // pixels))
+    side = math.ceil(_MARGIN * max(size))
+    decoder = replace(decoder, resolution=Resolution(0, side))
     files, keys, labels = [], [], []
     for sample in np.linspace(0, len(source) - 1, count).round().astype(int).tolist():
         ((data, label),) = source.read([sample])
         try:
-            image = decoder(data)
+            files.append(_thumbnail(decoder(data), side))
         except UnreadableImage:
             continue
-        limit = _MOST_ASPECT * min(image.size)
-        image = center_crop(image, [min(image.height, limit), min(image.width, limit)])
-        if (scale := _MARGIN * max(size) / min(image.size)) < 1:
-            image.thumbnail((scale * image.width, scale * image.height))
-        files.append(encode(image))
         keys.append(source.key(sample))
         labels.append(source.classes[label] if label >= 0 else "")
     with storage.new_file(path) as partial, partial.open("wb") as stream:
@@ -66,8 +68,19 @@ def _write(path: Path, source: Source, decoder: Decoder, size: Size) -> None:
         np.savez(stream, data=joined, ends=ends, keys=np.array(keys), labels=np.array(labels))
 
 
-def load(path: Path, decoder: Decoder) -> list[Item]:
-    """In a mixed order, whatever that of the data."""
+def _thumbnail(image: Any, side: int) -> bytes:
+    width, height = size_of(image)
+    limit = _MOST_ASPECT * min(width, height)
+    image = center_crop(image, [min(height, limit), min(width, limit)])
+    image = resize(image, [side], InterpolationMode.BICUBIC) if min(width, height) > side else image
+    if isinstance(image, Image.Image):
+        return encode(image)
+    return tiff.encode(Raster(image.movedim(0, -1).half().numpy(), window=(0, 255)))
+
+
+def load(path: Path, backbone: Backbone) -> list[Item]:
+    """In a mixed order, whatever that of the data. Their bands and scale are the model's."""
+    decoder = Decoder(backbone.spec.channels, band_ranges=backbone.spec.band_ranges)
     try:
         with np.load(path) as stored:
             files = np.split(stored["data"], stored["ends"].astype(int))[:-1]

@@ -8,7 +8,6 @@ import jinja2
 import torch
 
 from sslvit import objectives
-from sslvit.data.images.decoder import Decoder
 from sslvit.data.sources import remote
 from sslvit.errors import InputError, require
 from sslvit.interchange.descent import public_name
@@ -97,7 +96,7 @@ def _panels(run: RunFolder, saved: Path, config: RunConfig | None, device: torch
     from sslvit.run.report import pictures
 
     backbone = load_backbone(saved).to(device).eval()
-    items = gallery.load(run.gallery, Decoder(backbone.spec.channels))
+    items = gallery.load(run.gallery, backbone)
     require(items, "None of the images that the run kept could be read.")
     panels = pictures.features(backbone, items)
     if config is None:

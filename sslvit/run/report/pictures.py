@@ -1,16 +1,19 @@
 """What a model is shown, and what it makes of it."""
 
 import base64
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 import torch.nn.functional as F
 from matplotlib import colormaps
+from PIL import Image
 from torch import Tensor
 from torchvision.transforms.functional import to_pil_image
 
 from sslvit.backbones.base import Backbone
 from sslvit.backbones.preprocessing import evaluation_view
+from sslvit.data.images.decoder import Pixels
+from sslvit.data.images.raster import Raster
 from sslvit.data.loading.loader import collate
 from sslvit.objectives.base import Objective
 from sslvit.run.report.gallery import Item, encode
@@ -39,12 +42,14 @@ class Panel:
 def views(objective: Objective, items: list[Item]) -> Panel:
     items, transform, backbone = items[:_COLUMNS], objective.transform(), objective.backbone
     seeds.seed_all("report")
-    batch = collate([{**transform(item.image), "labels": 0, "unreadable": False} for item in items])
+    decoder = replace(objective.image_decoder(), bands=None, value_range=None)
+    images = [decoder.convert(_as_stored(item.image)) for item in items]
+    batch = collate([{**transform(image), "labels": 0, "unreadable": False} for image in images])
     rows = objective.pictures({key: t.to(backbone.scale.device) for key, t in batch.items()})
     return Panel(
         "What it trains on",
         "The recipe's own augmentations. If you could not solve the task from these, or an "
-        "augmentation destroys what matters in your images, weaken it.",
+        "augmentation destroys what matters in your images, weaken it." + _bands_shown(backbone),
         [(title, _tiles(backbone.denormalize(row), items)) for title, row in rows.items()],
     )
 
@@ -71,6 +76,12 @@ def features(backbone: Backbone, items: list[Item]) -> list[Panel]:
     return [Panel("What it sees", about, rows), _neighbours(pooled, pixels, items)]
 
 
+def _as_stored(image: Pixels) -> Image.Image | Raster:
+    if isinstance(image, Image.Image):
+        return image
+    return Raster(image.movedim(0, -1).numpy(), window=(0, 255))
+
+
 def _pca(backbone: Backbone, images: Tensor) -> Tensor:  # [B, 3, h, w]
     x = backbone.fine_patches(images).float().cpu().nan_to_num(0, 0, 0)  # [B, h, w, D]
     # Without each image's own mean, the colours would tell images apart rather than their parts.
@@ -79,6 +90,14 @@ def _pca(backbone: Backbone, images: Tensor) -> Tensor:  # [B, 3, h, w]
     levels = (0.5 + parts / (4 * parts.std(dim=0, correction=0) + 1e-12)).clamp(0, 1)
     levels = F.pad(levels, (0, 3 - levels.shape[1]))
     return (255 * levels).byte().view(*x.shape[:3], 3).movedim(-1, 1)
+
+
+def _bands_shown(backbone: Backbone) -> str:
+    spec = backbone.spec
+    if spec.channels in (1, 3) and not spec.bands:
+        return ""
+    shown = (spec.bands or range(1, spec.channels + 1))[:3]
+    return f" Red, green and blue show bands {', '.join(map(str, shown))}."
 
 
 def _heat(maps: Tensor) -> Tensor:  # [B, h, w] to [B, 3, h, w]
@@ -106,4 +125,6 @@ def _tiles(images: Tensor, items: list[Item]) -> list[Tile]:
 
 
 def _uri(image: Tensor) -> str:
-    return "data:image/webp;base64," + base64.b64encode(encode(to_pil_image(image.cpu()))).decode()
+    """Of more channels than three, the first three."""
+    shown = image[[0, 1, 1] if len(image) == 2 else slice(3)].float().clamp(0, 255).round().byte()
+    return "data:image/webp;base64," + base64.b64encode(encode(to_pil_image(shown.cpu()))).decode()

@@ -8,4 +8,5 @@ from sslvit.runtime import plugins
 
 @functools.cache
 def available() -> list[ImageFormat]:
-    return [kind() for kind in plugins.discover(__name__, ImageFormat).values()]
+    readers = (kind() for kind in plugins.discover(__name__, ImageFormat).values())
+    return sorted(readers, key=lambda reader: reader.is_last_resort)

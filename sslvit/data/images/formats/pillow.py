@@ -15,8 +15,13 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # we
 class Pillow(ImageFormat):
     extensions = (
         *("jpg", "jpeg", "jpe", "jfif", "png", "webp", "avif"),
-        *("tif", "tiff", "bmp", "gif", "ppm", "pgm"),
+        *("bmp", "gif", "ppm", "pgm", "pnm"),
     )
+    signature = (
+        rb"\xff\xd8\xff|\x89PNG|RIFF.{4}WEBP|.{4}ftyp(avi[fs]|m[is]f1)|II[*+]\0|MM\0[*+]"
+        rb"|BM.{12}[\x0c-\x7c]\0\0\0|GIF8[79]a|P[1-6]\s+[#\d]"
+    )
+    is_last_resort = True
 
     def open(self, data: bytes, resolution: Resolution | None) -> Image.Image | None:
         try:

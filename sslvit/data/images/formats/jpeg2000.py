@@ -1,0 +1,23 @@
+"""JPEG 2000, of any depth and bands."""
+
+import struct
+
+import imagecodecs
+import numpy as np
+from PIL import Image
+
+from sslvit.data.images.formats.base import ImageFormat, Resolution, check_size
+from sslvit.data.images.raster import Raster, is_mask
+
+_CODESTREAM = b"\xff\x4f\xff\x51"  # its start, and the marker of the size
+
+
+class JPEG2000(ImageFormat):
+    extensions = ("jp2", "j2k", "jpx", "jpf")
+    signature = rb"\0\0\0\x0cjP  |" + _CODESTREAM
+
+    def open(self, data: bytes, resolution: Resolution | None) -> Raster | Image.Image:
+        width, height, bands = struct.unpack_from(">8xII24xH", data, data.index(_CODESTREAM))
+        check_size(width, height, bands)
+        values = np.atleast_3d(imagecodecs.jpeg2k_decode(data))
+        return Raster(values, alpha=values.shape[2] in (2, 4) and is_mask(values)).simplified()

@@ -1,0 +1,79 @@
+"""From a file's bytes to an upright image: Pillow's for an 8-bit photo, else a `Raster`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from PIL import ExifTags, Image
+
+from sslvit.data.images import formats
+from sslvit.data.images.files import MAX_BYTES
+from sslvit.data.images.formats.base import MAX_PIXELS, MAX_VALUES, ImageFormat, Resolution
+from sslvit.data.images.raster import Raster
+from sslvit.errors import InputError
+
+_TURN = Image.Transpose
+_UPRIGHT = {
+    2: _TURN.FLIP_LEFT_RIGHT,
+    3: _TURN.ROTATE_180,
+    4: _TURN.FLIP_TOP_BOTTOM,
+    5: _TURN.TRANSPOSE,
+    6: _TURN.ROTATE_270,
+    7: _TURN.TRANSVERSE,
+    8: _TURN.ROTATE_90,
+}
+
+
+class UnreadableImage(Exception):
+    pass
+
+
+@contextmanager
+def unreadable_on_error() -> Iterator[None]:
+    try:
+        yield
+    except (InputError, UnreadableImage):  # the first names a package to install
+        raise
+    except Image.DecompressionBombError:
+        raise UnreadableImage(
+            f"more than {MAX_PIXELS // 10**6} million pixels or {MAX_VALUES // 10**6} million "
+            "values; a TIFF scene can be packed with --tile"
+        ) from None
+    except Exception as error:  # decoders share no narrower base class
+        raise UnreadableImage(str(error) or type(error).__name__) from None
+
+
+def open_image(
+    data: bytes, resolution: Resolution | None = None
+) -> tuple[Image.Image | Raster, ImageFormat]:
+    """A photo's pixels are not decoded yet."""
+    if len(data) > MAX_BYTES:
+        raise UnreadableImage(f"larger than {MAX_BYTES >> 20} MB")
+    with unreadable_on_error():
+        for reader in formats.available():
+            tried = reader.is_last_resort or reader.recognises(data)
+            if tried and (image := reader.open(data, resolution)) is not None:
+                return image, reader
+    raise UnreadableImage("not an image" if data else "empty file")
+
+
+def loaded(image: Image.Image | Raster) -> Image.Image | Raster:
+    if isinstance(image, Raster):
+        return image
+    with unreadable_on_error():
+        image.load()
+    if (turn := _UPRIGHT.get(_orientation(image))) is not None:
+        image = image.transpose(turn)
+        image.info.pop("exif", None)
+    return Raster(np.atleast_3d(np.asarray(image))) if is_deep(image) else image
+
+
+def is_deep(image: Image.Image) -> bool:
+    return image.mode == "F" or image.mode.startswith("I")
+
+
+def _orientation(image: Image.Image) -> int:
+    try:
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # faulty EXIF fails in many ways, and the pixels are sound
+        return 1

@@ -1,0 +1,155 @@
+"""What a dataset's images are like, going by some of them: bands, shape, and one scale for all."""
+
+import statistics
+import warnings
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from sslvit.data.images.decoder import Decoder
+from sslvit.data.images.raster import Raster, ValueRange, fits_usual_range
+from sslvit.data.images.reading import UnreadableImage, is_deep, loaded, open_image
+from sslvit.errors import require
+
+MOST_IMAGES = 512
+_PHOTOS_THAT_SETTLE_IT = 32  # if these are all 8-bit photos, no more are read
+_MOST_VALUES = 2 << 30  # decoded, after which large images have said enough
+_VALUES_KEPT = 1 << 14  # of each image
+_BLACK_AND_WHITE = 0.1, 99.9  # percentiles, which a few hot pixels do not move
+_LEAST_STD = 0.05  # of the range, or a band that is nearly constant would drown the others
+
+
+@dataclass(frozen=True)
+class Survey:
+    bands: int = 3  # of most images
+    aspect: float = 1.0  # the median of width over height
+    elongation: float = 1.0  # the median of the longer side over the shorter
+    frames: int = 1  # the most in one file
+    fits_usual_range: bool = True  # 0 to 65,535 for integers, 0 to 1 for floats
+    # By band, without nodata. None for photos, which need no scale.
+    ranges: tuple[ValueRange, ...] | None = None
+    mean: tuple[float, ...] = ()  # with black as 0 and white as 1
+    std: tuple[float, ...] = ()
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Survey":
+        found = cls(**stored)
+        ranges = found.ranges and tuple(map(tuple, found.ranges))
+        return replace(found, ranges=ranges, mean=tuple(found.mean), std=tuple(found.std))
+
+    def check_bands(self, bands: Sequence[int] | None, name: str) -> None:
+        require(
+            bands is None or (bands and min(bands) >= 1 and max(bands) <= self.bands),
+            f"The images in {name} have bands 1 to {self.bands}, so "
+            f"{','.join(map(str, bands or ()))} cannot be chosen. Bands count from 1.",
+        )
+
+    def mismatch(self, height: int, width: int) -> float:
+        """By what factor the usual image is wider or taller than that shape."""
+        ratio = self.aspect * height / width
+        return self.elongation if height == width else max(ratio, 1 / ratio)
+
+
+def survey(files: Iterable[bytes], value_range: ValueRange | None) -> Survey:
+    """Any first part of `files` must be spread over the dataset."""
+    sizes, bands, photos, rasters, decoded = [], [], [], [], 0
+    for data in files:
+        with suppress(UnreadableImage):
+            image = open_image(data)[0]
+            image = loaded(image) if isinstance(image, Image.Image) and is_deep(image) else image
+            sizes.append(image.size)
+            if isinstance(image, Raster):
+                bands.append(image.bands)
+                rasters.append(_thinned(image))
+                decoded += image.values.size
+            else:
+                bands.append(1 if image.mode in ("1", "L", "LA") else 3)
+                photos.append(bands[-1])
+        if (len(photos) >= _PHOTOS_THAT_SETTLE_IT and not rasters) or decoded > _MOST_VALUES:
+            break
+    if not sizes:
+        return Survey()
+
+    usual = statistics.mode(bands)
+    count = max(set(bands) & {1, 3}) if usual in (1, 3) else usual  # grey is colour too
+    aspects = np.array([width / height for width, height in sizes])
+    found = Survey(
+        bands=count,
+        aspect=float(np.median(aspects)),
+        elongation=float(np.median(np.maximum(aspects, 1 / aspects))),
+        frames=max((raster.frames for raster in rasters), default=1),
+        fits_usual_range=all(map(_fits_usual_range, rasters)),
+    )
+    rasters = [
+        raster for raster in rasters if raster.bands >= count or (raster.bands, count) == (1, 3)
+    ]
+    # Among photos, a deeper file must look as they do.
+    among_photos = photos and count in (1, 3) and found.fits_usual_range and not value_range
+    if among_photos or not rasters:
+        return found
+    return _with_scale(found, rasters, value_range)
+
+
+def _thinned(raster: Raster) -> Raster:
+    """Some of its pixels in one row, and then those with each band's least and greatest value."""
+    pixels = raster.values.reshape(-1, raster.values.shape[2])
+    count = max(_VALUES_KEPT // raster.bands, 64)
+    some = np.arange(len(pixels))
+    if len(pixels) > count:
+        some = np.random.default_rng(len(pixels)).integers(len(pixels), size=count)
+    ends = []
+    for band in range(raster.bands):
+        values = raster.floats([band]).ravel()
+        if not np.isnan(values).all():
+            ends += [int(np.nanargmin(values)), int(np.nanargmax(values))]
+    row = pixels[[*some, *np.resize(ends or [0], 2 * raster.bands)]]
+    return replace(raster, values=row[None])
+
+
+def _fits_usual_range(raster: Raster) -> bool:
+    values = raster.floats(range(raster.bands))
+    if raster.own_range or np.isnan(values).all():
+        return True
+    return fits_usual_range(float(np.nanmin(values)), float(np.nanmax(values)), raster.usual_white)
+
+
+def _with_scale(found: Survey, rasters: list[Raster], value_range: ValueRange | None) -> Survey:
+    unscaled = [raster for raster in rasters if not raster.own_range]
+    if value_range or not unscaled:
+        own = (0.0, 1.0) if rasters[0].window else rasters[0].own_range
+        ranges = (value_range or own or (0, 255),) * found.bands
+    else:
+        ranges = tuple(_range_of(unscaled, band) for band in range(found.bands))
+    # With NaN for a mean, missing pixels stay missing.
+    decoder = Decoder(found.bands, value_range, band_ranges=ranges, mean=(np.nan,))
+    levels = np.concatenate([decoder.levels(raster)[0, : -2 * raster.bands] for raster in rasters])
+    with warnings.catch_warnings(action="ignore"):  # of a band without any data
+        mean = np.nan_to_num(np.nanmean(levels, axis=0, dtype=float) / 255)
+        std = np.fmax(np.nanstd(levels, axis=0, dtype=float) / 255, 1e-6)
+    if not value_range:
+        std = std.clip(_LEAST_STD)
+    return replace(found, ranges=ranges, mean=tuple(mean.tolist()), std=tuple(std.tolist()))
+
+
+def _range_of(rasters: list[Raster], band: int) -> ValueRange:
+    rows = [raster.floats([min(band, raster.bands - 1)])[0, :, 0] for raster in rasters]
+    drawn = _known([row[: -2 * raster.bands] for row, raster in zip(rows, rasters, strict=True)])
+    every = _known(rows)
+    if not len(every):
+        return 0.0, 1.0
+    black, white = (
+        np.percentile(drawn, _BLACK_AND_WHITE, method="nearest") if len(drawn) else (0, 0)
+    )
+    if black == white:
+        black, white = every.min(), every.max()
+    return float(black), float(white if white > black else black + max(abs(black) / 1000, 1))
+
+
+def _known(rows: list[NDArray]) -> NDArray:
+    joined = np.concatenate(rows)
+    return joined[~np.isnan(joined)]

@@ -1,0 +1,43 @@
+"""Points out what is probably not as the user meant in a folder of images."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from sslvit.data.images.files import is_sidecar
+from sslvit.errors import some_of
+from sslvit.runtime.console import warn
+
+_SPLITS = {"train", "training", "val", "valid", "validation", "test"}
+_MASK = re.compile(
+    r"(^|/)(\w*[_-])?(masks?|labels|annotations|gt|ground_truth|segmentations?)/"
+    r"|[_.-](mask|seg|segmentation|gt|label|labelids)\.\w+$",
+    re.IGNORECASE,
+)
+
+
+def review(name: str, images: Iterable[str], others: Sequence[str], classes: Sequence[str]) -> None:
+    """`classes` are those that subfolders give."""
+    if left_out := [file for file in others if not is_sidecar(file)]:
+        warn(f"Left out of {name}, as no image that sslvit can read: {some_of(left_out)}.")
+    if classes and {subfolder.lower() for subfolder in classes} <= _SPLITS:
+        warn(
+            f"The subfolders {some_of(classes)} of {name} become classes. If they are splits, "
+            "give each one on its own."
+        )
+    total, masks = 0, []
+    for total, file in enumerate(images, 1):  # noqa: B007
+        if _MASK.search(file):
+            masks.append(file)
+    if 0 < len(masks) < total:
+        warn(
+            f"Some images in {name} are named like masks, and are used like the others: "
+            f"{some_of(masks, 3)}. If they are masks, move them out."
+        )
+
+
+def warn_if_several_splits(name: str, files: Sequence[str]) -> None:
+    if len(set(re.findall(r"(?<![a-z])(train|val|test)", " ".join(files).lower()))) > 1:
+        warn(
+            f"{name} has files of several splits. To take one, give a pattern such as "
+            "'*train*.tar', or put it in a folder of its own."
+        )
