@@ -255,3 +255,55 @@ def test_eurosats_thirteen_bands_reach_timm_and_onnx_as_the_manual_shows(
     )
     timms = as_the_card_loads_it(tmp_path / "my-model")["model"]
     np.testing.assert_allclose(timms(images).detach(), expected, atol=1e-4)
+
+
+def ranges_of(folder):
+    return np.array(open_data(folder).survey().ranges)
+
+
+def test_the_scale_sees_past_a_stray_photo_a_dark_first_frame_and_a_sparse_signal(tmp_path):
+    rng, dark = np.random.default_rng(0), np.full((64, 64), 100, np.uint16)
+    stray = write_rasters(tmp_path / "stray", lambda *_: rng.integers(9, 301, (8, 8), np.uint16))
+    Image.new("RGB", (8, 8)).save(stray / "preview.png")
+    assert ranges_of(stray).tolist() == [[9, 300]] * 3
+
+    (stack := tmp_path / "stack").mkdir()
+    with tifffile.TiffWriter(stack / "a.tif") as writer:
+        for level in range(1, 6):
+            writer.write(level * dark)
+    assert ranges_of(stack).tolist() == [[100, 500]]
+    assert pack(stack, tmp_path / "frames").samples == 5
+
+    def spots(rng, label):
+        values = dark + rng.integers(0, 9, dark.shape, np.uint16)
+        values[5, 5] = 2000 + 20_000 * label
+        return values
+
+    sparse = write_rasters(tmp_path / "sparse", spots)
+    ((black, white),) = ranges_of(sparse)
+    brightest = Decoder(1, band_ranges=((black, white),))((sparse / "b/0.tif").read_bytes()).max()
+    assert brightest == pytest.approx(255 * (22_000 - black) / (white - black))
+
+
+def test_a_model_keeps_the_scale_of_each_band_that_it_knows(eight_bands, tmp_path):
+    def train(name, data, *more):
+        return sslvit.train(RECIPE, tiny(data, tmp_path / name, "train.steps=1", *more))
+
+    first = train("first", eight_bands / "train", "data.bands=[6,1,2]")
+    other = write_rasters(tmp_path / "other", lambda rng, label: faint(rng, label) // 2)
+    second = train("second", other, f"backbone.weights={first}", "data.bands=[6,1,2,3]")
+    before, after = (load_backbone(run).spec.band_ranges for run in (first, second))
+    assert (after[:3], after[3][1]) == (before, pytest.approx(32767, rel=0.01))
+
+    pack(eight_bands / "val", tmp_path / "stated", value_range=(0, 4095))
+    found = (features(first, data) for data in (tmp_path / "stated", eight_bands / "val"))
+    np.testing.assert_allclose(*found, atol=1e-5)
+
+
+def test_mixed_kinds_and_values_that_a_viewer_would_clip_are_pointed_out(trained, tmp_path, capsys):
+    types = write_rasters(tmp_path / "a", lambda _, label: np.eye(8, dtype=("u2", "f4")[label]))
+    sslvit.embed(trained, types)
+    assert "mixes floats and integers" in capsys.readouterr().err
+    index = write_rasters(tmp_path / "b", lambda rng, _: rng.uniform(-0.2, 0.8, (8, 8)))
+    sslvit.embed(trained, index)
+    assert "has no scale for such images" in capsys.readouterr().err

@@ -40,7 +40,8 @@ def model_card(
         sections.append(
             "## From a file to the model's input\n\nUse this in place of the transform or "
             "processor. It takes an array [height, width, bands] of the file's own values, "
-            f"with NaN for nodata.\n\n```python\n{prepare(spec)}\n```"
+            "with NaN for nodata. For a DICOM file with a window, take the ends of that as black "
+            f"and white.\n\n```python\n{prepare(spec)}\n```"
         )
     elif spec.value_range:
         sections.append(
@@ -79,6 +80,9 @@ def usage(spec: BackboneSpec, library: str, folder: str) -> str:
 def prepare(spec: BackboneSpec) -> str:
     bands = [band - 1 for band in spec.bands or range(1, spec.channels + 1)]
     ranges = spec.band_ranges or [spec.value_range or (0, 255)] * spec.channels
+    luma = ""
+    if spec.channels == 1 and not spec.bands:
+        luma = "    array = array @ [0.299, 0.587, 0.114] if array.shape[2:] == (3,) else array\n"
     clip = "0, 1" if spec.value_range else "-16, 16"
     return (
         "import numpy as np, timm, torch\n\n"
@@ -86,7 +90,7 @@ def prepare(spec: BackboneSpec) -> str:
         f"black, white = np.array({json.dumps(ranges)}).T\n"
         f"config = {json.dumps(spec.preprocessing())}\n"
         "view = timm.data.create_transform(**config)\n\n\n"
-        "def prepare(array):\n"
+        f"def prepare(array):\n{luma}"
         '    array = np.atleast_3d(array).take(bands, axis=2, mode="clip")  # grey serves for all\n'
         f"    x = ((array - black) / (white - black)).clip({clip})\n"
         '    x = np.where(np.isnan(x), config["mean"], x)\n'

@@ -3,6 +3,7 @@
 What is settled here on the training images is stored in the spec, and holds for all other images.
 """
 
+import copy
 from dataclasses import replace
 
 from sslvit.backbones.spec import BackboneSpec
@@ -30,24 +31,24 @@ def for_training(
     spec = _with_shape(spec, survey, source, stretch)
     if spec.band_ranges and spec.channels in (1, 3) and not survey.ranges:  # on to photos
         spec = replace(spec, band_ranges=None)
-    spec = _with_bands(replace(spec, eight_bit=source.eight_bit), survey, source, bands)
+    spec, known = _with_bands(replace(spec, eight_bit=source.eight_bit), survey, source, bands)
     given, wanted = spec, len(spec.bands) if spec.bands else channels or survey.bands
     if wanted not in (1, 3) and given.channels in (1, 3) and not source.eight_bit:
         spec = replace(spec, mean=(0.5,) * wanted, std=(0.25,) * wanted, band_ranges=None)
     picked = _picked(spec, survey, source)
-    spec = _with_scale(spec, survey, source, picked)
+    spec = _with_scale(spec, survey, source, picked, known)
     if not (spec.band_ranges and survey.ranges):
         return spec
 
     # The channels that pretrained weights know stay normalised as they were.
-    known = min(given.channels, spec.channels) if pretrained else 0
+    kept = min(given.channels, spec.channels) if pretrained else 0
     if pretrained and spec.channels != given.channels:
         say(
             f"The weights are widened from {given.channels} channels to {spec.channels} bands, and "
             "start from the first. If those are not red, green and blue, order them in data.bands."
         )
-    mean = given.mean[:known] + _of(survey.mean, picked, spec)[known:]
-    std = given.std[:known] + _of(survey.std, picked, spec)[known:]
+    mean = given.mean[:kept] + _of(survey.mean, picked, spec)[kept:]
+    std = given.std[:kept] + _of(survey.std, picked, spec)[kept:]
     return replace(spec, mean=mean, std=std)
 
 
@@ -58,8 +59,15 @@ def for_scoring(spec: BackboneSpec, train: Source, bands: Bands | None = None) -
 
 def for_inference(spec: BackboneSpec, source: Source, bands: Bands | None = None) -> BackboneSpec:
     """Features must compare from one call to the next, so a scale is measured only if need be."""
+    if spec.band_ranges and not spec.value_range:  # measured, so no pack's range may replace it
+        source = copy.copy(source)
+        source.value_range = None
     fitted = _frozen(spec, source, bands, as_a_viewer=True)
-    if fitted.band_ranges and not (spec.band_ranges or fitted.value_range):
+    if (
+        fitted.band_ranges
+        and not fitted.value_range
+        and not {*fitted.band_ranges} <= {*(spec.band_ranges or ())}
+    ):
         warn(
             f"This model has no scale for such images, so that of {source.name} is used. Its "
             "outputs do not compare with those for another dataset, unless you pack both with the "
@@ -78,12 +86,13 @@ def _frozen(
             f"This model's centre crop sees about {spec.crop_pct**2 / mismatch:.0%} of each image "
             f"in {source.name}. A model that sslvit trains on such images sees all of them."
         )
-    spec = _with_bands(spec, survey, source, bands)
+    spec, known = _with_bands(spec, survey, source, bands)
     picked = _picked(spec, survey, source)
     stated = source.value_range or spec.value_range
-    if as_a_viewer and not spec.band_ranges and (stated or survey.fits_usual_range):
+    fits = survey.fits_usual_range if spec.eight_bit else survey.within_usual_range
+    if as_a_viewer and not known and (stated or fits):
         return replace(spec, value_range=stated)
-    return _with_scale(spec, survey, source, picked)
+    return _with_scale(spec, survey, source, picked, known)
 
 
 def _with_shape(
@@ -101,7 +110,10 @@ def _with_shape(
 
 def _with_bands(
     spec: BackboneSpec, survey: Survey, source: Source, asked: Bands | None
-) -> BackboneSpec:
+) -> tuple[BackboneSpec, dict[int, ValueRange]]:
+    """Also the black and white that the model has for any band, by its number."""
+    if survey.kinds:
+        warn(f"{source.name} mixes {' and '.join(survey.kinds)}, which one scale may not suit.")
     if survey.frames > 1:
         warn(
             f"Files in {source.name} have up to {survey.frames:,} frames, of which only the first "
@@ -113,7 +125,9 @@ def _with_bands(
         own = None
     bands = asked or own or source.bands
     survey.check_bands(bands, source.name)
-    return replace(spec, bands=bands)
+    numbers = own or range(1, spec.channels + 1)
+    known = dict(zip(numbers, spec.band_ranges or (), strict=False))
+    return replace(spec, bands=bands, band_ranges=spec.band_ranges if bands == own else None), known
 
 
 def _picked(spec: BackboneSpec, survey: Survey, source: Source) -> Bands:
@@ -136,16 +150,19 @@ def _picked(spec: BackboneSpec, survey: Survey, source: Source) -> Bands:
     return first
 
 
-def _with_scale(spec: BackboneSpec, survey: Survey, source: Source, picked: Bands) -> BackboneSpec:
+def _with_scale(
+    spec: BackboneSpec, survey: Survey, source: Source, picked: Bands, known: dict[int, ValueRange]
+) -> BackboneSpec:
     if spec.band_ranges and not source.value_range:
         return spec
     spec = replace(spec, value_range=source.value_range or spec.value_range)
-    if not survey.ranges or (source.eight_bit and not spec.band_ranges):
+    if not survey.ranges or (source.eight_bit and not known):
         return spec
-    ranges = [survey.ranges[band - 1] for band in picked]
+    known = {} if source.value_range else known
+    ranges = [known.get(band, survey.ranges[band - 1]) for band in picked]
     if len(ranges) > spec.channels:  # colour to grey
         ranges = [(min(black for black, _ in ranges), max(white for _, white in ranges))]
-    if not spec.value_range:
+    if not spec.value_range and known.keys() < {*known, *picked}:
         say(f"Black and white by band, measured on {source.name}: {_in_words(ranges)}.")
     return replace(spec, band_ranges=tuple(ranges * (spec.channels // len(ranges))))
 

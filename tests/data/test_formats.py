@@ -234,3 +234,22 @@ def test_a_missing_reader_gives_the_install_command(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pydicom", None)
     with pytest.raises(sslvit.InputError, match="pip install pydicom"):
         pack(tmp_path, tmp_path.parent / "never")
+
+
+def test_a_pure_colour_is_no_missing_pixel_and_near_infrared_no_transparency():
+    red = np.array([[[201, 0, 0], [0, 0, 0]]], np.uint8)
+    decoder = Decoder(band_ranges=((0, 255),) * 3, mean=(0.2,) * 3)
+    found = decoder(tif(red, extratags=[(42113, "s", 0, "0")]))
+    np.testing.assert_allclose(found[:, 0].T, [[201, 0, 0], [51, 51, 51]])
+    assert open_image(bytes(imagecodecs.png_encode(noise("u2", 8, 8, 4))))[0].bands == 4
+
+
+@pytest.mark.parametrize("shape", [(16, 16, 40), (40, 16, 16)])
+def test_a_square_cube_may_have_more_bands_than_pixels_along_a_side(shape):
+    assert Raster.of_array(np.zeros(shape)).values.shape == (16, 16, 40)
+
+
+def test_dicom_that_also_starts_like_a_tiff_is_tiled_as_dicom(tmp_path):
+    (tmp_path / "a.dcm").write_bytes(b"II*\0" + dicom(STORED)[4:])
+    with open_scenes(str(tmp_path / "a.dcm")) as (scene,):
+        np.testing.assert_array_equal(scene.box(*np.s_[2:9, 3:8]).values[..., 0], STORED[2:9, 3:8])

@@ -18,7 +18,7 @@ from sslvit.data.images.reading import UnreadableImage, loaded, open_image, unre
 Pixels = Image.Image | Tensor
 
 _LUMA = np.array([[0.299], [0.587], [0.114]], np.float32)
-_FURTHEST = 16 * 255  # levels outside the range, so that an outlier cannot overflow fp16
+FURTHEST = 16  # ranges from black, where values are clipped so that none overflows fp16
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Decoder:
         black, white = np.array(self._ranges(raster, values), values.dtype).T
         levels = ((values - black) * (255 / (white - black))).astype(np.float32, copy=False)
         clipped = self.value_range or raster.window
-        np.clip(levels, *(0, 255) if clipped else (-_FURTHEST, _FURTHEST), out=levels)
+        np.clip(levels, *(0, 255) if clipped else (-255 * FURTHEST, 255 * FURTHEST), out=levels)
         if levels.shape[2] > self.channels:
             levels = levels @ _LUMA
         if (missing := np.isnan(levels)).any():

@@ -22,11 +22,14 @@ class Raster:
 
     @classmethod
     def of_array(cls, array: NDArray) -> "Raster":
-        """From [H, W], [H, W, C] or [C, H, W]. The bands are the shorter of the outer axes."""
+        """From [H, W], [H, W, C] or [C, H, W]. The image is two equal or longer sides."""
         if array.ndim not in (2, 3) or array.dtype.kind not in "buif" or not array.size:
             raise ValueError(f"an array of {array.dtype} and shape {array.shape} is no image")
-        array = np.atleast_3d(array)
-        return cls(np.moveaxis(array, 0, -1) if len(array) < array.shape[2] else array)
+        if array.ndim == 2:
+            return cls(array[..., None])
+        first, middle, last = array.shape
+        bands_first = first != middle and (middle == last or first < last)
+        return cls(np.moveaxis(array, 0, -1) if bands_first else array)
 
     @property
     def size(self) -> tuple[int, int]:
@@ -55,7 +58,10 @@ class Raster:
         if stored.dtype.kind == "f":
             floats[np.abs(floats) > _ABSURD] = np.nan
         if self.nodata is not None and abs(self.nodata) <= _ABSURD:
-            floats[stored == self.nodata] = np.nan
+            missing = stored == self.nodata
+            if self.values.dtype == np.uint8:  # in 8 bits, pure colours have bands of 0 and 255
+                missing = (self.values[..., : self.bands] == self.nodata).all(axis=2)
+            floats[missing] = np.nan
         return floats
 
     def simplified(self) -> "Raster | Image.Image":

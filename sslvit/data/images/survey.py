@@ -11,14 +11,21 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from sslvit.data.images.decoder import Decoder
+from sslvit.data.images.decoder import FURTHEST, Decoder
 from sslvit.data.images.raster import Raster, ValueRange, fits_usual_range
-from sslvit.data.images.reading import UnreadableImage, is_deep, loaded, open_image
+from sslvit.data.images.reading import (
+    UnreadableImage,
+    is_deep,
+    loaded,
+    open_image,
+    unreadable_on_error,
+)
 from sslvit.errors import require
 
 MOST_IMAGES = 512
 _PHOTOS_THAT_SETTLE_IT = 32  # if these are all 8-bit photos, no more are read
 _MOST_VALUES = 2 << 30  # decoded, after which large images have said enough
+_FRAMES = 8  # of a stack
 _VALUES_KEPT = 1 << 14  # of each image
 _BLACK_AND_WHITE = 0.1, 99.9  # percentiles, which a few hot pixels do not move
 _LEAST_STD = 0.05  # of the range, or a band that is nearly constant would drown the others
@@ -30,7 +37,9 @@ class Survey:
     aspect: float = 1.0  # the median of width over height
     elongation: float = 1.0  # the median of the longer side over the shorter
     frames: int = 1  # the most in one file
-    fits_usual_range: bool = True  # 0 to 65,535 for integers, 0 to 1 for floats
+    fits_usual_range: bool = True  # about 0 to 65,535 for integers, and 0 to 1 for floats
+    within_usual_range: bool = True  # likewise, with nothing to clip
+    kinds: tuple[str, ...] = ()  # of images that one scale does not suit, if there are several
     # By band, without nodata. None for photos, which need no scale.
     ranges: tuple[ValueRange, ...] | None = None
     mean: tuple[float, ...] = ()  # with black as 0 and white as 1
@@ -40,7 +49,13 @@ class Survey:
     def from_json(cls, stored: dict[str, Any]) -> "Survey":
         found = cls(**stored)
         ranges = found.ranges and tuple(map(tuple, found.ranges))
-        return replace(found, ranges=ranges, mean=tuple(found.mean), std=tuple(found.std))
+        return replace(
+            found,
+            ranges=ranges,
+            mean=tuple(found.mean),
+            std=tuple(found.std),
+            kinds=tuple(found.kinds),
+        )
 
     def check_bands(self, bands: Sequence[int] | None, name: str) -> None:
         require(
@@ -57,20 +72,20 @@ class Survey:
 
 def survey(files: Iterable[bytes], value_range: ValueRange | None) -> Survey:
     """Any first part of `files` must be spread over the dataset."""
-    sizes, bands, photos, rasters, decoded = [], [], [], [], 0
+    sizes, bands, rasters, kinds = [], [], [], set()
+    photos, decoded, frames = 0, 0, 1
     for data in files:
         with suppress(UnreadableImage):
-            image = open_image(data)[0]
-            image = loaded(image) if isinstance(image, Image.Image) and is_deep(image) else image
-            sizes.append(image.size)
-            if isinstance(image, Raster):
-                bands.append(image.bands)
-                rasters.append(_thinned(image))
-                decoded += image.values.size
-            else:
-                bands.append(1 if image.mode in ("1", "L", "LA") else 3)
-                photos.append(bands[-1])
-        if (len(photos) >= _PHOTOS_THAT_SETTLE_IT and not rasters) or decoded > _MOST_VALUES:
+            images, count = _some_frames(data)
+            frames = max(frames, count)
+            sizes.append(images[0].size)
+            deep = [image for image in images if isinstance(image, Raster)]
+            bands.append(deep[0].bands if deep else 1 if images[0].mode in ("1", "L", "LA") else 3)  # type: ignore[union-attr]
+            photos += not deep
+            rasters += map(_thinned, deep)
+            decoded += sum(raster.values.size for raster in deep) * count // len(images)
+            kinds.add(_kind(deep[0]) if deep else "photos")
+        if photos == len(sizes) >= _PHOTOS_THAT_SETTLE_IT or decoded > _MOST_VALUES:
             break
     if not sizes:
         return Survey()
@@ -78,21 +93,45 @@ def survey(files: Iterable[bytes], value_range: ValueRange | None) -> Survey:
     usual = statistics.mode(bands)
     count = max(set(bands) & {1, 3}) if usual in (1, 3) else usual  # grey is colour too
     aspects = np.array([width / height for width, height in sizes])
+    spans = [span for span in map(_span, rasters) if span]
     found = Survey(
         bands=count,
         aspect=float(np.median(aspects)),
         elongation=float(np.median(np.maximum(aspects, 1 / aspects))),
-        frames=max((raster.frames for raster in rasters), default=1),
-        fits_usual_range=all(map(_fits_usual_range, rasters)),
+        frames=frames,
+        fits_usual_range=all(fits_usual_range(*extremes) for extremes in spans),
+        within_usual_range=all(0 <= low <= high <= white for low, high, white in spans),
     )
     rasters = [
         raster for raster in rasters if raster.bands >= count or (raster.bands, count) == (1, 3)
     ]
     # Among photos, a deeper file must look as they do.
-    among_photos = photos and count in (1, 3) and found.fits_usual_range and not value_range
-    if among_photos or not rasters:
+    among_photos = 2 * photos >= len(sizes) and count in (1, 3) and found.fits_usual_range
+    if (among_photos and not value_range) or not rasters:
         return found
+    kinds -= {"photos"} if count in (1, 3) else set()  # they bring their own scale
+    found = replace(found, kinds=tuple(sorted(kinds)) if len(kinds) > 1 else ())
     return _with_scale(found, rasters, value_range)
+
+
+def _some_frames(data: bytes) -> tuple[list[Image.Image | Raster], int]:
+    """And how many the file has. A photo is not decoded."""
+    image, reader = open_image(data)
+    if isinstance(image, Image.Image):
+        return [loaded(image) if is_deep(image) else image], 1
+    if image.frames == 1:
+        return [image], 1
+    with unreadable_on_error():
+        every = list(reader.frames(data))
+    places = np.unique(np.linspace(0, len(every) - 1, _FRAMES).round().astype(int))
+    return [replace(every[place], frames=1).simplified() for place in places], len(every)
+
+
+def _kind(raster: Raster) -> str:
+    if raster.own_range and raster.bands in (1, 3):
+        return "photos"
+    numbers = "floats" if raster.values.dtype.kind == "f" else "integers"
+    return numbers if raster.bands in (1, 3) else f"{raster.bands} bands of {numbers}"
 
 
 def _thinned(raster: Raster) -> Raster:
@@ -111,18 +150,19 @@ def _thinned(raster: Raster) -> Raster:
     return replace(raster, values=row[None])
 
 
-def _fits_usual_range(raster: Raster) -> bool:
+def _span(raster: Raster) -> tuple[float, float, float] | None:
+    """Its least and greatest value, and its usual white."""
     values = raster.floats(range(raster.bands))
     if raster.own_range or np.isnan(values).all():
-        return True
-    return fits_usual_range(float(np.nanmin(values)), float(np.nanmax(values)), raster.usual_white)
+        return None
+    return float(np.nanmin(values)), float(np.nanmax(values)), raster.usual_white
 
 
 def _with_scale(found: Survey, rasters: list[Raster], value_range: ValueRange | None) -> Survey:
-    unscaled = [raster for raster in rasters if not raster.own_range]
+    # Files with windows need no scale, but one is measured for any that come without.
+    unscaled = [r for r in rasters if not r.own_range] or [r for r in rasters if r.window]
     if value_range or not unscaled:
-        own = (0.0, 1.0) if rasters[0].window else rasters[0].own_range
-        ranges = (value_range or own or (0, 255),) * found.bands
+        ranges = (value_range or rasters[0].own_range or (0, 255),) * found.bands
     else:
         ranges = tuple(_range_of(unscaled, band) for band in range(found.bands))
     # With NaN for a mean, missing pixels stay missing.
@@ -147,6 +187,8 @@ def _range_of(rasters: list[Raster], band: int) -> ValueRange:
     )
     if black == white:
         black, white = every.min(), every.max()
+    # A sparse signal may lie far outside the percentiles, and must not be clipped.
+    white = max(white, black + max(every.max() - black, black - every.min()) / (FURTHEST - 1))
     return float(black), float(white if white > black else black + max(abs(black) / 1000, 1))
 
 

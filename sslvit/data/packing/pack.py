@@ -79,7 +79,9 @@ def pack(
 
             writer = ShardWriter(listing.root.resolve(), listing.classes(), found.bands, max_side)
             parts = math.ceil(max(listing.count / shard_samples, listing.total_bytes / SHARD_BYTES))
-            shards, moments = _write(listing, writer, min(parts, listing.count), scratch, notes)
+            # Tiles only have to be copied, which is not worth a worker's memory.
+            parts, workers = min(parts, listing.count), 1 if tile else hardware.cores()
+            shards, moments = _write(listing, writer, parts, workers, scratch, notes)
             copies = ({"files": group} for group in listing.duplicates())
             _note(notes, "duplicates", copies, "Files with the same bytes, all kept")
         shutil.rmtree(scratch)
@@ -161,7 +163,7 @@ def _label(listing: Listing, labels: Path | None, column: str | None, notes: IO[
 
 
 def _write(
-    listing: Listing, writer: ShardWriter, parts: int, scratch: Path, notes: IO[str]
+    listing: Listing, writer: ShardWriter, parts: int, workers: int, scratch: Path, notes: IO[str]
 ) -> tuple[list[index.Shard], np.ndarray]:
     folder = scratch.parent
     shards: list[index.Shard] = []
@@ -173,7 +175,7 @@ def _write(
         for i, files in enumerate(listing.shuffled(parts))
     )
     with (
-        parallel.in_processes(jobs, min(hardware.cores(), parts)) as results,
+        parallel.in_processes(jobs, min(workers, parts)) as results,
         Progress("Packing", listing.count) as progress,
     ):
         for part, (shard, written) in enumerate(results, 1):

@@ -11,6 +11,7 @@ import numpy as np
 import tifffile
 from numpy.typing import NDArray
 
+from sslvit.data.images import formats
 from sslvit.data.images.decoder import as_raster
 from sslvit.data.images.files import read_file
 from sslvit.data.images.formats import tiff
@@ -18,6 +19,7 @@ from sslvit.data.images.raster import Raster
 from sslvit.data.images.reading import UnreadableImage, loaded, open_image
 
 _MOST_SEGMENT_BYTES = 256 << 20
+_PROBES = 8  # along each side
 
 
 class Scene(NamedTuple):
@@ -30,12 +32,14 @@ class Scene(NamedTuple):
 @contextmanager
 def open_scenes(path: str) -> Iterator[list[Scene]]:
     """One for each frame of the file."""
-    if tiff.TIFF().recognises(read_file(path, 4)):
+    head = read_file(path, 256)
+    readers = (reader for reader in formats.available() if reader.recognises(head))
+    if isinstance(next(readers, None), tiff.TIFF):
         with tifffile.TiffFile(path) as file:
-            series: Any = file.series[0]
-            upright = series.keyframe.tags.valueof("Orientation", 1) == 1
-            if tiff.holds_values(series.keyframe) and upright and set(series.axes) <= set("YXCS"):
-                yield [_of_pages([_Page(page.aspage(), file.filehandle) for page in series])]
+            pictures = tiff.pictures_in(file)
+            if all(map(_can_be_read_in_parts, pictures)):
+                numbers = range(1, len(pictures) + 1) if len(pictures) > 1 else [None]
+                yield [_of_series(s, n, file) for s, n in zip(pictures, numbers, strict=True)]
                 return
     data = read_file(path)
     image, reader = open_image(data)
@@ -53,12 +57,30 @@ def _of_raster(raster: Raster, frame: int | None) -> Scene:
     return Scene(raster.values.shape[0], raster.values.shape[1], box, frame)
 
 
-def _of_pages(pages: list["_Page"]) -> Scene:
-    def box(rows: slice, columns: slice) -> Raster:
-        values = np.concatenate([page.box(rows, columns) for page in pages], axis=2)
-        return tiff.raster_of(values, pages[0].page)
+def _can_be_read_in_parts(series: Any) -> bool:
+    upright = series.keyframe.tags.valueof("Orientation", 1) == 1
+    return tiff.holds_values(series.keyframe) and upright and set(series.axes) <= set("YXCS")
 
-    return Scene(pages[0].page.imagelength, pages[0].page.imagewidth, box)
+
+def _of_series(series: Any, frame: int | None, file: Any) -> Scene:
+    page = series.keyframe
+    pages = [_Page(channel.aspage(), file.filehandle) for channel in series]
+
+    def values(rows: slice, columns: slice) -> NDArray:
+        return np.concatenate([channel.box(rows, columns) for channel in pages], axis=2)
+
+    # Whether a last band is transparency is decided once, on pixels from all over the scene.
+    lengths = page.imagelength, page.imagewidth
+    places = itertools.product(
+        *(np.linspace(0, n - 1, _PROBES, dtype=int).tolist() for n in lengths)
+    )
+    probes = [values(slice(y, y + 1), slice(x, x + 1)) for y, x in places]
+    alpha = tiff.raster_of(np.concatenate(probes), page).alpha
+
+    def box(rows: slice, columns: slice) -> Raster:
+        return replace(tiff.raster_of(values(rows, columns), page), alpha=alpha)
+
+    return Scene(*lengths, box, frame)
 
 
 class _Page:

@@ -6,6 +6,7 @@ from pathlib import PurePosixPath
 import numpy as np
 from numpy.typing import NDArray
 
+from sslvit.data.sources.review import review
 from sslvit.data.sources.shards import Shards
 from sslvit.data.sources.source import UNLABELLED, Source
 from sslvit.data.sources.subset import Subset
@@ -40,7 +41,9 @@ def with_folder_labels(source: Source) -> Source:
         return source
     if len(source) > _MOST_SAMPLES or not all(shard.version for shard in source.shards):
         return source  # too many, or with an index that has settled their labels
-    folders = [PurePosixPath(key).parent.name for key in source.keys()]
+    paths = [PurePosixPath(key) for key in source.keys()]
+    review(source.name, [], [], sorted({path.parts[0] for path in paths if len(path.parts) > 1}))
+    folders = [path.parent.name for path in paths]
     if not 1 < len(set(folders) - {""}) <= len(folders) / 2:
         return source
     say(f"{source.name} has no labels but its folders, which are taken for the classes.")

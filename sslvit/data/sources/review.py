@@ -16,13 +16,13 @@ _MASK = re.compile(
 
 
 def review(name: str, images: Iterable[str], others: Sequence[str], classes: Sequence[str]) -> None:
-    """`classes` are those that subfolders give."""
+    """`classes` are its first level of subfolders, if those give the labels."""
     if left_out := [file for file in others if not is_sidecar(file)]:
         warn(f"Left out of {name}, as no image that sslvit can read: {some_of(left_out)}.")
     if classes and {subfolder.lower() for subfolder in classes} <= _SPLITS:
         warn(
-            f"The subfolders {some_of(classes)} of {name} become classes. If they are splits, "
-            "give each one on its own."
+            f"{name} has the subfolders {some_of(classes)}, which are used as one dataset. If they "
+            "are splits, give each one on its own."
         )
     total, masks = 0, []
     for total, file in enumerate(images, 1):  # noqa: B007

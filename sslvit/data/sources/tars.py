@@ -5,6 +5,7 @@ import os
 import posixpath
 import tarfile
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
@@ -139,15 +140,15 @@ def _samples(groups: list[tuple[str, Group]], findings: Findings) -> Iterator[tu
             findings.note("entries without an image, which are left out", key)
         if plain:
             yield key, group | {"image": group[plain[0]]}
+        by_middle: dict[str, Group] = defaultdict(dict)  # x.1.jpg and x.1.cls belong together
+        for suffix, member in group.items():
+            middle, _, last = suffix.rpartition(".")
+            by_middle[middle][last] = member
         for suffix in images:
             if suffix in plain[:1]:
                 continue
-            middle = suffix.rpartition(".")[0]  # of x.1.jpg
-            own = {
-                s.removeprefix(f"{middle}."): m
-                for s, m in group.items()
-                if s.startswith(f"{middle}.")
-            }
+            middle = suffix.rpartition(".")[0]
+            own = by_middle[middle] if middle else {}
             is_sample = middle.isdecimal() or "cls" in own or (not middle and suffix in _PHOTOS)
             if plain and (suffix in everywhere or not is_sample) and "cls" not in own:
                 findings.note(
@@ -156,7 +157,7 @@ def _samples(groups: list[tuple[str, Group]], findings: Findings) -> Iterator[tu
                 continue
             if len(images) > 1:
                 findings.note("several images under one key, each now a sample", f"{key}.{suffix}")
-            yield f"{key}.{middle or suffix}", group | own | {"image": group[suffix]}
+            yield f"{key}.{middle or suffix}", by_middle[""] | own | {"image": group[suffix]}
 
 
 def _as_dict(data: bytes) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import imagecodecs
 import numpy as np
 
 from sslvit.data.images.formats.base import ImageFormat, Resolution, check_size
-from sslvit.data.images.raster import Raster
+from sslvit.data.images.raster import Raster, is_mask
 
 
 class PNG16(ImageFormat):
@@ -14,4 +14,4 @@ class PNG16(ImageFormat):
     def open(self, data: bytes, resolution: Resolution | None) -> Raster:
         check_size(int.from_bytes(data[16:20]), int.from_bytes(data[20:24]))
         values = np.atleast_3d(imagecodecs.png_decode(data))
-        return Raster(values, alpha=values.shape[2] in (2, 4))
+        return Raster(values, alpha=values.shape[2] in (2, 4) and is_mask(values))

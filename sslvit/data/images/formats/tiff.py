@@ -78,24 +78,39 @@ def encode(raster: Raster) -> bytes:
     return stream.getvalue()
 
 
+def pictures_in(file: Any) -> list[Any]:
+    """Its series, without thumbnails, overviews and a slide's label."""
+    first, *others = file.series
+    if file.is_svs or file.is_ndpi:
+        return [first]
+    wanted = (s for s in others if not (s.keyframe.is_reduced or s.keyframe.is_mask))
+    return [first, *(series for series in wanted if holds_values(series.keyframe))]
+
+
 def _frames(file: Any) -> Iterator[Raster]:
-    series = file.series[0]
-    page, axes = series.keyframe, series.axes
-    check_size(
-        page.imagewidth, page.imagelength, series.size // (page.imagewidth * page.imagelength)
-    )
-    values = series.asarray(maxworkers=1)
-    if axes == "QYX" and min(len(values), values.shape[2]) <= _MOST_UNNAMED_BANDS:
-        stack = Raster.of_array(values).values[None]  # an array that tifffile saved as it was
-    else:
-        last = [axes.index(axis) for axis in "YXCS" if axis in axes]
-        bands = math.prod(values.shape[axis] for axis in last[2:])
-        values = np.moveaxis(values, last, range(-len(last), 0))
-        stack = values.reshape(-1, page.imagelength, page.imagewidth, bands)
+    pictures = pictures_in(file)
+    check_size(1, 1, sum(series.size for series in pictures))
+    stacks = [(series.keyframe, _stack(series)) for series in pictures]
+    count = sum(len(stack) for _, stack in stacks)
     window = (file.shaped_metadata or [{}])[0].get(_WINDOW)
-    for frame in stack:
-        raster = raster_of(_upright(frame, int(page.tags.valueof(_ORIENTATION, 1))), page)
-        yield replace(raster, window=window and tuple(window), frames=len(stack))
+    for page, stack in stacks:
+        for frame in stack:
+            raster = raster_of(_upright(frame, int(page.tags.valueof(_ORIENTATION, 1))), page)
+            yield replace(raster, window=window and tuple(window), frames=count)
+
+
+def _stack(series: Any) -> NDArray:  # [frames, H, W, C]
+    page, axes = series.keyframe, series.axes
+    check_size(page.imagewidth, page.imagelength, 1)
+    values = series.asarray(maxworkers=1)
+    if axes == "QYX":  # an array that tifffile saved as it was
+        bands_last = Raster.of_array(values).values
+        if bands_last is values or len(values) <= _MOST_UNNAMED_BANDS:
+            return bands_last[None]
+    last = [axes.index(axis) for axis in "YXCS" if axis in axes]
+    bands = math.prod(values.shape[axis] for axis in last[2:])
+    values = np.moveaxis(values, last, range(-len(last), 0))
+    return values.reshape(-1, page.imagelength, page.imagewidth, bands)
 
 
 def _upright(values: NDArray, orientation: int) -> NDArray:
