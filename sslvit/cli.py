@@ -7,13 +7,13 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Any, Literal, NoReturn
 
 import typer
 from typer import Argument, Option
 
+from sslvit import __version__
 from sslvit.errors import InputError, Interrupted, RunError, Stopped, require, some_of
 from sslvit.runtime import faults, interrupts
 from sslvit.runtime.console import is_main
@@ -62,7 +62,7 @@ def _bands(text: str | None) -> tuple[int, ...] | None:
 
 def _show_version(asked: bool) -> None:
     if asked:
-        print(f"sslvit {metadata.version('sslvit')}")
+        print(f"sslvit {__version__}")
         raise typer.Exit
 
 

@@ -82,7 +82,7 @@ def test_models_that_cannot_load_say_why(trained, tmp_path):
 
     save_file(weights, folder / "model.safetensors")
     config = json.loads((folder / "config.json").read_text())
-    config["sslvit"]["version"] = 2
+    config["sslvit"]["version"] = 99
     (folder / "config.json").write_text(json.dumps(config))
     with pytest.raises(InputError, match="Upgrade sslvit"):
         sslvit.load(folder)

@@ -41,7 +41,7 @@ def test_a_disk_without_locks_holds_the_run_and_the_cache(shards, trained, tmp_p
 
     def flock(descriptor, how, whole=fcntl.flock):
         here = any(os.path.samestat(os.fstat(descriptor), path.stat()) for path in local.iterdir())
-        return whole(descriptor, how) if here else failing(errno.ENOLCK)()
+        return whole(descriptor, how) if here or how == fcntl.LOCK_UN else failing(errno.ENOLCK)()
 
     monkeypatch.setattr(fcntl, "flock", flock)
     with serve(shards.parent) as server:
