@@ -39,10 +39,17 @@ def test_a_disk_without_locks_holds_the_run_and_the_cache(shards, trained, tmp_p
     (local := tmp_path / "local").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(local))
 
-    def flock(descriptor, how, whole=fcntl.flock):
-        here = any(os.path.samestat(os.fstat(descriptor), path.stat()) for path in local.iterdir())
-        return whole(descriptor, how) if here or how == fcntl.LOCK_UN else failing(errno.ENOLCK)()
+    works = set()
 
+    def opened(path, *more, whole=os.open, **options):
+        descriptor = whole(path, *more, **options)
+        (works.add if str(path).startswith(str(local)) else works.discard)(descriptor)
+        return descriptor
+
+    def flock(descriptor, how, whole=fcntl.flock):
+        return whole(descriptor, how) if descriptor in works else failing(errno.ENOLCK)()
+
+    monkeypatch.setattr(os, "open", opened)
     monkeypatch.setattr(fcntl, "flock", flock)
     with serve(shards.parent) as server:
         run = sslvit.train("cifar/mae_vit", tiny(f"{server.url}/packed", tmp_path / "run"))

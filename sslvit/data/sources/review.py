@@ -28,7 +28,7 @@ def review(name: str, images: Iterable[str], others: Sequence[str], classes: Seq
     for total, file in enumerate(images, 1):  # noqa: B007
         if _MASK.search(file):
             masks.append(file)
-    if 0 < len(masks) < total:
+    if total / 20 < len(masks) < total:  # a stray ski_mask.jpg is a photo
         warn(
             f"Some images in {name} are named like masks, and are used like the others: "
             f"{some_of(masks, 3)}. If they are masks, move them out."
