@@ -72,7 +72,7 @@ class Survey:
 
 def survey(files: Iterable[bytes], value_range: ValueRange | None) -> Survey:
     """Any first part of `files` must be spread over the dataset."""
-    sizes, bands, rasters, kinds = [], [], [], set()
+    sizes, bands, rasters, kinds = [], [], list[Raster](), set()
     photos, decoded, frames = 0, 0, 1
     for data in files:
         with suppress(UnreadableImage):
