@@ -6,9 +6,10 @@ from pathlib import PurePosixPath
 import numpy as np
 from numpy.typing import NDArray
 
+from sslvit.data.sources.folder import number_classes
 from sslvit.data.sources.review import review
 from sslvit.data.sources.shards import Shards
-from sslvit.data.sources.source import UNLABELLED, Source
+from sslvit.data.sources.source import Source
 from sslvit.data.sources.subset import Subset
 from sslvit.runtime.console import say
 
@@ -18,9 +19,7 @@ _MOST_SAMPLES = 5_000_000  # whose keys are read just to look for folders
 class LabelledByFolder(Subset):
     def __init__(self, whole: Shards, folders: list[str]) -> None:
         super().__init__(whole, np.arange(len(whole)))
-        self.classes = sorted(set(folders) - {""})
-        number = {name: i for i, name in enumerate(self.classes)}
-        self._labels = np.array([number.get(name, UNLABELLED) for name in folders])
+        self.classes, self._labels = number_classes(folders)
 
     def iterate(self, samples: Sequence[int]) -> Iterator[tuple[bytes, int]]:
         images = (data for data, _ in self.whole.iterate(samples))

@@ -7,7 +7,6 @@ import os
 import unicodedata
 import zlib
 from collections.abc import Container, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sslvit.data.images.files import extension, is_clutter, is_image_file, is_image_name, read_file
-from sslvit.data.sources import cache
+from sslvit.data.sources import cache, parallel
 from sslvit.data.sources.source import UNLABELLED, Source
 from sslvit.errors import InputError, RunError
 from sslvit.runtime import seeds, storage
@@ -37,10 +36,7 @@ class Folder(Source):
             (self.files if is_image else self.other_files).append(name)
         self.shard_sizes = [len(self.files)]  # one shard: the order is a full shuffle
 
-        names = [class_of(file) for file in self.files]
-        self.classes = sorted({name for name in names if name is not None})
-        number: dict[str | None, int] = {name: i for i, name in enumerate(self.classes)}
-        self._labels = np.array([number.get(name, UNLABELLED) for name in names], dtype=np.int64)
+        self.classes, self._labels = number_classes([class_of(file) for file in self.files])
 
     def iterate(self, samples: Sequence[int]) -> Iterator[tuple[bytes, int]]:
         return ((self._bytes(sample), int(self._labels[sample])) for sample in samples)
@@ -70,10 +66,10 @@ class Folder(Source):
 
     def _hash_content(self) -> str:
         digest = hashlib.sha256()
-        with ThreadPoolExecutor(16) as threads, Progress("Reading", len(self)) as progress:
+        with Progress("Reading", len(self)) as progress:
             for start in range(0, len(self), _FILES_AT_ONCE):
                 samples = range(len(self))[start : start + _FILES_AT_ONCE]
-                crcs = threads.map(lambda sample: zlib.crc32(self._bytes(sample)), samples)
+                crcs = parallel.in_threads(lambda sample: zlib.crc32(self._bytes(sample)), samples)
                 digest.update(np.fromiter(crcs, "<u4").tobytes())
                 progress.advance(len(samples))
         return digest.hexdigest()
@@ -91,6 +87,13 @@ class Folder(Source):
 
     def labels(self) -> NDArray[np.int64]:
         return self._labels
+
+
+def number_classes(names: Sequence[str | None]) -> tuple[list[str], NDArray[np.int64]]:
+    """The classes in order, and each sample's label. A sample without a name gets none."""
+    classes = sorted({name for name in names if name})
+    number: dict[str | None, int] = {name: i for i, name in enumerate(classes)}
+    return classes, np.array([number.get(name, UNLABELLED) for name in names], dtype=np.int64)
 
 
 def pack_order(file: str) -> int:
