@@ -31,10 +31,12 @@ from sslvit.run import runner
 from sslvit.run.config import load_config
 from sslvit.runtime import distributed, faults, hardware
 
+ImageSize = int | str | tuple[int, int] | None  # 224, "224x320" or (224, 320)
+
 
 @faults.explained_paths()
 def load(
-    model: str | Path, *, image_size: int | None = None, pool: str | None = None
+    model: str | Path, *, image_size: ImageSize = None, pool: str | None = None
 ) -> tuple[nn.Module, Callable[..., Tensor]]:
     """A MODEL as a timm module in eval mode that gives pooled features, and its transform."""
     backbone = adapt(_backbone(model, image_size, pool), classes=())
@@ -74,7 +76,7 @@ def embed(
     model: str | Path,
     data: str | Path,
     *,
-    image_size: int | None = None,
+    image_size: ImageSize = None,
     pool: str | None = None,
     bands: Sequence[int] | None = None,
     precision: str = "auto",
@@ -100,7 +102,7 @@ def predict(
     model: str | Path,
     data: str | Path,
     *,
-    image_size: int | None = None,
+    image_size: ImageSize = None,
     bands: Sequence[int] | None = None,
     precision: str = "auto",
     workers: int | None = None,
@@ -125,7 +127,7 @@ def score_knn(
     k: int | Sequence[int] | None = None,
     label_fraction: float = 1.0,
     seed: int = 0,
-    image_size: int | None = None,
+    image_size: ImageSize = None,
     pool: str | None = None,
     bands: Sequence[int] | None = None,
     precision: str = "auto",
@@ -149,7 +151,7 @@ def score_probe(
     *,
     label_fraction: float = 1.0,
     seed: int = 0,
-    image_size: int | None = None,
+    image_size: ImageSize = None,
     pool: str | None = None,
     bands: Sequence[int] | None = None,
     precision: str = "auto",
@@ -169,7 +171,7 @@ def compare(
     val: str | Path,
     *,
     seed: int = 0,
-    image_size: int | None = None,
+    image_size: ImageSize = None,
     pool: str | None = None,
     bands: Sequence[int] | None = None,
     precision: str = "auto",
@@ -190,7 +192,7 @@ def compare(
     return comparison.compare(backbones, as_given, *sets, extractor, seed, pool is None)
 
 
-def _backbone(model: str | Path, image_size: int | None, pool: str | None) -> Backbone:
+def _backbone(model: str | Path, image_size: ImageSize, pool: str | None) -> Backbone:
     require(pool in (None, "cls", "mean"), f"Unknown pooling {pool}. Use cls or mean.")
     changes = {} if image_size is None else {"image_size": height_and_width(image_size)}
     backbone = load_backbone(model, **changes)

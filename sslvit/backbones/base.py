@@ -11,11 +11,13 @@ import timm
 import torch
 from torch import Tensor, nn
 
+from sslvit.backbones.layers.attentive import AttentivePool
 from sslvit.backbones.layers.drop_path import DropPath
 from sslvit.backbones.spec import BackboneSpec, Pool, PositionResize, Size
 from sslvit.errors import InputError, require, some_of
 
 Weights = dict[str, Tensor]  # by timm's names
+_ATTENTIVE = "attentive."
 _STEM_OR_MERGING = re.compile("patch_embed|downsample")
 
 
@@ -50,8 +52,15 @@ class Backbone(nn.Module, ABC):
         super().__init__()
         self.spec = spec = self.check(spec)
         self.pretrained = weights is not None  # an objective initialises only one that is not
-        self.net = self.create_net(spec, weights)
+        pooling = {name: t for name, t in (weights or {}).items() if name.startswith(_ATTENTIVE)}
+        self.net = self.create_net(
+            spec, weights and {k: weights[k] for k in weights.keys() - pooling}
+        )
         self.dim: int = self.net.num_features
+        self.attentive = AttentivePool(self.dim) if spec.attentive else None
+        if self.attentive and pooling:
+            self.load_state_dict(pooling, strict=False)
+        self.temperature = 1.0  # that calibrates a head in training. Loading divides it in.
         self.stem_dim: int = self.net.embed_dim  # the width of a mask token
         self.patch_size: int = self.net.patch_embed.patch_size[0]
         mean, std = torch.tensor(spec.mean)[:, None, None], torch.tensor(spec.std)[:, None, None]
@@ -201,10 +210,19 @@ class Backbone(nn.Module, ABC):
         """Late features on a grid that is fine enough to look at."""
         return self(images).patches.unflatten(1, self.grid)
 
-    def logits(self, images: Tensor) -> Tensor:  # [B, classes]
-        pooled = self.pooled(images).float()
+    def logits(self, images: Tensor) -> Tensor:
+        """[B, classes], or for masks [B, h, w, classes]."""
+        if self.spec.task == "masks":
+            x = self(images).patches.unflatten(1, self.grid)
+        else:
+            x = self(images).patches if self.attentive else self.pooled(images)
         with torch.autocast(images.device.type, enabled=False):  # half precision makes ties
-            return self.net.get_classifier()(pooled)
+            x = self.attentive(x.float()) if self.attentive else x.float()
+            return self.net.get_classifier()(x)
+
+    def pooling_weights(self) -> Weights:
+        """Those of an attentive head, which are stored beside `net`'s."""
+        return self.attentive.state_dict(prefix=_ATTENTIVE) if self.attentive else {}
 
     def plain(self) -> Any:
         """A copy that is timm's model and nothing else, in eval mode."""

@@ -1,8 +1,10 @@
 """From a spec, or from another backbone, to a backbone of the right family."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from sslvit.backbones import families
 from sslvit.backbones.base import Backbone, Weights
@@ -39,7 +41,18 @@ def with_spec(backbone: Backbone, spec: BackboneSpec) -> Backbone:
         if spec.classes:
             weights[f"{head}weight"] = torch.zeros(len(spec.classes), backbone.dim)
             weights[f"{head}bias"] = torch.zeros(len(spec.classes))
-    return create(spec, weights)
+        return create(replace(spec, attentive=False), weights)
+    return create(spec, weights | backbone.pooling_weights())
+
+
+def with_head(
+    backbone: Backbone, weight: Tensor, bias: Tensor, pooling: Weights | None = None, **changes: Any
+) -> Backbone:
+    """With this linear head [classes, D], behind an attentive `pooling` if there is one."""
+    bare = adapt(backbone, classes=(), pool=changes.get("pool", backbone.spec.pool))
+    head = {f"{bare.classifier}.weight": weight, f"{bare.classifier}.bias": bias}
+    spec = bare.spec.changed(attentive=bool(pooling), **changes)
+    return create(spec, bare.net.state_dict() | head | (pooling or {}))
 
 
 def _change_channels(weights: Weights, old: BackboneSpec, new: BackboneSpec) -> None:

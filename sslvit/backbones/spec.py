@@ -1,11 +1,12 @@
 """What a backbone is, apart from its weights. It is stored with them."""
 
+import re
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
-from sslvit.errors import require
+from sslvit.errors import InputError, require
 
 Size = tuple[int, int]  # height, width
 Pool = Literal["cls", "mean", "mean_norm"]  # the last has its final norm after the mean
@@ -34,7 +35,8 @@ class BackboneSpec:
     position_resize: PositionResize = "bicubic"
     eps: float | None = None  # of the norms, where it is not the architecture's
     classes: tuple[str, ...] = ()  # of the head, if it has one
-    task: str = "classification"  # of the head
+    task: str = "classification"  # of the head: that, "tags" or "masks"
+    attentive: bool = False  # whether the head pools the patches by an attention of its own
 
     @property
     def channels(self) -> int:
@@ -71,7 +73,13 @@ class BackboneSpec:
         }
 
 
-def height_and_width(size: int | list[int] | Size) -> Size:
+def height_and_width(size: int | str | list[int] | Size) -> Size:
+    """Text is as users type it: 224 or 224x320."""
+    if isinstance(size, str):
+        sides = re.fullmatch(r"\s*(-?\d+)(?:\s*[xX\u00d7]\s*(-?\d+))?\s*", size)
+        if sides is None:
+            raise InputError(f"An image size is N or HxW, such as 224 or 224x320, not {size!r}.")
+        size = int(sides[1]), int(sides[2] or sides[1])
     height, width = (size, size) if isinstance(size, int) else size
     require(min(height, width) > 0, f"The image size must be positive, not {size}.")
     require(max(height, width) <= MAX_SIDE, f"The image size is at most {MAX_SIDE:,}, not {size}.")

@@ -21,7 +21,7 @@ from sslvit.runtime import storage
 BACKBONE = storage.Format("sslvit-backbone", 2)
 CONFIG = "config.json"
 _STAMPED: tuple[str, ...] = ("pool", "value_range", "view_by", "position_resize", "eps", "task")
-_STAMPED += ("bands", "band_ranges", "eight_bit", "stretch")
+_STAMPED += ("bands", "band_ranges", "eight_bit", "stretch", "attentive")
 _IN_THE_SPEC = {"img_size", "global_pool", "fc_norm", "num_classes", "in_chans"}
 _OURS_TO_CHOOSE = {"drop_path_rate", "dynamic_img_size", "strict_img_size", "weight_init", "device"}
 
@@ -45,10 +45,11 @@ def write(backbone: Backbone, folder: Path, weights: Weights | None = None) -> N
             "first_conv": "patch_embed.proj" if spec.channels in (1, 3) else None,
             "classifier": backbone.classifier,
         },
-        "sslvit": stamp(spec),
+        "sslvit": stamp(spec) | {"temperature": backbone.temperature},
     }
     storage.write_json(folder / CONFIG, config)
-    tensors.write_tensors(folder / tensors.WEIGHTS, weights or backbone.net.state_dict())
+    weights = weights or backbone.net.state_dict() | backbone.pooling_weights()
+    tensors.write_tensors(folder / tensors.WEIGHTS, weights)
 
 
 def stamp(spec: BackboneSpec) -> dict[str, Any]:
@@ -104,6 +105,8 @@ def read(folder: Path, config: dict[str, Any]) -> Backbone:
     )
     classes = len(weights.get(f"{family.classifier}.weight", ()))
     spec = replace(spec, classes=_class_names(config, classes))
+    for part in ("weight", "bias") if classes else ():
+        weights[f"{family.classifier}.{part}"] /= config.get("sslvit", {}).get("temperature", 1)
     return create(with_stamp(spec, config, folder), weights)
 
 

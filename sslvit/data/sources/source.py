@@ -10,6 +10,7 @@ from sslvit.data.images.raster import ValueRange
 from sslvit.data.images.survey import MOST_IMAGES, Survey, survey
 
 UNLABELLED = -1
+IGNORED = 255  # in a mask: a pixel of no class
 _GOLDEN = 0.6180339887498949
 
 
@@ -20,6 +21,7 @@ class Source(ABC):
     value_range: ValueRange | None = None  # if the data says
     bands: tuple[int, ...] | None = None  # to use, if the data says
     eight_bit = False  # packed at version 1 of the index, whose images were all seen in 8 bits
+    has_masks = False  # then a sample's label is the commonest class in its mask
     is_fetched = False  # through the cache
     _surveys: dict[ValueRange | None, Survey] | None = None
 
@@ -41,6 +43,14 @@ class Source(ABC):
     @abstractmethod
     def labels(self) -> NDArray[np.int64]:
         """Every sample's label, or UNLABELLED."""
+
+    def groups(self) -> list[str] | None:
+        """Every sample's patient, slide or scene, if the data says. Empty for one that has none."""
+        return None
+
+    def masks(self, samples: Sequence[int]) -> Iterator[NDArray[np.uint8]]:
+        """Of labelled samples: [H, W] that covers the whole image, of `classes` or IGNORED."""
+        raise NotImplementedError
 
     def checksum(self) -> str:
         """Of any content that `fingerprint` leaves out, which may take a pass over the data."""

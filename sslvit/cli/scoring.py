@@ -1,0 +1,134 @@
+"""The commands that score models."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from sslvit.cli.options import (
+    DATA_HELP,
+    Bands,
+    ImageSize,
+    Model,
+    Pool,
+    Precision,
+    Workers,
+    bands_of,
+)
+from sslvit.runtime.console import is_main
+
+Train = Annotated[str, Option(metavar="DATA", help=f"Labelled images to learn from. {DATA_HELP}")]
+Val = Annotated[str, Option(metavar="DATA", help="Labelled images to classify.")]
+Json = Annotated[Path | None, Option(metavar="FILE", help="Also write the result here.")]
+LabelFraction = Annotated[float, Option(help="Use only this share of each class of --train.")]
+Seed = Annotated[int, Option(help="Decides which labels are used or held out.")]
+
+
+def knn(
+    model: Model,
+    train: Train,
+    val: Val,
+    k: Annotated[
+        list[int] | None,
+        Option(metavar="N", help="Neighbours; may repeat.  [default: 20, and 10, 100, 200 too]"),
+    ] = None,
+    json: Json = None,
+    label_fraction: LabelFraction = 1.0,
+    seed: Seed = 0,
+    image_size: ImageSize = None,
+    pool: Pool = None,
+    bands: Bands = None,
+    precision: Precision = "auto",
+    workers: Workers = None,
+) -> None:
+    """Score a backbone by a weighted nearest-neighbour vote."""
+    from sslvit import api
+
+    def describe(result: dict[str, Any]) -> str:
+        by_k = ", ".join(f"k={k} {score['score']:.2f}%" for k, score in result["by_k"].items())
+        return f"k-NN on {result['samples']:,} images, {result['train_samples']:,} voting: {by_k}"
+
+    with _score(json, describe) as result:
+        result |= api.score_knn(
+            model, train, val, k=k, label_fraction=label_fraction, seed=seed,
+            image_size=image_size, pool=pool, bands=bands_of(bands),
+            precision=precision, workers=workers,
+        )  # fmt: skip
+
+
+def probe(
+    model: Model,
+    train: Train,
+    val: Val,
+    json: Json = None,
+    label_fraction: LabelFraction = 1.0,
+    seed: Seed = 0,
+    image_size: ImageSize = None,
+    pool: Pool = None,
+    bands: Bands = None,
+    precision: Precision = "auto",
+    workers: Workers = None,
+) -> None:
+    """Score a backbone by a linear classifier on its frozen features."""
+    from sslvit import api
+
+    def describe(result: dict[str, Any]) -> str:
+        line = "Linear probe on {samples:,} images, fitted to {train_samples:,} ({head}, C={c:.2g})"
+        return line.format_map(result)
+
+    with _score(json, describe) as result:
+        result |= api.score_probe(
+            model, train, val, label_fraction=label_fraction, seed=seed,
+            image_size=image_size, pool=pool, bands=bands_of(bands),
+            precision=precision, workers=workers,
+        )  # fmt: skip
+
+
+@contextmanager
+def _score(json: Path | None, describe: Callable[[Any], str]) -> Iterator[dict[str, Any]]:
+    """Checks the output before the work, and reports the result after it."""
+    from sslvit.evaluation.scores import summary
+    from sslvit.runtime import outputs, storage
+
+    if json:
+        outputs.check_scores(json)
+    result: dict[str, Any] = {}
+    yield result
+    if is_main():
+        print(describe(result), summary(result), sep="\n")
+        if json:
+            storage.write_json(json, result)
+
+
+def compare(
+    models: Annotated[
+        list[str], Argument(metavar="MODEL...", help="The others are tested against the first.")
+    ],
+    train: Train,
+    val: Val,
+    json: Json = None,
+    seed: Seed = 0,
+    image_size: ImageSize = None,
+    pool: Pool = None,
+    bands: Bands = None,
+    precision: Precision = "auto",
+    workers: Workers = None,
+) -> None:
+    """Did it help? k-NN and linear probes at 1%, 10% and all of the labels, in one table."""
+    from sslvit import api
+    from sslvit.evaluation.comparison_table import table
+    from sslvit.runtime import outputs, storage
+
+    if json:
+        outputs.check_scores(json)
+    result = api.compare(
+        models, train, val, seed=seed,
+        image_size=image_size, pool=pool, bands=bands_of(bands),
+        precision=precision, workers=workers,
+    )  # fmt: skip
+    if is_main():
+        print(table(result))
+        if json:
+            storage.write_json(json, result)
