@@ -110,6 +110,36 @@ def shared(name):
     return path
 
 
+def timm_folder(folder, name, **args):
+    """Saves a timm model with every tensor random, and returns it."""
+    import timm
+    from timm.models._hub import save_for_hf
+
+    torch.manual_seed(0)
+    model = randomised(timm.create_model(name, **args))
+    save_for_hf(model, folder, model_args=args, safe_serialization=True)
+    return model
+
+
+@torch.no_grad()
+def randomised(model):
+    """Norms, LayerScale and biases too, whose first values would hide a mistake."""
+    for name, tensor in model.state_dict().items():
+        if name.endswith("running_var"):
+            tensor.uniform_(0.5, 1.5)
+        elif tensor.is_floating_point():
+            tensor += torch.randn_like(tensor) * (
+                tensor[0].numel() ** -0.5 / 2 if tensor.ndim > 1 and tensor.numel() else 0.2
+            )
+    return model.eval()
+
+
+def assert_same_features(ours, theirs):
+    error = (ours - theirs).abs().max() / theirs.abs().max().clamp_min(1)
+    assert ours.shape == theirs.shape
+    assert error < 1e-4
+
+
 def hub(name):
     from huggingface_hub import hf_hub_download
 

@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
 import timm
+import torch
 
 from sslvit.backbones import families
 from sslvit.backbones.base import Backbone
-from sslvit.backbones.build import family_of
 from sslvit.backbones.spec import BackboneSpec, Pool, PositionResize, height_and_width
 from sslvit.errors import require, suggestion
 from sslvit.runtime.ranges import (
@@ -79,21 +79,24 @@ class BackboneConfig:
 
     def spec(self) -> BackboneSpec:
         """Of a fresh backbone."""
-        known = timm.list_models(module=[family.timm_module for family in families.available()])
+        known = timm.list_models()
         require(
             self.name in known,
-            f"backbone.name {self.name} is not one of timm's {families.in_words()}."
+            f"backbone.name {self.name} is not one of timm's models."
             f"{suggestion(self.name, known)} Start from one such as vit_base_patch16_224 or "
             "swin_tiny_patch4_window7_224; pretrained ones go in backbone.weights.",
         )
-        family, stock = family_of(self.name), timm.get_pretrained_cfg(self.name)
+        with torch.device("meta"):
+            net = timm.create_model(self.name)
+        family, stock = families.of(self.name, net), timm.get_pretrained_cfg(self.name)
         shape = {key: getattr(self, key) for key in (*_SHAPE_KEYS, "window")}
         args = family.args_for({key: value for key, value in shape.items() if value is not None})
         size = stock.input_size[-1] if stock else 224
         spec = BackboneSpec(self.name, args, image_size=(size, size), pool=family.pools[0])
         if self.channels and self.channels != 3:  # ImageNet's, over its channels
             spec = replace(spec, mean=(0.449,) * self.channels, std=(0.226,) * self.channels)
-        return spec.changed(**self.changes())
+        spec = spec.changed(**self.changes())
+        return family.check(spec) if family is families.AnyTimm else spec
 
     def with_architecture_of(self, backbone: Backbone) -> "BackboneConfig":
         """This section with `ARCHITECTURE_KEYS` as given weights have them."""
@@ -101,5 +104,5 @@ class BackboneConfig:
         shape: dict[str, Any] = {"name": spec.architecture, "channels": spec.channels}
         for key in _SHAPE_KEYS:  # None where the name says it
             shape[key] = spec.args.get(backbone.shape_args.get(key, "")) or None
-        shape["patch_size"] = backbone.patch_size
+        shape["patch_size"] = backbone.patch_size if backbone.shape_args else None
         return replace(self, **shape)

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import timm
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sslvit.backbones.layers.attentive import AttentivePool
@@ -17,6 +18,8 @@ from sslvit.backbones.spec import BackboneSpec, Pool, PositionResize, Size
 from sslvit.errors import InputError, require, some_of
 
 Weights = dict[str, Tensor]  # by timm's names
+# What timm raises for a shape that it cannot build or run.
+BUILD_ERRORS = (AssertionError, LookupError, RuntimeError, TypeError, ValueError)
 _ATTENTIVE = "attentive."
 _STEM_OR_MERGING = re.compile("patch_embed|downsample")
 
@@ -35,15 +38,17 @@ class Backbone(nn.Module, ABC):
 
     family: ClassVar[str]  # its name in messages
     timm_class: ClassVar[type[nn.Module]]
-    timm_module: ClassVar[str]  # the file of timm's that defines its architectures
-    classifier: ClassVar[str] = "head"  # timm's name for the last linear layer
+    timm_modules: ClassVar[tuple[str, ...]]  # the files of timm's that define its architectures
     pools: ClassVar[tuple[Pool, ...]] = ("mean",)  # the first is the default
     position_resizes: ClassVar[tuple[PositionResize, ...]] = ("bicubic",)  # the first is timm's
     shape_args: ClassVar[dict[str, str]] = {}  # timm's argument for each key of `backbone`
     hierarchical: ClassVar[bool] = False  # whether it merges patches from stage to stage
+    pretrains: ClassVar[bool] = True  # whether `forward` takes a mask, and crops of other sizes
     drops_patches: ClassVar[bool] = False  # whether it has `forward_kept` and what goes with it
 
     net: Any
+    classifiers: tuple[str, ...] = ("head",)  # timm's names for the last linear layer, and any twin
+    first_convs: tuple[str, ...] = ("patch_embed.proj",)  # and for those that see the pixels
     stride: int  # pixels along the side of an output patch
     scale: Tensor
     shift: Tensor
@@ -56,16 +61,33 @@ class Backbone(nn.Module, ABC):
         self.net = self.create_net(
             spec, weights and {k: weights[k] for k in weights.keys() - pooling}
         )
-        self.dim: int = self.net.num_features
+        self.measure()
         self.attentive = AttentivePool(self.dim) if spec.attentive else None
         if self.attentive and pooling:
             self.load_state_dict(pooling, strict=False)
         self.temperature = 1.0  # that calibrates a head in training. Loading divides it in.
-        self.stem_dim: int = self.net.embed_dim  # the width of a mask token
-        self.patch_size: int = self.net.patch_embed.patch_size[0]
         mean, std = torch.tensor(spec.mean)[:, None, None], torch.tensor(spec.std)[:, None, None]
         self.register_buffer("scale", 1 / (255 * std), persistent=False)
         self.register_buffer("shift", -mean / std, persistent=False)
+
+    def measure(self) -> None:
+        """Reads its widths off `net`."""
+        self.dim: int = self.net.num_features  # of the pooled features
+        self.patch_dim: int = self.dim
+        self.stem_dim: int = self.net.embed_dim  # the width of a mask token
+        self.patch_size: int = self.net.patch_embed.patch_size[0]
+
+    @classmethod
+    def takes(cls, net: Any) -> bool:
+        """Whether `forward` computes what this model from `timm_modules` does."""
+        return type(net) is cls.timm_class and net.global_pool in ("token", "avg")
+
+    @classmethod
+    def pool_of(cls, net: Any) -> Pool:
+        """That of a model that timm built."""
+        if net.global_pool == "token":
+            return "cls"
+        return "mean_norm" if isinstance(getattr(net, "fc_norm", None), nn.LayerNorm) else "mean"
 
     @classmethod
     def check(cls, spec: BackboneSpec) -> BackboneSpec:
@@ -112,7 +134,7 @@ class Backbone(nn.Module, ABC):
             if spec.eps and isinstance(module, nn.LayerNorm) and not _STEM_OR_MERGING.search(name):
                 module.eps = spec.eps
         if weights is not None:
-            _check_fit(net.state_dict(), weights)
+            check_fit(net.state_dict(), weights)
             net.load_state_dict(weights)
         return net
 
@@ -122,12 +144,16 @@ class Backbone(nn.Module, ABC):
         try:
             with torch.device("meta"):
                 return cls.create_net(spec)
-        except (AssertionError, IndexError, RuntimeError, TypeError, ValueError) as error:
+        except BUILD_ERRORS as error:
             raise InputError(
                 f"timm cannot build {spec.architecture} with {cls.model_args(spec)}: {error}. The "
                 "width must divide by the heads, and a model without a class token needs "
                 "mean pooling."
             ) from None
+
+    @property
+    def classifier(self) -> str:
+        return self.classifiers[0]
 
     @property
     def image_size(self) -> Size:
@@ -168,6 +194,16 @@ class Backbone(nn.Module, ABC):
     def layer_of(self, name: str) -> int:
         """For layer-wise decay of `net`'s parameter: 0 before the blocks, i + 1 in block i."""
 
+    def in_stem(self, name: str) -> bool:
+        return name.startswith("patch_embed.")
+
+    def in_head(self, name: str) -> bool:
+        return name.rpartition(".")[0] in self.classifiers
+
+    def never_decays(self, name: str) -> bool:
+        """Whether `net`'s parameter is exempt from weight decay under any objective."""
+        return False
+
     def spec_at(self, size: Size, window: int | None = None) -> BackboneSpec:
         """This architecture for another image size, and another window if it has windows."""
         return replace(self.spec, image_size=size)
@@ -175,6 +211,27 @@ class Backbone(nn.Module, ABC):
     @abstractmethod
     def weights_for(self, spec: BackboneSpec) -> Weights:
         """These weights, with their position embeddings resized for `spec`."""
+
+    def with_blank_head(self, weights: Weights, spec: BackboneSpec) -> Weights:
+        """Those weights with a head of zeros for `spec`'s classes, if it has any."""
+        weights = {name: tensor for name, tensor in weights.items() if not self.in_head(name)}
+        if spec.classes:
+            weights[f"{self.classifier}.weight"] = torch.zeros(len(spec.classes), self.dim)
+            weights[f"{self.classifier}.bias"] = torch.zeros(len(spec.classes))
+        return weights
+
+    def head_layers(self) -> list[Any]:
+        """A linear layer or a 1x1 convolution. A distilled model has two, and averages them."""
+        modules = dict(self.net.named_modules())
+        return [modules[name] for name in self.classifiers if hasattr(modules.get(name), "weight")]
+
+    @torch.no_grad()
+    def set_head(self, weight: Tensor, bias: Tensor) -> None:
+        """In place, so that the logits are this linear map [classes, D] of the features."""
+        for layer in self.head_layers():
+            layer.weight.copy_(weight.reshape_as(layer.weight))
+            if layer.bias is not None:
+                layer.bias.copy_(bias)
 
     def pooled_by_block(self, images: Tensor, count: int) -> tuple[list[Tensor], Tensor]:
         """The pooled output of each of the last blocks, and the last one's mean patch."""
@@ -202,6 +259,10 @@ class Backbone(nn.Module, ABC):
         if getattr(self.net, "cls_token", None) is not None:
             nn.init.normal_(self.net.cls_token, std=std)
 
+    def shrink_residuals(self) -> None:
+        """As BEiT starts: block l's output weights, over √(2l)."""
+        self.net.fix_init_weight()
+
     def pooled(self, images: Tensor) -> Tensor:  # [B, D]
         """`forward`'s first output, where that alone takes less work."""
         return self(images).pooled
@@ -218,7 +279,8 @@ class Backbone(nn.Module, ABC):
             x = self(images).patches if self.attentive else self.pooled(images)
         with torch.autocast(images.device.type, enabled=False):  # half precision makes ties
             x = self.attentive(x.float()) if self.attentive else x.float()
-            return self.net.get_classifier()(x)
+            head = self.head_layers()[0]
+            return F.linear(x, head.weight.flatten(1), head.bias)
 
     def pooling_weights(self) -> Weights:
         """Those of an attentive head, which are stored beside `net`'s."""
@@ -260,7 +322,7 @@ def enlarge(mask: Tensor, size: tuple[int, ...]) -> Tensor:
     return rows.repeat_interleave(size[1] // mask.shape[2], dim=2)
 
 
-def _check_fit(needed: Weights, given: Weights) -> None:
+def check_fit(needed: Weights, given: Weights) -> None:
     faults = {
         "Missing": sorted(needed.keys() - given.keys()),
         "Left over": sorted(given.keys() - needed.keys()),

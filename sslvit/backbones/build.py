@@ -3,23 +3,21 @@
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from sslvit.backbones import families
 from sslvit.backbones.base import Backbone, Weights
 from sslvit.backbones.spec import BackboneSpec
-from sslvit.errors import InputError
+from sslvit.errors import require
 
 
 def family_of(architecture: str) -> type[Backbone]:
-    if family := families.of(architecture):
-        return family
-    raise InputError(f"It is a {architecture}, and sslvit takes only timm's {families.in_words()}.")
+    return families.of(architecture)
 
 
 def create(spec: BackboneSpec, weights: Weights | None = None) -> Backbone:
-    return family_of(spec.architecture)(spec, weights)
+    family = families.AnyTimm if spec.pool == "own" else family_of(spec.architecture)
+    return family(spec, weights)
 
 
 def adapt(backbone: Backbone, window: int | None = None, **changes: Any) -> Backbone:
@@ -29,19 +27,13 @@ def adapt(backbone: Backbone, window: int | None = None, **changes: Any) -> Back
 
 
 def with_spec(backbone: Backbone, spec: BackboneSpec) -> Backbone:
-    if spec == backbone.spec:
+    if spec == backbone.spec or (spec := backbone.check(spec)) == backbone.spec:
         return backbone
-    backbone.check(spec)
     weights = backbone.weights_for(spec)
     if spec.channels != backbone.spec.channels:
-        _change_channels(weights, backbone.spec, spec)
+        _change_channels(weights, backbone, spec)
     if spec.classes != backbone.spec.classes:
-        head = f"{backbone.classifier}."
-        weights = {name: tensor for name, tensor in weights.items() if not name.startswith(head)}
-        if spec.classes:
-            weights[f"{head}weight"] = torch.zeros(len(spec.classes), backbone.dim)
-            weights[f"{head}bias"] = torch.zeros(len(spec.classes))
-        return create(replace(spec, attentive=False), weights)
+        return create(replace(spec, attentive=False), backbone.with_blank_head(weights, spec))
     return create(spec, weights | backbone.pooling_weights())
 
 
@@ -50,24 +42,32 @@ def with_head(
 ) -> Backbone:
     """With this linear head [classes, D], behind an attentive `pooling` if there is one."""
     bare = adapt(backbone, classes=(), pool=changes.get("pool", backbone.spec.pool))
-    head = {f"{bare.classifier}.weight": weight, f"{bare.classifier}.bias": bias}
-    spec = bare.spec.changed(attentive=bool(pooling), **changes)
-    return create(spec, bare.net.state_dict() | head | (pooling or {}))
+    spec = bare.check(bare.spec.changed(attentive=bool(pooling), **changes))
+    headed = create(spec, bare.with_blank_head(bare.net.state_dict(), spec) | (pooling or {}))
+    headed.set_head(weight, bias)
+    return headed
 
 
-def _change_channels(weights: Weights, old: BackboneSpec, new: BackboneSpec) -> None:
+def _change_channels(weights: Weights, backbone: Backbone, new: BackboneSpec) -> None:
     """The features stay those of the first channels: a further one starts with a zero filter.
 
     With fewer channels, the last one stands for all that follow it, as grey does for RGB.
     """
-    filters = weights["patch_embed.proj.weight"]  # [D, C, p, p]
-    widened = filters.new_zeros(len(filters), new.channels, *filters.shape[2:])
-    shift = filters.new_zeros(len(filters))
-    for channel in range(old.channels):
-        source = min(channel, new.channels - 1)
-        widened[:, source] += filters[:, channel] * (new.std[source] / old.std[channel])
-        offset = (new.mean[source] - old.mean[channel]) / old.std[channel]
-        shift += filters[:, channel].sum(dim=(1, 2)) * offset
-    weights["patch_embed.proj.weight"] = widened
-    if "patch_embed.proj.bias" in weights:
-        weights["patch_embed.proj.bias"] = weights["patch_embed.proj.bias"] + shift
+    old = backbone.spec
+    stems = {name: weights.get(f"{name}.weight", Tensor()) for name in backbone.first_convs}
+    require(
+        stems and all(each.ndim == 4 and each.shape[1] == old.channels for each in stems.values()),
+        f"The first layer of {old.architecture} takes only {old.channels} channels. Choose as many "
+        "with data.bands.",
+    )
+    for name, filters in stems.items():  # [D, C, p, p]
+        widened = filters.new_zeros(len(filters), new.channels, *filters.shape[2:])
+        shift = filters.new_zeros(len(filters))
+        for channel in range(old.channels):
+            source = min(channel, new.channels - 1)
+            widened[:, source] += filters[:, channel] * (new.std[source] / old.std[channel])
+            offset = (new.mean[source] - old.mean[channel]) / old.std[channel]
+            shift += filters[:, channel].sum(dim=(1, 2)) * offset
+        weights[f"{name}.weight"] = widened
+        if f"{name}.bias" in weights:
+            weights[f"{name}.bias"] = weights[f"{name}.bias"] + shift

@@ -19,7 +19,7 @@ _LONGEST = 64  # times the shorter side. Resizing a longer strip whole would tak
 
 def evaluation_view(spec: BackboneSpec) -> Callable[[Image.Image | Tensor], Tensor]:
     """To [C, H, W] from 0 to 255, with the very pixels that the weights' own library would give."""
-    if spec.view_by == "transformers":
+    if spec.view_by != "timm":
         view: Any = _TransformersView(spec)
     else:
         view = timm.data.create_transform(**spec.preprocessing(), normalize=False)
@@ -46,6 +46,8 @@ class _TransformersView:
         full = [math.floor(side / spec.crop_pct) for side in spec.image_size]
         size = full[:1] if spec.crop_mode == "center" and height == width else full
         pixels = tv.pil_to_tensor(image) if isinstance(image, Image.Image) else image
+        if spec.view_by == "dinov3":  # its processor does not round what it resizes
+            pixels = pixels.float()
         pixels = tv.resize(pixels, size, str_to_interp_mode(spec.interpolation))
         top, left = (pixels.shape[1] - height) // 2, (pixels.shape[2] - width) // 2
         return pixels[:, top : top + height, left : left + width]

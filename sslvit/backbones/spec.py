@@ -9,7 +9,9 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from sslvit.errors import InputError, require
 
 Size = tuple[int, int]  # height, width
-Pool = Literal["cls", "mean", "mean_norm"]  # the last has its final norm after the mean
+# `mean_norm` has its final norm after the mean. `own` is whatever timm's head does, and marks a
+# model that no special family takes.
+Pool = Literal["cls", "mean", "mean_norm", "own"]
 PositionResize = Literal["bicubic", "offset", "antialias", "geometric"]
 
 MAX_SIDE = 8192  # pixels
@@ -31,7 +33,7 @@ class BackboneSpec:
     band_ranges: tuple[tuple[float, ...], ...] | None = None  # black and white of each channel
     eight_bit: bool = False  # stored at version 1, when every image was seen in 8 bits
     stretch: bool = False  # whether training images are stretched to the shape of `image_size`
-    view_by: Literal["timm", "transformers"] = "timm"  # they round differently
+    view_by: Literal["timm", "transformers", "dinov3"] = "timm"  # they round differently
     position_resize: PositionResize = "bicubic"
     eps: float | None = None  # of the norms, where it is not the architecture's
     classes: tuple[str, ...] = ()  # of the head, if it has one

@@ -11,6 +11,7 @@ _POOLING = {
     "cls": "the class token",
     "mean": "the mean of the patch tokens",
     "mean_norm": "the mean of the patch tokens, then a norm",
+    "own": "the model's own pooling",
 }
 
 

@@ -99,7 +99,7 @@ def _difference(backbone: Backbone, target: Target, folder: Path) -> float:
     images = backbone.normalize(F.interpolate(coarse, spec.image_size, mode="bilinear"))
     ours = [backbone(images).pooled]
     if spec.classes:
-        ours.append(backbone.net.get_classifier()(ours[0]))
+        ours.append(backbone.logits(images))
     try:
         theirs = target.run(folder, spec, images)
     except InputError:

@@ -25,8 +25,9 @@ class Outputs(nn.Module):
         self.net = net
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        pooled = self.net.forward_head(self.net.forward_features(images), pre_logits=True)
-        return [pooled, self.net.get_classifier()(pooled)] if self.net.num_classes else [pooled]
+        x = self.net.forward_features(images)
+        pooled = self.net.forward_head(x, pre_logits=True)
+        return [pooled, self.net.forward_head(x)] if self.net.num_classes else [pooled]
 
 
 def write(backbone: Backbone, folder: Path) -> None:

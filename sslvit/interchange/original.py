@@ -40,7 +40,7 @@ def read(path: Path) -> tuple[Backbone, Size]:
         spec, weights = _swin(weights, stored.get("layers.0.blocks.1.attn_mask"))
     else:
         spec, weights = _vit(weights, from_dino=key != "model")
-    classes = len(weights.get(f"{family_of(spec.architecture).classifier}.weight", ()))
+    classes = len(weights.get(f"{family_of(spec.architecture).classifiers[0]}.weight", ()))
     backbone = create(replace(spec, classes=tuple(map(str, range(classes)))), weights)
     say(
         f"{path} holds only tensors. Taken as a {backbone.family} with ImageNet's preprocessing, "

@@ -2,28 +2,38 @@
 
 import inspect
 import itertools
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import timm
 import torch
-from timm.data import ImageNetInfo, infer_imagenet_subset
 
-from sslvit.backbones.base import Backbone, Weights
-from sslvit.backbones.build import create, family_of
+from sslvit.backbones import families
+from sslvit.backbones.base import BUILD_ERRORS, Backbone, Weights
+from sslvit.backbones.build import create
+from sslvit.backbones.families.any_timm import AnyTimm, is_sized
 from sslvit.backbones.spec import BackboneSpec
-from sslvit.errors import require
-from sslvit.interchange import tensors
+from sslvit.errors import InputError, require
+from sslvit.interchange import class_names, tensors
 from sslvit.runtime import storage
 
 BACKBONE = storage.Format("sslvit-backbone", 2)
 CONFIG = "config.json"
 _STAMPED: tuple[str, ...] = ("pool", "value_range", "view_by", "position_resize", "eps", "task")
 _STAMPED += ("bands", "band_ranges", "eight_bit", "stretch", "attentive")
-_IN_THE_SPEC = {"img_size", "global_pool", "fc_norm", "num_classes", "in_chans"}
-_OURS_TO_CHOOSE = {"drop_path_rate", "dynamic_img_size", "strict_img_size", "weight_init", "device"}
+_IN_THE_SPEC = {"img_size", "global_pool", "fc_norm", "use_fc_norm", "num_classes", "in_chans"}
+_OURS_TO_CHOOSE = {"drop_path_rate", "dynamic_img_size", "strict_img_size", "weight_init"}
+# These tell timm where to load from, or to build something other than the model.
+_FOR_THE_FACTORY = {"features_only", "pruned"}.union(
+    *(
+        inspect.signature(f).parameters
+        for f in (timm.create_model, timm.models.build_model_with_cfg)
+    )
+)
 
 
 def write(backbone: Backbone, folder: Path, weights: Weights | None = None) -> None:
@@ -34,22 +44,26 @@ def write(backbone: Backbone, folder: Path, weights: Weights | None = None) -> N
         "architecture": spec.architecture,
         "num_classes": classes,
         "num_features": backbone.dim,
-        "global_pool": args["global_pool"],
+        **({"global_pool": args["global_pool"]} if "global_pool" in args else {}),
         **({"label_names": spec.classes} if classes else {}),
         "model_args": args,
         "pretrained_cfg": spec.preprocessing()
         | {
-            "fixed_input_size": True,
+            "fixed_input_size": spec.pool != "own" or is_sized(spec.architecture),
             "num_classes": classes,
             # Given its name, timm would take the filters for RGB ones to be adapted.
-            "first_conv": "patch_embed.proj" if spec.channels in (1, 3) else None,
-            "classifier": backbone.classifier,
+            "first_conv": _as_timm(backbone.first_convs) if spec.channels in (1, 3) else None,
+            "classifier": _as_timm(backbone.classifiers),
         },
         "sslvit": stamp(spec) | {"temperature": backbone.temperature},
     }
     storage.write_json(folder / CONFIG, config)
     weights = weights or backbone.net.state_dict() | backbone.pooling_weights()
     tensors.write_tensors(folder / tensors.WEIGHTS, weights)
+
+
+def _as_timm(names: tuple[str, ...]) -> str | tuple[str, ...]:
+    return names[0] if len(names) == 1 else names
 
 
 def stamp(spec: BackboneSpec) -> dict[str, Any]:
@@ -77,43 +91,66 @@ def per_channel(values: Sequence[float], channels: int) -> tuple[float, ...]:
 
 def read(folder: Path, config: dict[str, Any]) -> Backbone:
     name, view = config["architecture"], config.get("pretrained_cfg", config)
-    family = family_of(name)
-    args: Any = config.get("model_args") or {}
-    known = inspect.signature(family.timm_class).parameters
-    require(args.keys() <= known.keys(), f"Unknown model_args: {sorted(args.keys() - known)}.")
-    args = {key: value for key, value in args.items() if key not in _OURS_TO_CHOOSE}
-    with torch.device("meta"):
-        net: Any = timm.create_model(name, **args | {"img_size": tuple(view["input_size"][1:])})
-    require(net.global_pool in ("token", "avg"), f"sslvit has no {net.global_pool} pooling.")
+    own = config.get("sslvit", {})
+    require(timm.is_model(name), f"timm {timm.__version__} has no model {name}. Upgrade timm.")
+    name, args = name.partition(".")[0], _vetted(config.get("model_args") or {})
+    weights = tensors.read_weights(folder)
+    channels, *size = view["input_size"]
+    stated = {
+        "in_chans": channels,
+        "num_classes": config.get("num_classes", view.get("num_classes")),
+    }
+    sized = {"img_size": tuple(size)} if is_sized(name) else {}
+    try:
+        with torch.device("meta"):
+            net: Any = timm.create_model(name, **stated | args | sized)
+    except BUILD_ERRORS as error:
+        raise InputError(f"timm cannot build {name} with its model_args: {error}.") from None
 
-    shown, weights = family.from_timm(net, tensors.read_weights(folder))
-    args = shown | {key: value for key, value in args.items() if key not in _IN_THE_SPEC}
-    pool: Any = "mean_norm" if "fc_norm.weight" in weights else "mean"
-    if net.global_pool == "token":  # for one token, the norm is the same before and after
-        pool, weights = "cls", {key.replace("fc_norm.", "norm."): t for key, t in weights.items()}
+    family = AnyTimm if own.get("pool") == "own" else families.of(name, net)
+    classes = net.num_classes
+    if family is AnyTimm:
+        ours = {"num_classes", "in_chans", "drop_path_rate", *sized}
+    else:
+        shown, weights = family.from_timm(net, weights)
+        args, ours = shown | args, _IN_THE_SPEC | _OURS_TO_CHOOSE
+        if net.global_pool == "token":  # for one token, the norm is the same before and after
+            weights = {key.replace("fc_norm.", "norm."): t for key, t in weights.items()}
+        classes = net.num_classes = len(weights.get(f"{family.classifiers[0]}.weight", ()))
+    channels = args.get("in_chans") or channels
     spec = BackboneSpec(
         architecture=name,
-        args=args,
-        image_size=net.patch_embed.img_size,
-        pool=pool,
-        mean=per_channel(view["mean"], net.patch_embed.proj.in_channels),
-        std=per_channel(view["std"], net.patch_embed.proj.in_channels),
+        args={key: value for key, value in args.items() if key not in ours},
+        image_size=(size[0], size[1]),
+        pool=family.pool_of(net),
+        mean=per_channel(view["mean"], channels),
+        std=per_channel(view["std"], channels),
         crop_pct=view.get("crop_pct") or 0.875,
         crop_mode=view.get("crop_mode") or "center",
         interpolation=view.get("interpolation") or "bicubic",
         position_resize=family.position_resizes[0],
     )
-    classes = len(weights.get(f"{family.classifier}.weight", ()))
-    spec = replace(spec, classes=_class_names(config, classes))
-    for part in ("weight", "bias") if classes else ():
-        weights[f"{family.classifier}.{part}"] /= config.get("sslvit", {}).get("temperature", 1)
-    return create(with_stamp(spec, config, folder), weights)
+    spec = class_names.with_classes(with_stamp(spec, config, folder), config, classes)
+    if family is AnyTimm and weights and not spec.attentive:
+        with suppress(*BUILD_ERRORS):  # then `create` names the tensors that do not fit
+            if weights.keys() != net.state_dict().keys():
+                weights = AnyTimm.through_timm(spec, weights, spec)
+    backbone = create(spec, weights)
+    with torch.no_grad():
+        for parameter in (each for layer in backbone.head_layers() for each in layer.parameters()):
+            parameter /= own.get("temperature", 1)
+    return backbone
 
 
-def _class_names(config: dict[str, Any], count: int) -> tuple[str, ...]:
-    names = config.get("label_names") or config.get("pretrained_cfg", {}).get("label_names")
-    if names and len(names) == count:
-        return tuple(map(str, names))
-    if subset := infer_imagenet_subset({"num_classes": count}):  # timm's own convention
-        return tuple(map(ImageNetInfo(subset).index_to_description, range(count)))
-    return tuple(map(str, range(count)))
+def _vetted(args: dict[str, Any]) -> dict[str, Any]:
+    """Only numbers and plain words reach timm, so no file, URL or loader can be named."""
+
+    def plain(value: Any) -> bool:
+        if isinstance(value, dict | list):
+            return all(map(plain, value.values() if isinstance(value, dict) else value))
+        return not isinstance(value, str) or bool(re.fullmatch(r"[\w-]*", value))
+
+    args = {key: value for key, value in args.items() if key not in ("device", "dtype")}
+    odd = sorted(key for key in args if key in _FOR_THE_FACTORY or not plain(args[key]))
+    require(not odd, f"Unknown model_args: {odd}. Take them out of its {CONFIG}.")
+    return args

@@ -1,4 +1,4 @@
-"""Reads transformers' ViT, ViTMAE, DINOv2 and Swin folders, without transformers."""
+"""Reads transformers' folders of the `MODEL_TYPES`, without transformers."""
 
 import math
 import re
@@ -10,17 +10,24 @@ import torch
 
 from sslvit.backbones.base import Backbone, Weights
 from sslvit.backbones.build import create, family_of
+from sslvit.backbones.families.rotary_vit import RESCALE
 from sslvit.backbones.spec import BackboneSpec, Size, height_and_width
 from sslvit.errors import require
-from sslvit.interchange import tensors, timm_folder, transformers_names
-from sslvit.runtime import storage
+from sslvit.interchange import (
+    class_names,
+    tensors,
+    timm_folder,
+    transformers_names,
+    transformers_processor,
+)
 from sslvit.runtime.console import warn
 
 PREPROCESSOR = "preprocessor_config.json"
-MODEL_TYPES = ("vit", "vit_mae", "dinov2", "dinov2_with_registers", "swin")
-RESAMPLING = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "box", 5: "hamming"}
-_TASK_PREFIX = re.compile(rf"^({'|'.join(MODEL_TYPES)})\.")
-_HEADS_AND_BUFFERS = re.compile(r"^(decoder|pooler|classifier)\.|mask_token$|_position_index$")
+MODEL_TYPES = ("vit", "vit_mae", "dinov2", "dinov2_with_registers", "dinov3_vit", "swin", "swinv2")
+_TASK_PREFIX = re.compile(rf"^(({'|'.join(MODEL_TYPES)}|model)\.)+")
+_HEADS_AND_BUFFERS = re.compile(
+    r"^(decoder|pooler|classifier)\.|mask_token$|_(position_index|coords_table)$"
+)
 
 
 def read(folder: Path, config: dict[str, Any]) -> tuple[Backbone, Size]:
@@ -28,25 +35,28 @@ def read(folder: Path, config: dict[str, Any]) -> tuple[Backbone, Size]:
     kind = config["model_type"]
     require(kind in MODEL_TYPES, f"It is a {kind}, and sslvit takes {', '.join(MODEL_TYPES)}.")
     channels = config.get("num_channels", 3)
-    spec = _swin(config) if kind == "swin" else _vit(config)
+    spec = {"swin": _swin, "swinv2": _swin, "dinov3_vit": _dinov3}.get(kind, _vit)(config)
     mean, std = (timm_folder.per_channel(values, channels) for values in (spec.mean, spec.std))
     spec = replace(spec, mean=mean, std=std)
-    spec, size = _with_preprocessing(spec, folder / PREPROCESSOR)
+    spec, size = transformers_processor.read(spec, folder / PREPROCESSOR)
     spec = timm_folder.with_stamp(spec, config, folder)
 
     stored = {_TASK_PREFIX.sub("", key): t for key, t in tensors.read_weights(folder).items()}
     if kind == "vit" and "classifier.weight" in stored:  # a head added after our export, perhaps
         spec = replace(spec, pool="cls")
-    depths = config.get("depths") or [config["num_hidden_layers"]]
-    modules = transformers_names.pairs(kind, depths, config.get("use_swiglu_ffn", False))
+    modules = transformers_names.of_config(config)
     body = {key: tensor for key, tensor in stored.items() if not _HEADS_AND_BUFFERS.search(key)}
     weights = transformers_names.to_timm(body, modules)
+    if "reg_token" in weights and not weights["reg_token"].numel():
+        del weights["reg_token"]
     if spec.args.get("no_embed_class") and {"cls_token", "pos_embed"} <= weights.keys():
         table = weights["pos_embed"]  # beside registers, timm has no row for the class token
         weights |= {"cls_token": weights["cls_token"] + table[:, :1], "pos_embed": table[:, 1:]}
+    if config.get("problem_type") == "regression" and "classifier.weight" in stored:
+        warn("Its head is for regression, which sslvit lacks, so only the backbone is loaded.")
+        del stored["classifier.weight"]
     if head := _head(stored, spec, two_halves=kind.startswith("dinov2")):
-        names, count = config.get("id2label") or {}, len(stored["classifier.weight"])
-        spec = replace(spec, classes=tuple(str(names.get(str(i), i)) for i in range(count)))
+        spec = class_names.with_classes(spec, config, len(stored["classifier.weight"]))
     return create(spec, weights | head), size
 
 
@@ -61,7 +71,7 @@ def _vit(config: dict[str, Any]) -> BackboneSpec:
         "embed_dim": width,
         "depth": config["num_hidden_layers"],
         "num_heads": config["num_attention_heads"],
-        "mlp_ratio": hidden / width if hidden % width == 0 else (hidden + 0.5) / width,
+        "mlp_ratio": _mlp_ratio(hidden, width),
         "qkv_bias": config.get("qkv_bias", True),
     }
     dinov2 = config["model_type"].startswith("dinov2")
@@ -80,6 +90,41 @@ def _vit(config: dict[str, Any]) -> BackboneSpec:
     )
 
 
+def _dinov3(config: dict[str, Any]) -> BackboneSpec:
+    gated, biased = config.get("use_gated_mlp", False), config.get("query_bias", True)
+    usual = {"hidden_act": "silu" if gated else "gelu", "value_bias": biased, "key_bias": False}
+    usual |= {"proj_bias": True, "mlp_bias": True}
+    found = {"hidden_act": "gelu", "value_bias": True} | config
+    for key, value in usual.items():
+        require(found.get(key, value) == value, f"timm's DINOv3 needs {key}={value}.")
+    args = {
+        "patch_size": config["patch_size"],
+        "embed_dim": config["hidden_size"],
+        "depth": config["num_hidden_layers"],
+        "num_heads": config["num_attention_heads"],
+        "mlp_ratio": _mlp_ratio(config["intermediate_size"], config["hidden_size"]),
+        "num_reg_tokens": config.get("num_register_tokens", 0),
+        "rope_temperature": config.get("rope_theta", 100.0),
+    }
+    if gated:  # any alignment keeps the gate a layer of its own
+        args |= {"swiglu_mlp": True, "swiglu_align_to": 1}
+    if (rescale := config.get("pos_embed_rescale", RESCALE)) != RESCALE:
+        args["rope_rescale_coords"] = rescale or 1.0
+    eps = config.get("layer_norm_eps", 1e-5)
+    return BackboneSpec(
+        architecture="vit_base_patch16_dinov3" + "_qkvb" * biased,
+        args=args,
+        image_size=height_and_width(config.get("image_size", 224)),
+        pool="cls",
+        eps=None if eps == 1e-5 else eps,
+    )
+
+
+def _mlp_ratio(hidden: int, width: int) -> float:
+    """timm rounds its product with the width down."""
+    return hidden / width if hidden % width == 0 else (hidden + 0.5) / width
+
+
 def _swin(config: dict[str, Any]) -> BackboneSpec:
     require(config.get("hidden_act", "gelu") == "gelu", "Its activation is not GELU.")
     same = (
@@ -90,45 +135,17 @@ def _swin(config: dict[str, Any]) -> BackboneSpec:
         "window_size",
         "mlp_ratio",
         "qkv_bias",
+        "pretrained_window_sizes",
     )
+    v2 = config["model_type"] == "swinv2"
     eps = config.get("layer_norm_eps", 1e-5)
     return BackboneSpec(
-        architecture="swin_tiny_patch4_window7_224",
+        architecture="swinv2_tiny_window8_256" if v2 else "swin_tiny_patch4_window7_224",
         args={key: config[key] for key in same if key in config},
         image_size=height_and_width(config["image_size"]),
         pool="mean",
         eps=None if eps == 1e-5 else eps,
     )
-
-
-def _with_preprocessing(spec: BackboneSpec, path: Path) -> tuple[BackboneSpec, Size]:
-    if not path.is_file():
-        warn(f"{path} is missing, so ImageNet's usual preprocessing is assumed.")
-        return spec, spec.image_size
-    view = storage.read_json(path)
-    bit = view.get("image_processor_type", "").startswith("Bit")  # DINOv2's; else ViT's defaults
-    resized: Any = view.get("size") or 224
-    if isinstance(resized, int) and bit:
-        resized = {"shortest_edge": resized}
-    by_short_side = isinstance(resized, dict) and "shortest_edge" in resized
-    full = _sides(resized["shortest_edge"] if by_short_side else resized)
-    size = _sides(view.get("crop_size") or 224) if view.get("do_center_crop", bit) else full
-    share = size[0] / full[0]
-    normalize, channels = view.get("do_normalize", True), spec.channels
-    changes = {
-        "mean": tuple(view.get("image_mean", [0.5] * channels) if normalize else [0.0] * channels),
-        "std": tuple(view.get("image_std", [0.5] * channels) if normalize else [1.0] * channels),
-        # timm rounds size / crop_pct down.
-        "crop_pct": share if int(size[0] / share) == full[0] else math.nextafter(share, 0),
-        "view_by": "transformers",
-        "crop_mode": "center" if by_short_side else "squash",
-        "interpolation": RESAMPLING[view.get("resample", 3 if bit else 2)],
-    }
-    return replace(spec, **changes), size  # type: ignore[arg-type]
-
-
-def _sides(size: Any) -> Size:
-    return (size["height"], size["width"]) if isinstance(size, dict) else height_and_width(size)
 
 
 def _head(stored: Weights, spec: BackboneSpec, two_halves: bool) -> Weights:
@@ -142,5 +159,5 @@ def _head(stored: Weights, spec: BackboneSpec, two_halves: bool) -> Weights:
             warn("Its classifier reads two poolings at once, so only the backbone is loaded.")
             return {}
     bias = stored.get("classifier.bias", torch.zeros(len(weight)))
-    head = family_of(spec.architecture).classifier
+    head = family_of(spec.architecture).classifiers[0]
     return {f"{head}.weight": weight, f"{head}.bias": bias}

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -27,15 +28,49 @@ _DINOV2_BLOCK = [
     ("ls1.gamma", "layer_scale1.lambda1"),
     ("ls2.gamma", "layer_scale2.lambda1"),
 ]
+_DINOV3_BLOCK = [
+    ("norm1", "norm1"),
+    ("norm2", "norm2"),
+    ("gamma_1", "layer_scale1.lambda1"),
+    ("gamma_2", "layer_scale2.lambda1"),
+    ("attn.proj", "attention.o_proj"),
+    ("attn.q_bias", "attention.q_proj.bias"),
+    ("attn.v_bias", "attention.v_proj.bias"),
+    ("mlp.fc2", "mlp.down_proj"),
+]
+_SWINV2_ATTENTION = [
+    ("attn.q_bias", "attention.self.query.bias"),
+    ("attn.v_bias", "attention.self.value.bias"),
+    ("attn.logit_scale", "attention.self.logit_scale"),
+    ("attn.cpb_mlp", "attention.self.continuous_position_bias_mlp"),
+]
 _QKV = ("query", "key", "value")
+
+
+def of_config(config: dict[str, Any]) -> list[tuple[str, str]]:
+    depths = config.get("depths") or [config["num_hidden_layers"]]
+    gated = config.get("use_swiglu_ffn") or config.get("use_gated_mlp", False)
+    return pairs(config["model_type"], depths, gated)
 
 
 def pairs(model_type: str, depths: list[int], gated: bool = False) -> list[tuple[str, str]]:
     """timm's name and transformers' for each module. Theirs are query, key and value for qkv."""
-    if model_type == "swin":
+    if model_type == "dinov3_vit":
+        block = [*_DINOV3_BLOCK, *((f"attn.{part}", f"attention.{part[0]}_proj") for part in _QKV)]
+        block += [
+            ("mlp.fc1_x" if gated else "mlp.fc1", "mlp.up_proj"),
+            ("mlp.fc1_g", "mlp.gate_proj"),
+        ]
+        found = [("patch_embed.proj", "embeddings.patch_embeddings"), ("norm", "norm"), *_TOKENS]
+        return found + [
+            (f"blocks.{i}.{a}", f"layer.{i}.{b}") for i in range(depths[0]) for a, b in block
+        ]
+
+    if model_type.startswith("swin"):
         found = [*_STEM, ("patch_embed.norm", "embeddings.norm")]
         table = "relative_position_bias_table"
         block = [*_BLOCK, *((f"attn.{part}", f"attention.self.{part}") for part in (*_QKV, table))]
+        block += _SWINV2_ATTENTION if model_type == "swinv2" else []
         for stage, depth in enumerate(depths):
             # timm opens a stage with its merging; transformers closes the one before with it.
             found.append((f"layers.{stage + 1}.downsample", f"encoder.layers.{stage}.downsample"))
@@ -84,7 +119,7 @@ def from_timm(weights: Weights, modules: list[tuple[str, str]]) -> tuple[Weights
 
 def _renaming(modules: dict[str, str]) -> Callable[[str], str | None]:
     def rename(name: str) -> str | None:
-        ends = [len(name), *(dot.start() for dot in re.finditer(r"\.", name))]
+        ends = [len(name), *(dot.start() for dot in re.finditer(r"\.", name))]  # whole names first
         return next((modules[name[:i]] + name[i:] for i in ends if name[:i] in modules), None)
 
     return rename

@@ -1,42 +1,58 @@
-"""Writes a backbone as transformers' own ViT, DINOv2 or Swin: classes that never mask."""
+"""Writes a backbone as transformers' own ViT, DINOv2, DINOv3 or Swin: classes that never mask."""
 
-import math
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from timm.layers import GluMlp
+from timm.layers import GluMlp, SwiGLU
 from torch import Tensor
 
 from sslvit.backbones.base import Backbone, Weights
+from sslvit.backbones.families.rotary_vit import rescale_of
 from sslvit.backbones.spec import BackboneSpec
 from sslvit.errors import require, some_of
-from sslvit.interchange import tensors, timm_folder, transformers_names
-from sslvit.interchange.transformers_in import PREPROCESSOR, RESAMPLING
+from sslvit.interchange import (
+    class_names,
+    tensors,
+    timm_folder,
+    transformers_names,
+    transformers_processor,
+)
+from sslvit.interchange.transformers_in import PREPROCESSOR
 from sslvit.runtime import storage
-from sslvit.runtime.console import warn
 
 _CLASS_NAMES = {
     "vit": "ViT",
     "dinov2": "Dinov2",
     "dinov2_with_registers": "Dinov2WithRegisters",
+    "dinov3_vit": "DINOv3ViT",
     "swin": "Swin",
+    "swinv2": "Swinv2",
 }
 
 
 def write(backbone: Backbone, folder: Path) -> None:
     spec, weights = backbone.spec, dict(backbone.net.state_dict())
-    _expressible(backbone.family in _CONFIGS, f"no {backbone.family} that sslvit can write")
+    name = spec.architecture if spec.pool == "own" else backbone.family
+    _expressible(backbone.family in _CONFIGS, f"no {name} that sslvit can write")
+    _expressible(
+        not spec.attentive and spec.task != "masks", "no attentive head, nor one for masks"
+    )
+    _expressible(
+        spec.pool != "mean_norm",
+        "no ViT with its norm after the mean (backbone.pool=mean or cls would fit)",
+    )
     parts = ("weight", "bias") if spec.classes else ()
     head = {part: weights.pop(f"{backbone.classifier}.{part}") for part in parts}
     config = _CONFIGS[backbone.family](backbone, weights)
-    kind, depths = config["model_type"], config.get("depths") or [config["num_hidden_layers"]]
-    modules = transformers_names.pairs(kind, depths, config.get("use_swiglu_ffn", False))
+    kind, modules = config["model_type"], transformers_names.of_config(config)
     weights, strays = transformers_names.from_timm(weights, modules)
     _expressible(not strays, f"no place for {some_of(strays, 3)}")
 
-    if kind.startswith("dinov2"):
+    if kind == "dinov3_vit":
+        weights["embeddings.mask_token"] = torch.zeros(1, 1, backbone.dim)
+    elif kind.startswith("dinov2"):
         weights["embeddings.mask_token"] = torch.zeros(1, backbone.dim)
         if head:  # theirs sees the class token and the mean patch side by side
             sides = (0, backbone.dim) if spec.pool == "cls" else (backbone.dim, 0)
@@ -46,6 +62,8 @@ def write(backbone: Backbone, folder: Path) -> None:
         weights |= {f"classifier.{part}": tensor for part, tensor in head.items()}
         config["id2label"] = dict(enumerate(spec.classes))
         config["label2id"] = {name: number for number, name in enumerate(spec.classes)}
+        if spec.task == "tags":
+            config["problem_type"] = class_names.MULTI_LABEL
     elif kind == "vit":  # ViTModel would add a random pooler; this one passes the class token on
         weights["pooler.dense.weight"] = torch.eye(backbone.dim)
         weights["pooler.dense.bias"] = torch.zeros(backbone.dim)
@@ -57,13 +75,12 @@ def write(backbone: Backbone, folder: Path) -> None:
         "image_size": height if height == width else [height, width],
         "patch_size": backbone.patch_size,
         "num_channels": spec.channels,
-        "qkv_bias": backbone.blocks()[0].attn.qkv.bias is not None,
         "layer_norm_eps": backbone.blocks()[0].norm1.eps,
-        "hidden_act": "gelu",
+        "hidden_act": config.get("hidden_act", "gelu"),
         "sslvit": timm_folder.stamp(spec),
     }
     storage.write_json(folder / timm_folder.CONFIG, config)
-    storage.write_json(folder / PREPROCESSOR, _preprocessor(spec))
+    storage.write_json(folder / PREPROCESSOR, transformers_processor.describe(spec))
     tensors.write_tensors(folder / tensors.WEIGHTS, weights)
 
 
@@ -79,8 +96,10 @@ def run(folder: Path, spec: BackboneSpec, images: Tensor) -> list[Tensor]:
     odd = sorted({*loading["missing_keys"], *loading["unexpected_keys"]})
     _expressible(not odd, f"other tensors: {some_of(odd, 3)}")
     transformers.AutoImageProcessor.from_pretrained(folder)
-    tokens = model.base_model(images).last_hidden_state
-    prefix = getattr(model.config, "num_register_tokens", 0) + (model.config.model_type != "swin")
+    tokens = (model.base_model if spec.classes else model)(images).last_hidden_state
+    prefix = getattr(model.config, "num_register_tokens", 0) + (
+        "swin" not in model.config.model_type
+    )
     pooled = tokens[:, 0] if spec.pool == "cls" else tokens[:, prefix:].mean(dim=1)
     return [pooled, model(images).logits] if spec.classes else [pooled]
 
@@ -89,16 +108,13 @@ def _vit(backbone: Backbone, weights: Weights) -> dict[str, Any]:
     """Also adds to `weights` what the chosen class expects and timm's model lacks."""
     net, spec, block = backbone.net, backbone.spec, backbone.blocks()[0]
     _expressible(net.cls_token is not None, "no ViT without a class token")
-    _expressible(
-        spec.pool != "mean_norm",
-        "no ViT with its norm after the mean (backbone.pool=mean or cls would fit)",
-    )
     if net.no_embed_class:
         weights["pos_embed"] = F.pad(weights["pos_embed"], (0, 0, 1, 0))
     config = {
         "hidden_size": backbone.dim,
         "num_hidden_layers": len(net.blocks),
         "num_attention_heads": block.attn.num_heads,
+        "qkv_bias": block.attn.qkv.bias is not None,
     }
     gated, hidden = isinstance(block.mlp, GluMlp), block.mlp.fc2.in_features
     mean_head = spec.classes and spec.pool == "mean"  # ViT's own head sees only the class token
@@ -116,48 +132,64 @@ def _vit(backbone: Backbone, weights: Weights) -> dict[str, Any]:
     return config
 
 
-def _swin(backbone: Backbone, weights: Weights) -> dict[str, Any]:
-    firsts = [stage.blocks[0] for stage in backbone.net.layers]
-    sides = {side for block in firsts for side in block.window_size}
-    _expressible(len(sides) == 1, "no Swin whose windows differ by stage or are not square")
+def _dinov3(backbone: Backbone, weights: Weights) -> dict[str, Any]:
+    net, block = backbone.net, backbone.blocks()[0]
+    _expressible(not backbone.spec.classes, "no DINOv3 classifier")
+    _expressible(net.cls_token is not None, "no ViT without a class token")
+    _expressible(not isinstance(block.mlp, GluMlp), "no DINOv3 with a packed gate")
+    weights.setdefault("reg_token", torch.zeros(1, 0, backbone.dim))
+    for i in range(len(net.blocks)):
+        for scale in ("gamma_1", "gamma_2"):
+            weights.setdefault(f"blocks.{i}.{scale}", torch.ones(backbone.dim))
+    gated, biased = isinstance(block.mlp, SwiGLU), block.attn.q_bias is not None
     return {
-        "model_type": "swin",
+        "model_type": "dinov3_vit",
+        "hidden_size": backbone.dim,
+        "intermediate_size": block.mlp.fc2.in_features,
+        "num_hidden_layers": len(net.blocks),
+        "num_attention_heads": block.attn.num_heads,
+        "num_register_tokens": net.num_prefix_tokens - 1,
+        "use_gated_mlp": gated,
+        "hidden_act": "silu" if gated else "gelu",
+        "query_bias": biased,
+        "value_bias": biased,
+        "rope_theta": net.rope.temperature,
+        "pos_embed_rescale": float(rescale_of(backbone.spec)),
+    }
+
+
+def _swin(backbone: Backbone, weights: Weights) -> dict[str, Any]:
+    blocks = backbone.blocks()
+    sides = {side for block in blocks for side in block.window_size}
+    _expressible(len(sides) == 1, "no Swin whose windows differ by stage or are not square")
+    biased = blocks[0].attn.qkv.bias is not None
+    return _swin_shape(backbone) | {"model_type": "swin", "qkv_bias": biased}
+
+
+def _swin_shape(backbone: Backbone) -> dict[str, Any]:
+    firsts = [stage.blocks[0] for stage in backbone.net.layers]
+    return {
         "embed_dim": backbone.stem_dim,
         "depths": [len(stage.blocks) for stage in backbone.net.layers],
         "num_heads": [block.attn.num_heads for block in firsts],
-        "window_size": sides.pop(),
+        "window_size": firsts[0].window_size[0],
         "mlp_ratio": float(firsts[0].mlp_ratio),
     }
 
 
-_CONFIGS = {"ViT": _vit, "Swin": _swin}  # by family
+def _swin_v2(backbone: Any, weights: Weights) -> dict[str, Any]:
+    """Unlike its Swin, it shrinks the window of a stage whose grid is smaller."""
+    first, learned = backbone.blocks()[0], backbone.learned_windows()
+    square = len(set(backbone.image_size)) == len(set(first.window_size)) == 1
+    _expressible(square and all(isinstance(side, int) for side in learned), "only square SwinV2s")
+    return _swin_shape(backbone) | {
+        "model_type": "swinv2",
+        "qkv_bias": first.attn.q_bias is not None,
+        "pretrained_window_sizes": learned,
+    }
 
 
-def _preprocessor(spec: BackboneSpec) -> dict[str, Any]:
-    height, width = spec.image_size
-    full = {
-        "height": math.floor(height / spec.crop_pct),
-        "width": math.floor(width / spec.crop_pct),
-    }
-    by_short_side = spec.crop_mode != "squash" and height == width
-    if spec.crop_mode != "squash" and not by_short_side:
-        warn(
-            f"transformers' processor will stretch images to {height}x{width}, where this model "
-            "expects them cropped to that shape. Crop them first."
-        )
-    return {
-        "image_processor_type": "BitImageProcessor",  # it can both resize and crop
-        "do_convert_rgb": spec.channels == 3 and not spec.band_ranges,
-        "do_resize": True,
-        "size": {"shortest_edge": full["height"]} if by_short_side else full,
-        "resample": {name: code for code, name in RESAMPLING.items()}[spec.interpolation],
-        "do_center_crop": True,
-        "crop_size": {"height": height, "width": width},
-        "do_rescale": True,
-        "do_normalize": True,
-        "image_mean": spec.mean,
-        "image_std": spec.std,
-    }
+_CONFIGS = {"ViT": _vit, "rotary ViT": _dinov3, "Swin": _swin, "SwinV2": _swin_v2}  # by family
 
 
 def _expressible(condition: object, lack: str) -> None:

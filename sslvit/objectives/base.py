@@ -33,6 +33,7 @@ class Objective(nn.Module, ABC):
     reads_labels: ClassVar[bool] = True  # then remote tars are all indexed before the first step
     takes_tensors: ClassVar[bool] = False  # whether `transform` takes more than 8-bit PIL images
     loss_should_fall: ClassVar[bool] = True  # false if its targets move, as an EMA teacher's do
+    pretrains: ClassVar[bool] = False  # whether it masks patches, or crops to other sizes
     shardable: ClassVar[bool] = True  # by FSDP
     # Config keys that name a MODEL. Each reaches the constructor by that name, as a `Frozen`.
     frozen_models: ClassVar[tuple[str, ...]] = ()
@@ -40,6 +41,12 @@ class Objective(nn.Module, ABC):
 
     def __init__(self, config: Any, backbone: Backbone) -> None:
         super().__init__()
+        require(
+            backbone.pretrains or not self.pretrains,
+            f"{type(self).__name__} needs a plain or rotary ViT, a Swin or a SwinV2, and "
+            f"{backbone.spec.architecture} is none. It can be fine-tuned, with objective.name="
+            "classify: --config finetune/swin_b.",
+        )
         self.config = config
         self.backbone = backbone
 
@@ -108,8 +115,10 @@ class Objective(nn.Module, ABC):
 
     def list_blocks(self) -> list[nn.Module]:
         """What is compiled and sharded one by one: the children of any module named `...blocks`."""
+        # A model that no family knows may keep anything under that name, so it stays whole.
+        whole = set(self.backbone.modules()) if not self.backbone.pretrains else set()
         stacks = (module for name, module in self.named_modules() if name.endswith("blocks"))
-        return [block for stack in stacks for block in stack.children()]
+        return [block for stack in stacks if stack not in whole for block in stack.children()]
 
     def is_hidden_matrix(self, name: str, parameter: Tensor) -> bool:
         """Whether Muon moves it: a block's linear layer, but no embedding or output layer."""
@@ -120,7 +129,7 @@ class Objective(nn.Module, ABC):
         child, _, rest = name.partition(".")
         if not rest:  # such as a mask token
             return "backbone"
-        if name.startswith(f"backbone.net.{self.backbone.classifier}."):
+        if child == "backbone" and self.backbone.in_head(rest.removeprefix("net.")):
             return "classifier"
         several = isinstance(self.get_submodule(child), nn.ModuleDict)
         return f"{child}.{rest.partition('.')[0]}" if several else child

@@ -55,9 +55,9 @@ class Classify(Supervised):
 
     def __init__(self, config: ClassifyConfig, backbone: Backbone, task: Task) -> None:
         super().__init__(config, backbone, task)
-        head = backbone.net.get_classifier()
-        nn.init.normal_(head.weight, std=config.head_std)
-        nn.init.zeros_(head.bias)
+        for head in backbone.head_layers():
+            nn.init.normal_(head.weight, std=config.head_std)
+            nn.init.zeros_(head.bias)
         self.mixup = timm.data.Mixup(
             config.mixup,
             config.cutmix,

@@ -45,16 +45,18 @@ class MAEConfig(ObjectiveConfig):
 class MAE(Objective):
     Config = MAEConfig
     config: MAEConfig
+    pretrains = True
     reads_labels = False
     takes_tensors = True
 
     def __init__(self, config: MAEConfig, backbone: Backbone) -> None:
+        super().__init__(config, backbone)
+        kind = "swin" if backbone.hierarchical else "vit"
         require(
             backbone.drops_patches,
             f"MAE leaves patches out, and a {backbone.family} needs them all. Use SimMIM, which "
-            "masks them instead: --config simmim_swin_b or cifar/simmim_swin.",
+            f"masks them instead: --config simmim_{kind}_b or cifar/simmim_{kind}.",
         )
-        super().__init__(config, backbone)
         self.kept = int(backbone.num_patches * (1 - config.mask_ratio))
         require(
             0 < self.kept < backbone.num_patches,

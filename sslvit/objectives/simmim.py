@@ -41,6 +41,7 @@ class SimMIMConfig(ObjectiveConfig):
 class SimMIM(Objective):
     Config = SimMIMConfig
     config: SimMIMConfig
+    pretrains = True
     reads_labels = False
     takes_tensors = True
 
@@ -139,4 +140,4 @@ def _local_moments(images: Tensor, window: int) -> tuple[Tensor, Tensor]:
 def _init_like_beit(backbone: Backbone) -> None:
     backbone.init_class_token(std=0.02)
     nn.init.normal_(backbone.net.patch_embed.proj.weight, std=0.02)
-    backbone.net.fix_init_weight()  # block l's output weights, over √(2l)
+    backbone.shrink_residuals()

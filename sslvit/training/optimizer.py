@@ -45,6 +45,8 @@ class Optimizer:
         groups: dict[Options, list[Tensor]] = defaultdict(list)
         for name, parameter in self.parameters.items():
             options = Options(**objective.param_options(name, parameter))
+            if objective.backbone.never_decays(name.removeprefix("backbone.net.")):
+                options = replace(options, decay=False)
             scale = options.lr_scale * _layer_scale(config, objective, name)
             delay = config.freeze_backbone if objective.network_of(name) == "backbone" else 0.0
             orthogonal = config.name == "muon" and objective.is_hidden_matrix(name, parameter)
@@ -181,4 +183,4 @@ def _layer_scale(config: OptimConfig, objective: Objective, name: str) -> float:
     backbone, inner = objective.backbone, name.removeprefix("backbone.net.")
     layer = backbone.layer_of(inner) if "." in name else 0
     scale = config.layer_decay ** (len(backbone.blocks()) + 1 - layer)
-    return scale * (config.stem_lr_scale if inner.startswith("patch_embed.") else 1.0)
+    return scale * (config.stem_lr_scale if backbone.in_stem(inner) else 1.0)

@@ -14,7 +14,7 @@ from sslvit.data.loading.batches import Split
 from sslvit.errors import require
 from sslvit.objectives.base import Objective
 from sslvit.runtime import distributed, hardware
-from sslvit.training import trial
+from sslvit.training import batch_norms, trial
 from sslvit.training.train_config import TrainConfig
 
 _BYTES_PER_PARAMETER = 18  # weight, gradient, two moments and a half-precision copy
@@ -106,7 +106,8 @@ def _images_that_fit(
     room = _ACTIVATION_SHARE * (hardware.memory(device) - weights)
     if device.type == "cpu":
         trained = sum(p.numel() for p in objective.parameters() if p.requires_grad)
-        useful = math.inf if objective.couples_images else _CPU_ACTIVATIONS * trained
+        coupled = objective.couples_images or batch_norms.statistics_of(objective.backbone)
+        useful = math.inf if coupled else _CPU_ACTIVATIONS * trained
         room = min(room, max(useful, _CPU_BOUNDS[0]), _CPU_BOUNDS[1])
     if any(getattr(module, "grad_checkpointing", False) for module in objective.modules()):
         room /= 2  # one block's activations come back during backward, unseen by the trial

@@ -17,7 +17,7 @@ from sslvit.runtime import distributed, hardware, seeds, torch_internals
 from sslvit.runtime.console import Progress
 from sslvit.runtime.schedules import Step
 from sslvit.tasks.base import Score
-from sslvit.training import compiling, plan, sharding
+from sslvit.training import batch_norms, compiling, plan, sharding
 from sslvit.training.checkpoint import Checkpoints
 from sslvit.training.optimizer import Optimizer
 from sslvit.training.signals import StopRequests
@@ -85,7 +85,10 @@ class Trainer:
             sharding.shard(objective, objective.list_blocks(), world.device, self.plan.precision)
         elif world.num_processes > 1:
             self.model = torch.nn.parallel.DistributedDataParallel(
-                objective, gradient_as_bucket_view=True
+                objective,
+                gradient_as_bucket_view=True,
+                # A model that no family knows may have layers that the loss does not reach.
+                find_unused_parameters=not objective.backbone.pretrains,
             )
         self.optimizer = Optimizer(optim, objective, config.batch_size, self.plan.precision)
 
@@ -190,18 +193,24 @@ class Trainer:
     def _step(
         self, micro_batches: Iterable[Batch], step: Step, tick: Callable[[], None]
     ) -> Outcome:
+        statistics = batch_norms.Snapshot(self.objective.backbone)
         with ExitStack() as stack:
             if self.plan.compile and self.config.compile == "auto":
                 stack.enter_context(torch_internals.compile_errors_suppressed())
             if self.plan.sharded:
                 stack.callback(sharding.reshard, self.objective)
-            sums = self._gradients(micro_batches, step, tick)
+            try:
+                sums = self._gradients(micro_batches, step, tick)
+            except (InputError, RunError):  # the step before is saved then
+                statistics.undo()
+                raise
 
         means = distributed.sum_each(sums)
         unreadable = means.pop("unreadable") * self.plan.split.batch_size
         finite = torch.stack([value.isfinite().all() for value in means.values()]).all()
         scale = self.optimizer.loss_scale()
         applied, norm = self.optimizer.step(step, finite)
+        statistics.keep_if(applied, self.plan.split.ranks)
         # The scaler's own skip. Once the scale is down to 1, the gradient itself is too large.
         overflowed = finite & (self.optimizer.loss_scale() < scale) & (scale > 1)
         scalars = {name: value for name, value in means.items() if not value.ndim}
@@ -212,7 +221,7 @@ class Trainer:
     def _after_step(self, step: Step, means: dict[str, Tensor]) -> dict[str, Tensor]:
         """Whether the step was skipped is not known on the host, so its traces are undone."""
         tensors = {name: value for name, value in means.items() if value.ndim}
-        # A backbone's buffers are constants.
+        # `after_step` leaves a backbone's buffers alone.
         buffers = self.objective.outside_backbones(self.objective.named_buffers()).values()
         before = [buffer.clone() for buffer in buffers]
         scalars = self.objective.after_step(step, tensors)

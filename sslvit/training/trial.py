@@ -29,6 +29,8 @@ def cost(objective: Objective, device: torch.device, precision: str) -> Cost:
         of_two = _activation_bytes(objective, device, precision, images=2)
     of_three = _activation_bytes(objective, device, precision, images=3)
     encoder = objective.encoder()
+    if not encoder.pretrains:  # it shows no blocks to count
+        return Cost(max(of_three - of_two, 1), 3.0)
     with _counting_work(objective) as encoding, torch.no_grad():
         encoder(torch.zeros(2, *encoder.spec.input_size, device=device))
     # Backward takes twice as much again.

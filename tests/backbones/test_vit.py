@@ -100,7 +100,7 @@ def test_positions_are_resized_in_two_dimensions_and_the_class_row_is_kept():
         ({"image_size": 2}, r"Use 4\."),
         ({"heads": 5}, "width must divide by the heads"),
         ({"name": "vit_base_patch16_22"}, "Did you mean vit_base_patch16_224"),
-        ({"name": "resnet50"}, "not one of timm's Swins and ViTs"),
+        ({"name": "resnet51"}, "not one of timm's models"),
         ({"name": "vit_medium_patch16_gap_256"}, "needs mean pooling"),
     ],
 )

@@ -294,7 +294,7 @@ def test_a_file_that_would_run_code_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"architecture": "resnet18"}, "only timm's Swins and ViTs"),
+        ({"architecture": "hf-hub:timm/resnet18"}, "has no model"),
         ({"model_type": "bert"}, "It is a bert"),
         ({"model_type": "vit"}, "faulty.*hidden_size"),
         ({}, "neither timm's nor transformers'"),

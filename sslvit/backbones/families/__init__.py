@@ -1,8 +1,11 @@
 """One file for each family of timm models."""
 
+from typing import Any
+
 import timm
 
 from sslvit.backbones.base import Backbone
+from sslvit.backbones.families.any_timm import AnyTimm
 from sslvit.runtime import plugins
 
 
@@ -10,13 +13,10 @@ def available() -> list[type[Backbone]]:
     return list(plugins.discover(__name__, Backbone).values())
 
 
-def of(architecture: str) -> type[Backbone] | None:
-    """The family of one of timm's model names."""
+def of(architecture: str, net: Any = None) -> type[Backbone]:
+    """The family of one of timm's model names, if it takes that `net`, and else the fallback."""
     for family in available():
-        if timm.models.is_model_in_modules(architecture, [family.timm_module]):
+        named = timm.models.is_model_in_modules(architecture, family.timm_modules)
+        if named and (net is None or family.takes(net)):
             return family
-    return None
-
-
-def in_words() -> str:
-    return " and ".join(f"{family.family}s" for family in available())
+    return AnyTimm

@@ -21,8 +21,9 @@ _COARSEST = 7  # patches along a side, for a picture
 
 class Swin(Backbone):
     family = "Swin"
-    timm_class, timm_module = SwinTransformer, "swin_transformer"
-    classifier = "head.fc"
+    timm_class: ClassVar[Any] = SwinTransformer
+    timm_modules: ClassVar[tuple[str, ...]] = ("swin_transformer",)
+    classifiers = ("head.fc",)
     position_resizes = ("bicubic", "geometric")
     shape_args: ClassVar = {
         "patch_size": "patch_size",
@@ -32,23 +33,33 @@ class Swin(Backbone):
         "window": "window_size",
     }
     hierarchical = True
+    block_class: ClassVar[type] = AnySizeBlock
 
     def __init__(self, spec: BackboneSpec, weights: Weights | None = None) -> None:
         super().__init__(spec, weights)
         self.stride = _stride(self.net)
         for block in self.blocks():
-            block.__class__ = AnySizeBlock  # it adds no state, and timm takes no block type
+            block.__class__ = self.block_class  # it adds no state, and timm takes no block type
             block.attn.fused_attn = True
+
+    @classmethod
+    def takes(cls, net: Any) -> bool:
+        """One window must tile every stage's grid, or hold all of it."""
+        if not super().takes(net):
+            return False
+        firsts = [stage.blocks[0] for stage in net.layers]
+        return all(side % _stride(net) == 0 for side in net.patch_embed.img_size) and all(
+            its == min(window, side) and side % its == 0 and not block.always_partition
+            for block in firsts
+            for window, its, side in zip(
+                firsts[0].window_size, block.window_size, block.input_resolution, strict=True
+            )
+        )
 
     @classmethod
     def check(cls, spec: BackboneSpec) -> BackboneSpec:
         """Also gives it a window, if it has none."""
         super().check(spec)
-        require(
-            not spec.architecture.startswith("swin_s3"),
-            f"{spec.architecture} is not a plain Swin: its window changes by stage. "
-            "Choose another.",
-        )
         # At a size that leaves every stage a grid.
         net = cls.meta_net(replace(spec, image_size=(1024, 1024)))
         require(
@@ -156,6 +167,8 @@ def _stride(net: Any) -> int:
 
 def _window(spec: BackboneSpec) -> list[int]:
     window = spec.args["window_size"]
+    if not isinstance(window, int) and (len(window) != 2 or not isinstance(window[0], int)):
+        window = window[0]  # timm may list it for each stage
     return [window, window] if isinstance(window, int) else list(window)
 
 
@@ -184,7 +197,7 @@ def _usual_window(last_grid: int) -> int:
 
 def todays_names(weights: Weights) -> Weights:
     """Older files hold buffers, and close a stage with the merging that now opens the next."""
-    buffers = ("relative_position_index", "attn_mask")
+    buffers = ("relative_position_index", "relative_coords_table", "attn_mask")
     weights = {name: tensor for name, tensor in weights.items() if not name.endswith(buffers)}
 
     def rename(name: str) -> str:

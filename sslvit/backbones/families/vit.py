@@ -9,7 +9,7 @@ from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor
 
 from sslvit.backbones.base import Backbone, Features, Weights, check_side
-from sslvit.backbones.layers.block import ALL, LeanBlock, call, through
+from sslvit.backbones.layers.block import ALL, LeanBlock, Positions, call, through
 from sslvit.backbones.layers.patches import take_patches
 from sslvit.backbones.layers.positions import resize_table
 from sslvit.backbones.spec import BackboneSpec, Size
@@ -21,7 +21,8 @@ MAX_PATCHES = 65_536
 
 class ViT(Backbone):
     family = "ViT"
-    timm_class, timm_module = VisionTransformer, "vision_transformer"
+    timm_class: ClassVar[Any] = VisionTransformer
+    timm_modules: ClassVar[tuple[str, ...]] = ("vision_transformer", "deit")
     pools = ("cls", "mean", "mean_norm")
     position_resizes = ("antialias", "bicubic", "offset")
     shape_args: ClassVar = {
@@ -33,25 +34,33 @@ class ViT(Backbone):
         "registers": "reg_tokens",
     }
     drops_patches = True
+    block_class: ClassVar[type] = LeanBlock
+    fc_norm_arg = "fc_norm"  # timm's, for a norm after the pooling
 
     def __init__(self, spec: BackboneSpec, weights: Weights | None = None) -> None:
         super().__init__(spec, weights)
         self.stride = self.patch_size
         for block in self.blocks():
-            block.__class__ = LeanBlock
+            block.__class__ = self.block_class
+
+    @classmethod
+    def takes(cls, net: Any) -> bool:
+        return (
+            super().takes(net)
+            and type(net.patch_embed) is PatchEmbed
+            and len(set(net.patch_embed.patch_size)) == 1
+            and not getattr(net, "pool_include_prefix", False)
+            and net.pos_embed is not None
+            and type(net.blocks[0]) is Block
+            and type(net.blocks[0].attn) is Attention
+            and getattr(net.blocks[0].attn, "gate", None) is None
+        )
 
     @classmethod
     def check(cls, spec: BackboneSpec) -> BackboneSpec:
         net: Any = cls.meta_net(super().check(spec))
-        require(
-            type(net) is VisionTransformer
-            and type(net.patch_embed) is PatchEmbed
-            and net.pos_embed is not None
-            and type(net.blocks[0]) is Block
-            and type(net.blocks[0].attn) is Attention
-            and getattr(net.blocks[0].attn, "gate", None) is None,
-            f"{spec.architecture} is not a plain ViT with position embeddings. Choose another.",
-        )
+        require(cls.takes(net), f"{spec.architecture} is not a plain {cls.family}. Choose another.")
+        cls.check_net(net)
         patch = net.patch_embed.patch_size[0]
         for side in spec.image_size:
             check_side(side, lambda n: n % patch == 0, f"does not divide into patches of {patch}")
@@ -61,6 +70,10 @@ class ViT(Backbone):
             f"most {MAX_PATCHES:,}. Use a smaller one.",
         )
         return spec
+
+    @classmethod
+    def check_net(cls, net: Any) -> None:
+        """Refuses a shape that timm builds and cannot run."""
 
     @classmethod
     def args_for(cls, shape: dict[str, Any]) -> dict[str, Any]:
@@ -74,19 +87,19 @@ class ViT(Backbone):
 
     @classmethod
     def model_args(cls, spec: BackboneSpec) -> dict[str, Any]:
-        return super().model_args(spec) | {"fc_norm": spec.pool == "mean_norm"}
+        return super().model_args(spec) | {cls.fc_norm_arg: spec.pool == "mean_norm"}
 
     def forward(
         self, images: Tensor, mask: Tensor | None = None, mask_token: Tensor | None = None
     ) -> Features:
-        return self._encode(self._embed(images, mask, mask_token))
+        return self._encode(self._embed(images, mask, mask_token), self._positions(images))
 
     def pooled(self, images: Tensor) -> Tensor:
         wanted = slice(1) if self.spec.pool == "cls" else ALL
-        return self._encode(self._embed(images), wanted).pooled
+        return self._encode(self._embed(images), self._positions(images), wanted).pooled
 
     def forward_kept(self, images: Tensor, keep: Tensor) -> Features:
-        return self._encode(self._embed_kept(images, keep))
+        return self._encode(self._embed_kept(images, keep), self._positions(images))
 
     def maps_of_kept(self, images: Tensor, keep: Tensor) -> list[Tensor]:
         maps = [self._embed_kept(images, keep)]
@@ -96,17 +109,24 @@ class ViT(Backbone):
 
     def attention(self, images: Tensor) -> Tensor:  # [B, heads, h, w]
         blocks, prefix = self.net.blocks, self.net.num_prefix_tokens
-        weights = blocks[-1].attention(blocks[:-1](self._embed(images)))
+        *earlier, last = self._positions(images)
+        x = through(blocks[:-1], self._embed(images), ALL, False, earlier)
+        weights = blocks[-1].attention(x, *last)
         queries = slice(1) if self.spec.pool == "cls" else slice(prefix, None)
         return weights[:, :, queries, prefix:].mean(dim=2).unflatten(2, self.grid)
 
     def _embed(
         self, images: Tensor, mask: Tensor | None = None, mask_token: Tensor | None = None
     ) -> Tensor:
-        x = self._stem(images, mask, mask_token)
+        return self._with_prefix(self._with_positions(self._stem(images, mask, mask_token)))
+
+    def _with_positions(self, x: Tensor) -> Tensor:  # [B, h, w, D] to [B, L, D]
         table = self._table((x.shape[1], x.shape[2]))
         x = x.flatten(1, 2)
-        return self._with_prefix(x + table[:, -x.shape[1] :])
+        return x + table[:, -x.shape[1] :]
+
+    def _positions(self, images: Tensor) -> Positions:
+        return [()] * len(self.net.blocks)
 
     def _embed_kept(self, images: Tensor, keep: Tensor) -> Tensor:
         stem = self.net.patch_embed
@@ -120,24 +140,26 @@ class ViT(Backbone):
         net = self.net
         if prefix := [token for token in (net.cls_token, net.reg_token) if token is not None]:
             first = torch.cat(prefix, dim=1)  # [1, P, D]
-            if not net.no_embed_class:
+            if net.pos_embed is not None and not net.no_embed_class:
                 first = first + net.pos_embed[:, : -self.num_patches]
             x = torch.cat([first.expand(len(x), -1, -1), x], dim=1)
         return net.norm_pre(x)
 
-    def _encode(self, x: Tensor, wanted: slice = ALL) -> Features:
+    def _encode(self, x: Tensor, positions: Positions, wanted: slice = ALL) -> Features:
         net = self.net
-        return self._features(net.norm(through(net.blocks, x, wanted, net.grad_checkpointing)))
+        x = through(net.blocks, x, wanted, net.grad_checkpointing, positions)
+        return self._features(net.norm(x))
 
     def _features(self, x: Tensor) -> Features:
         net, prefix = self.net, self.net.num_prefix_tokens
         return Features(net.fc_norm(net.pool(x)), x[:, prefix:], x[:, :prefix])
 
     def pooled_by_block(self, images: Tensor, count: int) -> tuple[list[Tensor], Tensor]:
-        outputs = self.net.get_intermediate_layers(
-            images, count, return_prefix_tokens=True, norm=True
-        )
-        features = [self._features(torch.cat(parts[::-1], dim=1)) for parts in outputs]
+        x, outputs = self._embed(images), []
+        for block, positions in zip(self.net.blocks, self._positions(images), strict=True):
+            x = block(x, ALL, *positions)
+            outputs = [*outputs, x][-count:]
+        features = [self._features(self.net.norm(output)) for output in outputs]
         return [block.pooled for block in features], features[-1].patches.mean(dim=1)
 
     def _table(self, grid: Size) -> Tensor:
@@ -167,7 +189,7 @@ class ViT(Backbone):
     def weights_for(self, spec: BackboneSpec) -> Weights:
         weights, rule = self.net.state_dict(), spec.position_resize
         grid = spec.image_size[0] // self.stride, spec.image_size[1] // self.stride
-        if grid != self.grid:
+        if grid != self.grid and "pos_embed" in weights:
             weights["pos_embed"] = resize_table(weights["pos_embed"], self.grid, grid, rule)
             old, new = ("x".join(map(str, size)) for size in (self.grid, grid))
             say(f"Resized the position embeddings from {old} to {new} patches ({rule}).")

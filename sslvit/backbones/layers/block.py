@@ -10,17 +10,30 @@ from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 
 ALL = slice(None)
+Positions = list[tuple[Tensor, ...]]  # what each block is given of them
 
 
-class LeanBlock(Block):
-    """It adds no state, so a timm block can become one in place."""
+class Lean(nn.Module):
+    """The forward pass of a pre-norm block. `positions` are what its `_qkv` needs of them."""
 
     attn: Any
+    ls1: Any
+    ls2: Any
+    mlp: Any
+    norm2: Any
+    drop_path1: Any
+    drop_path2: Any
     dropped_share = 0.0  # of the images, which skip each branch: DINOv2's stochastic depth
 
-    def forward(self, x: Tensor, wanted: slice = ALL) -> Tensor:  # type: ignore[override]
+    def forward(self, x: Tensor, wanted: slice = ALL, *positions: Tensor) -> Tensor:
         """The output for the `wanted` tokens of [B, N, D]. The others only serve as context."""
-        x = self._add(x[:, wanted], x, lambda x: self.drop_path1(self.ls1(self._attend(x, wanted))))
+
+        def attention(x: Tensor) -> Tensor:
+            q, k, v = self._qkv(x, *positions)
+            x = attend(q[:, :, wanted], k, v, self.attn.fused_attn)
+            return self.drop_path1(self.ls1(self.attn.proj(self.attn.norm(x))))
+
+        x = self._add(x[:, wanted], x, attention)
         return self._add(x, x, lambda x: self.drop_path2(self.ls2(self.mlp(self.norm2(x)))))
 
     def _add(self, residual: Tensor, x: Tensor, branch: Callable[[Tensor], Tensor]) -> Tensor:
@@ -31,19 +44,29 @@ class LeanBlock(Block):
         update = branch(x.index_select(0, kept)).to(residual.dtype)
         return residual.index_add(0, kept, update, alpha=len(x) / count)
 
-    def _attend(self, x: Tensor, wanted: slice) -> Tensor:
-        q, k, v = self._qkv(x)
-        x = attend(q[:, :, wanted], k, v, self.attn.fused_attn)
-        return self.attn.proj(self.attn.norm(x))
+    def _qkv(self, x: Tensor, *positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:  # [B, A, N, d]
+        raise NotImplementedError
 
-    def _qkv(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:  # each [B, A, N, d]
+    def attention(self, x: Tensor, *positions: Tensor) -> Tensor:  # [B, A, N, N]
+        return _weights(*self._qkv(x, *positions)[:2])
+
+
+class LeanBlock(Lean, Block):  # type: ignore[misc]
+    """It adds no state, so a timm block can become one in place."""
+
+    def _qkv(self, x: Tensor, *positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         attn = self.attn
         parts = attn.qkv(self.norm1(x)).unflatten(2, (3, attn.num_heads, -1)).unbind(2)
         q, k, v = (part.transpose(1, 2) for part in parts)
         return attn.q_norm(q), attn.k_norm(k), v
 
-    def attention(self, x: Tensor) -> Tensor:  # [B, A, N, N]
-        return _weights(*self._qkv(x)[:2])
+
+def fused_qkv(attn: Any, x: Tensor) -> Tensor:  # [..., D] to [..., 3D]
+    """For attention whose keys have no bias, which timm keeps apart from its linear layer."""
+    if attn.q_bias is None:
+        return attn.qkv(x)
+    bias = torch.cat([attn.q_bias, torch.zeros_like(attn.q_bias), attn.v_bias])
+    return F.linear(x, attn.qkv.weight, bias)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, fused: bool) -> Tensor:  # [B, A, N, d] to [B, N, D]
@@ -59,8 +82,10 @@ def call(block: nn.Module, recompute: bool, *inputs: object) -> Tensor:
     return checkpoint(block, *inputs) if recompute else block(*inputs)
 
 
-def through(blocks: nn.Sequential, x: Tensor, wanted: slice, recompute: bool) -> Tensor:
+def through(
+    blocks: Any, x: Tensor, wanted: slice, recompute: bool, positions: Positions | None = None
+) -> Tensor:
     """The last block's output for the `wanted` tokens."""
-    for block in blocks:
-        x = call(block, recompute, x, wanted if block is blocks[-1] else ALL)
+    for block, its in zip(blocks, positions or [()] * len(blocks), strict=True):
+        x = call(block, recompute, x, wanted if block is blocks[-1] else ALL, *its)
     return x

@@ -3,22 +3,41 @@
 n windows in an image, each of N tokens; A attention heads of width d.
 """
 
+import math
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from timm.models.swin_transformer import SwinTransformerBlock, get_relative_position_index
+from timm.models.swin_transformer_v2 import SwinTransformerV2Block
 from torch import Tensor
 
+from sslvit.backbones.layers.block import fused_qkv
 from sslvit.backbones.spec import Size
 
 _APART = -100.0  # added to the logit of two tokens that only the cyclic shift brought together
+_MOST_LOG_SCALE = math.log(100)  # of SwinV2's cosines
 
 
-class AnySizeBlock(SwinTransformerBlock):
+class _AnySize:
     """At its own size, timm's block. At another, the block of a Swin built for that size.
 
     timm would keep its window and pad the grid. Tokens then attend to the padding, and across
     opposite edges of the image. Here the window shrinks until it tiles the grid.
     """
+
+    attn: Any
+    window_size: Any
+    target_shift_size: Any
+
+    def _bias_table(self) -> Tensor:  # [offsets, A]
+        return self.attn.relative_position_bias_table
+
+    def _qkv(self, x: Tensor) -> tuple[Tensor, ...]:  # each [B, n, N, A, d]
+        return self.attn.qkv(x).unflatten(-1, (3, self.attn.num_heads, -1)).unbind(3)
+
+    def _scale(self) -> float:
+        return self.attn.scale
 
     def _attn(self, x: Tensor) -> Tensor:  # [B, H, W, D]
         grid = (x.shape[1], x.shape[2])
@@ -28,28 +47,44 @@ class AnySizeBlock(SwinTransformerBlock):
             n // 2 if shifted and n < side else 0 for n, side in zip(window, grid, strict=True)
         ]
 
-        attention = self.attn
-        bias = relative_bias(attention.relative_position_bias_table, self.window_size, (h, w))
+        bias = relative_bias(self._bias_table(), self.window_size, (h, w))
         if any(shift):
             x = x.roll((-shift[0], -shift[1]), dims=(1, 2))
             bias = bias + _shift_mask(grid, (h, w), shift, x.device)[:, None]  # [n, A, N, N]
-        qkv = attention.qkv(_partition(x, (h, w))).unflatten(-1, (3, attention.num_heads, -1))
-        x = attention.proj(self._attend(qkv, bias))  # [B, n, N, D]
+        x = self.attn.proj(self._attend(self._qkv(_partition(x, (h, w))), bias))  # [B, n, N, D]
 
         x = x.unflatten(2, window).unflatten(1, (grid[0] // h, -1))
         x = x.transpose(2, 3).reshape(len(x), *grid, -1)
         return x.roll(shift, dims=(1, 2)) if any(shift) else x
 
-    def _attend(self, qkv: Tensor, bias: Tensor) -> Tensor:  # [B, n, N, 3, A, d] to [B, n, N, D]
+    def _attend(self, qkv: tuple[Tensor, ...], bias: Tensor) -> Tensor:  # [B, n, N, D]
         # Windows join the heads if their masks differ, else the batch: the bias is never repeated.
         merged = (0, 1) if bias.ndim == 3 else (1, 2)
-        q, k, v = (part.transpose(2, 3).flatten(*merged) for part in qkv.unbind(3))
+        q, k, v = (part.transpose(2, 3).flatten(*merged) for part in qkv)
         bias = bias.flatten(0, -3)[None].to(q.dtype)
         if self.attn.fused_attn:
-            x = F.scaled_dot_product_attention(q, k, v, bias)
+            x = F.scaled_dot_product_attention(q, k, v, bias, scale=self._scale())
         else:
-            x = ((q * self.attn.scale) @ k.mT + bias).softmax(dim=-1) @ v
-        return x.reshape(*qkv.shape[:2], -1, *x.shape[2:]).transpose(2, 3).flatten(3)
+            x = ((q * self._scale()) @ k.mT + bias).softmax(dim=-1) @ v
+        return x.reshape(*qkv[0].shape[:2], -1, *x.shape[2:]).transpose(2, 3).flatten(3)
+
+
+class AnySizeBlock(_AnySize, SwinTransformerBlock):
+    pass
+
+
+class AnySizeV2Block(_AnySize, SwinTransformerV2Block):
+    def _bias_table(self) -> Tensor:
+        return 16 * self.attn.cpb_mlp(self.attn.relative_coords_table).flatten(0, 2).sigmoid()
+
+    def _qkv(self, x: Tensor) -> tuple[Tensor, ...]:
+        q, k, v = fused_qkv(self.attn, x).unflatten(-1, (3, self.attn.num_heads, -1)).unbind(3)
+        scale = self.attn.logit_scale.clamp_max(_MOST_LOG_SCALE).exp()[:, 0]  # [A, 1]
+        q, k = F.normalize(q.float(), dim=-1) * scale, F.normalize(k.float(), dim=-1)
+        return q.to(v.dtype), k.to(v.dtype), v
+
+    def _scale(self) -> float:
+        return 1.0
 
 
 def relative_bias(table: Tensor, built_for: tuple[int, ...], window: Size) -> Tensor:  # [A, N, N]

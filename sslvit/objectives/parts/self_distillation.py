@@ -51,6 +51,7 @@ class SelfDistillationConfig(MultiCropConfig, ObjectiveConfig):
 
 class SelfDistillation(Objective):
     config: SelfDistillationConfig
+    pretrains = True
     reads_labels = False
     takes_tensors = True
     loss_should_fall = False

@@ -10,7 +10,7 @@ from sslvit.backbones.base import Backbone, Features
 
 class BEiT(Backbone):
     family = "BEiT"
-    timm_class, timm_module = Beit, "beit"
+    timm_class, timm_modules = Beit, ("beit",)
     pools = ("cls",)
     shape_args: ClassVar = {
         "patch_size": "patch_size",
