@@ -7,7 +7,19 @@ from typing import TYPE_CHECKING, Any
 from sslvit.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from sslvit.api import Objective, compare, embed, load, predict, score_knn, score_probe, train
+    from sslvit.api import (
+        Objective,
+        compare,
+        embed,
+        export,
+        load,
+        pack,
+        predict,
+        score_knn,
+        score_probe,
+        split,
+        train,
+    )
 
 # Read when torch is imported. By default its idle threads spin for milliseconds, and on a busy
 # machine they then keep the working ones from the cores.
@@ -21,10 +33,13 @@ __all__ = [
     "RunError",
     "compare",
     "embed",
+    "export",
     "load",
+    "pack",
     "predict",
     "score_knn",
     "score_probe",
+    "split",
     "train",
 ]
 

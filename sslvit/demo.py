@@ -18,6 +18,7 @@ from sslvit.data.packing.pack import pack
 from sslvit.data.sources.opening import open_data
 from sslvit.evaluation import labels, weighted_knn
 from sslvit.evaluation.features import Extractor
+from sslvit.evaluation.protocol import Protocol
 from sslvit.interchange.export import export
 from sslvit.run import assembly, runner
 from sslvit.run.config import load_config
@@ -54,7 +55,7 @@ def run_demo(out: Path) -> None:
     extractor = Extractor(distributed.start(), "fp32")
     scores = {
         "raw pixels": _score_pixels(*sets),
-        "before pretraining": weighted_knn.score(untrained, *sets, extractor)["top1"],
+        "before pretraining": weighted_knn.score(untrained, Protocol(*sets), extractor)["top1"],
         "after pretraining": api.score_knn(trained, train, val, precision="fp32")["top1"],
     }
 

@@ -11,7 +11,7 @@ import typer
 from typer import Option
 
 from sslvit import __version__
-from sslvit.cli import data, inference, scoring, shipping, training
+from sslvit.cli import data, inference, scoring, shipping, splitting, training
 from sslvit.errors import InputError, Interrupted, RunError, Stopped, require
 from sslvit.runtime import faults, interrupts
 from sslvit.runtime.console import is_main
@@ -26,6 +26,7 @@ app = typer.Typer(
 
 app.command()(training.demo)
 app.command()(data.pack)
+app.command()(splitting.split)
 app.command()(data.index)
 for _command in (training.pretrain, training.finetune):  # they explain unknown options themselves
     app.command(context_settings={"ignore_unknown_options": True})(_command)

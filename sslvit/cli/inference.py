@@ -3,25 +3,18 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
-from sslvit.cli.options import (
-    DATA_HELP,
-    Bands,
-    ImageSize,
-    Model,
-    Pool,
-    Precision,
-    Workers,
-    bands_of,
-)
+from sslvit.cli.options import Bands, Data, ImageSize, Model, Pool, Precision, Workers, bands_of
+from sslvit.errors import require
 from sslvit.runtime.console import is_main
 
 
 def embed(
     model: Model,
-    data: Annotated[str, Argument(metavar="DATA", help=DATA_HELP)],
+    data: Data,
     out: Annotated[Path, Argument(metavar="OUT.npz", help="Gets features, keys and any labels.")],
+    patches: Annotated[bool, Option("--patches", help="Also those of every patch.")] = False,
     image_size: ImageSize = None,
     pool: Pool = None,
     bands: Bands = None,
@@ -29,52 +22,54 @@ def embed(
     workers: Workers = None,
 ) -> None:
     """Write the features of every image."""
-    import numpy as np
-
-    from sslvit import api
-    from sslvit.runtime import outputs, storage
+    from sslvit.api.inference import embedded
+    from sslvit.evaluation.output_files import write_npz
+    from sslvit.runtime import outputs
 
     outputs.check_features(out)
-    arrays = api.embed(
-        model,
-        data,
-        image_size=image_size,
-        pool=pool,
-        bands=bands_of(bands),
-        precision=precision,
-        workers=workers,
-    )
-    if not is_main():
-        return
-    with storage.new_file(out) as partial, partial.open("wb") as stream:
-        np.savez(stream, **arrays)  # type: ignore[arg-type]
-    images, width = arrays["features"].shape
-    print(f"Wrote {images:,} x {width} features to {out}.")
+    arrays = embedded(model, data, patches, image_size, pool, bands_of(bands), precision, workers)
+    if is_main():
+        write_npz(out, arrays)
+        images, width = arrays["features"].shape
+        grid = " and {}x{} patches each".format(*arrays["patches"].shape[1:3]) if patches else ""
+        print(f"Wrote {images:,} x {width} features{grid} to {out}.")
 
 
 def predict(
     model: Model,
-    data: Annotated[str, Argument(metavar="DATA", help=DATA_HELP)],
-    out: Annotated[Path, Argument(metavar="OUT.csv", help="Gets key, class and confidence.")],
+    data: Data,
+    out: Annotated[
+        Path,
+        Argument(
+            metavar="OUT.csv", help="Gets key, class and confidence. For masks, a new folder."
+        ),
+    ],
+    probabilities: Annotated[
+        bool, Option("--probabilities", help="Add a column for each class.")
+    ] = False,
     image_size: ImageSize = None,
     bands: Bands = None,
     precision: Precision = "auto",
     workers: Workers = None,
 ) -> None:
-    """Name the class of every image, with a fine-tuned model."""
-    from sslvit import api
-    from sslvit.evaluation.predictions_csv import write_csv
+    """Give every image its class, tags or mask, by a saved probe or a fine-tuned model."""
+    from sslvit.api.inference import predicting
+    from sslvit.evaluation import output_files, predictions
     from sslvit.runtime import outputs
 
-    outputs.check_predictions(out)
-    rows = api.predict(
-        model,
-        data,
-        image_size=image_size,
-        bands=bands_of(bands),
-        precision=precision,
-        workers=workers,
+    spec, rows = predicting(
+        model, data, probabilities, image_size, bands_of(bands), precision, workers
     )
-    if is_main():
-        write_csv(out, rows)
-        print(f"Wrote {len(rows):,} predictions to {out}.")
+    if spec.task == "masks":
+        require(
+            out.suffix.lower() != ".csv", f"{model} answers with masks. Name a new folder for them."
+        )
+    else:
+        outputs.check_predictions(out)
+    if not is_main():
+        next(rows)  # which does this rank's share of the work
+    elif spec.task == "masks":
+        print(f"Wrote {output_files.write_masks(out, rows, spec.classes):,} masks to {out}.")
+    else:
+        titles = predictions.titles(list(spec.classes)) if probabilities else []
+        print(f"Wrote {output_files.write_csv(out, rows, titles):,} predictions to {out}.")

@@ -17,10 +17,12 @@ from sslvit.cli.options import (
     Workers,
     bands_of,
 )
-from sslvit.runtime.console import is_main
+from sslvit.runtime.console import is_main, say
 
 Train = Annotated[str, Option(metavar="DATA", help=f"Labelled images to learn from. {DATA_HELP}")]
-Val = Annotated[str, Option(metavar="DATA", help="Labelled images to classify.")]
+Val = Annotated[
+    str | None, Option(metavar="DATA", help="Labelled images to score.  [default: cross-validate]")
+]
 Json = Annotated[Path | None, Option(metavar="FILE", help="Also write the result here.")]
 LabelFraction = Annotated[float, Option(help="Use only this share of each class of --train.")]
 Seed = Annotated[int, Option(help="Decides which labels are used or held out.")]
@@ -29,7 +31,7 @@ Seed = Annotated[int, Option(help="Decides which labels are used or held out.")]
 def knn(
     model: Model,
     train: Train,
-    val: Val,
+    val: Val = None,
     k: Annotated[
         list[int] | None,
         Option(metavar="N", help="Neighbours; may repeat.  [default: 20, and 10, 100, 200 too]"),
@@ -45,10 +47,11 @@ def knn(
 ) -> None:
     """Score a backbone by a weighted nearest-neighbour vote."""
     from sslvit import api
+    from sslvit.evaluation.scores import images_scored
 
     def describe(result: dict[str, Any]) -> str:
         by_k = ", ".join(f"k={k} {score['score']:.2f}%" for k, score in result["by_k"].items())
-        return f"k-NN on {result['samples']:,} images, {result['train_samples']:,} voting: {by_k}"
+        return f"k-NN on {images_scored(result)}, {result['train_samples']:,} voting: {by_k}"
 
     with _score(json, describe) as result:
         result |= api.score_knn(
@@ -61,7 +64,16 @@ def knn(
 def probe(
     model: Model,
     train: Train,
-    val: Val,
+    val: Val = None,
+    head: Annotated[
+        Literal["linear", "attentive"], Option(help="Attentive is fairer to masked models.")
+    ] = "linear",
+    save: Annotated[
+        Path | None, Option(metavar="OUT", help="A new folder for the MODEL with its head.")
+    ] = None,
+    pictures: Annotated[
+        Path | None, Option(metavar="FILE.png", help="For masks: some answers, to look at.")
+    ] = None,
     json: Json = None,
     label_fraction: LabelFraction = 1.0,
     seed: Seed = 0,
@@ -71,19 +83,31 @@ def probe(
     precision: Precision = "auto",
     workers: Workers = None,
 ) -> None:
-    """Score a backbone by a linear classifier on its frozen features."""
+    """Score a backbone by a head on its frozen features, and save the two."""
     from sslvit import api
+    from sslvit.evaluation.scores import images_scored
 
     def describe(result: dict[str, Any]) -> str:
-        line = "Linear probe on {samples:,} images, fitted to {train_samples:,} ({head}, C={c:.2g})"
-        return line.format_map(result)
+        chosen = "{head}, C={c:.2g}" if head == "linear" else "{steps:,} steps"
+        return (
+            f"{head.capitalize()} probe on {images_scored(result)}, fitted to "
+            f"{result['train_samples']:,} ({chosen.format_map(result)})"
+        )
 
     with _score(json, describe) as result:
         result |= api.score_probe(
-            model, train, val, label_fraction=label_fraction, seed=seed,
-            image_size=image_size, pool=pool, bands=bands_of(bands),
-            precision=precision, workers=workers,
+            model, train, val, head=head, save=save, pictures=pictures,
+            label_fraction=label_fraction, seed=seed, image_size=image_size, pool=pool,
+            bands=bands_of(bands), precision=precision, workers=workers,
         )  # fmt: skip
+    if result["metric"] == "miou":
+        say(
+            f"Some answers are in {pictures}."
+            if pictures
+            else "To see some, add --pictures FILE.png."
+        )
+    if save:
+        say(f"Saved the model in {save}, for sslvit predict and sslvit export.")
 
 
 @contextmanager
@@ -104,10 +128,13 @@ def _score(json: Path | None, describe: Callable[[Any], str]) -> Iterator[dict[s
 
 def compare(
     models: Annotated[
-        list[str], Argument(metavar="MODEL...", help="The others are tested against the first.")
+        list[str],
+        Argument(
+            metavar="MODEL...", help="Each may end in @SIZE. All are tested against the first."
+        ),
     ],
     train: Train,
-    val: Val,
+    val: Val = None,
     json: Json = None,
     seed: Seed = 0,
     image_size: ImageSize = None,
@@ -116,7 +143,7 @@ def compare(
     precision: Precision = "auto",
     workers: Workers = None,
 ) -> None:
-    """Did it help? k-NN and linear probes at 1%, 10% and all of the labels, in one table."""
+    """Did it help? k-NN and linear probes with few and with all labels, in one table."""
     from sslvit import api
     from sslvit.evaluation.comparison_table import table
     from sslvit.runtime import outputs, storage

@@ -1,38 +1,47 @@
-"""What a model with a head says about images."""
+"""The score of a model with a head, and the temperature that calibrates it."""
 
+import math
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from sslvit import tasks
 from sslvit.backbones.base import Backbone
-from sslvit.data.sources.source import Source
 from sslvit.evaluation.features import Extractor
 from sslvit.evaluation.labels import Labelled
-from sslvit.evaluation.predictions_csv import Prediction
+from sslvit.tasks import calibration
 from sslvit.tasks.base import Score
 
+Head = Callable[[Tensor], Tensor]  # from normalised images to logits
 
-def score(
-    backbone: Backbone, logits_of: Callable[[Tensor], Tensor], val: Labelled, extractor: Extractor
-) -> Score:
-    def answers_of(images: Tensor) -> Tensor:
-        logits = logits_of(images)
-        finite = logits.isfinite().all(dim=1, keepdim=True)
-        return val.task.answers(logits).float().where(finite, torch.nan)  # for the extractor to see
-
-    found = extractor.outputs(backbone, val.source, answers_of)
-    readable = val.part(found.samples)
-    mistakes = val.task.mistakes(found.values, readable.labels)
-    return readable.score(found.values) | mistakes | {"unreadable": {"val": found.unreadable}}
+_LOGITS_AT_ONCE = 1 << 26
+_TRAIN_IMAGES = 1000
+_DOUBT_ON_TRAIN = 0.01  # a model is surer of the images that it has learned than of any others
 
 
-def predict(backbone: Backbone, source: Source, extractor: Extractor) -> list[Prediction]:
-    task = tasks.named(backbone.spec.task)(backbone.spec.classes)
-    found = extractor.outputs(backbone, source, lambda x: task.most_likely(backbone.logits(x)))
-    keys = source.unique_keys()
-    rows = [(key, "", 0.0) for key in keys]  # an unreadable image keeps its row, with no class
-    for sample, row in zip(found.samples, found.values.tolist(), strict=True):
-        rows[sample] = keys[sample], *task.prediction(row)
-    return rows
+def score(backbone: Backbone, head: Head, val: Labelled, extractor: Extractor) -> Score:
+    """With the `temperature` that suits these images, which changes no top-1 or mAP."""
+    parts, task = math.ceil(len(val) * len(val.task.outputs) / _LOGITS_AT_ONCE), val.task
+    answers, samples, unreadable, temperature = [], [], [], 0.0
+    for part in (np.arange(first, len(val), parts) for first in range(parts)):
+        found = extractor.outputs(backbone, val.part(part).source, head)
+        samples.append(part[found.samples])
+        labels = val.labels[samples[-1]]
+        temperature = temperature or calibration.temperature(task, found.values, labels)
+        answers.append(task.answers(found.values / temperature))
+        unreadable += found.unreadable
+    read = np.concatenate(samples)
+    val, in_order = val.part(np.sort(read)), torch.cat(answers)[read.argsort()]
+    facts = {"temperature": temperature, "unreadable": {"val": unreadable}}
+    return val.score(in_order) | task.of_a_head(in_order, val.labels) | facts
+
+
+def temperature_on_train(
+    backbone: Backbone, head: Head, train: Labelled, extractor: Extractor
+) -> float:
+    """For want of other images."""
+    some = train.part(np.sort(train.draws.argsort()[:_TRAIN_IMAGES]))
+    found = extractor.outputs(backbone, some.source, head)
+    labels = some.labels[found.samples]
+    return calibration.temperature(train.task, found.values, labels, _DOUBT_ON_TRAIN)

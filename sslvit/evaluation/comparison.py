@@ -1,93 +1,106 @@
-"""Models side by side on the same labels, each tested against the first, image by image."""
+"""Models side by side on the same labels, each tested against the first on the same images."""
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from accelerate import PartialState
 from torch import Tensor
 
 from sslvit.backbones.base import Backbone
 from sslvit.backbones.build import create
 from sslvit.backbones.spec import Size
-from sslvit.evaluation import linear_probe, significance, weighted_knn
+from sslvit.errors import require
+from sslvit.evaluation import embedding, linear_probe, weighted_knn
 from sslvit.evaluation.duplicates import SIDE, duplicates
-from sslvit.evaluation.features import Extractor, counts, decoder_for
-from sslvit.evaluation.labels import Labelled
+from sslvit.evaluation.examples import Examples, PatchExamples, examples_of
+from sslvit.evaluation.features import Extractor, decoder_for
+from sslvit.evaluation.labels import Few, Labelled
+from sslvit.evaluation.protocol import Protocol, Rounds
+from sslvit.evaluation.row_file import RowFile
 from sslvit.runtime import seeds
 from sslvit.runtime.console import say, warn
+from sslvit.tasks import significance
+from sslvit.tasks.classification import Classification
+from sslvit.tasks.significance import Evidence
 
-FRACTIONS = (0.01, 0.1, 1.0)
 METHODS = {"knn": "k-NN", "probe": "probe"}
+_FRACTIONS = (Few(0.01), Few(0.1))
+_SHOTS = (Few(shots=1), Few(shots=5))  # in their place, where 1% is under an image for each class
 
 
 class Candidate(NamedTuple):
     """A model or a baseline, as its features."""
 
     name: str
-    train: Tensor
-    val: Tensor
-    heads: dict[str, int]  # see `linear_probe.heads_of`; k-NN uses the first
+    rounds: Rounds
+    heads: linear_probe.Heads  # k-NN uses the first
     image_size: Size
     pool: str | None
 
 
 class Result(NamedTuple):
-    """One method with one fraction of the labels."""
+    """One method with one number of labels."""
 
     score: dict[str, Any]
-    hits: Tensor
+    evidence: Evidence
 
 
 def compare(
     backbones: list[tuple[str, Backbone]],
-    first_as_given: Backbone | None,
-    train: Labelled,
-    val: Labelled,
+    with_as_given: bool,
+    protocol: Protocol,
     extractor: Extractor,
     seed: int,
     other_poolings: bool,
 ) -> dict[str, Any]:
-    """If the first model was resized, `first_as_given` is it at its own size, and is tested too."""
-    linear_probe.check_classes(train.task)
+    """`with_as_given`, the last is the first at its own size, and the others meet that too."""
     first_name, first = backbones[0]
-    train_pixels, val_pixels = (
-        extractor.pixels(part.source, decoder_for(first, part.source), SIDE)
-        for part in (train, val)
-    )
-    train, val = train.part(train_pixels.samples), val.part(val_pixels.samples)
-    copies = _report_duplicates(train_pixels.values, val_pixels.values, val, extractor)
+    pixels = protocol.rounds(partial(_thumbnails, first, extractor))
+    copies = _report_duplicates(pixels, extractor) if protocol.val else []
+    protocol = Protocol(pixels.train.labelled, protocol.val and pixels.val.labelled)
     if len({backbone.image_size for _, backbone in backbones}) > 1:
         say("The models see the images at different sizes. --image-size gives all the same.")
 
     seeds.seed_all(seed, "init")
-    as_given = [(f"{first_name} at its own size", first_as_given)] if first_as_given else []
-    models = [*backbones, *as_given, ("untrained", create(first.spec))]
+    models = [*backbones, ("untrained", create(first.spec))]
     candidates = itertools.chain(
-        (_embedded(*model, train, val, extractor, other_poolings) for model in models),
-        [_raw_pixels(train_pixels.values, val_pixels.values)],
+        (_embedded(*model, protocol, extractor, other_poolings) for model in models),
+        [_raw_pixels(pixels)],
     )
-    chosen = [train.chosen(fraction, seed) for fraction in FRACTIONS]
+    amounts, results = _amounts(pixels), []
     rows: list[dict[str, Any]] = []
-    results = []
     for candidate in candidates:  # one at a time, for the sake of memory
-        results.append(list(_results(candidate, train, val, chosen, extractor, seed)))
+        require(
+            len(candidate.rounds.val.labelled) == len(pixels.val.labelled),
+            f"{candidate.name} cannot read all the images that {first_name} can. Give --bands.",
+        )
+        results.append(list(_results(candidate, amounts, extractor.world)))
         size = list(candidate.image_size)
         rows.append({"model": candidate.name, "image_size": size, "pool": candidate.pool})
 
-    rows[0] |= {"verdict": None, "scores": [result.score for result in results[0]]}
+    rows[0] |= {"verdict": None, "scores": _with_room(results[0])}
     for row, own in zip(rows[1:], results[1:], strict=True):
         row |= _against(results[0], own)
-    for i in range(1, len(backbones)) if as_given else ():
-        rows[i]["verdict_at_own_size"] = _against(results[len(backbones)], results[i])["verdict"]
-    result = {"duplicates": copies, "samples": len(val.labels), "precision": extractor.precision}
-    return result | {"models": rows} | counts(train_pixels, val_pixels)
+    as_given = len(backbones) - 1
+    for i in range(1, as_given) if with_as_given else ():
+        rows[i]["verdict_at_own_size"] = _against(results[as_given], results[i])["verdict"]
+    val = pixels.val.labelled
+    result = {"duplicates": copies, "precision": extractor.precision, "models": rows}
+    return result | val.counts() | pixels.facts()
 
 
-def _report_duplicates(
-    train_pixels: Tensor, val_pixels: Tensor, val: Labelled, extractor: Extractor
-) -> list[str]:
-    repeated, keys = duplicates(train_pixels, val_pixels, extractor.world.device), val.source.keys()
+def _thumbnails(first: Backbone, extractor: Extractor, part: Labelled) -> Examples:
+    found = embedding.thumbnails(part.source, decoder_for(first, part.source), SIDE, extractor)
+    return Examples(part.part(found.samples), found.values, found.unreadable)
+
+
+def _report_duplicates(pixels: Rounds, extractor: Extractor) -> list[str]:
+    repeated = duplicates(pixels.train.features, pixels.val.features, extractor.world.device)
+    keys = pixels.val.labelled.source.keys()
     tell = warn if len(repeated) > len(keys) / 100 else say
     tell(
         f"{len(repeated):,} of {len(keys):,} val images are duplicates of train images."
@@ -96,63 +109,80 @@ def _report_duplicates(
     return [keys[sample] for sample in repeated]
 
 
+def _amounts(rounds: Rounds) -> list[Few]:
+    """Of labels, each one larger than the one before."""
+    train = rounds.train.labelled
+    sizes = np.unique(train.strata, return_counts=True)[1]
+    few = isinstance(train.task, Classification) and np.median(sizes) < 100
+    amounts = [*(_SHOTS if few else _FRACTIONS), Few()]
+    return list({sum(replace(rounds, few=each).train_sizes()): each for each in amounts}.values())
+
+
 def _embedded(
-    name: str,
-    backbone: Backbone,
-    train: Labelled,
-    val: Labelled,
-    extractor: Extractor,
-    other_poolings: bool,
+    name: str, backbone: Backbone, protocol: Protocol, extractor: Extractor, other_poolings: bool
 ) -> Candidate:
     say(f"Scoring {name}")
-    heads = linear_probe.heads_of(backbone, other_poolings)
-    known, unseen = (
-        linear_probe.extract(backbone, heads, part.source, extractor).values
-        for part in (train, val)
-    )
+    embed = partial(examples_of, backbone, extractor=extractor, with_mean=other_poolings)
+    rounds = protocol.rounds(embed)
     backbone.cpu()
-    return Candidate(name, known, unseen, heads, backbone.image_size, backbone.spec.pool)
+    pool = None if protocol.train.task.dense else backbone.spec.pool
+    heads = linear_probe.heads_of(backbone, rounds.train)
+    return Candidate(name, rounds, heads, backbone.image_size, pool)
 
 
-def _raw_pixels(train: Tensor, val: Tensor) -> Candidate:
-    mean, heads = train.mean(), {"pixels": train.shape[1]}
-    return Candidate("raw pixels", train - mean, val - mean, heads, (SIDE, SIDE), None)
+def _raw_pixels(pixels: Rounds) -> Candidate:
+    mean = pixels.train.features.mean()
+
+    def centred(part: Examples) -> Examples:
+        if not part.labelled.task.dense:
+            return replace(part, features=part.features - mean)
+        # Each pixel of the thumbnail is a patch.
+        values = (part.features - mean).unflatten(1, (-1, SIDE**2)).mT.flatten(1)
+        rows = RowFile.temporary(*values.shape)
+        rows.write(values)
+        return PatchExamples(part.labelled, features=rows, grid=(SIDE, SIDE), pooled_width=0)
+
+    rounds = replace(pixels, train=centred(pixels.train), val=centred(pixels.val))
+    return Candidate("raw pixels", rounds, {"pixels": slice(None)}, (SIDE, SIDE), None)
 
 
-def _results(
-    candidate: Candidate,
-    train: Labelled,
-    val: Labelled,
-    chosen: list[np.ndarray],
-    extractor: Extractor,
-    seed: int,
-) -> Iterator[Result]:
-    world, task, queries = extractor.world, train.task, candidate.val
-    width = next(iter(candidate.heads.values()))
-    kept = ("metric", "score", *task.figures, f"{task.metric}_interval")
-    for method in METHODS:
-        for fraction, samples in zip(FRACTIONS, chosen, strict=True):
-            part = train.part(samples)
-            bank = candidate.train if part is train else candidate.train[samples]
-            if method == "knn":
-                ks = [min(weighted_knn.DEFAULT_KS[0], len(bank))]
-                (answers,) = weighted_knn.classify(
-                    bank[:, :width], part.labels, queries[:, :width], ks, task, world
-                )
-            else:
-                answers, _ = linear_probe.classify(
-                    bank, part, queries, candidate.heads, world.device, seed
-                )
-            figures = val.score(answers)
-            score = {"method": method, "label_fraction": fraction, "train_samples": len(bank)}
-            yield Result(
-                score | {key: figures[key] for key in kept}, task.hits(answers, val.labels)
-            )
+def _results(candidate: Candidate, amounts: list[Few], world: PartialState) -> Iterator[Result]:
+    val, first = candidate.rounds.val.labelled, next(iter(candidate.heads.values()))
+
+    def knn(train: Examples, val: Examples) -> Tensor:
+        if not val.labelled.task.dense:
+            train, val = (replace(each, features=each.features[:, first]) for each in (train, val))
+        return weighted_knn.answers(train, val, weighted_knn.DEFAULT_KS[:1], world)
+
+    def probe(train: Examples, val: Examples) -> Tensor:
+        return linear_probe.fit(train, candidate.heads, world.device).answers(val)
+
+    kept = ("metric", "score", *val.task.figures, f"{val.task.metric}_interval")
+    available = candidate.rounds.facts()["train_samples"]
+    for (name, method), few in itertools.product(zip(METHODS, (knn, probe), strict=True), amounts):
+        rounds = replace(candidate.rounds, few=few)
+        (answers,), used = rounds.answers(method), rounds.facts()["train_samples"]
+        figures, fraction = val.score(answers), used / available if few.shots else few.fraction
+        score = {
+            "method": name,
+            "label_fraction": fraction,
+            "shots": few.shots,
+            "train_samples": used,
+        }
+        yield Result(score | {key: figures[key] for key in kept}, val.evidence(answers))
+
+
+def _with_room(results: list[Result]) -> list[dict[str, Any]]:
+    return [
+        each.score | {"room": significance.has_room(each.evidence, len(results))}
+        for each in results
+    ]
 
 
 def _against(reference: list[Result], results: list[Result]) -> dict[str, Any]:
     """A model's `scores`, each with its paired test, and the `verdict` that they add up to."""
-    tests = [significance.pair(a.hits, b.hits) for a, b in zip(results, reference, strict=True)]
+    pairs = zip(results, reference, strict=True)
+    tests = [significance.pair(ours.evidence, theirs.evidence) for ours, theirs in pairs]
     judgements = significance.judge(tests)
     scores = [
         result.score | {"won": test.won, "lost": test.lost, "p": test.p, "verdict": judgement}

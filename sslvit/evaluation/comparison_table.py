@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from sslvit import tasks
-from sslvit.evaluation.comparison import FRACTIONS, METHODS
+from sslvit.evaluation.comparison import METHODS
+from sslvit.evaluation.scores import images_scored
 
 _MARKS = {"better": "+", "worse": "-", "cannot tell": "?", None: " "}
 
@@ -14,10 +15,10 @@ def table(result: dict[str, Any]) -> str:
     width = max(len(row["model"]) for row in rows)
 
     def line(name: str, view: str, cells: Iterable[str]) -> str:
-        return f"{name:{width}}  {view:13}" + "".join(cell.rjust(23) for cell in cells)
+        return f"{name:{width}}  {view:13}" + "".join(cell.rjust(25) for cell in cells)
 
-    first_scores = rows[0]["scores"][: len(FRACTIONS)]
-    titles = ["{label_fraction:.0%}: {train_samples:,} labels  ".format(**s) for s in first_scores]
+    first_scores = [score for score in rows[0]["scores"] if score["method"] == "knn"]
+    titles = list(map(_title, first_scores))
     for method, title in METHODS.items():
         lines += ["", line(title, "", titles)]
         for row in rows:
@@ -27,12 +28,25 @@ def table(result: dict[str, Any]) -> str:
     metric = tasks.of_score(first_scores[0]).title
     lines += [
         "",
-        f"Scores are {metric} in percent (95% interval) on {result['samples']:,} images, "
+        f"Scores are {metric} in percent (95% interval) on {images_scored(result)}, "
         f"in {result['precision']}.",
         f"Against {rows[0]['model']}, by a paired test (+ better, - worse, ? cannot tell):",
         *map(_verdict, rows[1:]),
     ]
+    if full := [s for s in rows[0]["scores"] if not s["room"]]:
+        tests = ", ".join(
+            f"{METHODS[s['method']]} with {s['train_samples']:,} labels" for s in full
+        )
+        lines.append(
+            f"On these images there is no room to improve on its {tests}: even a perfect model "
+            "would not pass the test. Score more images or groups, or harder ones."
+        )
     return "\n".join(text.rstrip() for text in lines)
+
+
+def _title(score: dict[str, Any]) -> str:
+    amount = f"{score['shots']}-shot" if score["shots"] else f"{score['label_fraction']:.0%}"
+    return f"{amount}: {score['train_samples']:,} labels  "
 
 
 def _cell(score: dict[str, Any]) -> str:

@@ -10,14 +10,13 @@ import numpy as np
 import torch
 from accelerate import PartialState
 from accelerate.utils import gather
-from timm.data.transforms import MaybePILToTensor
 from torch import Tensor
-from torchvision.transforms import Compose, Resize
 
 from sslvit.backbones.base import Backbone
 from sslvit.backbones.preprocessing import evaluation_view
+from sslvit.backbones.spec import BackboneSpec
 from sslvit.data import contrast
-from sslvit.data.images.decoder import Decoder
+from sslvit.data.images.decoder import Decoder, Pixels
 from sslvit.data.images.formats.base import Resolution
 from sslvit.data.loading import loader
 from sslvit.data.loading.batches import EvaluationBatches
@@ -39,9 +38,17 @@ class Extracted(NamedTuple):
     unreadable: list[str]  # the keys of the others
 
 
-def counts(train: Extracted, val: Extracted) -> dict[str, object]:
-    unreadable = {"train": train.unreadable, "val": val.unreadable}
-    return {"train_samples": len(train.samples), "unreadable": unreadable}
+class Pass(NamedTuple):
+    """From a file to a row of outputs."""
+
+    decoder: Decoder
+    view: Callable[[Pixels], Tensor]
+    batch_size: int
+    run: Callable[[Tensor], Tensor]
+    width: int
+
+
+Sink = Callable[[slice, Tensor], None]  # takes samples' rows, of NaN where they are unreadable
 
 
 def decoder_for(
@@ -68,46 +75,52 @@ class Extractor:
     workers: int | None = None
     quiet: bool = False
     resolution: Resolution | None = None  # without one, the pixels are exactly the library's
+    cached: bool = False  # whether features are kept for the next command
+    forgiving: bool = False  # whether outputs that are not finite count as zeros
 
-    def features(self, backbone: Backbone, source: Source) -> Extracted:
-        return self.outputs(backbone, source, backbone.pooled)
-
-    @faults.explained(SMALLER_JOB)
-    @torch.no_grad()
     def outputs(
         self, backbone: Backbone, source: Source, compute: Callable[[Tensor], Tensor]
     ) -> Extracted:
         """`compute` of each normalised image."""
-        device = self.world.device
+        work = self.through(backbone, source, compute)
+        found = torch.empty(len(source), work.width)
+        self.run(work, source, found.__setitem__)
+        return self.readable(found, source)
+
+    @faults.explained(SMALLER_JOB)
+    def through(
+        self,
+        backbone: Backbone,
+        source: Source,
+        compute: Callable[[Tensor], Tensor],
+        whole: bool = False,
+    ) -> Pass:
+        """With `whole`, an image is stretched to the model's size, and nothing is cropped."""
+        device, decoder = self.world.device, decoder_for(backbone, source, self.resolution)
         backbone.to(device).eval()
-        size, decoder = batch_size(backbone, device), decoder_for(backbone, source, self.resolution)
         if is_main() and not self.quiet:
             contrast.glance_at(source, decoder)
-        batches = EvaluationBatches(source, decoder, evaluation_view(backbone.spec), size)
 
+        @torch.no_grad()
         def run(images: Tensor) -> Tensor:
             # One pass would not repay compiling.
             with (
                 hardware.autocast(device, self.precision),
                 torch.compiler.set_stance("force_eager"),
             ):
-                return compute(backbone.normalize(images))
+                found = compute(backbone.normalize(images)).flatten(1)
+            return found.nan_to_num(0, 0, 0) if self.forgiving else found
 
-        blank = torch.zeros(1, *backbone.spec.input_size, device=device)
-        return self._collect(batches, run, width=run(blank).shape[1])
+        view = evaluation_view(seen_whole(backbone.spec) if whole else backbone.spec)
+        width = run(torch.zeros(1, *backbone.spec.input_size, device=device)).shape[1]
+        return Pass(decoder, view, batch_size(backbone, device), run, width)
 
-    def pixels(self, source: Source, decoder: Decoder, side: int) -> Extracted:
-        """Each whole image shrunk to a square of that side, from 0 to 255."""
-        view = Compose([Resize((side, side)), MaybePILToTensor()])
-        batches = EvaluationBatches(source, decoder, view, 256)
-        return self._collect(batches, lambda images: images.flatten(1), decoder.channels * side**2)
-
-    def _collect(
-        self, batches: EvaluationBatches, run: Callable[[Tensor], Tensor], width: int
-    ) -> Extracted:
-        world, source, size = self.world, batches.source, batches.batch_size
+    @faults.explained(SMALLER_JOB)
+    def run(self, work: Pass, source: Source, sink: Sink) -> None:
+        """Every rank's `sink` gets every row."""
+        world, size, width = self.world, work.batch_size, work.width
+        batches = EvaluationBatches(source, work.decoder, work.view, size)
         device, ranks = world.device, world.num_processes
-        found, bad = torch.empty(len(source), width), torch.empty(len(source), dtype=torch.bool)
         # Ranks take whole batches in turn, so a sample's output does not depend on their number.
         mine = range(world.process_index, len(batches), ranks)
         at_once = size * ranks * min(max(_BYTES_PER_DOWNLOAD // (4 * width * size * ranks), 1), 64)
@@ -115,26 +128,32 @@ class Extractor:
             loader.load(batches, mine, self.workers, device) as loaded,
             Progress("Embedding", len(source), quiet=self.quiet) as progress,
         ):
-            for rows, flags in zip(found.split(at_once), bad.split(at_once), strict=True):
-                turns = math.ceil(len(rows) / (size * ranks))
+            for start in range(0, len(source), at_once):
+                stop = min(start + at_once, len(source))
+                turns = math.ceil((stop - start) / (size * ranks))
                 parts = torch.zeros(turns, size, width + 1, device=device)  # one shape, to gather
                 for part, batch in zip(parts, loaded, strict=False):
                     count = len(batch["images"])
-                    part[:count, :-1], part[:count, -1] = run(batch["images"]), batch["unreadable"]
+                    part[:count, :-1] = work.run(batch["images"])
+                    part[:count, -1] = batch["unreadable"]
                     progress.advance(min(count * ranks, progress.total - progress.done))
                 distributed.meet()
-                in_order = gather(parts[None]).transpose(0, 1).flatten(0, 2)[: len(rows)].cpu()
-                rows[:], flags[:] = in_order[:, :-1], in_order[:, -1] > 0
+                rows = gather(parts[None]).transpose(0, 1).flatten(0, 2)[: stop - start].cpu()
                 if not rows.isfinite().all():
                     raise RunError(f"The model's outputs are not finite in {self.precision}.")
-        return _without(bad.numpy(), found, source, self.quiet)
+                sink(slice(start, stop), rows[:, :-1].masked_fill(rows[:, -1:] > 0, torch.nan))
+
+    def readable(self, found: Tensor, source: Source) -> Extracted:
+        """Without the rows of NaN."""
+        bad = found[:, 0].isnan().numpy()
+        if not bad.any():
+            return Extracted(found, np.arange(len(source)), [])
+        require(not bad.all(), f"None of the images in {source.name} can be read.")
+        keys = list(itertools.compress(source.keys(), bad))
+        if not self.quiet:
+            warn(f"Unreadable in {source.name}, and left out: {some_of(keys)}.")
+        return Extracted(found[~bad], np.flatnonzero(~bad), keys)
 
 
-def _without(bad: np.ndarray, found: Tensor, source: Source, quiet: bool) -> Extracted:
-    if not bad.any():
-        return Extracted(found, np.arange(len(source)), [])
-    require(not bad.all(), f"None of the images in {source.name} can be read.")
-    keys = list(itertools.compress(source.keys(), bad))
-    if not quiet:
-        warn(f"Unreadable in {source.name}, and left out: {some_of(keys)}.")
-    return Extracted(found[~bad], np.flatnonzero(~bad), keys)
+def seen_whole(spec: BackboneSpec) -> BackboneSpec:
+    return replace(spec, crop_mode="squash", crop_pct=1.0)

@@ -1,70 +1,109 @@
 """The labelled samples of a train and a val set, with their classes matched by name."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from sslvit import tasks
 from sslvit.data.loading.order import Ints
-from sslvit.data.sources.source import UNLABELLED, Source
+from sslvit.data.sources.source import IGNORED, UNLABELLED, Source
 from sslvit.data.sources.subset import Subset
 from sslvit.errors import require, some_of
 from sslvit.runtime import seeds
 from sslvit.runtime.console import warn
 from sslvit.tasks.base import Score, Task
+from sslvit.tasks.significance import Evidence
 
 _LOOKED_FOR, _MOST_ALIKE = 8, 256
+
+
+class Few(NamedTuple):
+    """How many of the labels to use: a fraction of each class, or so many images of each."""
+
+    fraction: float = 1.0
+    shots: int | None = None
 
 
 @dataclass(frozen=True)
 class Labelled:
     source: Source  # every sample of it has a label
-    labels: Tensor  # by the train set's numbering
-    task: Task  # with the train set's classes
+    labels: Tensor  # by the task's numbering
+    task: Task
+    groups: Ints  # a number for each sample. One without a group is a group of its own.
+    draws: NDArray[np.uint64]  # from each sample's name: chance, the same however it is stored
 
-    def ranks_in_class(self, seed: int) -> Ints:
-        """Each sample's place within its class, shuffled by name: the same however it is stored."""
-        keys = self.source.keys()
-        draws = np.array([seeds.derive(seed, "labels", key) for key in keys], np.uint64)
-        labels = self.labels.numpy()
-        order = np.lexsort([draws, labels])
-        ranks = np.empty(len(labels), dtype=np.int64)
-        ranks[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
-        return ranks
+    def __len__(self) -> int:
+        return len(self.labels)
 
-    def chosen(self, fraction: float, seed: int) -> Ints:
-        """That fraction of each class, at least one. A smaller fraction is part of a larger."""
-        require(0 < fraction <= 1, "The label fraction must be above 0 and at most 1.")
-        if fraction == 1:
-            return np.arange(len(self.labels))
-        labels = self.labels.numpy()
-        wanted = np.maximum(1, np.round(fraction * np.bincount(labels)))
-        return np.flatnonzero(self.ranks_in_class(seed) < wanted[labels])
+    @property
+    def strata(self) -> Ints:
+        return self.task.strata(self.labels)
 
-    def score(self, answers: Tensor) -> Score:
-        return self.task.score(answers, self.labels)
+    @property
+    def is_grouped(self) -> bool:
+        return len(np.unique(self.groups)) < len(self)
+
+    def chosen(self, few: Few) -> Ints:
+        """At least one of each class. Fewer are part of more."""
+        require(0 < few.fraction <= 1, "The label fraction must be above 0 and at most 1.")
+        if few == Few():
+            return np.arange(len(self))
+        strata = self.strata
+        order, ranks = np.lexsort([self.draws, strata]), np.empty(len(self), dtype=np.int64)
+        ranks[order] = np.arange(len(self)) - np.searchsorted(strata[order], strata[order])
+        wanted = few.shots or np.maximum(1, np.round(few.fraction * np.bincount(strata)))[strata]
+        return np.flatnonzero(ranks < wanted)
 
     def part(self, samples: Ints) -> "Labelled":
-        if len(samples) == len(self.labels):
+        if len(samples) == len(self):
             return self
-        return Labelled(Subset(self.source, samples), self.labels[samples], self.task)
+        source, labels = Subset(self.source, samples), self.labels[samples]
+        return Labelled(source, labels, self.task, self.groups[samples], self.draws[samples])
 
-    def fraction(self, fraction: float, seed: int) -> "Labelled":
-        return self.part(self.chosen(fraction, seed))
+    def fraction(self, fraction: float) -> "Labelled":
+        return self.part(self.chosen(Few(fraction)))
+
+    def masks(self, samples: Sequence[int]) -> Iterator[NDArray[np.uint8]]:
+        """By the task's numbering."""
+        numbers = np.full(IGNORED + 1, IGNORED, np.uint8)
+        numbers[: len(self.source.classes)] = _numbers(self.source, self.task)
+        return (numbers[mask] for mask in self.source.masks(samples))
+
+    def score(self, answers: Tensor) -> Score:
+        figures = self.task.measure(answers, self.labels, self.groups)
+        main = {"metric": self.task.metric, "score": figures[self.task.metric]}
+        return main | self.counts() | figures
+
+    def counts(self) -> dict[str, int]:
+        groups = {"groups": len(np.unique(self.groups))} if self.is_grouped else {}
+        return {"samples": len(self)} | groups
+
+    def evidence(self, answers: Tensor) -> Evidence:
+        return self.task.evidence(answers, self.labels, self.groups)
 
 
-def match(train: Source, val: Source) -> tuple[Labelled, Labelled]:
-    known = labelled(train)
-    unknown = sorted(set(val.classes) - set(train.classes))
+def match(train: Source, val: Source, seed: int = 0) -> tuple[Labelled, Labelled]:
+    require_labels(train)
+    require_labels(val)
+    kind, other = tasks.of_dataset(train), tasks.of_dataset(val)
     require(
-        not unknown,
-        f"{val.name} has classes that {train.name} lacks: {some_of(unknown)}. Classes are "
-        f"matched by name, and those there are {some_of(train.classes, 10)}.",
+        kind is other,
+        f"{train.name} is labelled for {kind.name}, and {val.name} for {other.name}. Pack both "
+        "in the same way: with --multi-label for tags, or --masks.",
     )
+    task = kind.of(train, val)
     _warn_if_the_same(train, val)
-    return known, labelled(val, known.task)
+    if shared := sorted(set(train.groups() or ()) & set(val.groups() or ()) - {""}):
+        warn(
+            f"Groups are in both {train.name} and {val.name}, which inflates every score: "
+            f"{some_of(shared)}. Pack all images together, and use sslvit split."
+        )
+    return labelled(train, task, seed), labelled(val, task, seed)
 
 
 def _warn_if_the_same(train: Source, val: Source) -> None:
@@ -92,23 +131,35 @@ def require_labels(source: Source) -> None:
     require(
         source.classes,
         f"{source.name} has no labels, and this needs them. "
-        "Put the images in one subfolder per class.",
+        "Put the images in one subfolder per class, or pack them with --labels or --masks.",
     )
 
 
-def labelled(source: Source, task: Task | None = None) -> Labelled:
+def labelled(source: Source, task: Task | None = None, seed: int = 0) -> Labelled:
     require_labels(source)
-    task = task or tasks.of_dataset(source)
-    require(
-        len(task.classes) > 1,
-        f"{source.name} has the one class {source.classes[0]}, and this needs two or more. "
-        "Name the folder whose subfolders are the classes.",
-    )
+    task = task or tasks.of_dataset(source).of(source)
     labels = source.labels()
     samples = np.flatnonzero(labels != UNLABELLED)
     require(len(samples), f"No readable image in {source.name} has a label.")
     if len(samples) < len(labels):
         warn(f"{len(labels) - len(samples):,} images in {source.name} have no label: not scored.")
+    numbers, draws = torch.from_numpy(_numbers(source, task)[labels]), draws_of(source, seed)
+    return Labelled(source, numbers, task, groups_of(source, draws), draws).part(samples)
+
+
+def draws_of(source: Source, seed: int) -> NDArray[np.uint64]:
+    return np.array([seeds.derive(seed, "labels", key) for key in source.keys()], np.uint64)
+
+
+def groups_of(source: Source, draws: NDArray[np.uint64]) -> Ints:
+    """Numbered by their first sample in the order of the draws."""
+    names, numbers = source.groups() or [""] * len(source), np.empty(len(source), np.int64)
+    first: dict[str, int] = {}
+    for place, sample in enumerate(draws.argsort(kind="stable").tolist()):
+        numbers[sample] = first.setdefault(names[sample], place) if names[sample] else place
+    return numbers
+
+
+def _numbers(source: Source, task: Task) -> Ints:
     number = {name: i for i, name in enumerate(task.classes)}
-    renumber = np.array([number[name] for name in source.classes])
-    return Labelled(source, torch.from_numpy(renumber[labels]), task).part(samples)
+    return np.array([number[name] for name in source.classes])

@@ -1,64 +1,63 @@
-"""A linear probe on features that are extracted once, tuned on held-out parts of train."""
+"""A linear head on frozen features, tuned and calibrated on held-out parts of train."""
 
 import itertools
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from sslvit.backbones.base import Backbone
-from sslvit.data.sources.source import Source
+from sslvit.backbones.build import with_head
 from sslvit.errors import require
-from sslvit.evaluation.features import Extracted, Extractor, counts
-from sslvit.evaluation.labels import Labelled
-from sslvit.evaluation.logistic import Problem, rows_at_once
+from sslvit.evaluation import splits
+from sslvit.evaluation.examples import Examples
+from sslvit.evaluation.logistic import Linear, Problem, rows_at_once
 from sslvit.runtime.console import Progress
+from sslvit.tasks import calibration
 from sslvit.tasks.base import Task
 
 MAX_CLASSES = 25_000  # the fit holds some dozens of copies of the weights
 STRENGTHS = [10 ** (power / 2) for power in range(-8, 5)]  # scikit-learn's C, strongest first
 _UNTUNED = 0.1  # when no class has two images
-_FOLDS = 5
-_ENOUGH_HELD_OUT = 5000  # further folds are used until this many samples have been held out
 _PATIENCE = 3  # ever weaker regularisation stops after this many settings without a gain
 _SMALL = 5e7  # numbers. Up to here a fit runs on the host in fp64, the same for any threads.
+_QUICK = 1e6  # numbers, whose fit needs no progress bar
+_ROUGH, _FINE = 1e-5, 1e-7  # changes of the loss at which a fit stops: to tune, and to keep
+
+Heads = dict[str, slice]  # the columns of the features that each one sees
 
 
-@dataclass(frozen=True)
-class Choice:
-    head: str
-    standardize: bool
-    c: float
-    held_out_accuracy: float | None
+class Trial(NamedTuple):
+    """One setting, on the held-out rows."""
 
-
-class Merit(NamedTuple):
     right: int
-    log_likelihood: float  # which breaks ties
+    log_likelihood: float  # which breaks ties, and alone decides for tags and masks
+    c: float
+    logits: Tensor
 
 
-def score(
-    backbone: Backbone,
-    train: Labelled,
-    val: Labelled,
-    extractor: Extractor,
-    seed: int = 0,
-    other_poolings: bool = True,
-) -> dict[str, Any]:
-    check_classes(train.task)
-    heads = heads_of(backbone, other_poolings)
-    known, unseen = (extract(backbone, heads, part.source, extractor) for part in (train, val))
-    train, val = train.part(known.samples), val.part(unseen.samples)
-    device = extractor.world.device
-    answers, choice = classify(known.values, train, unseen.values, heads, device, seed)
-    chosen = {
-        "head": choice.head,
-        "standardized": choice.standardize,
-        "c": choice.c,
-        "held_out_top1": choice.held_out_accuracy,
-    }
-    return val.score(answers) | chosen | counts(known, unseen)
+class LinearProbe(NamedTuple):
+    task: Task
+    linear: Linear
+    columns: slice
+    facts: dict[str, Any]  # what was chosen
+
+    def of_rows(self, features: Tensor, images: Tensor) -> Tensor:
+        parts = features[:, self.columns].split(rows_at_once(self.task))
+        return torch.cat([self.task.answers(self.linear.logits(x)).cpu().float() for x in parts])[
+            None
+        ]
+
+    def answers(self, val: Examples) -> Tensor:
+        return val.answers(self.of_rows)
+
+    def weight_and_bias(self) -> tuple[Tensor, Tensor]:  # [O, D] and [O]
+        return self.linear.weight.T.cpu().float(), self.linear.bias[0].cpu().float()
+
+    def on(self, backbone: Backbone, **changes: Any) -> Backbone:
+        pool = {"pool": "mean"} if self.columns.start else {}
+        return with_head(backbone, *self.weight_and_bias(), **pool, **changes)
 
 
 def check_classes(task: Task) -> None:
@@ -69,85 +68,61 @@ def check_classes(task: Task) -> None:
     )
 
 
-def heads_of(backbone: Backbone, other_poolings: bool) -> dict[str, int]:
-    """How many of the leading columns of `extract` each head sees."""
-    heads = {str(backbone.spec.pool): backbone.dim}
-    if other_poolings and backbone.spec.pool == "cls":
-        heads["cls+mean"] = 2 * backbone.dim
-    return heads
+def heads_of(backbone: Backbone, train: Examples, to_save: bool = False) -> Heads:
+    """A model has one pooling, so a head that is to be saved cannot read two."""
+    if train.labelled.task.dense:
+        return {"patches": slice(None)}
+    heads = {str(backbone.spec.pool): slice(backbone.dim)}
+    if train.features.shape[1] == backbone.dim:
+        return heads
+    if not to_save:
+        return heads | {"cls+mean": slice(None)}
+    return heads | ({"mean": slice(backbone.dim, None)} if "mean" in backbone.pools else {})
 
 
-def extract(
-    backbone: Backbone, heads: dict[str, int], source: Source, extractor: Extractor
-) -> Extracted:
-    def both(images: Tensor) -> Tensor:
-        found = backbone(images)
-        return torch.cat([found.pooled, found.patches.float().mean(dim=1)], dim=1)
-
-    return extractor.outputs(backbone, source, both if len(heads) > 1 else backbone.pooled)
-
-
-def classify(
-    bank: Tensor,
-    train: Labelled,
-    queries: Tensor,
-    heads: dict[str, int],
-    device: torch.device,
-    seed: int,
-) -> tuple[Tensor, Choice]:
+def fit(train: Examples, heads: Heads, device: torch.device) -> LinearProbe:
+    bank, labels, images = train.rows()
+    task, quiet = train.labelled.task, bank.numel() < _QUICK
     bank = bank.double() if bank.numel() <= _SMALL else bank.to(device)
-    labels, task = train.labels.to(bank.device), train.task
-    choice = _choose(bank, labels, task, heads, _held_out(train, seed))
-    width = heads[choice.head]
-    linear = Problem(bank[:, :width], labels, task, choice.standardize).fit(choice.c)
-    parts = queries[:, :width].split(rows_at_once(task))
-    return torch.cat([task.answers(linear.logits(part)) for part in parts]).cpu(), choice
+    folds = splits.for_tuning(train.labelled, len(bank) / len(train.labelled))
+    labels, folds = labels.to(bank.device), torch.from_numpy(folds)[images].to(bank.device)
+    truth = labels[folds.argsort(stable=True)[int((folds == splits.NEVER).sum()) :]]
 
-
-def _held_out(train: Labelled, seed: int) -> list[Tensor]:
-    """Masks that each hold out a fifth of every class, but never a class's only image."""
-    labels = train.labels
-    fold = (torch.from_numpy(train.ranks_in_class(seed)) + labels) % _FOLDS
-    masks = [(fold == i) & (labels.bincount()[labels] > 1) for i in range(_FOLDS)]
-    masks = [mask for mask in masks if mask.any()]
-    before = itertools.accumulate((int(mask.sum()) for mask in masks), initial=0)
-    return [mask for mask, held in zip(masks, before, strict=False) if held < _ENOUGH_HELD_OUT]
-
-
-def _choose(
-    bank: Tensor, labels: Tensor, task: Task, heads: dict[str, int], folds: list[Tensor]
-) -> Choice:
-    if not folds:
-        return Choice(next(iter(heads)), True, _UNTUNED, None)
-    held_out = sum(int(fold.sum()) for fold in folds)
-    merits: dict[Choice, Merit] = {}
-    with Progress("Fitting", 2 * len(heads)) as progress:
-        for head, standardize in itertools.product(heads, (True, False)):
-            path = _path(bank[:, : heads[head]], labels, task, standardize, folds)
-            for c, merit in zip(STRENGTHS, path, strict=False):
-                merits[Choice(head, standardize, c, 100 * merit.right / held_out)] = merit
+    best, settings = None, list(itertools.product(heads, (True, False)))
+    with Progress("Fitting", len(settings), quiet=quiet) as progress:
+        for head, standardize in settings if len(truth) else settings[:1]:
+            problem = Problem(bank[:, heads[head]], labels, task, standardize)
+            trial = max(_path(problem, folds, truth), key=lambda trial: trial[:2])
+            if best is None or trial[:2] > best[0][:2]:
+                best = trial, problem, head, standardize
             progress.advance(1)
-    return max(merits, key=merits.__getitem__)
+    assert best
+    trial, problem, head, standardize = best
+
+    solution = problem.fit(trial.c, torch.ones_like(folds)[None], None, _FINE)
+    facts = {"head": head, "standardized": standardize, "c": trial.c}
+    if task.metric == "top1":
+        facts["held_out_top1"] = 100 * trial.right / len(truth) if len(truth) else None
+    if len(truth):
+        solution /= calibration.temperature(task, trial.logits, truth)
+    return LinearProbe(task, problem.on_features(solution).of_fit(0), heads[head], facts)
 
 
-def _path(
-    x: Tensor, labels: Tensor, task: Task, standardize: bool, folds: list[Tensor]
-) -> list[Merit]:
-    """On the held-out images, for each of `STRENGTHS` until nothing improves any more."""
-    problems = [Problem(x[~fold], labels[~fold], task, standardize) for fold in folds]
-    path, rows = list[Merit](), rows_at_once(task)
+def _path(problem: Problem, folds: Tensor, truth: Tensor) -> Iterator[Trial]:
+    """For each of `STRENGTHS`, until nothing improves any more. All folds are fitted at once."""
+    if not len(truth):
+        yield Trial(0, 0, _UNTUNED, truth)
+        return
+    used = folds != torch.arange(int(folds.max()) + 1, device=folds.device)[:, None]
+    task, solution, merits = problem.task, None, []
     for c in STRENGTHS:
-        right, loss = 0, 0.0
-        for problem, fold in zip(problems, folds, strict=True):
-            linear = problem.fit(c)
-            for features, truth in zip(x[fold].split(rows), labels[fold].split(rows), strict=True):
-                logits = linear.logits(features)
-                right += int(task.hits(task.answers(logits), truth).sum())
-                loss += task.loss_and_gradient(logits, truth)[0].item()
-        path.append(Merit(right, -loss))
-        if all(_stalled(measure) for measure in zip(*path, strict=True)):
-            break
-    return path
+        solution = problem.fit(c, used, solution, _ROUGH)
+        logits = problem.held_out(solution, folds)
+        hits, loss = task.hits(logits, truth), task.loss_and_gradient(logits[None], truth)[0].sum()
+        merits.append((0 if hits is None else int(hits.sum()), -float(loss)))
+        yield Trial(*merits[-1], c, logits)
+        if all(_stalled(measure) for measure in zip(*merits, strict=True)):
+            return
 
 
 def _stalled(values: tuple[float, ...]) -> bool:

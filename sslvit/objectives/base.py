@@ -36,6 +36,7 @@ class Objective(nn.Module, ABC):
     shardable: ClassVar[bool] = True  # by FSDP
     # Config keys that name a MODEL. Each reaches the constructor by that name, as a `Frozen`.
     frozen_models: ClassVar[tuple[str, ...]] = ()
+    starts_from_probe = False  # whether a run first fits its head to the frozen features
     couples_images = False  # whether an image's loss depends on the rest of its micro-batch
 
     def __init__(self, config: Any, backbone: Backbone) -> None:

@@ -1,8 +1,8 @@
-"""Fine-tuning: the whole backbone and a fresh head, with timm's augmentations."""
+"""Fine-tuning: the whole backbone and a head, with timm's augmentations."""
 
 import random
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import timm.data
 import torch
@@ -37,6 +37,7 @@ class ClassifyConfig(ObjectiveConfig):
     mixup: NonNegative[float] = 0.8
     cutmix: NonNegative[float] = 1.0
     label_smoothing: Fraction[float] = 0.1
+    head: Literal["fresh", "probe"] = "fresh"
     head_std: NonNegative[float] = 2e-5
 
     def __post_init__(self) -> None:
@@ -58,13 +59,9 @@ class Classify(Supervised):
         head = backbone.net.get_classifier()
         nn.init.normal_(head.weight, std=config.head_std)
         nn.init.zeros_(head.bias)
-        self.mixup = timm.data.Mixup(
-            config.mixup,
-            config.cutmix,
-            prob=1.0 if config.mixup or config.cutmix else 0.0,
-            label_smoothing=config.label_smoothing,
-            num_classes=len(task.classes),
-        )
+        self.starts_from_probe = config.head == "probe"
+        mixes = float(bool(config.mixup or config.cutmix))
+        self.mixup = timm.data.Mixup(config.mixup, config.cutmix, prob=mixes, label_smoothing=0)
 
     def transform(self) -> Transform:
         config, spec = self.config, self.backbone.spec
@@ -103,8 +100,11 @@ class Classify(Supervised):
         images = RandomErasing(self.config.erase_prob, mode="pixel", device=images.device)(images)
         if count % 2:  # timm mixes pairs from both ends, so the odd one gets itself as partner
             images, labels = torch.cat([images, images[:1]]), torch.cat([labels, labels[:1]])
-        images, mixed_labels = self.mixup(images, labels)
-        return images[:count], self.task.to_outputs(mixed_labels[:count])
+        self.mixup.num_classes = len(images)  # so that it tells which images each is made of
+        images, shares = self.mixup(images, torch.arange(len(images), device=images.device))
+        with torch.autocast(images.device.type, enabled=False):
+            targets = shares[:count] @ self.task.targets(labels)
+        return images[:count], self.task.smoothed(targets, self.config.label_smoothing)
 
     def logits(self, images: Tensor) -> Tensor:
         return self.backbone.logits(images)

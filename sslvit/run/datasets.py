@@ -52,24 +52,28 @@ def _with_labels(config: RunConfig, train: Source, listing: int) -> Datasets:
         return _with_labels_to_come(config, train, open_data(asked.val, "data.val"))
     known = open_data(asked.labelled, "data.labelled") if asked.labelled else train
     if asked.val:
-        labelled, val = labels.match(known, open_data(asked.val, "data.val"))
+        labelled, val = labels.match(known, open_data(asked.val, "data.val"), config.seed)
     elif supervised or asked.labelled:
-        labelled = labels.labelled(known)
+        labelled = labels.labelled(known, seed=config.seed)
     elif len(train.classes) > 1 and len(train) <= _MOST_LABELS and not train.is_fetched:
-        labelled = labels.labelled(train)
+        labelled = labels.labelled(train, seed=config.seed)
     else:
         return Datasets(train, None, None)
+    require(
+        not (supervised and labelled.task.dense),
+        f"{known.name} has masks, and fine-tuning takes classes or tags. Use sslvit probe --save.",
+    )
     if supervised and not val:
         warn("Without data.val nothing is validated, and no best checkpoint is kept.")
-    labelled = labelled.fraction(asked.label_fraction, config.seed)
+    labelled = labelled.fraction(asked.label_fraction)
     return Datasets(labelled.source if supervised else train, labelled, val)
 
 
 def scored_sets(config: RunConfig, data: Datasets) -> tuple[Labelled, Labelled] | None:
     """What a finished run's score is taken on: the labelled images, and val."""
     if isinstance(data.train, StreamedTars) and data.val_to_match:
-        labelled, val = labels.match(data.train.whole(), data.val_to_match)
-        return labelled.fraction(config.data.label_fraction, config.seed), val
+        labelled, val = labels.match(data.train.whole(), data.val_to_match, config.seed)
+        return labelled.fraction(config.data.label_fraction), val
     return (data.labelled, data.val) if data.labelled and data.val else None
 
 
@@ -98,5 +102,5 @@ def _with_labels_to_come(config: RunConfig, train: StreamedTars, val: Source) ->
     labels.require_labels(val)
     if len(first.classes) == 1:
         return Datasets(train, None, None, val)
-    labelled = labels.labelled(first).fraction(config.data.label_fraction, config.seed)
+    labelled = labels.labelled(first, seed=config.seed).fraction(config.data.label_fraction)
     return Datasets(train, labelled, None, val)

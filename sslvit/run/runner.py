@@ -5,14 +5,18 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
+import torch
+
 from sslvit.data import contrast
 from sslvit.data.loading.batches import Length, TrainingBatches
 from sslvit.data.loading.order import Order
 from sslvit.data.loading.stream_order import WindowOrder
 from sslvit.data.sources.streamed import StreamedTars
 from sslvit.errors import InputError, RunError, Stopped, require
-from sslvit.evaluation import classifier, scores, weighted_knn
+from sslvit.evaluation import classifier, linear_probe, scores, weighted_knn
+from sslvit.evaluation.examples import examples_of
 from sslvit.evaluation.labels import Labelled
+from sslvit.evaluation.protocol import Protocol
 from sslvit.objectives.base import Objective
 from sslvit.objectives.parts.supervised import Supervised
 from sslvit.run import assembly
@@ -31,6 +35,7 @@ from sslvit.training import checkpoint
 from sslvit.training.trainer import Span, Trainer
 
 _SMALL_MICRO_BATCH = 8
+_MOST_FOR_A_PROBE = 20_000  # images
 
 
 def run(config: RunConfig, data: Datasets | None = None, until: int | None = None) -> Path:
@@ -47,8 +52,10 @@ def run(config: RunConfig, data: Datasets | None = None, until: int | None = Non
         try:
             _train(resolved, until)
         except RunError as error:
-            if not isinstance(error, Stopped):
-                with suppress(InputError, RunError, OSError):  # such as the same full disk
+            with suppress(InputError, RunError, OSError):  # such as the same full disk
+                if isinstance(error, Stopped):
+                    _report(resolved, hurried=True)
+                else:
                     _report(resolved, failure=str(error))
             raise
         _score(resolved)
@@ -101,6 +108,8 @@ def _train(run: Run, until: int | None) -> None:
         contrast.glance_at(source.at_hand(), decoder)
         storage.write_text(run.folder.config, yaml_config.to_yaml(config.without_secrets()))
 
+    if not run.resumed and run.objective.starts_from_probe:
+        _start_from_probe(run)
     trainer = _make_trainer(run, length, with_forecast=until is None)
     split = trainer.plan.split
     batches = TrainingBatches(source, objective.transform(), length.order, split, decoder, length)
@@ -125,6 +134,23 @@ def _train(run: Run, until: int | None) -> None:
     if until is None:
         verdict = monitor.verdict()
         say(f"Done. The model is in {run.folder.path}.\n{verdict.headline} {verdict.detail}")
+
+
+def _start_from_probe(run: Run) -> None:
+    """A fresh head's first gradients would distort the features (Kumar et al., 2022)."""
+    train, backbone = run.data.labelled, run.objective.encoder()
+    assert train
+    say("Fitting a linear probe to start the head from.")
+    some = train.fraction(min(1, _MOST_FOR_A_PROBE / len(train)))
+    examples = examples_of(backbone, some, run.extractor)
+    probe = linear_probe.fit(examples, {"pooled": slice(None)}, run.world.device)
+    head = backbone.net.get_classifier()
+    with torch.no_grad():
+        for parameter, values in zip(
+            (head.weight, head.bias), probe.weight_and_bias(), strict=True
+        ):
+            parameter.copy_(values.view_as(parameter))
+    run.objective.train()
 
 
 def _order(run: Run) -> Order | WindowOrder:
@@ -199,7 +225,7 @@ def _score(run: Run) -> None:
         result = stored or _validate(objective, val, run)
     else:
         title, path = "The last checkpoint's k-NN", run.folder.knn_score
-        result = weighted_knn.score(backbone, labelled, val, run.extractor)
+        result = weighted_knn.score(backbone, Protocol(labelled, val), run.extractor)
     distributed.on_main(run.world, partial(storage.write_json, path, result))
     say(f"{title} on {val.source.name}:\n{scores.summary(result)}")
     if run.config.supervised and (best := run.folder.best_checkpoint()):
@@ -207,7 +233,7 @@ def _score(run: Run) -> None:
         say(f"The best, with {score} at {best.folder.name}, is {run.folder.best}.")
 
 
-def _report(run: Run, failure: str = "") -> None:
+def _report(run: Run, failure: str = "", hurried: bool = False) -> None:
     if run.config.train.report and run.world.is_main_process and run.folder.config.exists():
         device = "cpu" if failure else run.world.device
-        say(f"The report is {page.write(run.folder, run.config, device, failure)}.")
+        say(f"The report is {page.write(run.folder, run.config, device, failure, hurried)}.")

@@ -1,6 +1,9 @@
 """A command's output file may replace an earlier output of its kind, and nothing else."""
 
+import csv
+import itertools
 import json
+import re
 import zipfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,6 +14,7 @@ from sslvit.runtime import storage
 from sslvit.runtime.run_folder import RunFolder
 
 PREDICTION_COLUMNS = ["key", "class", "confidence"]
+PICTURE_MAKER = "sslvit probe"
 
 
 def check_scores(path: Path) -> None:
@@ -21,17 +25,35 @@ def check_features(path: Path) -> None:
     def is_ours() -> bool:
         with zipfile.ZipFile(path) as archive:
             names = {name.removesuffix(".npy") for name in archive.namelist()}
-        return names - {"labels", "classes", "unreadable"} == {"features", "keys"}
+        return names - {"labels", "classes", "unreadable", "patches", "groups"} == {
+            "features",
+            "keys",
+        }
 
     _check(path, "file of features", is_ours)
 
 
 def check_predictions(path: Path) -> None:
     def is_ours() -> bool:
-        with path.open("rb") as stream:
-            return stream.readline(100).rstrip() == ",".join(PREDICTION_COLUMNS).encode()
+        with path.open(encoding="utf-8", newline="") as stream:
+            titles, first = [*itertools.islice(csv.reader(stream), 2), [], []][:2]
+        more = first[len(PREDICTION_COLUMNS) :]  # probabilities, and no column of the user's
+        return titles[: len(PREDICTION_COLUMNS)] == PREDICTION_COLUMNS and (
+            titles == PREDICTION_COLUMNS
+            or all(re.fullmatch(r"[01]\.\d{6}", p) for p in more or [""])
+        )
 
     _check(path, "table of predictions", is_ours)
+
+
+def check_pictures(path: Path) -> None:
+    require(path.suffix.lower() == ".png", f"The pictures are a PNG file, so end {path} in .png.")
+
+    def is_ours() -> bool:
+        with path.open("rb") as stream:
+            return b"Software\0" + PICTURE_MAKER.encode() in stream.read(200)
+
+    _check(path, "picture of masks", is_ours)
 
 
 def _check(path: Path, kind: str, is_ours: Callable[[], bool]) -> None:
@@ -44,7 +66,7 @@ def _check(path: Path, kind: str, is_ours: Callable[[], bool]) -> None:
         )
     storage.check_writable(path)
     replaceable = not path.exists()
-    with suppress(OSError, ValueError, TypeError, zipfile.BadZipFile):
+    with suppress(OSError, ValueError, TypeError, csv.Error, zipfile.BadZipFile):
         if path.is_file():
             replaceable = path.stat().st_size == 0 or is_ours()
     require(

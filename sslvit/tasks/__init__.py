@@ -11,9 +11,8 @@ def available() -> dict[str, type[Task]]:
     return plugins.discover(__name__, Task)
 
 
-def of_dataset(source: Source) -> Task:
-    kind = next((kind for kind in available().values() if kind.claims(source)), Classification)
-    return kind(source.classes)
+def of_dataset(source: Source) -> type[Task]:
+    return next((kind for kind in available().values() if kind.claims(source)), Classification)
 
 
 def named(name: str) -> type[Task]:

@@ -1,6 +1,6 @@
 """Local, uncompressed copies of remote or gzipped shards, shared by a machine's processes.
 
-The least recently used go first. One that is being read stays readable, even if it is removed.
+Features share their room. The least recently used go first. One that is being read stays readable, even if it is removed.
 """
 
 import gzip
@@ -121,6 +121,19 @@ class File:
                 path.unlink(missing_ok=True)
 
 
+def own_file(name: str, size: int) -> IO[bytes] | None:
+    """A file of that size to read and write, new or as it was left. None if there is no room."""
+    path = home() / "shards" / f"{name}.features"
+    if size > limit() // 2:  # the rest is for the shards that they are computed from
+        return None
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.exists() or _reserve(path, size):
+            os.utime(path)
+            return path.open("r+b", buffering=0)
+    return None
+
+
 def _use(copy: Path) -> IO[bytes]:
     stream = copy.open("rb", buffering=0)
     with suppress(PermissionError):  # another user's copy
@@ -139,7 +152,7 @@ def _reserve(reserved: Path, needed: int) -> bool:
         reserved.unlink(missing_ok=True)  # left by a process that was killed
         found = {}
         for path in reserved.parent.iterdir():
-            if path.suffix in (".tar", ".reserved"):
+            if path.suffix in (".tar", ".reserved", ".features"):
                 with suppress(FileNotFoundError):
                     found[path] = path.stat()
         excess = sum(status.st_size for status in found.values()) + needed - limit()

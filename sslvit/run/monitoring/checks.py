@@ -12,19 +12,23 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from sslvit import tasks
 from sslvit.backbones.base import Backbone
 from sslvit.data.images.formats.base import Resolution
 from sslvit.data.sources.source import Source
 from sslvit.data.sources.subset import Subset
-from sslvit.evaluation import weighted_knn
+from sslvit.evaluation import embedding, weighted_knn
+from sslvit.evaluation.examples import Examples, examples_of
 from sslvit.evaluation.features import Extractor
 from sslvit.evaluation.labels import Labelled
-from sslvit.evaluation.significance import Paired, pair
 from sslvit.runtime import seeds, storage
+from sslvit.tasks.classification import Classification
+from sslvit.tasks.significance import Evidence, Paired, pair, sign_flip
 
 _K = 20
 _PER_CLASS = 20  # with fewer in the sample, most neighbours could not be of the right class
 _LEAST_FOR_KNN = 20
+_MOST_PATCH_VALUES = 1 << 21  # that vote on a mask
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,8 @@ def draw(train: Source, labelled: Labelled | None, size: int, seed: int) -> NDAr
     if labelled is None:
         return some(_nearby(train, size))  # of remote data, more would fetch every shard
     labels = labelled.labels.numpy()[: _nearby(labelled.source, 10 * size)]
+    if not isinstance(labelled.task, Classification):
+        return some(len(labels))
     classes = rng.permutation(np.unique(labels))
     needed = np.searchsorted(np.bincount(labels)[classes].cumsum(), size) + 1
     pool = np.flatnonzero(np.isin(labels, classes[: max(2, size // _PER_CLASS, needed)]))
@@ -76,17 +82,24 @@ def _nearby(source: Source, enough: int) -> int:
 
 def measure(backbone: Backbone, sample: Sample, extractor: Extractor) -> dict[str, Any]:
     # Checks are compared only with each other, so large photos need not be decoded whole.
-    extractor = replace(extractor, resolution=Resolution(0, 2 * max(backbone.image_size)))
     # Broken weights are for the trainer to report, which knows the cure.
-    found = extractor.outputs(
-        backbone, sample.source, lambda images: backbone.pooled(images).nan_to_num(0, 0, 0)
-    )
-    x = F.normalize(found.values)
-    values = {"images": len(x), "effective_rank": effective_rank(x), "spread": spread(x)}
-    labelled = sample.labelled and sample.labelled.part(found.samples)
-    if labelled and len(x) >= _LEAST_FOR_KNN and len(labelled.labels.unique()) > 1:
-        return values | _leave_one_out(x, labelled)
+    resolution = Resolution(0, 2 * max(backbone.image_size))
+    extractor = replace(extractor, resolution=resolution, forgiving=True)
+    if sample.labelled is None:
+        return _shape(embedding.features(backbone, sample.source, extractor).values)
+    examples = examples_of(backbone, sample.labelled, extractor)
+    labelled, x = examples.labelled, examples.features
+    values = _shape(x.read(backbone.dim) if labelled.task.dense else x)
+    varied = labelled.task.dense or len(labelled.labels.unique()) > 1
+    least = 2 if labelled.task.dense else _LEAST_FOR_KNN
+    if varied and len(labelled) >= least and len(np.unique(labelled.groups)) > 1:
+        return values | _held_out_knn(examples, extractor)
     return values
+
+
+def _shape(features: Tensor) -> dict[str, Any]:
+    x = F.normalize(features)
+    return {"images": len(x), "effective_rank": effective_rank(x), "spread": spread(x)}
 
 
 def effective_rank(x: Tensor) -> float:
@@ -100,25 +113,32 @@ def spread(x: Tensor) -> float:
     return float((x - x.mean(dim=0)).square().sum(dim=1).mean().sqrt())
 
 
-def _leave_one_out(x: Tensor, labelled: Labelled) -> dict[str, Any]:
-    """k-NN in percent, with each image held out in turn from the vote of the others."""
-    task, labels = labelled.task, labelled.labels
-    similarity, index = weighted_knn.nearest(x, x, min(_K + 1, len(x)), x.device, quiet=True)
-    similarity[index == torch.arange(len(x))[:, None]] = -torch.inf
-    answers = task.answers_of_votes(weighted_knn.vote(similarity, labels[index], len(task.classes)))
+def _held_out_knn(examples: Examples, extractor: Extractor) -> dict[str, Any]:
+    """In percent, with each image and its group held out in turn from the vote of the others."""
+    labelled, task = examples.labelled, examples.labelled.task
+    (answers,) = weighted_knn.answers(examples, examples, [_K], extractor.world, _MOST_PATCH_VALUES)
+    evidence = labelled.evidence(answers)
     return {
-        "knn": labelled.score(answers)["score"],
-        "classes": len(labels.unique()),
-        "chance": task.chance(labels),
-        "hits": np.packbits(task.hits(answers, labels).numpy()).tobytes().hex(),
+        "knn": evidence.score,
+        "metric": task.metric,
+        "classes": len(labelled.labels.unique())
+        if isinstance(task, Classification)
+        else len(task.outputs),
+        "chance": task.chance(answers, labelled.labels),
+        "evidence": evidence._asdict(),
     }
+
+
+def knn_title(score: dict[str, Any]) -> str:
+    top1 = score.get("metric", "top1") == "top1"
+    return "k-NN" if top1 else f"k-NN {tasks.of_score(score).title}"
 
 
 def paired(check: dict[str, Any], reference: dict[str, Any]) -> Paired:
     """Two results of `measure` on one sample."""
-    if "hits" in check and "hits" in reference and check["images"] == reference["images"]:
-        bits = (np.frombuffer(bytes.fromhex(c["hits"]), np.uint8) for c in (check, reference))
-        return pair(*map(np.unpackbits, bits))
+    if "evidence" in check and "evidence" in reference and check["images"] == reference["images"]:
+        return pair(Evidence(**check["evidence"]), Evidence(**reference["evidence"]))
     # A log may hold only the scores. The two are then taken to err independently.
     ours, theirs, images = check["knn"] / 100, reference["knn"] / 100, check["images"]
-    return Paired(round(images * ours * (1 - theirs)), round(images * theirs * (1 - ours)))
+    changed = round(images * ours * (1 - theirs)), round(images * theirs * (1 - ours))
+    return sign_flip(np.repeat([1, -1], changed))

@@ -4,9 +4,9 @@ import statistics
 from collections import deque
 from typing import Any
 
-from sslvit.evaluation import significance
 from sslvit.objectives.base import Objective
 from sslvit.run.monitoring.checks import paired
+from sslvit.tasks import significance
 
 Line = dict[str, Any]  # of metrics.jsonl or of checks.jsonl
 

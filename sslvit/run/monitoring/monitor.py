@@ -107,8 +107,11 @@ class Monitor:
         with self.meters.paused():
             if self.sample and is_due(self.check_every):
                 score = self._check(self.sample, done, total)
-            if self.run.config.supervised and val and done and is_due(self.validate_every):
-                score = self._validate(val, done)
+            if self.run.config.supervised and val and is_due(self.validate_every):
+                competes = done or self.run.objective.starts_from_probe
+                score = self._validate(val, done) if competes else None
+            elif self.run.config.supervised and done == total and self.run.data.labelled:
+                self._calibrate_on(self.run.data.labelled)
         return score
 
     def log(self, done: int, total: int, score: Score | None = None) -> None:
@@ -116,7 +119,7 @@ class Monitor:
             return
         values = self.meters.read() | {"lr": self._lr, "progress": done / total}
         if score and self.run.config.supervised and (task := self.run.data.task):
-            values |= {f"val_{key}": score[key] for key in task.figures}
+            values |= {f"val_{key}": score[key] for key in task.figures if score[key] is not None}
         self.tracker.log(done, values)
         for warning in self.health.read_metrics({"step": done, **values}):
             warn(warning)
@@ -135,13 +138,19 @@ class Monitor:
         return verdict_of(self.health, self.run.folder.best_checkpoint())
 
     def _validate(self, val: Labelled, done: int) -> Score:
-        objective = cast(Supervised, self.run.objective)
-        backbone = self._encoder()
-        logits = backbone.logits if self.plan.sharded else objective.logits
-        score = classifier.score(backbone, logits, val, self.extractor)
-        objective.train()
-        say(f"Step {done:,}: validation {val.task.title} {score['score']:.2f}%")
+        score = classifier.score(*self._classifier(), val, self.extractor)
+        self.run.objective.train().encoder().temperature = score["temperature"]
+        stage = f"Step {done:,}" if done else "The probe"
+        say(f"{stage}: validation {val.task.title} {score['score']:.2f}%")
         return score
+
+    def _calibrate_on(self, train: Labelled) -> None:
+        temperature = classifier.temperature_on_train(*self._classifier(), train, self.extractor)
+        self.run.objective.train().encoder().temperature = temperature
+
+    def _classifier(self) -> tuple[Backbone, classifier.Head]:
+        backbone, objective = self._encoder(), cast(Supervised, self.run.objective)
+        return backbone, backbone.logits if self.plan.sharded else objective.logits
 
     def _check(self, sample: checks.Sample, done: int, total: int) -> Score | None:
         began = time.perf_counter()
@@ -155,7 +164,7 @@ class Monitor:
         self.tracker.log_check(done, values)
 
         knn = (
-            f"k-NN {values['knn']:.1f}% among {values['classes']} classes, "
+            f"{checks.knn_title(values)} {values['knn']:.1f}% among {values['classes']} classes, "
             if "knn" in values
             else ""
         )
@@ -179,7 +188,7 @@ class Monitor:
             view = "at {}x{} pixels with {} pooling".format(*given.image_size, given.spec.pool)
             say(f"Scoring the starting weights as they were given, {view}.")
             start = checks.measure(given, sample, self.extractor)
-        return {key: start[key] for key in ("knn", "images", "hits")} | {"view": view}
+        return {key: start[key] for key in ("knn", "images", "evidence")} | {"view": view}
 
     def _encoder(self) -> Backbone:
         backbone = self.run.objective.encoder()

@@ -3,10 +3,10 @@
 from typing import Literal, NamedTuple
 
 from sslvit import tasks
-from sslvit.evaluation.significance import judge
-from sslvit.run.monitoring.checks import paired
+from sslvit.run.monitoring.checks import knn_title, paired
 from sslvit.run.monitoring.health import Health, Line
 from sslvit.runtime.run_folder import Best
+from sslvit.tasks.significance import Evidence, has_room, judge
 
 
 class Verdict(NamedTuple):
@@ -34,6 +34,8 @@ def verdict_of(health: Health, best: Best | None = None) -> Verdict:
 
 def _of_a_classifier(best: Best) -> Verdict:
     task, detail = tasks.of_score(best.score), f"That is checkpoints/best, step {best.step:,}."
+    if not best.step:
+        detail = "Fine-tuning has not beaten the linear probe that it began with, so that is kept."
     if task.beats_chance(best.score):
         return Verdict("good", task.headline(best.score), detail)
     return Verdict("unclear", task.headline(best.score), f"Guessing might do as well. {detail}")
@@ -62,6 +64,12 @@ def _against_the_start(start: Line, *later: Line) -> Verdict:
     if as_given and as_given["view"]:
         detail += f" Untouched, {as_given['view']}, the start scores {as_given['knn']:.1f}%."
 
+    reference = max(start, as_given or start, key=lambda check: check["knn"])
+    if _is_full(reference, len(later)) and judge([paired(best, reference)]) != ["worse"]:
+        advice = "Even a perfect model would not clearly win. Give more labels, or harder ones."
+        return Verdict(
+            "unclear", "There is no room to improve on these labels.", f"{detail} {advice}"
+        )
     if best["knn"] <= start["knn"]:
         return Verdict("bad", "Nothing beat the starting weights.", detail)
     if as_given and best["knn"] <= as_given["knn"]:
@@ -72,6 +80,10 @@ def _against_the_start(start: Line, *later: Line) -> Verdict:
         detail += " The start was not scored at its own image size: sslvit compare does that."
         return Verdict("unclear", "It gained on its starting weights at this image size.", detail)
     return Verdict("good", "It beat its starting weights.", detail)
+
+
+def _is_full(check: Line, tests: int) -> bool:
+    return "evidence" in check and not has_room(Evidence(**check["evidence"]), tests)
 
 
 def _without_a_score(first: Line, last: Line, supervised: bool) -> Verdict:
@@ -87,10 +99,10 @@ def _change(start: Line, end: Line) -> str:
     if "classes" in start:
         sample += f" of {start['classes']:,} classes, where guessing scores {start['chance']:.0f}%,"
     text = (
-        f"k-NN among {sample} went from {start['knn']:.1f}% at step {start['step']:,} to "
+        f"{knn_title(start)} among {sample} went from {start['knn']:.1f}% at step {start['step']:,} to "
         f"{end['knn']:.1f}% at step {end['step']:,}"
     )
-    if "hits" not in start or "hits" not in end:
-        return f"{text}."
     test = paired(end, start)
+    if "evidence" not in start or "evidence" not in end or test.won is None:
+        return f"{text}."
     return f"{text}: {test.won:,} images became right and {test.lost:,} wrong."

@@ -14,6 +14,7 @@ _MOST_POINTS = 400
 # In the order shown. An objective's other terms follow the loss.
 _ABOUT = {
     "val_top1": ("Validation top-1, %", "On data.val."),
+    "val_map": ("Validation mAP, %", "On data.val."),
     "knn": ("k-NN, %", "Each image of a labelled sample, by the vote of the others."),
     "loss": ("Loss", "The mean since the point before."),
     "effective_rank": ("Effective rank", "How many directions the features vary in."),
@@ -27,8 +28,8 @@ _ABOUT = {
     "data_wait": ("Waiting for data", "As a fraction of the time."),
 }
 _BOOKKEEPING = {"step", "progress", "seconds", "images", "sample", "classes", "chance"}
-_BOOKKEEPING |= {"hits", "as_given"}
-_BOOKKEEPING |= {"val_top5", "val_balanced", "val_above_chance"}
+_BOOKKEEPING |= {"hits", "evidence", "metric", "as_given"}
+_BOOKKEEPING |= {"val_top5", "val_balanced", "val_auroc", "val_above_chance"}
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Curve:
 def curves(lines: list[Line], loss_should_fall: bool) -> list[Curve]:
     others = sorted({key for line in lines for key in line} - _ABOUT.keys() - _BOOKKEEPING)
     keys, found = list(_ABOUT), []
-    for key in [*keys[:3], *others, *keys[3:]]:
+    for key in [*keys[:4], *others, *keys[4:]]:
         points = [(line["step"], line[key]) for line in lines if line.get(key) is not None]
         if points:
             title, about = _ABOUT.get(key, (key, ""))

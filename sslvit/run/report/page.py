@@ -15,6 +15,7 @@ from sslvit.interchange.load import load_backbone
 from sslvit.objectives.base import Objective
 from sslvit.run import assembly
 from sslvit.run.config import RunConfig, load_config
+from sslvit.run.monitoring.checks import knn_title
 from sslvit.run.monitoring.health import Health
 from sslvit.run.monitoring.verdict import Verdict, verdict_of
 from sslvit.run.report import gallery
@@ -35,7 +36,11 @@ _PLACES = ("output_dir", "data.train", "data.val", "data.labelled", "backbone.we
 
 
 def write(
-    run: RunFolder, config: RunConfig | None = None, device: Any = "cpu", failure: str = ""
+    run: RunFolder,
+    config: RunConfig | None = None,
+    device: Any = "cpu",
+    failure: str = "",
+    hurried: bool = False,
 ) -> Path:
     """`config` is the run's, if it is at hand: only then is a user's own objective imported."""
     from sslvit.run.report.curves import curves
@@ -56,6 +61,7 @@ def write(
         shown = best.folder if best and objective.supervised else run.latest_checkpoint()
         if shown is None:
             raise InputError("There is no checkpoint yet.")
+        require(not hurried, "The run was told to stop. sslvit report draws them.")
         require(run.gallery.exists(), "The run kept no images to show.")
         if config is None and objective is not Objective:
             config = load_config(run.config)
@@ -126,7 +132,7 @@ def _final_knn(run: RunFolder) -> dict[str, Any] | None:
     if not run.knn_score.exists():
         return None
     score = with_metric(storage.read_json(run.knn_score))
-    return score | {"interval": score[f"{score['metric']}_interval"]}
+    return score | {"interval": score[f"{score['metric']}_interval"], "title": knn_title(score)}
 
 
 def _confusion(best: Best | None) -> dict[str, Any] | None:

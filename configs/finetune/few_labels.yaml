@@ -1,0 +1,39 @@
+# Fine-tuning good weights on tens of labels for each class, or for each tag.
+# It keeps the weights' own image size and pooling, and starts from a linear probe. With data.val,
+# the probe stays the result unless fine-tuning beats it.
+#
+#   sslvit finetune --config finetune/few_labels \
+#       backbone.weights=MODEL data.train=DATA data.val=DATA
+
+output_dir: runs/few_labels
+
+data:
+  train: data/train
+
+backbone:
+  name: vit_small_patch16_224
+
+objective:
+  name: classify
+  head: probe
+  crop_area: [0.5, 1.0]
+  # With so few steps, the papers' strong augmentations only cost accuracy.
+  rand_augment: null
+  erase_prob: 0.0
+  mixup: 0.0
+  cutmix: 0.0
+  label_smoothing: 0.0
+
+optim:
+  lr: 1.0e-4
+  lr_batch_size: 16
+  lr_scaling: sqrt
+  warmup: 0.1
+  layer_decay: 0.75
+  weight_decay: 0.0
+  betas: [0.9, 0.999]
+  clip_norm: 1.0
+
+train:
+  epochs: 8
+  batch_size: 16

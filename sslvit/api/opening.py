@@ -1,0 +1,47 @@
+"""From the arguments that the public functions share to a model that is ready for its data."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from sslvit.backbones.base import Backbone
+from sslvit.backbones.build import adapt, with_spec
+from sslvit.backbones.spec import BackboneSpec, height_and_width
+from sslvit.data.sources.source import Source
+from sslvit.errors import require
+from sslvit.evaluation.features import SMALLER_JOB, Extractor, seen_whole
+from sslvit.interchange.load import load_backbone
+from sslvit.runtime import distributed, faults, hardware
+
+Data = str | Path | Sequence[str | Path]  # a list holds image files
+ImageSize = int | str | tuple[int, int] | None  # 224, "224x320" or (224, 320)
+
+
+def backbone_of(model: str | Path, image_size: ImageSize, pool: str | None) -> Backbone:
+    require(pool in (None, "cls", "mean"), f"Unknown pooling {pool}. Use cls or mean.")
+    changes = {} if image_size is None else {"image_size": height_and_width(image_size)}
+    backbone = load_backbone(model, **changes)
+    return backbone if backbone.spec.pool.startswith(pool or "") else adapt(backbone, pool=pool)
+
+
+@contextmanager
+def preparing(precision: str, workers: int | None) -> Iterator[Extractor]:
+    """The settings are checked before the block opens models and data. The ranks meet after it."""
+    require((workers or 0) >= 0, "The number of workers must be 0 or more.")
+    with faults.explained(SMALLER_JOB):
+        world = distributed.start()
+        yield Extractor(
+            world, hardware.choose_precision(precision, world.device), workers, cached=True
+        )
+        distributed.wait_for_data()
+
+
+def fitted(
+    backbone: Backbone,
+    rule: Callable[..., BackboneSpec],
+    source: Source,
+    bands: Sequence[int] | None,
+    whole: bool = False,
+) -> Backbone:
+    spec = seen_whole(backbone.spec) if whole else backbone.spec
+    return with_spec(backbone, rule(spec, source, tuple(bands) if bands else None))

@@ -1,0 +1,160 @@
+"""Scoring models. Without `val`, each function cross-validates on `train`."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from sslvit.api.opening import Data, ImageSize, backbone_of, fitted, preparing
+from sslvit.backbones.base import Backbone
+from sslvit.data.sources.opening import open_data
+from sslvit.errors import require
+from sslvit.evaluation import (
+    comparison,
+    labels,
+    mask_pictures,
+    probing,
+    weighted_knn,
+)
+from sslvit.evaluation.features import Extractor, decoder_for
+from sslvit.evaluation.protocol import Protocol
+from sslvit.interchange import fitting, saving
+from sslvit.interchange.descent import descent_of
+from sslvit.runtime import outputs
+from sslvit.runtime.console import is_main
+
+
+def score_knn(
+    model: str | Path,
+    train: Data,
+    val: Data | None = None,
+    *,
+    k: int | Sequence[int] | None = None,
+    label_fraction: float = 1.0,
+    seed: int = 0,
+    image_size: ImageSize = None,
+    pool: str | None = None,
+    bands: Sequence[int] | None = None,
+    precision: str = "auto",
+    workers: int | None = None,
+) -> dict[str, Any]:
+    """The result of `sslvit knn --json`. Of several k, the first gives `score`."""
+    ks = [k] if isinstance(k, int) else list(k or ())
+    require(min(ks, default=1) > 0, "k must be at least 1.")
+    with preparing(precision, workers) as extractor:
+        backbone, protocol = (
+            backbone_of(model, image_size, pool),
+            _sets(train, val, label_fraction, seed),
+        )
+        backbone = _for_scoring(backbone, protocol, bands)
+    result = weighted_knn.score(backbone, protocol.with_copies_grouped(extractor), extractor, ks)
+    return result | _conditions(backbone, protocol, extractor)
+
+
+def score_probe(
+    model: str | Path,
+    train: Data,
+    val: Data | None = None,
+    *,
+    head: str = "linear",
+    save: str | Path | None = None,
+    pictures: str | Path | None = None,
+    label_fraction: float = 1.0,
+    seed: int = 0,
+    image_size: ImageSize = None,
+    pool: str | None = None,
+    bands: Sequence[int] | None = None,
+    precision: str = "auto",
+    workers: int | None = None,
+) -> dict[str, Any]:
+    """The result of `sslvit probe --json`. With `pool`, no other pooling is tried."""
+    out, sheet = (Path(path).expanduser() if path else None for path in (save, pictures))
+    with preparing(precision, workers) as extractor:
+        backbone, protocol = (
+            backbone_of(model, image_size, pool),
+            _sets(train, val, label_fraction, seed),
+        )
+        backbone = _for_scoring(backbone, protocol, bands)
+        probing.check(protocol, head)
+        if out:
+            saving.check(backbone, out)
+            descent = descent_of(model)  # now: a live run may save another checkpoint meanwhile
+        if sheet:
+            require(protocol.train.task.dense, "--pictures shows masks, and --train has none.")
+            outputs.check_pictures(sheet)
+    protocol = protocol.with_copies_grouped(extractor)
+    probed = probing.score(backbone, protocol, extractor, head, pool is None, to_save=bool(out))
+    result = probed.score | _conditions(backbone, protocol, extractor)
+    if out and is_main():
+        saving.save_probe(probed.model(backbone), out, descent, result)
+    if sheet and is_main():
+        probe, unseen = probed.last_round
+        decoder, title = (
+            decoder_for(backbone, unseen.labelled.source),
+            f"mIoU {result['score']:.1f}%",
+        )
+        mask_pictures.write(sheet, unseen, probe.of_rows, decoder, title)
+    return result
+
+
+def compare(
+    models: Sequence[str | Path],
+    train: Data,
+    val: Data | None = None,
+    *,
+    seed: int = 0,
+    image_size: ImageSize = None,
+    pool: str | None = None,
+    bands: Sequence[int] | None = None,
+    precision: str = "auto",
+    workers: int | None = None,
+) -> dict[str, Any]:
+    """The result of `sslvit compare --json`. The other models are tested against the first."""
+    require(models and not isinstance(models, str | Path), "Give a list of one or more models.")
+    with preparing(precision, workers) as extractor:
+        sized = [_with_size(model, image_size) for model in models]
+        backbones = [backbone_of(*each, pool) for each in sized]
+        # A win over a model that was resized says little about the model as it was published.
+        if sized[0][1] and len(models) > 1:
+            as_given = backbone_of(sized[0][0], None, pool)
+            backbones += [as_given] * (as_given.image_size != backbones[0].image_size)
+        protocol = _sets(train, val, 1.0, seed)
+        backbones = [_for_scoring(backbone, protocol, bands) for backbone in backbones]
+        probing.check(protocol, "linear")
+    names = [*map(str, models), f"{sized[0][0]} at its own size"]
+    named, protocol = (
+        list(zip(names, backbones, strict=False)),
+        protocol.with_copies_grouped(extractor),
+    )
+    return comparison.compare(
+        named, len(named) > len(models), protocol, extractor, seed, pool is None
+    )
+
+
+def _with_size(model: str | Path, otherwise: ImageSize) -> tuple[str | Path, ImageSize]:
+    """Reads MODEL@SIZE."""
+    found = re.fullmatch(r"(.+)@(\d+(?:[xX]\d+)?)", str(model))
+    if found and not Path(model).expanduser().exists():
+        return found[1], found[2]
+    return model, otherwise
+
+
+def _sets(train: Data, val: Data | None, fraction: float, seed: int) -> Protocol:
+    known = open_data(train, "--train")
+    if val is None:
+        return Protocol(labels.labelled(known, seed=seed), None, fraction)
+    return Protocol(*labels.match(known, open_data(val, "--val"), seed), fraction)
+
+
+def _for_scoring(backbone: Backbone, protocol: Protocol, bands: Sequence[int] | None) -> Backbone:
+    train = protocol.train
+    return fitted(backbone, fitting.for_scoring, train.source, bands, whole=train.task.dense)
+
+
+def _conditions(backbone: Backbone, protocol: Protocol, extractor: Extractor) -> dict[str, Any]:
+    return {
+        "classes": len(protocol.train.task.outputs),
+        "pool": backbone.spec.pool,
+        "image_size": list(backbone.image_size),
+        "precision": extractor.precision,
+    }

@@ -1,0 +1,61 @@
+"""Splitting a dataset so that val is a fair test of train."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from sslvit import tasks
+from sslvit.api.opening import Data, preparing
+from sslvit.data.packing.copying import copy_samples
+from sslvit.data.sources.opening import open_data
+from sslvit.data.sources.source import UNLABELLED, Source
+from sslvit.errors import require, some_of
+from sslvit.evaluation import (
+    duplicates,
+    labels,
+    splits,
+)
+from sslvit.runtime import storage
+from sslvit.runtime.console import say, warn
+from sslvit.tasks.classification import Classification
+
+
+def split(data: Data, out: str | Path, *, val: float = 0.2, seed: int = 0) -> tuple[Path, Path]:
+    """Writes and returns OUT/train and OUT/val. Groups and duplicates stay on one side."""
+    require(0 < val < 1, f"--val is the share to hold out, such as 0.2, not {val}.")
+    out = Path(out).expanduser()
+    with preparing("fp32", None) as extractor:
+        storage.check_unused(out)
+        source = open_data(data)
+    strata = _strata(source)
+    groups = labels.groups_of(source, labels.draws_of(source, seed))
+    groups = duplicates.with_copies(source, groups, strata, extractor)
+    held = splits.held_out(strata, groups, val)
+    require(
+        held.any(),
+        f"Nothing in {source.name} can be held out. That takes two groups, and two images of a "
+        "class that are neither of one group nor the same picture.",
+    )
+    if tasks.of_dataset(source) is Classification:
+        absent = np.setdiff1d(source.labels(), [UNLABELLED, *source.labels()[held]])
+        if names := [source.classes[label] for label in absent]:
+            warn(f"Classes with too few images or groups are not in val: {some_of(names)}.")
+    with storage.new_folder(out) as folder:
+        for name, side in (("train", ~held), ("val", held)):
+            copy_samples(source, np.flatnonzero(side), folder / name)
+    for name, side in (("train", ~held), ("val", held)):
+        in_groups = f" in {len(np.unique(groups[side])):,} groups" if source.groups() else ""
+        say(f"{out / name}: {side.sum():,} images ({side.mean():.0%}){in_groups}")
+    return out / "train", out / "val"
+
+
+def _strata(source: Source) -> NDArray[np.int64]:
+    """Images without a label are one more class."""
+    numbers = source.labels()
+    strata, known = np.zeros(len(source), np.int64), numbers != UNLABELLED
+    if len(source.classes) > 1:
+        task = tasks.of_dataset(source).of(source)
+        strata[known] = task.strata(torch.from_numpy(numbers[known])) + 1
+    return strata

@@ -1,0 +1,98 @@
+"""The files that `predict` and `embed` write."""
+
+import csv
+import math
+import tempfile
+import zipfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from sslvit.data.images.files import is_image_name
+from sslvit.data.packing.spreadsheet import escape
+from sslvit.evaluation.mask_pictures import colours
+from sslvit.evaluation.predictions import Prediction
+from sslvit.evaluation.row_file import RowFile
+from sslvit.runtime import storage
+from sslvit.runtime.outputs import PREDICTION_COLUMNS
+
+_VALUES_AT_ONCE = 1 << 22
+
+
+def write_csv(path: Path, predictions: Iterable[Prediction], titles: Sequence[str] = ()) -> int:
+    """`titles` are those of any probabilities. Returns the number of rows."""
+    count = 0
+    with (
+        storage.new_file(path) as partial,
+        partial.open("w", encoding="utf-8", newline="") as stream,
+    ):
+        writer = csv.writer(stream)
+        writer.writerow([*PREDICTION_COLUMNS, *map(escape, titles)])
+        for key, name, confidence, *rest in predictions:
+            cells = [f"{rest[0][title]:.6f}" if rest[0] else "" for title in titles]
+            writer.writerow([escape(key), escape(name), f"{confidence:.4f}", *cells])
+            count += 1
+    return count
+
+
+def write_masks(out: Path, predictions: Iterable[Prediction], classes: Sequence[str]) -> int:
+    """Each in the form of the masks that were packed: their own values, or their own colours."""
+    numbered, taken = all(map(str.isdecimal, classes)), set[str]()
+    values = np.array([int(name) for name in classes]) if numbered else colours(classes)
+    values = values.astype(np.uint8 if values.max() < 256 else np.uint16)
+    palette = np.zeros((256, 3), np.uint8)
+    if numbered and values.dtype == np.uint8:  # to look at: the values alone are nearly black
+        palette[values] = colours(classes)
+    with storage.new_folder(out) as folder:
+        for key, mask, _ in predictions:
+            if mask is not None:
+                picture, path = Image.fromarray(values[mask]), folder / _file_name(key, taken)
+                if picture.mode == "L":
+                    picture.putpalette(palette.tobytes())
+                path.parent.mkdir(parents=True, exist_ok=True)
+                picture.save(path)
+    return len(taken)
+
+
+def _file_name(key: str, taken: set[str]) -> str:
+    """Inside the folder, whatever a tar calls the image, and unlike any before it."""
+    stem = key.rpartition(".")[0] if is_image_name(key) else key
+    stem = "/".join(part for part in stem.split("/") if part.strip("."))
+    name = f"{stem}.png" if f"{stem}.png".casefold() not in taken else f"{stem}-{len(taken)}.png"
+    taken.add(name.casefold())
+    return name
+
+
+def write_npz(path: Path, arrays: dict[str, Any]) -> None:
+    """As `np.savez`, but `patches` pass through memory a few images at a time."""
+    with storage.new_file(path) as partial, zipfile.ZipFile(partial, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as stream:
+                if isinstance(array, Patches):
+                    array.write(stream)
+                else:
+                    np.lib.format.write_array(stream, array, allow_pickle=False)
+
+
+class Patches(NamedTuple):
+    """[N, h, w, D] on disk, as the last columns of rows."""
+
+    rows: RowFile
+    shape: tuple[int, ...]
+
+    def write(self, stream: IO[bytes]) -> None:
+        """As a `.npy` file."""
+        header = {"descr": "<f4", "fortran_order": False, "shape": self.shape}
+        np.lib.format.write_array_header_1_0(stream, header)
+        width, step = math.prod(self.shape[1:]), max(1, _VALUES_AT_ONCE // self.rows.width)
+        for start in range(0, len(self.rows), step):
+            stream.write(self.rows[start : start + step].read()[:, -width:].numpy().tobytes())
+
+    def mapped(self) -> np.ndarray:
+        with tempfile.NamedTemporaryFile() as file:  # the map outlives its name
+            self.write(file)
+            file.flush()
+            return np.load(file.name, mmap_mode="c")

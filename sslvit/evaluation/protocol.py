@@ -1,0 +1,91 @@
+"""Which labels teach and which are scored: train and val, or else each fold of train in turn."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sslvit.data.loading.order import Ints
+from sslvit.errors import require
+from sslvit.evaluation import duplicates, splits
+from sslvit.evaluation.examples import Examples
+from sslvit.evaluation.features import Extractor
+from sslvit.evaluation.labels import Few, Labelled
+from sslvit.runtime.console import say
+
+Method = Callable[[Any, Any], Tensor]  # from train and val `Examples` to answers [K, N, ...]
+
+
+@dataclass(frozen=True)
+class Rounds:
+    train: Examples
+    val: Examples  # in cross-validation, the same
+    folds: Ints | None = None
+    few: Few = field(default_factory=Few)
+
+    def each(self) -> Iterator[tuple[Ints, Ints]]:
+        """The samples that teach, and those that are scored."""
+        labelled = self.train.labelled
+        if self.folds is None:
+            yield labelled.chosen(self.few), np.arange(len(self.val.labelled))
+            return
+        for fold in range(self.folds.max() + 1):
+            rest = np.flatnonzero(self.folds != fold)
+            yield rest[labelled.part(rest).chosen(self.few)], np.flatnonzero(self.folds == fold)
+
+    def train_sizes(self) -> list[int]:
+        return [len(known) for known, _ in self.each()]
+
+    def answers(self, method: Method) -> Tensor:
+        """Each val image's, from the round that held it out."""
+        rounds = list(self.each())
+        found = [method(self.train.part(known), self.val.part(held)) for known, held in rounds]
+        return torch.cat(found, dim=1)[:, np.concatenate([held for _, held in rounds]).argsort()]
+
+    def facts(self) -> dict[str, Any]:
+        sizes, crossed = self.train_sizes(), self.folds is not None
+        unreadable = {"train": self.train.unreadable, "val": [] if crossed else self.val.unreadable}
+        facts = {"train_samples": round(sum(sizes) / len(sizes)), "unreadable": unreadable}
+        return facts | ({"folds": len(sizes)} if crossed else {})
+
+
+@dataclass(frozen=True)
+class Protocol:
+    train: Labelled
+    val: Labelled | None
+    fraction: float = 1.0  # of the labels that teach
+
+    def __post_init__(self) -> None:
+        self.train.chosen(Few(self.fraction))  # which refuses a bad one before the long work
+        if self.val is None:
+            _require_groups(self.train)
+
+    def with_copies_grouped(self, extractor: Extractor) -> "Protocol":
+        """For cross-validation, so that no picture is on both sides."""
+        if self.val:
+            return self
+        train, whole = self.train, " Groups stay whole." if self.train.is_grouped else ""
+        say(f"Without --val, each fold of {train.source.name} is held out in turn.{whole}")
+        groups = duplicates.with_copies(train.source, train.groups, train.strata, extractor)
+        grouped = replace(self, train=replace(train, groups=groups))
+        splits.warn_of_lone_classes(grouped.train)
+        return grouped
+
+    def rounds(self, embed: Callable[[Labelled], Examples]) -> Rounds:
+        if self.val:
+            return Rounds(embed(self.train.fraction(self.fraction)), embed(self.val))
+        train = embed(self.train)
+        _require_groups(train.labelled)
+        folds = splits.folds(train.labelled.strata, train.labelled.groups)
+        return Rounds(train, train, folds, Few(self.fraction))
+
+
+def _require_groups(train: Labelled) -> None:
+    require(
+        len(np.unique(train.groups)) > 1,
+        f"The images of {train.source.name} are all one group or one picture, so none can be held "
+        "out. Give other images as --val.",
+    )

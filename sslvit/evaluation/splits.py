@@ -1,0 +1,73 @@
+"""Folds and splits by scikit-learn's splitters: classes in proportion, and every group whole."""
+
+import warnings
+from fractions import Fraction
+
+import numpy as np
+from sklearn.model_selection import GroupKFold, StratifiedGroupKFold, StratifiedKFold
+
+from sslvit.data.loading.order import Ints
+from sslvit.errors import some_of
+from sslvit.evaluation.labels import Labelled
+from sslvit.runtime.console import warn
+from sslvit.tasks.classification import Classification
+
+FOLDS = 5
+NEVER = -1  # the fold of an image that is not held out
+_MOST_CELLS = 20_000_000  # groups times classes, which the stratified splitter tabulates
+
+
+def folds(strata: Ints, groups: Ints, count: int = FOLDS) -> Ints:
+    """Each image's fold. The groups' numbers are their random order. A lone group gets fold 0."""
+    order, distinct = groups.argsort(kind="stable"), len(np.unique(groups))
+    count, fold = min(count, distinct), np.zeros(len(groups), np.int64)
+    if count < 2:
+        return fold
+    if np.bincount(strata).max() < count:  # which the stratified ones refuse
+        splitter = GroupKFold(count)
+    elif distinct == len(groups):
+        splitter = StratifiedKFold(count)
+    elif distinct * len(np.unique(strata)) <= _MOST_CELLS:
+        splitter = StratifiedGroupKFold(count)
+    else:
+        splitter = GroupKFold(count)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # of small classes
+        for number, (_, held) in enumerate(splitter.split(order, strata[order], groups[order])):
+            fold[order[held]] = number
+    return np.unique(fold, return_inverse=True)[1]
+
+
+def for_tuning(train: Labelled, rows_per_image: float = 1, enough: int = 5000) -> Ints:
+    """Folds until `enough` rows are held out. None holds out all that there is of a class."""
+    strata = train.strata
+    fold = folds(strata, train.groups)
+    folds_of_class = np.bincount(np.unique(np.stack([strata, fold]), axis=1)[0])
+    fold[folds_of_class[strata] == 1] = NEVER
+    numbers, sizes = np.unique(fold[fold != NEVER], return_counts=True)
+    used = numbers[(sizes.cumsum() - sizes) * rows_per_image < enough]
+    return np.where(np.isin(fold, used), np.searchsorted(used, fold), NEVER)
+
+
+def held_out(strata: Ints, groups: Ints, share: float) -> np.ndarray:
+    """True for about that share of the images, but never for all that there is of a class."""
+    wanted = Fraction(share).limit_denominator(100 if min(share, 1 - share) < 0.1 else 20)
+    fold = folds(
+        strata, groups, wanted.denominator if 0 < wanted < 1 else round(1 / min(share, 1 - share))
+    )
+    count = fold.max() + 1
+    taken = np.clip(round(share * count), 1, count - 1)
+    val = np.isin(fold, np.arange(taken) * count // max(taken, 1))
+    for stratum in np.setdiff1d(strata[val], strata[~val]):
+        val[groups == groups[strata == stratum].min()] = False
+    return val
+
+
+def warn_of_lone_classes(train: Labelled) -> None:
+    if not isinstance(train.task, Classification):
+        return
+    groups_of_class = np.bincount(np.unique(np.stack([train.strata, train.groups]), axis=1)[0])
+    if lone := [train.task.classes[i] for i in np.flatnonzero(groups_of_class == 1)]:
+        warn(
+            "Classes with only one image or group are never learned when it is held out, and count "
+            f"as wrong: {some_of(lone)}."
+        )

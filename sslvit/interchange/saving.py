@@ -1,0 +1,29 @@
+"""A backbone with a probe's head, as a MODEL."""
+
+from pathlib import Path
+from typing import Any
+
+from sslvit.backbones.base import Backbone
+from sslvit.interchange import timm_folder
+from sslvit.runtime import faults, storage
+
+
+def check(backbone: Backbone, out: Path) -> None:
+    """Before the long work."""
+    faults.check_utf8(out.resolve())
+    storage.check_unused(out)
+    storage.make_folder(out.resolve().parent)
+
+
+def save_probe(model: Backbone, out: Path, descent: list[str], score: dict[str, Any]) -> None:
+    held_out = "by cross-validation" if "folds" in score else "on held-out images"
+    labelled = score["samples" if "folds" in score else "train_samples"]
+    stage = (
+        f"Given a head by `sslvit probe`, from {labelled:,} labelled images. It scored "
+        f"{score['metric']} {score['score']:.2f}% {held_out}, at {model.image_size[0]}x{model.image_size[1]} pixels."
+    )
+    with storage.new_folder(out) as folder:
+        timm_folder.write(model, folder)
+        config = storage.read_json(folder / timm_folder.CONFIG)
+        config["sslvit"]["descent"] = [*descent, stage]
+        storage.write_json(folder / timm_folder.CONFIG, config)
