@@ -51,7 +51,7 @@ def test_pack_ends_its_workers(images, tmp_path, send, number):
     prelude = """
 import time
 from sslvit.data.packing import pack
-pack.SHARD_BYTES, pack.hardware.cores = 10_000, lambda: 2
+pack.writing.SHARD_BYTES, pack.hardware.cores = 10_000, lambda: 2
 pack.Progress.__enter__ = lambda _: (print("started", flush=True), time.sleep(999))
 """
     ranks = Ranks(1, "pack", images, tmp_path / "out", prelude=prelude)

@@ -9,7 +9,7 @@ from sslvit.cli.options import (
     Bands,
     bands_of,
 )
-from sslvit.errors import InputError, some_of
+from sslvit.errors import some_of
 
 
 def pack(
@@ -19,10 +19,25 @@ def pack(
     out: Annotated[Path, Argument(metavar="OUT", help="A new folder for the shards.")],
     labels: Annotated[
         Path | None,
-        Option(metavar="FILE.csv", help="File names and labels, in place of subfolders."),
+        Option(metavar="FILE", help="A table of file names and labels, in place of subfolders."),
+    ] = None,
+    file_column: Annotated[
+        str | None, Option(metavar="NAME", help="Title or number of the column of file names.")
     ] = None,
     label_column: Annotated[
-        str | None, Option(metavar="NAME", help="Its title or number, if there are several.")
+        str | None, Option(metavar="NAME", help="That of the labels; a,b,c for one-hot; or none.")
+    ] = None,
+    group_column: Annotated[
+        str | None, Option(metavar="NAME", help="That of the patient, slide or scene; or none.")
+    ] = None,
+    multi_label: Annotated[
+        bool, Option("--multi-label", help="An image may have several tags.")
+    ] = False,
+    masks: Annotated[
+        Path | None, Option(metavar="DIR", help="A mask for each image, matched by file stem.")
+    ] = None,
+    ignore_label: Annotated[
+        str | None, Option(metavar="N", help="The value or #rrggbb of no class in the masks.")
     ] = None,
     max_side: Annotated[
         int | None, Option(metavar="N", help="Shrink larger images to this.")
@@ -39,19 +54,26 @@ def pack(
     """Turn a folder of images into shuffled WebDataset shards."""
     from sslvit.data.packing import pack as packing
 
-    labels = labels.expanduser() if labels else None
     packed = packing.pack(
-        src.expanduser(),
-        out.expanduser(),
-        labels,
-        label_column,
-        max_side,
-        value_range,
-        bands_of(bands),
-        tile,
+        src,
+        out,
+        labels=labels,
+        file_column=file_column,
+        label_column=label_column,
+        group_column=group_column,
+        multi_label=multi_label,
+        masks=masks,
+        ignore_label=ignore_label,
+        max_side=max_side,
+        value_range=value_range,
+        bands=bands_of(bands),
+        tile=tile,
     )
     print(f"Packed {packed.samples:,} images into {out} (shards: {packed.shards:,}).")
-    print(f"Classes: {some_of(packed.classes, 10) or 'none'}")
+    if packed.tags:
+        print(f"Tags: {some_of(packed.tags, 20)}")
+    else:
+        print(f"Classes: {some_of(packed.classes, 20 if masks else 10) or 'none'}")
     if packed.survey.ranges is None:
         print(
             f"Mean {packed.mean} and standard deviation {packed.std}, "
@@ -70,13 +92,10 @@ def index(
     out: Annotated[Path, Argument(metavar="OUT", help="A new folder, which then serves as DATA.")],
 ) -> None:
     """Index other people's tars once, for everyone who reads them."""
-    from sslvit.data.sources import indexing, opening, shards
+    from sslvit.data.sources import indexing, opening
     from sslvit.runtime import storage
 
     storage.check_unused(out.expanduser())
     source = opening.open_data(tars, "TARS")
-    source = getattr(source, "whole", source)
-    if not isinstance(source, shards.Shards):
-        raise InputError(f"{tars} holds images, not tars. Use sslvit pack.")
     indexing.write_shareable(source, out.expanduser())
     print(f"Indexed {len(source):,} images in {out}. Give that folder as DATA.")

@@ -20,7 +20,7 @@ def packed(tmp_path, text, names=LABELS, **options):
         (tmp_path / "src" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "src" / name).write_bytes(picture(i))
     (tmp_path / "labels.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
-    pack(tmp_path / "src", tmp_path / "out", tmp_path / "labels.csv", **options)
+    pack(tmp_path / "src", tmp_path / "out", labels=tmp_path / "labels.csv", **options)
     return {key: name for key, (_, name) in contents(open_data(tmp_path / "out")).items()}
 
 

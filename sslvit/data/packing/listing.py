@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import shutil
 import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
@@ -19,16 +20,20 @@ class Entry(NamedTuple):
     label: str | None = None
     staged: str | None = None  # where its bytes lie, if not under its name: a tile, say
     origin: dict[str, Any] | None = None  # then where it came from
+    group: str | None = None  # its patient, slide or scene
+    mask: str | None = None  # a PNG of class numbers in the scratch folder
 
 
 class Listing:
-    def __init__(self, root: Path, db: sqlite3.Connection) -> None:
+    def __init__(self, root: Path, scratch: Path, db: sqlite3.Connection) -> None:
         self.root = root
+        self.scratch = scratch  # for staged files, inside the folder that is being written
         self.others: list[str] = []  # files that are no images
         self.db = db
         self.db.executescript(
             "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;"
-            "CREATE TABLE files (name BLOB, size INT, draw INT, class BLOB, staged BLOB, origin);"
+            "CREATE TABLE files (name BLOB, size INT, draw INT, class BLOB, staged BLOB, origin,"
+            " patient BLOB, mask BLOB);"  # GROUP is a word of SQL
             "CREATE TABLE hashes (hash BLOB, name BLOB);"
         )
 
@@ -46,9 +51,10 @@ class Listing:
         def row(entry: Entry) -> tuple[Any, ...]:
             size, origin = _size(self.path_of(entry)), entry.origin and json.dumps(entry.origin)
             name, staged = blob(entry.name), blob(entry.staged)
-            return name, size, pack_order(entry.name), blob(entry.label), staged, origin
+            first = name, size, pack_order(entry.name), blob(entry.label), staged, origin
+            return *first, blob(entry.group), blob(entry.mask)
 
-        self.db.executemany("INSERT INTO files VALUES (?, ?, ?, ?, ?, ?)", map(row, entries))
+        self.db.executemany("INSERT INTO files VALUES (?, ?, ?, ?, ?, ?, ?, ?)", map(row, entries))
 
     def take_all(self) -> list[Entry]:
         """Empties the listing."""
@@ -82,10 +88,10 @@ class Listing:
             )
 
     def entries(self, most: int = -1) -> Iterator[Entry]:
-        query = "SELECT name, class, staged, origin FROM files ORDER BY draw, name LIMIT ?"
-        for *texts, origin in self.db.execute(query, [most]):
-            name, label, staged = (text and unblob(text) for text in texts)
-            yield Entry(name, label, staged, origin and json.loads(origin))
+        query = "SELECT name, class, staged, patient, mask, origin FROM files"
+        for *texts, origin in self.db.execute(f"{query} ORDER BY draw, name LIMIT ?", [most]):
+            name, label, staged, group, mask = (text and unblob(text) for text in texts)
+            yield Entry(name, label, staged, origin and json.loads(origin), group, mask)
 
     def note_hashes(self, hashes: Iterable[tuple[bytes, str]]) -> None:
         rows = ((digest, os.fsencode(name)) for digest, name in hashes)
@@ -105,11 +111,15 @@ class Listing:
 
 
 @contextmanager
-def open_listing(root: Path, scratch: Path) -> Iterator[Listing]:
+def open_listing(root: Path, folder: Path) -> Iterator[Listing]:
+    # A name of its own, so that workers left over from a killed pack cannot write into it.
+    scratch = folder / f"writing-{os.getpid()}"
+    scratch.mkdir()
     try:
         # `pack` reads on one thread while it writes on another.
         with closing(sqlite3.connect(scratch / "listing.sqlite", check_same_thread=False)) as db:
-            yield Listing(root, db)
+            yield Listing(root, scratch, db)
+        shutil.rmtree(scratch)
     except sqlite3.OperationalError as error:
         raise RunError(
             f"Could not write the list of images: {error}. Free some space on the output's disk "

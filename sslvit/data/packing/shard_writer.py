@@ -4,7 +4,7 @@ import hashlib
 import json
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,8 @@ from sslvit.data.images.reading import UnreadableImage, loaded, open_image, unre
 from sslvit.data.packing.encoding import encode, shrink
 from sslvit.data.packing.listing import Entry
 from sslvit.data.sources import index
+from sslvit.data.sources.source import IGNORED
+from sslvit.data.sources.tars import MASK
 
 _LOSSY = ("jpg", "webp", "avif", "heic", "heif")
 
@@ -44,7 +46,9 @@ class ShardWriter:
     root: Path
     classes: list[str]
     bands: int  # that most images have
-    max_side: int | None
+    max_side: int | None = None
+    several_files: bool = False  # then a stack's frames have it as their group
+    verbatim: bool = False  # every file is one sample, and keeps its bytes
 
     def __call__(self, tar: Path, first: int, files: list[Entry]) -> tuple[index.Shard, Written]:
         labels = {name: b"%d" % i for i, name in enumerate(self.classes)}
@@ -54,17 +58,31 @@ class ShardWriter:
                 samples = self._read(entry, written)
                 for frame, sample in enumerate(samples, 1):
                     # WebDataset ends a key at its first dot, so the name travels in the JSON.
-                    key, note = f"{number:09d}", {"file": entry.name, "class": entry.label}
+                    key, name, label, group = f"{number:09d}", entry.name, entry.label, entry.group
                     if len(samples) > 1:
-                        key = f"{key}-{frame}"
-                        note["file"] = f"{entry.name}#frame={frame}"
-                    note_bytes = json.dumps(note | (entry.origin or {})).encode()
-                    members = {"__key__": key, sample.suffix: sample.data, "json": note_bytes}
-                    if entry.label is not None:
-                        members["cls"] = labels[entry.label]
+                        key, name = f"{key}-{frame}", f"{name}#frame={frame}"
+                        group = group or (entry.name if self.several_files else None)
+                    members = {"__key__": key, sample.suffix: sample.data}
+                    more: dict[str, Any] = {"group": group} if group else {}
+                    if entry.mask:
+                        members[MASK], label = self._mask(Path(entry.mask), sample.image.size)
+                        more["mask_classes"] = self.classes
+                    note = {"file": name, "class": label} | more | (entry.origin or {})
+                    members["json"] = json.dumps(note).encode()
+                    if label is not None:
+                        members["cls"] = labels[label]
                     writer.write(members)
         with tar.open("rb") as packed:
             return index.scan(packed, str(tar), tar.with_suffix(".npz"))[0], written
+
+    def _mask(self, path: Path, size: tuple[int, int]) -> tuple[bytes, str | None]:
+        """At its image's size, and its commonest class."""
+        with Image.open(path) as stored:
+            size = stored.size if self.verbatim else size
+            mask = stored.resize(size, Image.Resampling.NEAREST)
+            data = path.read_bytes() if stored.size == size else encode(mask)[1]
+        counts = mask.histogram()[:IGNORED]
+        return data, self.classes[np.argmax(counts)] if any(counts) else None
 
     def _read(self, entry: Entry, written: Written) -> list[_Sample]:
         try:
@@ -89,15 +107,19 @@ class ShardWriter:
     def _samples(self, name: str, data: bytes) -> list[_Sample]:
         """One for each frame."""
         opened, reader = open_image(data)
-        suffix = extension(name) if is_image_name(name) else _usual_suffix(opened, reader)
+        named = is_image_name(name) and not self.verbatim  # a key outlives a change of format
+        suffix = extension(name) if named else _usual_suffix(opened, reader)
         suffix = "jpg" if suffix in ("jpeg", "jpe", "jfif") else suffix
         image = loaded(opened)
+        if self.verbatim:
+            return [_Sample(image, suffix, data)]
         if reader.has_private_header or (isinstance(image, Raster) and image.frames > 1):
             frames = (replace(raster, frames=1).simplified() for raster in reader.frames(data))
             return [_Sample(frame, *encode(self._shrunk(frame))) for frame in frames]
         if self.max_side and max(image.size) > self.max_side:
             image = on_white(image, "RGB") if isinstance(image, Image.Image) else image
-            suffix, data = encode(self._shrunk(image), lossy=suffix in _LOSSY)
+            image = self._shrunk(image)
+            suffix, data = encode(image, lossy=suffix in _LOSSY)
         return [_Sample(image, suffix, data)]
 
     def _shrunk(self, image: Image.Image | Raster) -> Image.Image | Raster:

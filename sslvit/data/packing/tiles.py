@@ -22,12 +22,14 @@ _GLASS_LEVEL, _GLASS_STD = 200, 4  # of 255: a slide's background is brighter, a
 class Tiler:
     side: int
     scratch: Path
+    several_files: bool  # then a scene's tiles have it as their group
     empty: dict[str, int] = field(default_factory=dict)  # tiles dropped, by scene
     unreadable: dict[str, str] = field(default_factory=dict)  # scene: why
     _numbers: Iterator[int] = field(default_factory=itertools.count)
 
     def tiles(self, entry: Entry, path: str) -> Iterator[Entry]:
-        """Each is written to the scratch folder, and has its scene's label."""
+        """Each is written to the scratch folder, and has its scene's label and group."""
+        group = entry.group or (entry.name if self.several_files else None)
         try:
             for origin, tile in self._boxes(entry.name, path):
                 if is_empty(tile):
@@ -39,7 +41,7 @@ class Tiler:
                 place = ",".join(
                     f"{key}={value}" for key, value in origin.items() if key != "scene"
                 )
-                yield Entry(f"{entry.name}#{place}", entry.label, str(staged), origin)
+                yield Entry(f"{entry.name}#{place}", entry.label, str(staged), origin, group)
         except UnreadableImage as error:
             self.unreadable[entry.name] = str(error)
 

@@ -7,7 +7,7 @@ in memory, so memory grows with the shards and not with the samples.
 import hashlib
 import os
 import tarfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -26,6 +26,7 @@ INDEX = storage.Format("sslvit-index", 2)
 INDEX_FILE = "index.json"
 TABLES = "index"
 ROW = np.dtype([("offset", "<i8"), ("size", "<i8"), ("crc32", "<u4"), ("label", "<i4")])
+_ARRAYS = "rows", "keys", "groups", "masks"  # the last two only where a sample has one
 _TABLE_BYTES_PER_SAMPLE = 100  # a guess, to make room for a remote table
 
 
@@ -48,19 +49,22 @@ class Shard:
         return cache.File(self.tar, self.version or self.digest, self.size or None, self.plain_size)
 
     def rows(self) -> NDArray[np.void]:
-        return self._load("rows")
+        return self.arrays()["rows"]
 
     def keys(self) -> list[str]:
-        return [key.decode("utf-8", "surrogateescape") for key in self._load("keys")]
+        return _texts(self.arrays()["keys"])
 
-    def _load(self, name: str) -> NDArray[Any]:
+    def groups(self) -> list[str]:
+        return _texts(self.arrays().get("groups", ())) or [""] * self.samples
+
+    def arrays(self) -> dict[str, NDArray[Any]]:
         file = cache.File(self.table, self.digest, None, _TABLE_BYTES_PER_SAMPLE * self.samples)
         try:
             with file.open() as stream, np.load(stream, allow_pickle=False) as arrays:
-                found = {key: arrays[key] for key in ("rows", "keys")}
-            if _digest(**found) != self.digest:
+                found = {key: arrays[key] for key in _ARRAYS if key in arrays}
+            if _digest(found) != self.digest:
                 raise ValueError("it has changed")
-            return found[name]
+            return found
         except (InputError, RunError):
             raise
         except Exception as error:  # a damaged archive fails in zipfile, zlib or NumPy
@@ -83,6 +87,7 @@ class Index:
     bands: tuple[int, ...] | None = None
     survey: Survey | None = None
     eight_bit: bool = False  # see `Source`
+    has_masks: bool = False
 
 
 def entry_of(shard: Shard, file: str) -> dict[str, Any]:
@@ -124,7 +129,8 @@ def read_index(folder: str) -> Index | None:
         raise InputError(f"{name} is damaged ({error!r}). Copy or pack it again.") from None
     eight_bit = content.get("eight_bit", content["version"] == 1)
     names = [dict(enumerate(classes))] * len(shards)
-    return Index(shards, classes, names, value_range or None, bands or None, survey, eight_bit)
+    facts = value_range or None, bands or None, survey, eight_bit, content.get("has_masks", False)
+    return Index(shards, classes, names, *facts)
 
 
 def _content(folder: str) -> object:
@@ -150,11 +156,17 @@ def scan(stream: IO[bytes], tar: str, table: Path) -> tuple[Shard, Findings]:
         raise InputError(
             f"Cannot read {name} as a WebDataset tar: {error}. {_cure(stream)}"
         ) from None
-    rows = np.array([row for _, row in found], dtype=ROW)
-    keys = np.array([key.encode("utf-8", "surrogateescape") for key, _ in found], dtype=bytes)
-    digest = write_table(table, rows, keys)
+    arrays = {
+        "rows": np.array([sample.row for sample in found], dtype=ROW),
+        "keys": _array([sample.key for sample in found]),
+    }
+    if any(sample.group for sample in found):
+        arrays["groups"] = _array([sample.group for sample in found])
+    if findings.has_masks:
+        arrays["masks"] = np.array([sample.mask for sample in found], dtype=ROW)
+    digest = write_table(table, arrays)
     size = os.fstat(stream.fileno()).st_size
-    return Shard(tar, str(table), len(rows), size, size, digest), findings
+    return Shard(tar, str(table), len(found), size, size, digest), findings
 
 
 def _cure(stream: IO[bytes]) -> str:
@@ -166,11 +178,20 @@ def _cure(stream: IO[bytes]) -> str:
     return "Fetch it again."
 
 
-def write_table(path: Path, rows: NDArray[np.void], keys: NDArray[np.bytes_]) -> str:
+def write_table(path: Path, arrays: dict[str, Any]) -> str:
     with storage.new_file(path) as partial, partial.open("wb") as stream:
-        np.savez(stream, rows=rows, keys=keys)
-    return _digest(rows, keys)
+        np.savez(stream, **arrays)
+    return _digest(arrays)
 
 
-def _digest(rows: NDArray[Any], keys: NDArray[Any]) -> str:
-    return hashlib.sha256(rows.tobytes() + keys.tobytes()).hexdigest()
+def _digest(arrays: dict[str, NDArray[Any]]) -> str:
+    content = b"".join(arrays[name].tobytes() for name in _ARRAYS if name in arrays)
+    return hashlib.sha256(content).hexdigest()
+
+
+def _array(texts: list[str]) -> NDArray[np.bytes_]:
+    return np.array([text.encode("utf-8", "surrogateescape") for text in texts], dtype=bytes)
+
+
+def _texts(array: Iterable[bytes]) -> list[str]:
+    return [text.decode("utf-8", "surrogateescape") for text in array]

@@ -10,9 +10,11 @@ import numpy as np
 from joblib import delayed
 
 from sslvit.data.sources import cache, index, parallel, remote
+from sslvit.data.sources.by_folder import LabelledByFolder
 from sslvit.data.sources.index import INDEX, Index, Shard
 from sslvit.data.sources.review import warn_if_several_splits
 from sslvit.data.sources.shards import Shards
+from sslvit.data.sources.source import Source
 from sslvit.data.sources.tars import Findings
 from sslvit.errors import InputError, require, some_of
 from sslvit.runtime import hardware, storage
@@ -29,16 +31,19 @@ def index_tars(name: str, tars: list[str]) -> Index:
     names = []
     remarks: dict[str, list[str]] = defaultdict(list)
     shared: dict[int, str] = {}
+    masked = set()  # whether each labelled tar has masks
     for file in files:
         shard, findings = indexed(file)
         own = {int(label): text for label, text in findings.classes.items()}
         if any(shared.get(label, text) != text for label, text in own.items()):
             shared = {}  # from another packed dataset, with its own numbering
         shared.update(own)
+        masked |= {findings.has_masks} if own else set()
         shards.append(shard)
         names.append(shared)
         for remark, members in findings.remarks.items():
             remarks[remark] += members
+    require(len(masked) < 2, f"Some tars of {name} have masks, and some classes. Give one kind.")
     for remark, members in remarks.items():
         warn(f"{name} has {remark}: {some_of(members)}.")
     warn_if_several_splits(name, [remote.name_of(tar) for tar in tars])
@@ -46,28 +51,36 @@ def index_tars(name: str, tars: list[str]) -> Index:
     numberings = {id(numbering): numbering for numbering in names}.values()  # most are shared
     classes = {text for numbering in numberings for text in numbering.values()}
     by_number = all(text.isdecimal() for text in classes)
-    return Index(shards, sorted(classes, key=int if by_number else None), names)
+    ordered = sorted(classes, key=int if by_number else None)
+    return Index(shards, ordered, names, has_masks=any(masked))
 
 
-def write_shareable(source: Shards, out: Path) -> None:
+def write_shareable(source: Source, out: Path) -> None:
     """A folder that stands for these tars, so that nobody has to scan them again."""
+    tars = source.whole if isinstance(source, LabelledByFolder) else source
+    if not isinstance(tars, Shards):
+        raise InputError(f"{source.name} holds images, not tars. Use sslvit pack.")
     require(
-        all(shard.tar == shard.name for shard in source.shards),
+        not (tars.has_masks and tars.is_renumbered()),
+        f"The masks in {source.name} are from packs with different classes. Index each apart.",
+    )
+    require(
+        all(shard.tar == shard.name for shard in tars.shards),
         "These addresses hold a password or a query, which an index would pass on. "
         "Give the credentials in the environment or in ~/.netrc.",
     )
     with storage.new_folder(out) as folder:
-        entries = []
-        for number, shard in enumerate(source.shards):
-            keys = [os.fsencode(key) for key in shard.keys()]
-            rows = shard.rows()
-            rows["label"] = source.labels_in(number)
-            table = Path(index.table_of(str(folder), number))
-            digest = index.write_table(table, rows, np.array(keys, dtype=bytes))
+        entries, starts = [], np.cumsum([0, *tars.shard_sizes])
+        for number, shard in enumerate(tars.shards):
+            arrays, samples = shard.arrays(), slice(*starts[number : number + 2])
+            labels = tars.labels_in(number) if tars is source else source.labels()[samples]
+            arrays["rows"]["label"] = labels
+            digest = index.write_table(Path(index.table_of(str(folder), number)), arrays)
             url = remote.is_url(shard.tar)
             file = shard.tar if url else os.path.relpath(Path(shard.tar).resolve(), out.resolve())
             entries.append(index.entry_of(replace(shard, digest=digest), file))
-        facts = {key: getattr(source, key) for key in ("value_range", "bands", "eight_bit")}
+        kept = "value_range", "bands", "eight_bit", "has_masks"
+        facts = {key: getattr(source, key) for key in kept}
         index.write_index(folder, entries, source.classes, **facts)
 
 

@@ -1,6 +1,7 @@
 """Random access to the samples of indexed tars, here or elsewhere."""
 
 import hashlib
+import io
 import itertools
 import json
 import os
@@ -12,11 +13,12 @@ from pathlib import Path
 import numpy as np
 from cachetools import LRUCache
 from numpy.typing import NDArray
+from PIL import Image
 
 from sslvit.data.sources import cache, parallel, remote
 from sslvit.data.sources.index import Index, Shard
 from sslvit.data.sources.prefetch import Prefetcher
-from sslvit.data.sources.source import UNLABELLED, Source
+from sslvit.data.sources.source import IGNORED, UNLABELLED, Source
 from sslvit.data.sources.tars import Row
 from sslvit.errors import InputError, require
 from sslvit.runtime.console import is_main
@@ -36,6 +38,7 @@ class Shards(Source):
         self._names = index.names
         self._number = {text: number for number, text in enumerate(self.classes)}
         self.bands, self.eight_bit = index.bands, index.eight_bit
+        self.has_masks = index.has_masks
         self._surveys = {index.value_range: index.survey} if index.survey else None
         self._starts = np.cumsum([0, *self.shard_sizes])
         self._cached = [shard.plain_size for shard in self.shards if cache.is_needed(shard.tar)]
@@ -53,6 +56,23 @@ class Shards(Source):
         for number, inside in runs_by_shard(self._starts, samples):
             for data, label in self._tables.read(self.shards[number], inside):
                 yield data, self._label(number, label)
+
+    def masks(self, samples: Sequence[int]) -> Iterator[NDArray[np.uint8]]:
+        require(len(self.classes) <= IGNORED, f"{self.name} has over {IGNORED} classes of masks.")
+        for number, inside in runs_by_shard(self._starts, samples):
+            ours = np.full(256, IGNORED, np.uint8)  # tars of several packs are numbered apart
+            for stored, text in self._names[number].items():
+                ours[stored] = self._number[text]
+            for data, _ in self._tables.read(self.shards[number], inside, "masks"):
+                yield ours[np.asarray(Image.open(io.BytesIO(data), formats=["PNG"]))]
+
+    def groups(self) -> list[str] | None:
+        groups = [group for shard in self.shards for group in shard.groups()]
+        return groups if any(groups) else None
+
+    def is_renumbered(self) -> bool:
+        """Whether a class has another number here than in some tar."""
+        return any(self._number[text] != i for names in self._names for i, text in names.items())
 
     def expect(self, samples: Sequence[int]) -> None:
         for number in {number for number, _ in runs_by_shard(self._starts, samples)}:
@@ -101,13 +121,15 @@ class Tables:
     """Reads images by the tables of their shards, and keeps the tables that it used last."""
 
     def __init__(self) -> None:
-        self._rows: LRUCache[str, NDArray[np.void]] = LRUCache(_TABLE_BYTES, _weight)
+        self._rows: LRUCache[tuple[str, str], NDArray[np.void]] = LRUCache(_TABLE_BYTES, _weight)
 
-    def read(self, shard: Shard, inside: NDArray[np.int64]) -> Iterator[tuple[bytes, int]]:
-        """Each image, and its label as stored."""
-        if shard.digest not in self._rows:
-            self._rows[shard.digest] = shard.rows()
-        unread = deque(self._rows[shard.digest][inside].tolist())
+    def read(
+        self, shard: Shard, inside: NDArray[np.int64], array: str = "rows"
+    ) -> Iterator[tuple[bytes, int]]:
+        """Each image, or each of "masks", and its label as stored."""
+        if (shard.digest, array) not in self._rows:
+            self._rows[shard.digest, array] = shard.arrays()[array]
+        unread = deque(self._rows[shard.digest, array][inside].tolist())
         # A bad copy in the cache may be older than the repair of its shard.
         for _ in range(2 if cache.is_needed(shard.tar) else 1):
             yield from _read_while_intact(shard, unread)

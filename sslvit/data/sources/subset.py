@@ -21,11 +21,19 @@ class Subset(Source):
         self.value_range = whole.value_range
         self.is_fetched = whole.is_fetched
         self.bands, self.eight_bit = whole.bands, whole.eight_bit
+        self.has_masks = whole.has_masks
         ends = np.searchsorted(samples, np.cumsum(whole.shard_sizes))
         self.shard_sizes = np.diff(ends, prepend=0).tolist()
 
     def iterate(self, samples: Sequence[int]) -> Iterator[tuple[bytes, int]]:
         return self.whole.iterate(self.samples[list(samples)].tolist())
+
+    def masks(self, samples: Sequence[int]) -> Iterator[NDArray[np.uint8]]:
+        return self.whole.masks(self.samples[list(samples)].tolist())
+
+    def groups(self) -> list[str] | None:
+        groups = self.whole.groups()
+        return groups and [groups[sample] for sample in self.samples]
 
     def expect(self, samples: Sequence[int]) -> None:
         self.whole.expect(self.samples[list(samples)].tolist())

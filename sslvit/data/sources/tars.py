@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from webdataset.tariterators import base_plus_ext
 
@@ -20,6 +20,7 @@ from sslvit.errors import require
 from sslvit.runtime import seeds
 
 Row = tuple[int, int, int, int]  # an image's offset, size, crc32 and label
+MASK = "mask.png"  # the member, in tars from `pack`
 _LABEL_FIELDS = ("label", "cls", "class", "class_id", "category")
 _MAX_HEADER_BYTES = 1 << 20
 _MOST_LINKS = 8  # in a row
@@ -31,18 +32,43 @@ Group = dict[str, tarfile.TarInfo]  # the members of one key, by what follows it
 class Findings:
     classes: dict[str, str] = field(default_factory=dict)  # the name of each label number
     remarks: dict[str, list[str]] = field(default_factory=dict)  # what the tar "has": the members
+    has_masks: bool = False
 
     def note(self, remark: str, member: str) -> None:
         self.remarks.setdefault(remark, []).append(member)
 
 
-def samples_in(stream: IO[bytes], name: str, findings: Findings) -> Iterator[tuple[str, Row]]:
+class Sample(NamedTuple):
+    key: str
+    row: Row
+    group: str
+    mask: Row  # of size 0, if it has none
+
+
+def samples_in(stream: IO[bytes], name: str, findings: Findings) -> Iterator[Sample]:
     def content(member: tarfile.TarInfo) -> bytes:
         return os.pread(stream.fileno(), member.size, member.offset_data)
 
-    for key, members in _samples(_groups(_files(stream, findings), findings), findings):
+    def row_of(member: tarfile.TarInfo | None, label: int) -> Row:
+        if member is None:
+            return 0, 0, 0, label
+        return member.offset_data, member.size, zlib.crc32(content(member)), label
+
+    def note_of(members: Group) -> tuple[dict[str, Any], bool]:
+        """And whether it is from `pack`."""
         note = _as_dict(content(members["json"])) if "json" in members else {}
-        ours = list(note)[:2] == ["file", "class"] and isinstance(note["file"], str)  # from `pack`
+        return note, list(note)[:2] == ["file", "class"] and isinstance(note["file"], str)
+
+    groups = _groups(_files(stream, findings), findings)
+    for _, members in groups:
+        note, ours = note_of(members) if MASK in members else ({}, False)
+        if ours and isinstance(classes := note.get("mask_classes"), list):
+            members["our mask"] = members.pop(MASK)  # so that it is taken for no image
+            findings.classes.update((str(i), str(text)) for i, text in enumerate(classes))
+            findings.has_masks = True
+
+    for key, members in _samples(groups, findings):
+        note, ours = note_of(members)
         given = next((note[field] for field in _LABEL_FIELDS if note.get(field) is not None), None)
         if "cls" in members:
             label, text = _label(content(members["cls"]).decode(errors="replace"), key, name)
@@ -55,9 +81,9 @@ def samples_in(stream: IO[bytes], name: str, findings: Findings) -> Iterator[tup
             label, text = _label(str(int(given) if whole else given or ""), key, name)  # type: ignore[arg-type]
         if label != UNLABELLED and findings.classes.setdefault(str(label), text) != text:
             raise ValueError(f"label {label} is both {findings.classes[str(label)]} and {text}")
-        image = members["image"]
-        row = image.offset_data, image.size, zlib.crc32(content(image)), label
-        yield note["file"] if ours else key, row
+        key, group = (note["file"], str(note.get("group", ""))) if ours else (key, "")
+        mask = row_of(members.get("our mask"), label)
+        yield Sample(key, row_of(members["image"], label), group, mask)
 
 
 def _label(text: str, key: str, name: str) -> tuple[int, str]:
