@@ -128,12 +128,12 @@ def _cached(work: Pass, source: Source, extractor: Extractor, kind: object) -> R
         return None
     places = np.arange(len(source))
     while isinstance(source, Subset):
-        source, places = source.whole, source.samples[places]
+        places, source = source.samples[places], source.whole
     libraries = [version(name) for name in _LIBRARIES]
     key = repr([_VERSION, libraries, kind, work.decoder, work.width, source.fingerprint()])
     name, size = hashlib.sha256(key.encode()).hexdigest(), RowFile.size(len(source), work.width)
     file = cache.own_file(name, size)
-    return file and RowFile(file, work.width, places, source.stamps(places.tolist()))
+    return RowFile(file, work.width, places, source.stamps(places.tolist())) if file else None
 
 
 def _model(backbone: Backbone, extractor: Extractor) -> str:

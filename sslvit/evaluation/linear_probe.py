@@ -56,8 +56,9 @@ class LinearProbe(NamedTuple):
         return self.linear.weight.T.cpu().float(), self.linear.bias[0].cpu().float()
 
     def on(self, backbone: Backbone, **changes: Any) -> Backbone:
-        pool = {"pool": "mean"} if self.columns.start else {}
-        return with_head(backbone, *self.weight_and_bias(), **pool, **changes)
+        weight, bias = self.weight_and_bias()
+        changes["pool"] = "mean" if self.columns.start else backbone.spec.pool
+        return with_head(backbone, weight, bias, **changes)
 
 
 def check_classes(task: Task) -> None:
@@ -84,8 +85,8 @@ def fit(train: Examples, heads: Heads, device: torch.device) -> LinearProbe:
     bank, labels, images = train.rows()
     task, quiet = train.labelled.task, bank.numel() < _QUICK
     bank = bank.double() if bank.numel() <= _SMALL else bank.to(device)
-    folds = splits.for_tuning(train.labelled, len(bank) / len(train.labelled))
-    labels, folds = labels.to(bank.device), torch.from_numpy(folds)[images].to(bank.device)
+    by_image = splits.for_tuning(train.labelled, len(bank) / len(train.labelled))
+    labels, folds = labels.to(bank.device), torch.from_numpy(by_image)[images].to(bank.device)
     truth = labels[folds.argsort(stable=True)[int((folds == splits.NEVER).sum()) :]]
 
     best, settings = None, list(itertools.product(heads, (True, False)))

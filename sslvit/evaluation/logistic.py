@@ -75,7 +75,7 @@ class Problem:
         return Linear(weight, solution[:, -1:] - self.mean[None] @ weight)
 
     def held_out(self, solution: Tensor, folds: Tensor) -> Tensor:
-        """Logits of the samples that have a fold, each by its fold's fit, in the order of the folds."""
+        """Logits of the samples in each fold in turn, by the fit that left them out."""
         head = self._head(solution)
         return torch.cat([head.of_fit(i).logits(self.x[folds == i]) for i in range(len(solution))])
 

@@ -1,6 +1,5 @@
 """Scores a backbone by a head on its frozen features, and makes a model of the two."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -46,7 +45,7 @@ def score(
     to_save: bool = False,
 ) -> Probed:
     device = extractor.world.device
-    fit: Callable[[Any], Probe]
+    fit: Any
     if head == "attentive":
         rounds = protocol.rounds(partial(patches_of, backbone, extractor=extractor))
         fit = partial(attentive_probe.fit, device=device)

@@ -46,7 +46,7 @@ class RowFile:
         """[rows, width], or only the first columns."""
         found = np.empty((len(self), columns or self.width), np.float32)
         for row, place in zip(found, self.places, strict=True):
-            os.preadv(self.file.fileno(), [row], self.size(place, self.width))
+            os.preadv(self.file.fileno(), [row.data], self.size(place, self.width))
         return torch.from_numpy(found)
 
     def write(self, values: Tensor) -> None:

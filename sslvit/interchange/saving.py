@@ -19,8 +19,9 @@ def save_probe(model: Backbone, out: Path, descent: list[str], score: dict[str, 
     held_out = "by cross-validation" if "folds" in score else "on held-out images"
     labelled = score["samples" if "folds" in score else "train_samples"]
     stage = (
-        f"Given a head by `sslvit probe`, from {labelled:,} labelled images. It scored "
-        f"{score['metric']} {score['score']:.2f}% {held_out}, at {model.image_size[0]}x{model.image_size[1]} pixels."
+        f"Given a head by `sslvit probe`, from {labelled:,} labelled images. At that image size, "
+        f"{'x'.join(map(str, model.image_size))}, it scored {score['metric']} "
+        f"{score['score']:.2f}% {held_out}."
     )
     with storage.new_folder(out) as folder:
         timm_folder.write(model, folder)

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from sslvit.data.sources.subset import Subset
+from sslvit.evaluation import embedding
 from sslvit.evaluation.features import Extractor
 from sslvit.evaluation.labels import Labelled
 from sslvit.interchange.export import export
@@ -40,7 +41,7 @@ def dry_run(config: RunConfig) -> None:
         if data.val is None:
             pool = data.train.at_hand()
             few = Subset(pool, np.arange(min(_SCORED, len(pool))))
-            extractor.features(load_backbone(scratch), few)
+            embedding.features(load_backbone(scratch), few, extractor)
         distributed.on_main(world, lambda: export(scratch, scratch / "export"))
     finally:
         if world.is_main_process:
@@ -80,4 +81,4 @@ def _scratch_folder(real: Run) -> Path:
 
 
 def _few(part: Labelled | None) -> Labelled | None:
-    return part and part.part(np.arange(min(_SCORED, len(part.labels))))
+    return part and part.part(np.sort(part.draws.argsort()[:_SCORED]))

@@ -56,7 +56,7 @@ class Classification(Task):
         members = np.split(order, counts.cumsum()[:-1])
         return {
             **_accuracy("top1", hits[:, 0], groups),
-            **_accuracy("top5", hits.any(axis=1), groups),
+            **_accuracy("top5", hits.sum(axis=1) > 0, groups),
             **_balanced(hits[:, 0], members, groups),
             "auroc": _auroc(answers[:, TOP_K + 1 :].numpy(), truth, present),
             "per_class": {

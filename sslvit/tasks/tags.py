@@ -1,6 +1,7 @@
 """Any number of tags for each image, each under a sigmoid. A label numbers a set of tags."""
 
 from collections.abc import Sequence
+from statistics import fmean
 from typing import Any, Self
 
 import numpy as np
@@ -80,7 +81,7 @@ class Tags(Task):
 
     def measure(self, answers: Tensor, labels: Tensor, groups: np.ndarray) -> dict[str, Any]:
         """Over the tags that some image has."""
-        per_class = {}
+        per_class: dict[str, dict[str, Any]] = {}
         columns = zip(self.outputs, self.targets(labels).T.numpy(), answers.T.numpy(), strict=True)
         for tag, truth, scores in columns:
             if truth.any():
@@ -91,12 +92,12 @@ class Tags(Task):
                 }
         require(per_class, "None of the images that are scored has a tag.")
         areas = [of["auroc"] for of in per_class.values() if of["auroc"] is not None]
-        mean = float(np.mean([of["map"] for of in per_class.values()]))
+        mean = fmean(of["map"] for of in per_class.values())
         replicates = np.array(self.evidence(answers, labels, groups).replicates)
         return {
             "map": mean,
             "map_interval": intervals.jackknife(mean, replicates),
-            "auroc": float(np.mean(areas)) if areas else None,
+            "auroc": fmean(areas) if areas else None,
             "chance": self.chance(answers, labels),
             "per_class": per_class,
         }
@@ -130,7 +131,7 @@ def tags_in(source: Source) -> set[str]:
 
 
 def _precisions(truth: np.ndarray, scores: np.ndarray, kept: np.ndarray) -> np.ndarray:
-    """scikit-learn's average precision, at once for each row of `kept` [K, N]. The first has all."""
+    """scikit-learn's average precision, for each row of `kept` [K, N]. The first keeps all."""
     order = np.argsort(-scores)
     ends = np.flatnonzero(np.diff(scores[order], append=-np.inf))  # of each run of ties
     found = (kept * truth)[:, order].cumsum(axis=1, dtype=float)[:, ends]

@@ -1,6 +1,7 @@
 """Local, uncompressed copies of remote or gzipped shards, shared by a machine's processes.
 
-Features share their room. The least recently used go first. One that is being read stays readable, even if it is removed.
+Features share their room. The least recently used go first. One that is being read stays
+readable, even if it is removed.
 """
 
 import gzip

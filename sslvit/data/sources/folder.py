@@ -64,6 +64,11 @@ class Folder(Source):
             storage.write_text(stored, checksum)
         return checksum
 
+    def stamps(self, samples: Sequence[int]) -> NDArray[np.int64]:
+        paths = (self.root / self.files[sample] for sample in samples)
+        states = (path.stat() if path.exists() else None for path in paths)
+        return np.array([hash((s.st_ino, s.st_ctime_ns)) if s else 0 for s in states], np.int64)
+
     def _hash_content(self) -> str:
         digest = hashlib.sha256()
         with Progress("Reading", len(self)) as progress:

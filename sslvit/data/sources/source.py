@@ -52,6 +52,10 @@ class Source(ABC):
         """Of labelled samples: [H, W] that covers the whole image, of `classes` or IGNORED."""
         raise NotImplementedError
 
+    def stamps(self, samples: Sequence[int]) -> NDArray[np.int64]:
+        """For each, a number that changes with any content that `fingerprint` leaves out."""
+        return np.zeros(len(samples), np.int64)
+
     def checksum(self) -> str:
         """Of any content that `fingerprint` leaves out, which may take a pass over the data."""
         return ""

@@ -99,8 +99,8 @@ def _change(start: Line, end: Line) -> str:
     if "classes" in start:
         sample += f" of {start['classes']:,} classes, where guessing scores {start['chance']:.0f}%,"
     text = (
-        f"{knn_title(start)} among {sample} went from {start['knn']:.1f}% at step {start['step']:,} to "
-        f"{end['knn']:.1f}% at step {end['step']:,}"
+        f"{knn_title(start)} among {sample} went from {start['knn']:.1f}% at step "
+        f"{start['step']:,} to {end['knn']:.1f}% at step {end['step']:,}"
     )
     test = paired(end, start)
     if "evidence" not in start or "evidence" not in end or test.won is None:
