@@ -144,7 +144,8 @@ def hub(name):
     from huggingface_hub import hf_hub_download
 
     try:
-        for file in ("config.json", "preprocessor_config.json", "model.safetensors"):
+        processor = [] if name.startswith("timm/") else ["preprocessor_config.json"]
+        for file in ("config.json", *processor, "model.safetensors"):
             path = hf_hub_download(name, file)
         return Path(path).parent
     except Exception as error:

@@ -77,7 +77,7 @@ def score_probe(
         backbone = _for_scoring(backbone, protocol, bands)
         probing.check(protocol, head)
         if out:
-            saving.check(backbone, out)
+            saving.check(backbone, out, head == "attentive" or protocol.train.task.dense)
             descent = descent_of(model)  # now: a live run may save another checkpoint meanwhile
         if sheet:
             require(protocol.train.task.dense, "--pictures shows masks, and --train has none.")

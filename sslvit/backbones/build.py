@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from sslvit.backbones import families
@@ -46,6 +47,13 @@ def with_head(
     headed = create(spec, bare.with_blank_head(bare.net.state_dict(), spec) | (pooling or {}))
     headed.set_head(weight, bias)
     return headed
+
+
+def check_head(backbone: Backbone, on_patches: bool) -> None:
+    """Refuses now what `with_head` would refuse after the long work."""
+    if backbone.spec.pool == "own":
+        weight, task = torch.eye(2, backbone.dim), "masks" if on_patches else "classification"
+        with_head(backbone, weight, torch.zeros(2), classes=("a", "b"), task=task)
 
 
 def _change_channels(weights: Weights, backbone: Backbone, new: BackboneSpec) -> None:

@@ -4,12 +4,14 @@ from pathlib import Path
 from typing import Any
 
 from sslvit.backbones.base import Backbone
+from sslvit.backbones.build import check_head
 from sslvit.interchange import timm_folder
 from sslvit.runtime import faults, storage
 
 
-def check(backbone: Backbone, out: Path) -> None:
+def check(backbone: Backbone, out: Path, on_patches: bool) -> None:
     """Before the long work."""
+    check_head(backbone, on_patches)
     faults.check_utf8(out.resolve())
     storage.check_unused(out)
     storage.make_folder(out.resolve().parent)

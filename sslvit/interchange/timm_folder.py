@@ -59,6 +59,8 @@ def write(backbone: Backbone, folder: Path, weights: Weights | None = None) -> N
     }
     storage.write_json(folder / CONFIG, config)
     weights = weights or backbone.net.state_dict() | backbone.pooling_weights()
+    if spec.pool == "own":  # CoaT's blocks share tensors, which safetensors refuses
+        weights = {name: tensor.clone() for name, tensor in weights.items()}
     tensors.write_tensors(folder / tensors.WEIGHTS, weights)
 
 

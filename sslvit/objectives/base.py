@@ -46,7 +46,7 @@ class Objective(nn.Module, ABC):
             backbone.pretrains or not self.pretrains,
             f"{type(self).__name__} needs a plain or rotary ViT, a Swin or a SwinV2, and "
             f"{backbone.spec.architecture} is none. It can be fine-tuned, with objective.name="
-            "classify: --config finetune/swin_b.",
+            "classify: --config finetune/vit_b.",
         )
         self.config = config
         self.backbone = backbone

@@ -5,8 +5,6 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
-import torch
-
 from sslvit.data import contrast
 from sslvit.data.loading.batches import Length, TrainingBatches
 from sslvit.data.loading.order import Order
@@ -144,12 +142,7 @@ def _start_from_probe(run: Run) -> None:
     some = train.fraction(min(1, _MOST_FOR_A_PROBE / len(train)))
     examples = examples_of(backbone, some, run.extractor)
     probe = linear_probe.fit(examples, {"pooled": slice(None)}, run.world.device)
-    head = backbone.net.get_classifier()
-    with torch.no_grad():
-        for parameter, values in zip(
-            (head.weight, head.bias), probe.weight_and_bias(), strict=True
-        ):
-            parameter.copy_(values.view_as(parameter))
+    backbone.set_head(*probe.weight_and_bias())
     run.objective.train()
 
 

@@ -15,6 +15,8 @@ from sslvit.backbones.spec import BackboneSpec, Pool
 from sslvit.errors import InputError, require
 from sslvit.runtime.console import say
 
+_ALL_BUT_THE_HEAD = {"stem": "(?!head|_last)"}
+
 
 class AnyTimm(Backbone):
     family = "timm model"
@@ -33,7 +35,8 @@ class AnyTimm(Backbone):
         self.first_convs = _names(net.pretrained_cfg.get("first_conv"))
         # A parameter that none of timm's patterns names is grouped with the head, even if absent.
         net.register_parameter("_last", nn.Parameter())
-        self._layers = group_parameters(net, net.group_matcher(), reverse=True)
+        patterns = net.group_matcher() if hasattr(net, "group_matcher") else _ALL_BUT_THE_HEAD
+        self._layers = group_parameters(net, patterns, reverse=True)
         self._head_layer = self._layers.pop("_last")
         del net._last
         require(
@@ -53,7 +56,7 @@ class AnyTimm(Backbone):
                 features = net.forward_features(torch.zeros(2, *spec.input_size))
                 pooled = net.forward_head(features, pre_logits=True)
         except BUILD_ERRORS as error:
-            raise InputError(_bad_size(spec, error)) from None
+            raise _bad_size(spec, error, ", or try a multiple of 32") from None
         require(
             pooled.ndim == 2,
             f"{spec.architecture} does not pool its features. Save it with a global_pool.",
@@ -113,9 +116,12 @@ class AnyTimm(Backbone):
         features = self.net.forward_features(images)
         pooled = self.net.forward_head(features, pre_logits=True)
         if self._map is None:
-            return Features(pooled, pooled[:, None], pooled[:, None][:, :0])
+            return Features(pooled, pooled[:, None][:, :0], pooled[:, None][:, :0])
         tokens, prefix = last_map.tokens_of(self.net, features), self._map.prefix
         return Features(pooled, tokens[:, prefix:], tokens[:, :prefix])
+
+    def fine_patches(self, images: Tensor) -> Tensor:
+        return super().fine_patches(images) if self._map else self.pooled(images)[:, None, None]
 
     def logits(self, images: Tensor) -> Tensor:
         if self.attentive or self.spec.task == "masks":
@@ -147,7 +153,7 @@ class AnyTimm(Backbone):
         try:
             return self.through_timm(resized, self.net.state_dict(), self.spec)
         except BUILD_ERRORS as error:
-            raise InputError(_bad_size(spec, error)) from None
+            raise _bad_size(spec, error) from None
 
     def with_blank_head(self, weights: Weights, spec: BackboneSpec) -> Weights:
         """The head is whatever a model without classes lacks, such as LeViT's last BatchNorm."""
@@ -204,9 +210,9 @@ def _names(given: Any) -> tuple[str, ...]:
     return (given,) if isinstance(given, str) else tuple(given or ())
 
 
-def _bad_size(spec: BackboneSpec, error: Exception) -> str:
-    why = " ".join(str(error).split())[:200]
-    return (
-        "timm cannot fit {} to images of {}x{}".format(spec.architecture, *spec.image_size)
-        + f" ({why}). Use the model's own size, or try a multiple of 32."
+def _bad_size(spec: BackboneSpec, error: Exception, cure: str = "") -> InputError:
+    (height, width), why = spec.image_size, " ".join(str(error).split())[:120]
+    return InputError(
+        f"timm cannot fit {spec.architecture} to images of {height}x{width} ({why}). Use the "
+        f"model's own size{cure}."
     )

@@ -38,7 +38,7 @@ def find(net: Any, features: Any, size: Size) -> LastMap | None:
         LastMap((rows, (count - prefix) // rows), prefix, width)
         for prefix in prefixes
         for rows in range(1, count - prefix + 1)
-        if (count - prefix) % rows == 0
+        if (count - prefix) % rows == 0 and count > 2  # PiT shows only its class tokens
     ]
     best = min(maps, key=misfit, default=None)
     return best if best and misfit(best) < sum(size) else None  # each side may be rounded
