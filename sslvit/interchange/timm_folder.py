@@ -109,7 +109,7 @@ def read(folder: Path, config: dict[str, Any]) -> Backbone:
     except BUILD_ERRORS as error:
         raise InputError(f"timm cannot build {name} with its model_args: {error}.") from None
 
-    family = AnyTimm if own.get("pool") == "own" else families.of(name, net)
+    family = AnyTimm if own.get("pool") == "own" else families.of(name, None if own else net)
     classes = net.num_classes
     if family is AnyTimm:
         ours = {"num_classes", "in_chans", "drop_path_rate", *sized}

@@ -15,7 +15,11 @@ from sslvit.backbones.spec import BackboneSpec, Pool
 from sslvit.errors import InputError, require
 from sslvit.runtime.console import say
 
-_ALL_BUT_THE_HEAD = {"stem": "(?!head|_last)"}
+# For the few models that have no `group_matcher`.
+_USUAL_GROUPS = {
+    "stem": "stem|patch_embed|pos_embed|cls_token",
+    "blocks": [(r"\w+\.(\d+)\.blocks\.(\d+)", None), (r"(?!head)\w+\.(\d+)\.", (0,))],
+}
 
 
 class AnyTimm(Backbone):
@@ -35,7 +39,7 @@ class AnyTimm(Backbone):
         self.first_convs = _names(net.pretrained_cfg.get("first_conv"))
         # A parameter that none of timm's patterns names is grouped with the head, even if absent.
         net.register_parameter("_last", nn.Parameter())
-        patterns = net.group_matcher() if hasattr(net, "group_matcher") else _ALL_BUT_THE_HEAD
+        patterns = net.group_matcher() if hasattr(net, "group_matcher") else _USUAL_GROUPS
         self._layers = group_parameters(net, patterns, reverse=True)
         self._head_layer = self._layers.pop("_last")
         del net._last

@@ -49,7 +49,6 @@ class ViT(Backbone):
             super().takes(net)
             and type(net.patch_embed) is PatchEmbed
             and len(set(net.patch_embed.patch_size)) == 1
-            and not getattr(net, "pool_include_prefix", False)
             and net.pos_embed is not None
             and type(net.blocks[0]) is Block
             and type(net.blocks[0].attn) is Attention
