@@ -102,7 +102,7 @@ def read(folder: Path, config: dict[str, Any]) -> Backbone:
         "in_chans": channels,
         "num_classes": config.get("num_classes", view.get("num_classes")),
     }
-    sized = {"img_size": tuple(size)} if is_sized(name) else {}
+    sized: Any = {"img_size": tuple(size)} if is_sized(name) else {}
     try:
         with torch.device("meta"):
             net: Any = timm.create_model(name, **stated | args | sized)

@@ -42,7 +42,7 @@ def read(spec: BackboneSpec, path: Path) -> tuple[BackboneSpec, Size]:
     name = given.get("image_processor_type") or given.get("feature_extractor_type", "ViT")
     kind = re.sub("(ImageProcessor|FeatureExtractor).*", "", name)
     require(kind in _DEFAULTS, f"sslvit cannot follow the {name} of {path}. {_CURE}")
-    view = _VIT | _DEFAULTS[kind] | given
+    view: dict[str, Any] = _VIT | _DEFAULTS[kind] | given
 
     full, size, by_short_side = _sizes(view, kind, spec.image_size)
     share = size[0] / full[0]

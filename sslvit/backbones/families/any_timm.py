@@ -90,7 +90,7 @@ class AnyTimm(Backbone):
 
     @classmethod
     def create_net(cls, spec: BackboneSpec, weights: Weights | None = None, **more: Any) -> Any:
-        args = cls.model_args(spec) | {"num_classes": len(spec.classes)} | more
+        args: Any = cls.model_args(spec) | {"num_classes": len(spec.classes)} | more
         net = timm.create_model(spec.architecture, **args)
         if weights is not None:
             check_fit(net.state_dict(), weights)

@@ -154,7 +154,7 @@ class ViT(Backbone):
         return Features(net.fc_norm(net.pool(x)), x[:, prefix:], x[:, :prefix])
 
     def pooled_by_block(self, images: Tensor, count: int) -> tuple[list[Tensor], Tensor]:
-        x, outputs = self._embed(images), []
+        x, outputs = self._embed(images), list[Tensor]()
         for block, positions in zip(self.net.blocks, self._positions(images), strict=True):
             x = block(x, ALL, *positions)
             outputs = [*outputs, x][-count:]
