@@ -23,7 +23,7 @@ _UNTUNED = 0.1  # when no class has two images
 _PATIENCE = 3  # ever weaker regularisation stops after this many settings without a gain
 _SMALL = 5e7  # numbers. Up to here a fit runs on the host in fp64, the same for any threads.
 _QUICK = 1e6  # numbers, whose fit needs no progress bar
-_ROUGH, _FINE = 1e-5, 1e-7  # changes of the loss at which a fit stops: to tune, and to keep
+_ROUGH, _FINE = 3e-5, 1e-7  # changes of the loss at which a fit stops: to tune, and to keep
 
 Heads = dict[str, slice]  # the columns of the features that each one sees
 
@@ -53,7 +53,7 @@ class LinearProbe(NamedTuple):
         return val.answers(self.of_rows)
 
     def weight_and_bias(self) -> tuple[Tensor, Tensor]:  # [O, D] and [O]
-        return self.linear.weight.T.cpu().float(), self.linear.bias[0].cpu().float()
+        return self.linear.weight.T.cpu().float(), self.linear.bias.cpu().float()
 
     def on(self, backbone: Backbone, **changes: Any) -> Backbone:
         weight, bias = self.weight_and_bias()
@@ -100,13 +100,13 @@ def fit(train: Examples, heads: Heads, device: torch.device) -> LinearProbe:
     assert best
     trial, problem, head, standardize = best
 
-    solution = problem.fit(trial.c, torch.ones_like(folds)[None], None, _FINE)
+    solution = problem.fit(trial.c, torch.ones_like(folds)[:, None], None, _FINE)
     facts = {"head": head, "standardized": standardize, "c": trial.c}
     if task.metric == "top1":
         facts["held_out_top1"] = 100 * trial.right / len(truth) if len(truth) else None
     if len(truth):
         solution /= calibration.temperature(task, trial.logits, truth)
-    return LinearProbe(task, problem.on_features(solution).of_fit(0), heads[head], facts)
+    return LinearProbe(task, problem.on_features(solution), heads[head], facts)
 
 
 def _path(problem: Problem, folds: Tensor, truth: Tensor) -> Iterator[Trial]:
@@ -114,12 +114,15 @@ def _path(problem: Problem, folds: Tensor, truth: Tensor) -> Iterator[Trial]:
     if not len(truth):
         yield Trial(0, 0, _UNTUNED, truth)
         return
-    used = folds != torch.arange(int(folds.max()) + 1, device=folds.device)[:, None]
+    used = folds[:, None] != torch.arange(int(folds.max()) + 1, device=folds.device)
     task, solution, merits = problem.task, None, []
     for c in STRENGTHS:
         solution = problem.fit(c, used, solution, _ROUGH)
         logits = problem.held_out(solution, folds)
-        hits, loss = task.hits(logits, truth), task.loss_and_gradient(logits[None], truth)[0].sum()
+        hits, loss = (
+            task.hits(logits, truth),
+            task.loss_and_gradient(logits[:, None], truth)[0].sum(),
+        )
         merits.append((0 if hits is None else int(hits.sum()), -float(loss)))
         yield Trial(*merits[-1], c, logits)
         if all(_stalled(measure) for measure in zip(*merits, strict=True)):

@@ -17,14 +17,11 @@ _CURVATURE = 0.05  # about that of the cross-entropy near a good fit
 
 
 class Linear(NamedTuple):
-    weight: Tensor  # [D, C], or [F, D, C]
-    bias: Tensor  # [1, C], or [F, 1, C]
+    weight: Tensor  # [D, C], or [D, F·C]
+    bias: Tensor  # [C], or [F·C]
 
     def logits(self, features: Tensor) -> Tensor:
-        return (features.to(self.weight) @ self.weight).add_(self.bias)
-
-    def of_fit(self, number: int) -> "Linear":
-        return Linear(self.weight[number], self.bias[number])
+        return torch.addmm(self.bias, features.to(self.weight), self.weight)
 
 
 def rows_at_once(task: Task) -> int:
@@ -45,18 +42,22 @@ class Problem:
         self.labels = labels
 
     def fit(self, c: float, used: Tensor, start: Tensor | None, tolerance: float) -> Tensor:
-        """Solutions [F, R + 1, C] along the axes, each for the samples that `used` [F, N] marks."""
-        used = used.to(self.x)
-        count = used.sum(dim=1)[:, None, None]
+        """Solutions [R + 1, F, C] along the axes, each for the samples that `used` [N, F] marks."""
+        count = used.sum(dim=0).to(self.x)
+        penalty = F.pad(torch.ones_like(self.spectrum), (0, 1))[:, None, None] / (
+            c * count[:, None]
+        )
         # L-BFGS works on whitened axes, where it needs tens of iterations rather than thousands.
-        penalty = F.pad(torch.ones_like(self.spectrum), (0, 1))[:, None] / (c * count)
-        stretch = (_CURVATURE * F.pad(self.spectrum, (0, 1), value=1)[:, None] + penalty).rsqrt()
-        zeros = stretch.new_zeros(*stretch.shape[:2], len(self.task.outputs))
-        whitened, weights = (zeros if start is None else start) / stretch, used / count[:, 0]
+        spectrum = F.pad(self.spectrum, (0, 1), value=1)[:, None, None]
+        stretch = (_CURVATURE * spectrum + penalty).rsqrt().repeat(1, 1, len(self.task.outputs))
+        whitened, shares = (
+            torch.zeros_like(stretch) if start is None else start / stretch,
+            used / count,
+        )
 
         def objective() -> Tensor:
             solution = whitened * stretch
-            loss, gradient = self._loss(solution, weights)
+            loss, gradient = self._loss(solution, shares)
             pull = penalty * solution
             whitened.grad = gradient.add_(pull).mul_(stretch)
             return loss + pull.mul_(solution).sum() / 2
@@ -64,39 +65,40 @@ class Problem:
         torch.optim.LBFGS(
             [whitened],
             max_iter=_MOST_ITERATIONS,
-            history_size=10,
-            tolerance_change=tolerance * len(used),
+            history_size=5,
+            tolerance_change=tolerance * len(count),
             line_search_fn="strong_wolfe",
         ).step(objective)
         return whitened * stretch
 
     def on_features(self, solution: Tensor) -> Linear:
-        weight = self.axes @ solution[:, :-1]
-        return Linear(weight, solution[:, -1:] - self.mean[None] @ weight)
+        weight = self.axes @ solution[:-1].flatten(1)
+        return Linear(weight, solution[-1].flatten() - self.mean @ weight)
 
     def held_out(self, solution: Tensor, folds: Tensor) -> Tensor:
         """Logits of the samples in each fold in turn, by the fit that left them out."""
-        head = self._head(solution)
-        return torch.cat([head.of_fit(i).logits(self.x[folds == i]) for i in range(len(solution))])
+        heads = enumerate(map(self._head, solution.unbind(1)))
+        return torch.cat([head.logits(self.x[folds == fold]) for fold, head in heads])
 
     def _head(self, solution: Tensor) -> Linear:
         if self.projected:
-            return Linear(solution[:, :-1], solution[:, -1:])
+            return Linear(solution[:-1].flatten(1), solution[-1].flatten())
         return self.on_features(solution)
 
-    def _loss(self, solution: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        head, loss = self._head(solution), solution.new_zeros(())
+    def _loss(self, solution: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+        head, loss, fits = self._head(solution), solution.new_zeros(()), solution.shape[1]
         by_weight, by_bias = torch.zeros_like(head.weight), torch.zeros_like(head.bias)
-        for start in range(0, len(self.x), step := max(1, self.rows // len(solution))):
-            rows = slice(start, start + step)
-            x, share = self.x[rows], weights[:, rows]
-            losses, error = self.task.loss_and_gradient(head.logits(x), self.labels[rows])
+        chunks = (each.split(max(1, self.rows // fits)) for each in (self.x, self.labels, shares))
+        for x, labels, share in zip(*chunks, strict=True):
+            logits = head.logits(x).unflatten(1, (fits, -1))
+            losses, error = self.task.loss_and_gradient(logits, labels)
+            error = error.mul_(share[..., None]).flatten(1)
             loss += losses.mul_(share).sum()
-            by_weight += x.T @ error.mul_(share[..., None])
-            by_bias += error.sum(dim=1, keepdim=True)
+            by_weight.addmm_(x.T, error)
+            by_bias += error.sum(dim=0)
         if not self.projected:
-            by_weight = self.axes.T @ (by_weight - self.mean[:, None] * by_bias)
-        return loss, torch.cat([by_weight, by_bias], dim=1)
+            by_weight = self.axes.T @ (by_weight - self.mean.outer(by_bias))
+        return loss, torch.cat([by_weight, by_bias[None]]).view_as(solution)
 
 
 def _principal_axes(

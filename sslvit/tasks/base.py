@@ -73,7 +73,7 @@ class Task(ABC):
 
     @abstractmethod
     def loss_and_gradient(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """For fitting F linear probes: of [F, N, O], each loss [F, N] and its gradient."""
+        """For fitting F linear probes: of [N, F, O], each loss [N, F] and its gradient."""
 
     def hits(self, logits: Tensor, labels: Tensor) -> Tensor | None:
         """[N], true where the answer is right, if an answer is either right or wrong."""

@@ -27,7 +27,10 @@ class Classification(Task):
 
     def loss_and_gradient(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """Without one-hot targets, which are slow for many classes."""
-        log_p, truth = logits.log_softmax(dim=2), labels[:, None].expand(len(logits), -1, 1)
+        log_p, truth = (
+            logits.log_softmax(dim=2),
+            labels[:, None, None].expand(-1, logits.shape[1], 1),
+        )
         own = log_p.gather(2, truth)
         return -own[..., 0], log_p.exp_().scatter_(2, truth, own.expm1())
 

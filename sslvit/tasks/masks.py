@@ -34,8 +34,8 @@ class Masks(Task):
         return labels
 
     def loss_and_gradient(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        log_p, shares = logits.log_softmax(dim=2), labels.to(logits)
-        return -(log_p * shares).sum(dim=2), log_p.exp_() * shares.sum(dim=1, keepdim=True) - shares
+        log_p, shares = logits.log_softmax(dim=2), labels.to(logits)[:, None]
+        return -(log_p * shares).sum(dim=2), log_p.exp_() * shares.sum(dim=2, keepdim=True) - shares
 
     def measure(self, answers: Tensor, labels: Tensor, groups: np.ndarray) -> dict[str, Any]:
         """Pixels are pooled over the images. A class counts if it is in a mask or an answer."""

@@ -76,7 +76,7 @@ class Tags(Task):
         return logits.sigmoid()
 
     def loss_and_gradient(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        targets = self.targets(labels).to(logits)
+        targets = self.targets(labels).to(logits)[:, None]
         return (F.softplus(logits) - targets * logits).sum(dim=2), logits.sigmoid() - targets
 
     def measure(self, answers: Tensor, labels: Tensor, groups: np.ndarray) -> dict[str, Any]:
