@@ -9,12 +9,13 @@ from pathlib import Path
 import numpy as np
 import torch
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
-from torch import Tensor
 
 import sslvit
 from sslvit.data.images.decoder import Decoder
 from sslvit.data.sources.opening import open_data
 from sslvit.evaluation import classifier, labels, linear_probe, weighted_knn
+from sslvit.evaluation.embedding import thumbnails
+from sslvit.evaluation.examples import Examples, examples_of
 from sslvit.evaluation.features import Extractor
 from sslvit.interchange.load import load_backbone
 from sslvit.run.assembly import build_objective
@@ -40,39 +41,41 @@ class Study:
         precision = hardware.choose_precision("auto", world.device)
         self.extractor = Extractor(world, precision)
         self.known, self.unseen = labels.match(open_data(self.train), open_data(self.test))
-        self.sources = self.known.source, self.unseen.source
 
     def frozen(self, recipe: str) -> Iterator[str]:
         run = self.run(recipe, recipe)
         untrained = build_objective(load_config(RunFolder(run).config)).encoder()
         for title, backbone in (("trained", load_backbone(run)), ("untrained", untrained)):
-            heads = linear_probe.heads_of(backbone, other_poolings=True)
-            found = (
-                linear_probe.extract(backbone, heads, each, self.extractor) for each in self.sources
+            train, test = (
+                examples_of(backbone, part, self.extractor, with_mean=True)
+                for part in (self.known, self.unseen)
             )
-            yield f"{title} {self.scores(*(each.values for each in found), heads)}"
+            yield f"{title} {self.scores(train, test, linear_probe.heads_of(backbone, train))}"
         yield f"{minutes(run):.1f} minutes"
 
     def pixels(self) -> Iterator[str]:
         moments = torch.tensor([IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD])
         mean, std = 255 * moments.repeat_interleave(32 * 32, dim=1)
-        found = (self.extractor.pixels(each, Decoder(), 32).values for each in self.sources)
-        yield self.scores(*((each - mean) / std for each in found), {"pixels": len(mean)})
+        train, test = (
+            Examples(part, (thumbnails(part.source, Decoder(), 32, self.extractor)[0] - mean) / std)
+            for part in (self.known, self.unseen)
+        )
+        yield self.scores(train, test, {"pixels": slice(None)})
 
-    def scores(self, bank: Tensor, queries: Tensor, heads: dict[str, int]) -> str:
+    def scores(self, train: Examples, test: Examples, heads: linear_probe.Heads) -> str:
         """Those of `sslvit knn` and `sslvit probe`, from one pass over the images."""
-        world, width = self.extractor.world, min(heads.values())
-        problem = bank[:, :width], self.known.labels, queries[:, :width]
+        world, first = self.extractor.world, next(iter(heads.values()))
+        problem = train.features[:, first], self.known.labels, test.features[:, first]
         (voted,) = weighted_knn.classify(
             *problem, weighted_knn.DEFAULT_KS[:1], self.known.task, world
         )
-        fitted, _ = linear_probe.classify(bank, self.known, queries, heads, world.device, seed=0)
+        (fitted,) = linear_probe.fit(train, heads, world.device).answers(test)
         top1 = (self.unseen.score(answers)["top1"] for answers in (voted, fitted))
         return "k-NN {:.1f}, probe {:.1f}".format(*top1)
 
     def few_labels(self, family: str, pretrained: bool) -> Iterator[str]:
         """The rate is chosen on the tenth of train whose labels would be used last."""
-        others = np.setdiff1d(np.arange(len(self.known.labels)), self.known.chosen(0.9, seed=0))
+        others = np.setdiff1d(np.arange(len(self.known.labels)), self.known.chosen(labels.Few(0.9)))
         held_out, tried = self.known.part(others), []
         for rate in RATES:
             run = self.fine_tune(

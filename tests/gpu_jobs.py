@@ -7,7 +7,7 @@ import torch
 
 import gpu
 import sslvit
-from sslvit.evaluation import linear_probe, weighted_knn
+from sslvit.evaluation import linear_probe, neighbours
 from sslvit.interchange.export import export
 from sslvit.objectives.mae import MAE
 from sslvit.runtime import distributed
@@ -75,7 +75,7 @@ def probe_on_the_host(model, train, val):
 
 
 def nearest(queries, bank):
-    return [each.numpy() for each in weighted_knn.nearest(queries, bank, 5, torch.device("cuda"))]
+    return [each.numpy() for each in neighbours.nearest(queries, bank, 5, torch.device("cuda"))]
 
 
 def downloads_while_embedding(model, data):

@@ -19,6 +19,7 @@ from safetensors.torch import load_file
 from torch.utils.data import default_collate
 
 from sslvit.data.images.decoder import Decoder
+from sslvit.evaluation.labels import Labelled
 from sslvit.run.assembly import build_objective
 from sslvit.run.config import load_config
 from sslvit.runtime.run_folder import RunFolder, read_log
@@ -245,3 +246,25 @@ def train_until(step, recipe, overrides):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
         patch.setattr(Trainer, "step", broken)
         sslvit.train(recipe, overrides)
+
+
+class Numbered:
+    """As much of a source as scores need, where a test brings the features."""
+
+    def __init__(self, count):
+        self.shard_sizes, self.name = [count], "numbered"
+
+    def __getattr__(self, _):
+        return None
+
+
+def labelled(truth, groups=None, task=None):
+    task = task or Classification([f"c{i}" for i in range(int(max(truth)) + 1)])
+    draws = np.random.default_rng(0).permutation(len(truth))
+    groups = draws if groups is None else np.asarray(groups)
+    return Labelled(Numbered(len(truth)), torch.as_tensor(truth), task, groups, draws.astype("u8"))
+
+
+def answering(val, classes):
+    """The answers of a model that is sure of those classes."""
+    return val.task.answers(torch.eye(len(val.task.classes))[classes])

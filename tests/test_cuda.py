@@ -13,7 +13,7 @@ import gpu
 import gpu_jobs as jobs
 from gpu import on_cpu, on_gpu, on_two_gpus, real_only
 from sslvit import RunError
-from sslvit.evaluation import weighted_knn
+from sslvit.evaluation import neighbours
 from sslvit.runtime.run_folder import RunFolder
 from support import losses, metrics, tiny, write_images
 
@@ -132,7 +132,7 @@ def test_neighbours_equal_the_cpus():
     generator = torch.Generator().manual_seed(0)
     queries, bank = (torch.randn(count, 32, generator=generator) for count in (100, 70_000))
     there = on_gpu(jobs.nearest, queries, bank)
-    here = weighted_knn.nearest(queries, bank, 5, torch.device("cpu"))
+    here = neighbours.nearest(queries, bank, 5, torch.device("cpu"))
     np.testing.assert_allclose(there[0], here[0], atol=1e-5)
     assert (there[1] == here[1].numpy()).mean() > 0.99
 

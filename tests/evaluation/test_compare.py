@@ -4,11 +4,9 @@ import shutil
 import pytest
 import torch
 from PIL import Image
-from scipy.stats import binom
 
 import sslvit
 from ranks import Ranks
-from sslvit.evaluation import significance
 from sslvit.evaluation.comparison_table import table
 from sslvit.evaluation.duplicates import duplicates
 from support import write_images
@@ -40,9 +38,13 @@ def test_the_table_agrees_with_knn_and_probe_and_finds_copies(trained, images, t
     assert (first["verdict"], same["verdict"]) == (None, "cannot tell")
     assert f"{trained}: cannot tell" in said
     assert len(first["scores"]) == 6
+    assert [score["shots"] for score in first["scores"][:3]] == [1, 5, None]
     for score in first["scores"]:
+        if score["shots"] == 5:  # which no fraction of these classes gives
+            continue
+        fraction = 0.01 if score["shots"] else 1
         alone = getattr(sslvit, f"score_{score['method']}")(
-            trained, images, val, label_fraction=score["label_fraction"], precision="fp32"
+            trained, images, val, label_fraction=fraction, precision="fp32"
         )
         assert score["top1"] == alone["top1"]
         assert "{:.1f} ({:.1f}-{:.1f})".format(alone["top1"], *alone["top1_interval"]) in said
@@ -55,29 +57,6 @@ def test_faint_pictures_of_one_colour_are_duplicates_only_if_the_same():
     assert duplicates(bank, queries, torch.device("cpu")) == [0, 11]
 
 
-@pytest.mark.parametrize(
-    ("changes", "verdict"),
-    [
-        ([(12, 1), (3, 3)], "better"),
-        ([(1, 12), (3, 3)], "worse"),
-        ([(12, 1), (1, 12)], "cannot tell"),
-        ([(6, 0)], "better"),
-        ([(6, 0), (0, 0)], "cannot tell"),  # p = 0.031 is not enough for one of two tests
-    ],
-)
-def test_only_images_that_changed_count(changes, verdict):
-    def hits(first, second):
-        return torch.tensor([True] * first + [False] * second + [True] * 500)
-
-    ours = [hits(won, lost) for won, lost in changes]
-    theirs = [torch.cat([~each[:-500], each[-500:]]) for each in ours]
-    tests = list(map(significance.pair, ours, theirs))
-    assert tests == changes
-    assert significance.overall(significance.judge(tests)) == verdict
-    for test, (won, lost) in zip(tests, changes, strict=True):
-        assert test.p == pytest.approx(min(1, 2 * binom.cdf(min(won, lost), won + lost, 0.5)))
-
-
 def test_a_first_model_that_was_resized_is_also_met_at_its_own_size(trained, images):
     result = sslvit.compare([trained, trained], images, images, image_size=8, precision="fp32")
     _, second, as_given, *_ = result["models"]
@@ -85,3 +64,30 @@ def test_a_first_model_that_was_resized_is_also_met_at_its_own_size(trained, ima
     alone = sslvit.score_knn(trained, images, images, precision="fp32")
     assert as_given["scores"][2]["top1"] == alone["top1"]
     assert f"against it at its own size: {second['verdict_at_own_size']}" in table(result)
+
+
+def test_each_model_may_have_its_size_and_many_labels_give_fractions(trained, tmp_path):
+    many = write_images(tmp_path, {"ant": 100, "bee": 100})
+    result = sslvit.compare([trained, f"{trained}@8x12"], many, precision="fp32")
+    assert [row["image_size"] for row in result["models"][:2]] == [[16, 16], [8, 12]]
+    first = result["models"][0]["scores"]
+    assert [(s["label_fraction"], s["train_samples"]) for s in first[:3]] == [
+        (0.01, 2),
+        (0.1, 16),
+        (1, 160),
+    ]
+    assert first[2]["top1"] == sslvit.score_knn(trained, many, precision="fp32")["top1"]
+    assert "200 images (5 folds)" in table(result)
+
+
+def test_a_model_that_leaves_no_room_is_told_so(trained, tmp_path):
+    for seed, side in enumerate(("train", "val")):
+        for name, level in (("dark", 30), ("light", 200)):
+            (tmp_path / side / name).mkdir(parents=True)
+            for i in range(8):
+                Image.new("RGB", (16, 16), (level + i, level + seed * 9, level)).save(
+                    tmp_path / side / name / f"{i}.png"
+                )
+    result = sslvit.compare([trained], tmp_path / "train", tmp_path / "val")
+    assert [(s["score"], s["room"]) for s in result["models"][0]["scores"]] == [(100, False)] * 6
+    assert "there is no room to improve" in table(result)

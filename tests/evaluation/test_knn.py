@@ -9,7 +9,7 @@ from sklearn.neighbors import KNeighborsClassifier
 import sslvit
 from ranks import Ranks
 from sslvit import InputError
-from sslvit.evaluation import weighted_knn
+from sslvit.evaluation import neighbours, weighted_knn
 from sslvit.runtime import distributed
 from sslvit.tasks.classification import Classification
 from support import picture, write_images
@@ -24,23 +24,22 @@ def scikit_learn(bank, labels, k):
 
 @pytest.mark.parametrize(("bank_chunk", "query_chunk"), [(32768, 1024), (37, 50)])
 def test_votes_equal_scikit_learns(monkeypatch, bank_chunk, query_chunk):
-    monkeypatch.setattr(weighted_knn, "BANK_CHUNK", bank_chunk)
-    monkeypatch.setattr(weighted_knn, "QUERY_CHUNK", query_chunk)
+    monkeypatch.setattr(neighbours, "BANK_CHUNK", bank_chunk)
+    for module in (neighbours, weighted_knn):
+        monkeypatch.setattr(module, "QUERY_CHUNK", query_chunk)
     torch.manual_seed(0)
     labels = torch.randint(12, (1013,))
     features = (torch.randn(12, 24)[labels] + 2 * torch.randn(1013, 24)) * torch.rand(1013, 1)
     bank, queries, voters, truth = features[:800], features[800:], labels[:800], labels[800:]
 
     ks = [1, 20, 200]
-    similarity, index = weighted_knn.nearest(queries, bank, 200, torch.device("cpu"))
     task = Classification(list("abcdefghijkl"))
     answers = weighted_knn.classify(bank, voters, queries, ks, task, distributed.start())
-    right = answers == truth[:, None]
+    right = answers[..., :5] == truth[:, None]
     hits = torch.stack([right[..., 0].sum(dim=1), right.sum(dim=(1, 2))], dim=1)
-    for k, (top1, _) in zip(ks, hits, strict=True):
+    for k, (top1, _), of_k in zip(ks, hits, answers, strict=True):
         expected = scikit_learn(bank, voters, k).predict_proba(queries)
-        votes = weighted_knn.vote(similarity[:, :k], voters[index[:, :k]], 12)
-        np.testing.assert_allclose(votes / votes.sum(1, keepdim=True), expected, atol=1e-4)
+        np.testing.assert_allclose(of_k[:, -12:], expected, atol=1e-4)
         assert top1 == (expected.argmax(1) == truth.numpy()).sum()
     assert hits[0, 1] == hits[0, 0]  # one neighbour names one class
     assert hits[2, 1] == top_k_accuracy_score(truth, expected, k=5, normalize=False)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import balanced_accuracy_score, recall_score
+from sklearn.metrics import balanced_accuracy_score, recall_score, roc_auc_score
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -14,32 +14,30 @@ from sklearn.preprocessing import StandardScaler
 import sslvit
 from sslvit.data.sources.opening import open_data
 from sslvit.evaluation import labels, linear_probe, logistic
-from sslvit.evaluation.labels import Labelled
-from sslvit.tasks.classification import Classification
-from support import launch, write_images
+from sslvit.evaluation.examples import Examples
+from support import answering, labelled, launch, write_images
 
 CPU = torch.device("cpu")
 
 
-class Numbered(list):
-    def keys(self):
-        return list(map(str, self))
+def fitted(x, y, heads=None):
+    return linear_probe.fit(Examples(labelled(y), x), heads or {"all": slice(None)}, CPU)
 
 
-def labelled(truth):
-    classes = [f"c{i}" for i in range(int(max(truth)) + 1)]
-    return Labelled(Numbered(range(len(truth))), torch.as_tensor(truth), Classification(classes))
-
-
-@pytest.mark.parametrize(("c", "dtype"), [(0.003, torch.float64), (1, torch.float32)])
-def test_the_fit_is_scikit_learns(monkeypatch, c, dtype):
+@pytest.mark.parametrize(
+    ("c", "dtype", "samples"),
+    [(0.003, torch.float64, 1797), (1, torch.float32, 1797), (1, torch.float64, 50)],
+)
+def test_the_fit_is_scikit_learns(monkeypatch, c, dtype, samples):
     monkeypatch.setattr(logistic, "_LOGITS_AT_ONCE", 700 * 1024)
-    x, y = load_digits(return_X_y=True)  # some of its pixels are constant
-    theirs = make_pipeline(StandardScaler(), LogisticRegression(C=c, tol=1e-8, max_iter=5000))
-    features = torch.tensor(x, dtype=dtype)
-    ours = logistic.Problem(features, torch.tensor(y), labelled(y).task, standardize=True).fit(c)
-    difference = ours.logits(features).softmax(dim=1).numpy() - theirs.fit(x, y).predict_proba(x)
-    assert np.abs(difference).max() < 0.02
+    x, y = (each[:samples] for each in load_digits(return_X_y=True))  # some pixels are constant
+    features, standard = torch.tensor(x, dtype=dtype), StandardScaler().fit_transform(x)
+    problem = logistic.Problem(features, torch.tensor(y), labelled(y).task, standardize=True)
+    used = np.stack([np.full(samples, True), np.arange(samples) % 4 > 0], axis=1)
+    ours = problem.on_features(problem.fit(c, torch.tensor(used), None, 1e-7)).logits(features)
+    for logits, rows in zip(ours.split(10, dim=1), used.T, strict=True):
+        theirs = LogisticRegression(C=c, tol=1e-8, max_iter=5000).fit(standard[rows], y[rows])
+        assert np.abs(logits.softmax(dim=1).numpy() - theirs.predict_proba(standard)).max() < 0.02
 
 
 @pytest.mark.parametrize(("samples", "spread"), [(400, 0), (1500, 2)])
@@ -53,12 +51,12 @@ def test_the_probe_is_no_worse_than_a_tuned_scikit_learn(samples, spread):
     theirs = search.fit(x[:samples], y[:samples]).score(x[samples:], y[samples:])
 
     bank, queries = torch.tensor(x).float().split([samples, 20_000])
-    answers, choice = linear_probe.classify(
-        bank, labelled(y[:samples]), queries, {"all": 60}, CPU, 0
-    )
-    assert (answers[:, 0].numpy() == y[samples:]).mean() > theirs - 0.005
+    probe, val = fitted(bank, y[:samples]), labelled(y[samples:])
+    (answers,) = probe.answers(Examples(val, queries))
+    assert val.score(answers)["top1"] / 100 > theirs - 0.005
     assert 0.4 < theirs < 0.95
-    assert choice.held_out_accuracy == pytest.approx(100 * theirs, abs=6)
+    assert probe.facts["held_out_top1"] == pytest.approx(100 * theirs, abs=6)
+    assert val.task.of_a_head(answers, val.labels)["ece"] < 0.05
 
 
 def test_the_head_that_sees_more_wins_only_when_that_helps():
@@ -66,18 +64,22 @@ def test_the_head_that_sees_more_wins_only_when_that_helps():
     y = torch.arange(300) % 3
     signal, noise = torch.eye(3)[y] + 0.4 * torch.randn(300, 3), torch.randn(300, 100)
     for x, width, winner in (([signal, noise], 3, "one"), ([noise, signal], 100, "both")):
-        x = torch.cat(x, dim=1)
-        assert (
-            linear_probe.classify(x, labelled(y), x, {"one": width, "both": 103}, CPU, 0)[1].head
-            == winner
-        )
+        heads = {"one": slice(width), "both": slice(None)}
+        assert fitted(torch.cat(x, dim=1), y, heads).facts["head"] == winner
 
 
 def test_one_image_per_class_still_gives_an_answer():
-    answers, choice = linear_probe.classify(
-        torch.eye(3), labelled([0, 1, 2]), torch.eye(3), {"": 3}, CPU, 0
-    )
-    assert (answers[:, 0].tolist(), choice.held_out_accuracy) == ([0, 1, 2], None)
+    probe = fitted(torch.eye(3), [0, 1, 2])
+    assert probe.linear.logits(torch.eye(3)).argmax(dim=1).tolist() == [0, 1, 2]
+    assert probe.facts["held_out_top1"] is None
+
+
+def test_a_probe_that_never_errs_is_sure_but_not_certain():
+    torch.manual_seed(0)
+    y = torch.arange(60) % 6
+    x, unseen = torch.eye(6, 20)[y] + 0.05 * torch.randn(2, 60, 20)
+    confidence = fitted(x, y).linear.logits(unseen).softmax(dim=1).amax(dim=1)
+    assert 0.95 < confidence.mean() < 0.999
 
 
 def test_two_ranks_give_the_same_score_and_val_never_decides(trained, shards, tmp_path):
@@ -95,7 +97,7 @@ def test_two_ranks_give_the_same_score_and_val_never_decides(trained, shards, tm
 
 def test_a_label_fraction_is_stratified_nested_and_the_same_however_stored(trained, images, shards):
     def chosen(data, fraction, seed=0):
-        return set(labels.labelled(open_data(data)).fraction(fraction, seed).source.keys())
+        return set(labels.labelled(open_data(data), seed=seed).fraction(fraction).source.keys())
 
     half = chosen(images, 0.5)
     assert sorted(key[:3] for key in half) == ["ant"] * 10 + ["bee"] * 8 + ["cat"] * 8
@@ -114,7 +116,9 @@ def test_accuracies_equal_scikit_learns_and_wilsons_formula():
     val, first = labelled(truth), scores.argmax(dim=1)
     result = val.score(val.task.answers(scores))
     assert (result["metric"], result["score"]) == ("top1", result["top1"])
-    assert val.task.chance(truth) == 70
+    assert val.task.chance(None, truth) == 70
+    areas = [roc_auc_score(truth == i, scores.softmax(dim=1)[:, i]) for i in (0, 2, 6)]
+    assert result["auroc"] == pytest.approx(100 * np.mean(areas))
     with pytest.warns(UserWarning, match="classes not in y_true"):
         assert result["balanced"] == pytest.approx(100 * balanced_accuracy_score(truth, first))
     recalls = 100 * recall_score(truth, first, labels=[0, 2, 6], average=None)
@@ -128,17 +132,17 @@ def test_accuracies_equal_scikit_learns_and_wilsons_formula():
 def test_the_balanced_interval_covers_the_truth_as_often_as_it_says():
     torch.manual_seed(0)
     truth, recall = torch.tensor([0] * 200 + [1] * 15), torch.tensor([0.9, 0.5])
-    covered = 0
+    covered, val = 0, labelled(truth)
     for _ in range(200):
-        answers = torch.where(torch.rand(215) < recall[truth], truth, 1 - truth)[:, None]
-        low, high = labelled(truth).score(answers)["balanced_interval"]
+        answers = torch.where(torch.rand(215) < recall[truth], truth, 1 - truth)
+        low, high = val.score(answering(val, answers))["balanced_interval"]
         covered += low < 70 < high
     assert 182 <= covered < 200
 
 
 def test_too_many_classes_are_refused_before_any_image_is_embedded(trained, shards, monkeypatch):
     monkeypatch.setattr(linear_probe, "MAX_CLASSES", 2)
-    monkeypatch.delattr("sslvit.evaluation.features.Extractor._collect")
+    monkeypatch.delattr("sslvit.evaluation.features.Extractor.run")
     with pytest.raises(sslvit.InputError, match="3 classes, and a linear probe takes at most 2"):
         sslvit.score_probe(trained, shards, shards)
     with pytest.raises(sslvit.InputError, match="use sslvit knn"):

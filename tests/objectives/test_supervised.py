@@ -14,7 +14,7 @@ from PIL import Image
 import sslvit
 from sslvit import InputError
 from sslvit.evaluation import classifier
-from sslvit.evaluation.predictions_csv import write_csv
+from sslvit.evaluation.output_files import write_csv
 from sslvit.interchange.export import export
 from sslvit.interchange.load import load_backbone
 from sslvit.run.config import load_config

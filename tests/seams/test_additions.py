@@ -7,9 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import timm
-import torch
 from PIL import Image
-from sklearn.metrics import average_precision_score
 from sklearn.neighbors import KNeighborsClassifier
 
 import sslvit
@@ -17,11 +15,10 @@ from sslvit import objectives, tasks
 from sslvit.backbones import families
 from sslvit.data.images import files, formats
 from sslvit.data.packing.pack import pack
-from sslvit.evaluation.comparison_table import table
 from sslvit.interchange.export import export
 from sslvit.runtime import plugins
 from sslvit.runtime.run_folder import RunFolder
-from support import checks, losses, metrics, saved_tensors, tiny, train_until, write_images
+from support import losses, metrics, saved_tensors, tiny, train_until, write_images
 
 FINETUNE = "cifar/finetune_vit"
 
@@ -85,32 +82,16 @@ def test_an_image_format_is_read_from_folders_and_shards(images, trained, tmp_pa
         np.testing.assert_allclose(found["features"][found["keys"].argsort()], expected, atol=1e-5)
 
 
-def test_a_task_is_scored_trained_monitored_and_exported(trained, tmp_path):
-    train, val = tmp_path / "train", tmp_path / "val"
-    for seed, folder in enumerate((train, val)):
-        write_images(folder, {"ant": 10, "bee": 10, "cat": 10}, seed)
-        write_images(folder, {"ant+bee": 5, "cat+ant": 5}, seed + 2)
-
+def test_a_task_is_scored_and_chooses_the_best_checkpoint(trained, tmp_path):
+    counts = {f"grade {i}": 6 for i in range(4)}
+    train, val = (write_images(tmp_path / str(seed), counts, seed) for seed in (0, 1))
     bank, queries = (sslvit.embed(trained, data, precision="fp32") for data in (train, val))
-    tags = np.array([[tag in name for tag in ("ant", "bee", "cat")] for name in bank["classes"]])
-    vote = KNeighborsClassifier(40, metric="cosine", weights=lambda d: np.exp(-d / 0.07))
-    votes = vote.fit(bank["features"], tags[bank["labels"]]).predict_proba(queries["features"])
-    expected = average_precision_score(tags[queries["labels"]], np.array(votes)[..., 1].T)
-    result = sslvit.score_knn(trained, train, val, k=40, precision="fp32")
-    assert (result["metric"], result["score"]) == ("map", pytest.approx(100 * expected, abs=0.1))
-    assert sslvit.score_probe(trained, train, val)["map"] > 100 * tags[bank["labels"]].mean() + 5
-    assert "mAP in percent" in table(sslvit.compare([trained], train, val))
+    vote = KNeighborsClassifier(1, metric="cosine").fit(bank["features"], bank["labels"])
+    expected = 100 * np.mean(abs(vote.predict(queries["features"]) - queries["labels"]) <= 1)
+    result = sslvit.score_knn(trained, train, val, k=1, precision="fp32")
+    assert (result["metric"], result["score"]) == ("near", pytest.approx(expected))
 
-    more = [f"data.val={val}", f"backbone.weights={trained}", "train.report=true", "train.steps=3"]
-    assert checks(sslvit.train("cifar/mae_vit", tiny(train, tmp_path / "mae", *more)))[0]["knn"]
+    more = [f"data.val={val}", f"backbone.weights={trained}", "train.steps=3"]
     tuned = sslvit.train(FINETUNE, tiny(train, tmp_path / "tuned", *more, recipe=FINETUNE))
     best = RunFolder(tuned).best_checkpoint()
-    assert best.score["map"] == max(line.get("val_map", 0) for line in metrics(tuned))
-    assert "mAP on the val images" in RunFolder(tuned).report.read_text()
-    export(tuned, tmp_path / "out")
-    key, tag, confidence = sslvit.predict(tmp_path / "out", val, precision="fp32")[0]
-    image = sslvit.load(tuned)[1](Image.open(val / key))[None]
-    with torch.no_grad():
-        logits = timm.create_model(f"local-dir:{tmp_path / 'out'}", pretrained=True).eval()(image)
-    assert tag == ("ant", "bee", "cat")[logits.argmax()]
-    assert confidence == pytest.approx(logits.sigmoid().max().item(), abs=1e-4)
+    assert best.score["near"] == max(line.get("val_near", 0) for line in metrics(tuned))

@@ -25,7 +25,17 @@ from sslvit.run.monitoring.verdict import verdict_of
 from sslvit.runtime.run_folder import Best, RunFolder
 from sslvit.tasks.classification import Classification
 from sslvit.training.trainer import Outcome
-from support import checks, losses, metrics, on_cpu_only, tiny, train_until, write_images
+from support import (
+    answering,
+    checks,
+    labelled,
+    losses,
+    metrics,
+    on_cpu_only,
+    tiny,
+    train_until,
+    write_images,
+)
 
 MAE, DINO = "cifar/mae_vit", "cifar/dino_vit"
 LONGER = ["train.steps=80", "train.batch_size=16", "train.log_every=4", "train.checkpoint_every=99"]
@@ -117,15 +127,18 @@ def test_the_verdict_is_no_kinder_than_the_logs(lines, mood, words):
 @pytest.mark.parametrize(("right", "mood"), [(14, "unclear"), (41, "good")])
 def test_a_classifier_must_surely_beat_guessing(right, mood):
     truth, task = torch.arange(100) % 10, Classification(list("0123456789"))
-    answers = torch.where(torch.arange(100) < right, truth, (truth + 1) % 10)[:, None]
-    verdict = verdict_of(Health(Classify, False, 8), Best(None, 9, task.score(answers, truth)))
+    answers = torch.where(torch.arange(100) < right, truth, (truth + 1) % 10)
+    val = labelled(truth)
+    verdict = verdict_of(
+        Health(Classify, False, 8), Best(None, 9, val.score(answering(val, answers)))
+    )
     assert (verdict.mood, f"{right}.0%" in verdict.headline) == (mood, True)
 
 
 def scored(step, right):
     """A check in which the first so many of 200 images were right."""
-    hits = np.packbits(np.arange(200) < right).tobytes().hex()
-    sample = {"images": 200, "classes": 2, "chance": 50.0, "hits": hits}
+    evidence = {"score": right / 2, "errors": [0] * right + [1] * (200 - right)}
+    sample = {"images": 200, "classes": 2, "chance": 50.0, "evidence": evidence}
     return line_of_checks(step, right / 2) | sample
 
 
@@ -136,6 +149,8 @@ def scored(step, right):
         (110, 113, "unclear", "Nothing clearly beat"),
         (118, 120, "unclear", "Nothing clearly beat"),
         (170, 150, "bad", "Untouched, at 224x224 pixels, the start scores 85.0%."),
+        (197, 200, "unclear", "no room to improve"),
+        (197, 150, "bad", "Nothing beat"),
         (None, 150, "unclear", "not scored at its own image size"),
     ],
 )
