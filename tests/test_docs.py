@@ -33,9 +33,8 @@ def test_the_python_example_runs_and_covers_the_public_names(tmp_path, monkeypat
     assert set(re.findall(r"sslvit\.(\w+)", page)) == set(sslvit.__all__)
 
     monkeypatch.chdir(tmp_path)
-    for split in ("train", "val"):
-        write_images(tmp_path / "data" / split, {"a": 3, "b": 3})
-    (tmp_path / "photo.jpg").write_bytes((tmp_path / "data/val/a/0.png").read_bytes())
+    write_images(tmp_path / "images", {"a": 4, "b": 4})
+    (tmp_path / "photo.jpg").write_bytes((tmp_path / "images/a/0.png").read_bytes())
     example = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
     names = {
         "a": tiny("data/train", "a"),

@@ -68,7 +68,7 @@ def test_the_commands_go_from_labels_to_probabilities_and_an_export(trained, sha
     assert str(trained) not in card
 
     table.write_text("key,class,confidence,checked\na.png,ant,0.9,1\n")
-    Ranks(1, "predict", model, val, table).end(status=2)
+    Ranks(1, "predict", model, val, table).end(2)
 
 
 def test_attention_finds_the_one_patch_that_a_mean_drowns():

@@ -49,7 +49,7 @@ def test_the_grouped_test_is_that_of_flipping_every_sign(seed):
 
 
 def test_many_images_of_three_patients_prove_nothing():
-    assert significance.sign_flip(np.array([200, 200, 200])).p == 0.25
+    assert significance.sign_flip(np.array([200, 200, 200])).p == pytest.approx(0.25)
     assert significance.pair(Evidence(90, (), [90] * 3), Evidence(50, (), [50] * 3)).p == 0.25
 
 

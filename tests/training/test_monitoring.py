@@ -23,7 +23,6 @@ from sslvit.run.monitoring import meters
 from sslvit.run.monitoring.health import Health
 from sslvit.run.monitoring.verdict import verdict_of
 from sslvit.runtime.run_folder import Best, RunFolder
-from sslvit.tasks.classification import Classification
 from sslvit.training.trainer import Outcome
 from support import (
     answering,
@@ -126,7 +125,7 @@ def test_the_verdict_is_no_kinder_than_the_logs(lines, mood, words):
 
 @pytest.mark.parametrize(("right", "mood"), [(14, "unclear"), (41, "good")])
 def test_a_classifier_must_surely_beat_guessing(right, mood):
-    truth, task = torch.arange(100) % 10, Classification(list("0123456789"))
+    truth = torch.arange(100) % 10
     answers = torch.where(torch.arange(100) < right, truth, (truth + 1) % 10)
     val = labelled(truth)
     verdict = verdict_of(

@@ -15,6 +15,7 @@ _SETTLED_STEPS = 50
 _LEAST_SPREAD = 0.01
 _WAITING = 0.25  # of the time, and at least `_LOST_SECONDS` over the whole run
 _LOST_SECONDS = 300
+_NOISE = 0.5  # nats, by which a classifier's loss may rise from near zero
 _WINDOW = 3  # lines, of which the median counts
 
 
@@ -82,7 +83,7 @@ class Health:
 
     def _divergence(self, line: Line, loss: float, first: float) -> str | None:
         lowest = self._lowest_loss = min(self._lowest_loss, loss)
-        tolerated = max((first - lowest) / 4, abs(lowest) / 2)
+        tolerated = max((first - lowest) / 4, abs(lowest) / 2, _NOISE * self.objective.supervised)
         if loss - lowest <= tolerated or not self.objective.loss_should_fall:
             return None
         return (

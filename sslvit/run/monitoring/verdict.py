@@ -21,6 +21,9 @@ def verdict_of(health: Health, best: Best | None = None) -> Verdict:
         return Verdict("bad", "The loss or its gradient is NaN or infinite.", detail)
     if health.pretrained and len(health.scores) > 1:
         return _against_the_start(*health.scores)
+    if best and health.objective.supervised and not best.step:
+        headline = "Fine-tuning has not beaten the linear probe, so the probe is kept."
+        return Verdict("unclear", headline, _of_a_classifier(best).headline)
     if health.warnings.keys() - {"loader"}:
         return Verdict("bad", "This run is in trouble.", "Its warnings say what to try.")
     if best and health.objective.supervised:
@@ -34,8 +37,6 @@ def verdict_of(health: Health, best: Best | None = None) -> Verdict:
 
 def _of_a_classifier(best: Best) -> Verdict:
     task, detail = tasks.of_score(best.score), f"That is checkpoints/best, step {best.step:,}."
-    if not best.step:
-        detail = "Fine-tuning has not beaten the linear probe that it began with, so that is kept."
     if task.beats_chance(best.score):
         return Verdict("good", task.headline(best.score), detail)
     return Verdict("unclear", task.headline(best.score), f"Guessing might do as well. {detail}")
