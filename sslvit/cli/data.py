@@ -31,8 +31,9 @@ def pack(
         str | None, Option(metavar="NAME", help="That of the patient, slide or scene; or none.")
     ] = None,
     multi_label: Annotated[
-        bool, Option("--multi-label", help="An image may have several tags.")
-    ] = False,
+        bool | None,
+        Option(help="Whether an image may have several tags.", show_default="as the table shows"),
+    ] = None,
     masks: Annotated[
         Path | None, Option(metavar="DIR", help="A mask for each image, matched by file stem.")
     ] = None,

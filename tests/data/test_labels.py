@@ -74,7 +74,7 @@ def test_numbers_as_names_are_not_confused_with_numbers_as_labels(tmp_path, text
         ("file,kind,colour\nx/a.png,cat,red\n", r"--label-column one of 2 \(kind\), 3 \(colour\)"),
         ("a.png,cat\n", "several files are called that"),
         ("name,label\nnone.png,cat\n", "No column"),
-        ("file,label\nx/a.png,\n", "no labels beside"),
+        ("file,label\nx/a.png,\n", r"2 \(label\) .* is empty"),
         ("", "No column"),
     ],
 )

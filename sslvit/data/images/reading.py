@@ -62,7 +62,7 @@ def loaded(image: Image.Image | Raster) -> Image.Image | Raster:
         return image
     with unreadable_on_error():
         image.load()
-    if (turn := _UPRIGHT.get(_orientation(image))) is not None:
+    if (turn := turn_of(image)) is not None:
         image = image.transpose(turn)
         image.info.pop("exif", None)
     return Raster(np.atleast_3d(np.asarray(image))) if is_deep(image) else image
@@ -72,8 +72,9 @@ def is_deep(image: Image.Image) -> bool:
     return image.mode == "F" or image.mode.startswith("I")
 
 
-def _orientation(image: Image.Image) -> int:
+def turn_of(image: Image.Image) -> Image.Transpose | None:
+    """What makes it upright."""
     try:
-        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+        return _UPRIGHT.get(int(image.getexif().get(ExifTags.Base.Orientation, 1)))
     except Exception:  # faulty EXIF fails in many ways, and the pixels are sound
-        return 1
+        return None

@@ -37,9 +37,10 @@ class Listing:
             "CREATE TABLE hashes (hash BLOB, name BLOB);"
         )
 
-    def add_folder(self) -> None:
+    def add_folder(self, skipped: Path | None = None) -> None:
         def images() -> Iterator[Entry]:
-            for name, entry in walk(self.root):
+            above = frozenset([skipped.resolve()] if skipped else [])
+            for name, entry in walk(self.root, above=above):
                 if is_image_file(entry.path):
                     yield Entry(name, class_of(name))
                 elif not is_sidecar(name):
@@ -76,8 +77,22 @@ class Listing:
     def classes(self) -> list[str]:
         return sorted(self.names("SELECT DISTINCT class FROM files WHERE class IS NOT NULL"))
 
-    def unlabelled(self) -> Iterator[str]:
-        return self.names("SELECT name FROM files WHERE class IS NULL ORDER BY name")
+    def without(self, column: str) -> Iterator[str]:
+        return self.names(f"SELECT name FROM files WHERE {column} IS NULL ORDER BY name")
+
+    def in_order(self) -> list[str]:
+        """The names as they were added. `fill` goes by their places here."""
+        return list(self.names("SELECT name FROM files ORDER BY rowid"))
+
+    def paths_in_order(self) -> list[str]:
+        rows = self.db.execute("SELECT name, staged FROM files ORDER BY rowid")
+        return [self.path_of(Entry(unblob(name), staged=s and unblob(s))) for name, s in rows]
+
+    def fill(self, column: str, values: dict[int, str]) -> None:
+        """Replaces every file's class, patient or mask."""
+        self.db.execute(f"UPDATE files SET {column} = NULL")
+        rows = ((blob(value), place + 1) for place, value in sorted(values.items()))
+        self.db.executemany(f"UPDATE files SET {column} = ? WHERE rowid = ?", rows)
 
     def shuffled(self, parts: int) -> Iterator[list[Entry]]:
         """Parts of equal size, in an order that the names alone decide."""

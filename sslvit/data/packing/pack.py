@@ -8,11 +8,12 @@ from pathlib import Path
 
 from sslvit.data import contrast
 from sslvit.data.images.files import extension, is_image_file, known_extensions
-from sslvit.data.packing import parquet, writing
-from sslvit.data.packing.label_file import apply_labels
+from sslvit.data.packing import masking, parquet, writing
 from sslvit.data.packing.listing import Entry, Listing, open_listing
 from sslvit.data.packing.notes import Notes
 from sslvit.data.packing.shard_writer import ShardWriter
+from sslvit.data.packing.tables import columns, labelling
+from sslvit.data.packing.tables.columns import Asked
 from sslvit.data.packing.tiles import Tiler
 from sslvit.data.sources.review import review, warn_if_several_splits
 from sslvit.errors import require
@@ -30,7 +31,7 @@ def pack(
     file_column: str | None = None,
     label_column: str | None = None,
     group_column: str | None = None,
-    multi_label: bool = False,
+    multi_label: bool | None = None,
     masks: str | Path | None = None,
     ignore_label: int | str | None = None,
     max_side: int | None = None,
@@ -50,11 +51,31 @@ def pack(
         value_range is None or -math.inf < value_range[0] < value_range[1] < math.inf,
         "--value-range takes the value of black, then the higher one of white.",
     )
+    require(labels is None or labels.is_file(), f"{labels} is no file. Give --labels a table.")
+    require(labels or file_column is None, "--file-column needs --labels FILE.")
+    require(masks or ignore_label is None, "--ignore-label needs --masks DIR.")
+    if masks:
+        require(masks.is_dir(), f"{masks} is no folder. Give --masks the folder of the masks.")
+        require(
+            masks.resolve() != src.resolve(),
+            f"{src} is given for both images and masks. Move the masks to a folder of their own.",
+        )
+        require(
+            label_column in (None, "none") and not multi_label,
+            "With --masks, the masks are the labels. Leave out --label-column and --multi-label.",
+        )
+    asked = Asked(file_column, "none" if masks else label_column, group_column, multi_label)
     root = src if src.is_dir() else src.parent
     with storage.new_folder(out) as folder, open_listing(root, folder) as listing:
         notes = Notes(folder)
-        _list(listing, src, labels, label_column)
-        _label(listing, labels, label_column, notes)
+        parquets = _list(listing, src, masks, has_table=bool(labels))
+        require(
+            labels or parquets or not (label_column or group_column or multi_label),
+            "--label-column, --group-column and --multi-label need --labels FILE.",
+        )
+        classes = _label(listing, labels, parquets, asked, notes, has_masks=bool(masks))
+        if masks:
+            classes = masking.add_masks(listing, masks, ignore_label, notes)
         several_files = listing.count > 1
         if tile:
             _cut_into_tiles(listing, Tiler(tile, listing.scratch, several_files), notes)
@@ -63,7 +84,6 @@ def pack(
         found = replace(writing.survey_of(listing, value_range), frames=1)  # each is a sample now
         found.check_bands(bands, str(src))
 
-        classes = listing.classes()
         packed = writing.write(
             listing,
             ShardWriter(root.resolve(), classes, found.bands, max_side, several_files),
@@ -81,37 +101,56 @@ def pack(
     return packed
 
 
-def _list(listing: Listing, src: Path, labels: Path | None, column: str | None) -> None:
-    """The images of a folder, of Parquet files, or one large image."""
+def _list(listing: Listing, src: Path, masks: Path | None, has_table: bool) -> list[Path]:
+    """The images of a folder, of Parquet files, or one large image. Returns the Parquet files."""
     if src.is_dir():
-        listing.add_folder()
+        listing.add_folder(skipped=masks)
     elif is_image_file(str(src)):
         listing.add([Entry(src.name)])
     else:
         listing.others.append(src.name)
     tables = sorted(name for name in listing.others if extension(name) == "parquet")
     tables = [] if listing.count else tables  # beside images, they hold something else
-    require(labels or tables or not column, "--label-column needs --labels FILE.csv.")
     warn_if_several_splits(str(src), tables)
     for number, name in enumerate(tables):
         folder = listing.scratch / f"parquet-{number}"
-        listing.add(parquet.unpack(listing.root / name, name, folder, None if labels else column))
+        listing.add(parquet.unpack(listing.root / name, name, folder))
 
-    others = sorted(set(listing.others) - set(tables))
-    subfolders = [] if labels or tables else listing.classes()
+    others = [name for name in sorted(listing.others) if extension(name) != "parquet"]
+    subfolders = [] if has_table or masks else listing.classes()
     review(str(src), listing.names("SELECT name FROM files"), others, subfolders)
     kinds = ", ".join(sorted(known_extensions()))
     require(listing.count, f"No images in {src}. sslvit reads {kinds}, and packs parquet.")
+    return [listing.root / name for name in tables]
 
 
-def _label(listing: Listing, labels: Path | None, column: str | None, notes: Notes) -> None:
+def _label(
+    listing: Listing,
+    labels: Path | None,
+    parquets: list[Path],
+    asked: Asked,
+    notes: Notes,
+    has_masks: bool,
+) -> list[str]:
+    """Adds the labels and groups from any table, and returns the classes."""
+    if has_masks:
+        listing.fill("class", {})
+    source = None
     if labels:
-        rows = apply_labels(listing, labels, column)
-        notes.files("row without a file", rows, f"Rows of {labels} that name no image")
-    if listing.classes():
-        where = f"no label in {labels}" if labels else "no class subfolder"
+        source = labels if labelling.from_file(listing, labels, asked, notes) else None
+    elif parquets:
+        source = parquets[0] if len(parquets) == 1 else listing.root
+        table = parquet.other_columns(str(source), parquets, asked.label_column)
+        chosen, group = columns.choose(table, asked, optional=True)
+        chosen = chosen if any(any(table.columns[i]) for i in chosen) else []  # a test set
+        labelling.apply(listing, table, chosen, group, asked, notes)
+    classes = listing.classes()
+    if classes:
+        where = f"no label in {source}" if source else "no class subfolder"
         title = f"Images with {where}, packed without a label"
-        notes.files("unlabelled", listing.unlabelled(), title)
+        notes.files("unlabelled", listing.without("class"), title)
+    by_number = source and all(name.isdecimal() for name in classes)
+    return sorted(classes, key=int) if by_number else classes
 
 
 def _cut_into_tiles(listing: Listing, tiler: Tiler, notes: Notes) -> None:

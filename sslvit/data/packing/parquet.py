@@ -2,39 +2,64 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from sslvit.data.images.formats.base import optional
 from sslvit.data.packing.listing import Entry
+from sslvit.data.packing.tables.columns import LABEL_TITLES
+from sslvit.data.packing.tables.reading import text_of
+from sslvit.data.packing.tables.table import Table, key_of
 from sslvit.errors import InputError, require
 
-_LABEL_TITLES = ("label", "labels", "class", "category", "target", "fine_label")
 _ROWS_AT_ONCE = 64
 
 
-def unpack(file: Path, name: str, scratch: Path, label_column: str | None) -> Iterator[Entry]:
+def unpack(file: Path, name: str, scratch: Path) -> Iterator[Entry]:
     """Writes each row's image to the scratch folder. `name` is the file's, within the dataset."""
-    pyarrow, parquet = (
-        optional(module, "pyarrow", "Parquet") for module in ("pyarrow", "pyarrow.parquet")
-    )
     scratch.mkdir()
-    try:
-        table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-        schema = table.schema_arrow
-        image, label = (
-            _image_column(pyarrow, schema, file),
-            _label_column(schema, label_column, file),
-        )
-        names = _class_names(schema, label)
-        batches = table.iter_batches(_ROWS_AT_ONCE, columns=[image, *[label] * bool(label)])
+    with _opened(file) as (pyarrow, table):
+        image = _image_column(pyarrow, table.schema_arrow, file)
+        batches = table.iter_batches(_ROWS_AT_ONCE, columns=[image])
         for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
             cell = row[image] if isinstance(row[image], dict) else {"bytes": row[image]}
             staged = scratch / str(number)
             staged.write_bytes(cell["bytes"] or b"")
             origin = {"parquet": name, "row": number}
-            key = cell.get("path") or f"{name}#row={number}"
-            yield Entry(key, _class(row.get(label), names, file), str(staged), origin)
+            yield Entry(cell.get("path") or f"{name}#row={number}", None, str(staged), origin)
+
+
+def other_columns(name: str, files: list[Path], label_column: str | None) -> Table:
+    """Those that may hold labels or groups, with a row for each image of `unpack`."""
+    wanted = {key_of(str(label_column))} if label_column else set(LABEL_TITLES)
+    columns: dict[str, list[str]] = {}
+    count, exact = 0, False
+    for file in files:
+        with _opened(file) as (pyarrow, table):
+            for column in table.schema_arrow:
+                kind, is_label = column.type, key_of(column.name) in wanted
+                kind = getattr(kind, "value_type", kind) if is_label else kind  # of a list
+                if pyarrow.types.is_nested(kind) or "binary" in str(kind):
+                    continue
+                names = _class_names(table.schema_arrow, column.name)
+                exact |= is_label and bool(names)
+                values = table.read([column.name])[column.name].to_pylist()
+                cells = columns.setdefault(column.name, [])
+                cells += [""] * (count - len(cells))
+                cells += (_cell(value, names, is_label) for value in values)
+            count += table.metadata.num_rows
+    filled = [cells + [""] * (count - len(cells)) for cells in columns.values()]
+    return Table(name, list(columns), [*filled], range(1, count + 1), range(count), [], exact)
+
+
+@contextmanager
+def _opened(file: Path) -> Iterator[tuple[Any, Any]]:
+    pyarrow, parquet = (
+        optional(module, "pyarrow", "Parquet") for module in ("pyarrow", "pyarrow.parquet")
+    )
+    try:
+        yield pyarrow, parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
     except pyarrow.ArrowException as error:
         raise InputError(f"Cannot read {file} as Parquet: {error}. Fetch it again.") from None
 
@@ -55,30 +80,16 @@ def _image_column(pyarrow: Any, schema: Any, file: Path) -> str:
     return found[0]
 
 
-def _label_column(schema: Any, asked: str | None, file: Path) -> str | None:
-    titles = (asked.strip().lower(),) if asked else _LABEL_TITLES
-    found = [name for name in schema.names if name.lower() in titles]
-    require(
-        len(found) == 1 or not (found or asked),
-        f"Which column of {file} holds the labels? Give --label-column one of "
-        f"{', '.join(schema.names)}.",
-    )
-    return found[0] if found else None
-
-
-def _class_names(schema: Any, column: str | None) -> list[str]:
+def _class_names(schema: Any, column: str) -> list[str]:
     features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
     feature = features.get("features", {}).get(column)
-    return feature.get("names", []) if isinstance(feature, dict) else []
+    feature = feature[0] if isinstance(feature, list) and feature else feature
+    return feature.get("feature", feature).get("names", []) if isinstance(feature, dict) else []
 
 
-def _class(value: Any, names: list[str], file: Path) -> str | None:
-    require(
-        not isinstance(value, list | dict | bytes),
-        f"The labels in {file} are no single values. Name another column with --label-column.",
-    )
-    if isinstance(value, float):
-        value = int(value) if value.is_integer() else None if value != value else value
-    if value in (None, "", -1):
-        return None
-    return names[value] if isinstance(value, int) and 0 <= value < len(names) else str(value)
+def _cell(value: Any, names: list[str], is_label: bool) -> str:
+    if isinstance(value, list):
+        return text_of([_cell(item, names, is_label) for item in value])
+    if value is None or (is_label and value == -1):  # the hub's mark for a test set's labels
+        return ""
+    return names[value] if isinstance(value, int) and 0 <= value < len(names) else text_of(value)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from sslvit.data.images.raster import Raster
 from sslvit.data.images.reading import UnreadableImage, unreadable_on_error
@@ -31,30 +32,49 @@ class Tiler:
         """Each is written to the scratch folder, and has its scene's label and group."""
         group = entry.group or (entry.name if self.several_files else None)
         try:
-            for origin, tile in self._boxes(entry.name, path):
+            for origin, tile, mask in self._boxes(entry, path):
                 if is_empty(tile):
                     self.empty[entry.name] = self.empty.get(entry.name, 0) + 1
                     continue
-                suffix, data = encode(tile.simplified())
-                staged = self.scratch / f"tile-{next(self._numbers)}.{suffix}"
-                staged.write_bytes(data)
                 place = ",".join(
                     f"{key}={value}" for key, value in origin.items() if key != "scene"
                 )
-                yield Entry(f"{entry.name}#{place}", entry.label, str(staged), origin, group)
+                name, staged = f"{entry.name}#{place}", self._stage(tile.simplified())
+                yield Entry(name, entry.label, staged, origin, group, mask and self._stage(mask))
         except UnreadableImage as error:
             self.unreadable[entry.name] = str(error)
 
-    def _boxes(self, name: str, path: str) -> Iterator[tuple[dict[str, Any], Raster]]:
+    def _stage(self, image: Image.Image | Raster) -> str:
+        suffix, data = encode(image)
+        staged = self.scratch / f"tile-{next(self._numbers)}.{suffix}"
+        staged.write_bytes(data)
+        return str(staged)
+
+    def _boxes(
+        self, entry: Entry, path: str
+    ) -> Iterator[tuple[dict[str, Any], Raster, Image.Image | None]]:
         with unreadable_on_error(), open_scenes(path) as scenes:
+            mask = Image.open(entry.mask).copy() if entry.mask else None
             for scene in scenes:
                 frame = {"frame": scene.frame} if scene.frame else {}
                 for rows, columns in self._grid(scene):
-                    place = {"scene": name, **frame, "y": rows.start, "x": columns.start}
-                    yield place, scene.box(rows, columns)
+                    place = {"scene": entry.name, **frame, "y": rows.start, "x": columns.start}
+                    yield (
+                        place,
+                        scene.box(rows, columns),
+                        mask and _part(mask, scene, rows, columns),
+                    )
 
     def _grid(self, scene: Scene) -> Iterator[tuple[slice, slice]]:
         return itertools.product(_spans(scene.height, self.side), _spans(scene.width, self.side))
+
+
+def _part(mask: Image.Image, scene: Scene, rows: slice, columns: slice) -> Image.Image:
+    """The mask may be at another scale than its scene."""
+    left, right = (x * mask.width / scene.width for x in (columns.start, columns.stop))
+    top, bottom = (y * mask.height / scene.height for y in (rows.start, rows.stop))
+    size = columns.stop - columns.start, rows.stop - rows.start
+    return mask.resize(size, Image.Resampling.NEAREST, (left, top, right, bottom))
 
 
 def _spans(length: int, side: int) -> list[slice]:

@@ -15,6 +15,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from sslvit.data.images.files import extension
 from sslvit.data.images.raster import ValueRange
 from sslvit.data.images.survey import Survey
 from sslvit.data.sources import cache, remote
@@ -153,9 +154,7 @@ def scan(stream: IO[bytes], tar: str, table: Path) -> tuple[Shard, Findings]:
     try:
         found = list(samples_in(stream, name, findings))
     except (OSError, tarfile.TarError, ValueError) as error:
-        raise InputError(
-            f"Cannot read {name} as a WebDataset tar: {error}. {_cure(stream)}"
-        ) from None
+        raise InputError(_fault(stream, name, error)) from None
     arrays = {
         "rows": np.array([sample.row for sample in found], dtype=ROW),
         "keys": _array([sample.key for sample in found]),
@@ -169,13 +168,15 @@ def scan(stream: IO[bytes], tar: str, table: Path) -> tuple[Shard, Findings]:
     return Shard(tar, str(table), len(found), size, size, digest), findings
 
 
-def _cure(stream: IO[bytes]) -> str:
+def _fault(stream: IO[bytes], name: str, error: Exception) -> str:
     head = os.pread(stream.fileno(), 512, 0)
     if head.startswith(b"PAR1"):
-        return "It is a Parquet file: give it to sslvit pack."
-    if head[257:262] != b"ustar" and head.strip(b"\0"):
-        return "It does not start like one. Give tars, or a folder of images."
-    return "Fetch it again."
+        return f"{name} is a Parquet file: give it to sslvit pack."
+    if head[257:262] == b"ustar" or not head.strip(b"\0"):
+        return f"Cannot read {name} as a WebDataset tar: {error}. Fetch it again."
+    if extension(name) == "zip":
+        return f"{name} is a zip archive. Unpack it, and give the folder."
+    return f"{name} is not a tar. Give WebDataset tars, or images or their folder on this machine."
 
 
 def write_table(path: Path, arrays: dict[str, Any]) -> str:

@@ -2,23 +2,27 @@
 
 import glob
 import math
+import os
 import re
 import shlex
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from braceexpand import braceexpand
 
-from sslvit.data.images.files import extension, is_image_name, known_extensions
+from sslvit.data.images.files import extension, is_image_file, known_extensions
 from sslvit.data.sources import index, indexing, remote
 from sslvit.data.sources.by_folder import with_folder_labels
 from sslvit.data.sources.folder import Folder
+from sslvit.data.sources.image_files import ImageFiles
 from sslvit.data.sources.review import review
 from sslvit.data.sources.shards import Shards
 from sslvit.data.sources.source import Source
 from sslvit.errors import InputError, require, some_of
 
+Data = str | Path | Sequence[str | Path]
 MAX_SHARDS = 1_000_000
 # The version of the rules for what a folder or tar holds. A run keeps the one that it began with.
 LISTING = 2
@@ -49,7 +53,7 @@ class Tars(NamedTuple):
     locations: list[str]
 
 
-def open_data(data: str | Path, given_as: str = "DATA", listing: int = LISTING) -> Source:
+def open_data(data: Data, given_as: str = "DATA", listing: int = LISTING) -> Source:
     """`given_as` is the key or flag that held the path, for messages."""
     return opened(find(data, given_as, listing), listing)
 
@@ -61,19 +65,32 @@ def opened(found: Source | Tars, listing: int = LISTING) -> Source:
     return with_folder_labels(source) if listing > 1 else source
 
 
-def find(data: str | Path, given_as: str, listing: int = LISTING) -> Source | Tars:
+def find(data: Data, given_as: str, listing: int = LISTING) -> Source | Tars:
     """It reads no tar."""
-    name = str(data)
+    if not isinstance(data, str | os.PathLike):
+        return _open_list(list(data), given_as)
+    name = os.fspath(data)
     require(name, f"{given_as} is empty. Give the path of your data.")
     _refuse_pipe(name, given_as)
     if not remote.is_url(name) and (path := Path(name).expanduser()).exists():
-        return _open_folder(path, listing) if path.is_dir() else _open_tars(name, [str(path)])
+        return _open_folder(path, listing) if path.is_dir() else _open_files(name, [str(path)])
     parts = remote.split(name)
     if len(parts) == 1 and remote.is_url(name):
         return _open_url(name, given_as)
     patterns = [part if remote.is_url(part) else str(Path(part).expanduser()) for part in parts]
     tars = [tar for pattern in patterns for tar in _expand(pattern, given_as)]
-    return _open_tars(remote.redact(name), list(dict.fromkeys(tars)))
+    return _open_files(remote.redact(name), list(dict.fromkeys(tars)))
+
+
+def _open_list(files: list[str | Path], given_as: str) -> Source | Tars:
+    require(files, f"{given_as} is an empty list. Give the paths of your images.")
+    odd = {type(file).__name__ for file in files if not isinstance(file, str | os.PathLike)}
+    require(not odd, f"{given_as} must list paths, not {some_of(sorted(odd))}. Save the images.")
+    names = [os.fspath(file) for file in files]
+    names = [name if remote.is_url(name) else str(Path(name).expanduser()) for name in names]
+    absent = [name for name in names if not (remote.is_url(name) or Path(name).exists())]
+    require(not absent, f"No file at {some_of(absent)}. Check the paths in {given_as}.")
+    return _open_files(some_of([remote.redact(name) for name in names], 2), names)
 
 
 def _refuse_pipe(data: str, given_as: str) -> None:
@@ -160,10 +177,20 @@ def _glob(pattern: str) -> list[str]:
     return sorted(str(base / name) for name in found)
 
 
+def _open_files(name: str, files: list[str]) -> Source | Tars:
+    """Images, or else tars."""
+    local = [file for file in files if not remote.is_url(file)]
+    folders = [file for file in local if Path(file).is_dir()]
+    require(not folders, f"{some_of(folders, 2)}: no file. Give tars, images, or one folder.")
+    images = {file for file in local if not _is_tar(file) and is_image_file(file)}
+    if not images:
+        return _open_tars(name, files)
+    others = [remote.redact(file) for file in files if file not in images]
+    require(not others, f"{name} has images beside {some_of(others, 2)}. Give only the images.")
+    return ImageFiles(name, files)
+
+
 def _open_tars(name: str, tars: list[str]) -> Source | Tars:
-    local = [Path(tar) for tar in tars if not remote.is_url(tar)]
-    strays = [str(tar) for tar in local if tar.is_dir() or is_image_name(tar.name)]
-    require(not strays, f"{some_of(strays, 2)}: not a tar. Give tars, or one folder of images.")
     # Part of a packed dataset needs no scan.
     folders = {remote.folder_of(tar) for tar in tars}
     if len(folders) == 1 and (packed := index.read_index(folder := folders.pop())):

@@ -1,6 +1,7 @@
 """The formats of ordinary photos."""
 
 import io
+import logging
 import warnings
 
 from PIL import Image, UnidentifiedImageError
@@ -10,6 +11,7 @@ from sslvit.data.images.formats.base import ImageFormat, Resolution, check_size
 # Pillow's other formats include some that call outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # we have our own limit
+logging.getLogger("PIL").setLevel(logging.CRITICAL)  # it logs each TIFF of many bands as an error
 
 
 class Pillow(ImageFormat):

@@ -1,0 +1,119 @@
+"""Which columns of a table hold the labels, and which the groups."""
+
+import re
+from dataclasses import dataclass
+
+from sslvit.data.packing.tables import cells
+from sslvit.data.packing.tables.table import Table, key_of
+from sslvit.errors import InputError, require
+
+_USUAL_TITLES = ("label", "labels", "class", "category", "target", "classname", "finelabel")
+LABEL_TITLES = (*_USUAL_TITLES, "tag", "tags", "classes", "categories", "findinglabels")
+GROUP_TITLE = re.compile(
+    r"(patient|slide|scene|subject|lesion|participant|specimen|study|case|video|group)"
+    r"(u?id|no|nr|num|number|name|code)?"
+)
+_NO_LABEL_TITLE = re.compile(r"(image|img)?(width|height)|split|fold|notes?|comments?")
+
+
+@dataclass(frozen=True)
+class Asked:
+    """What the flags say. `none` is for no column at all."""
+
+    file_column: str | None = None
+    label_column: str | None = None
+    group_column: str | None = None
+    multi_label: bool | None = None
+
+
+def choose(
+    table: Table, asked: Asked, optional: bool = False, subfolders: bool = False
+) -> tuple[list[int], int | None]:
+    """The columns of labels, and that of groups. `optional` labels need a title that says so."""
+    group = None
+    if asked.group_column is not None and not _is_none(table, asked.group_column):
+        group = table.column(asked.group_column, "--group-column")
+    free = [i for i in range(len(table.columns)) if i not in table.taken and i != group]
+    groups = [i for i in free if GROUP_TITLE.fullmatch(table.keys[i])]
+
+    if asked.label_column is not None:
+        labels = _named(table, asked.label_column)
+    else:
+        labels = [i for i in free if table.keys[i] in _USUAL_TITLES]
+        labels = labels or [i for i in free if table.keys[i] in LABEL_TITLES]
+        if len(labels) > 1:
+            raise _which(table, labels)
+        if not labels and (asked.multi_label or not optional):
+            # A table with no other column may well be one of kinds of scene or lesion.
+            rest = [i for i in free if i not in groups or _is_marks(table, i)]
+            groups = [i for i in groups if i not in rest]
+            rest = rest or (free if group is None else [])
+            labels = _by_content(table, rest, asked.multi_label)
+            require(labels or group is not None, f"{table.name} has no labels beside the images.")
+            if labels and subfolders and (group is not None or groups):
+                raise _which(table, labels, ", or none to take the classes from the subfolders")
+
+    if asked.group_column is None:
+        groups = [i for i in groups if i not in labels and _repeats(table, i)]
+        require(
+            len(groups) < 2,
+            f"Which column of {table.name} holds the groups, whose images must stay on one side of "
+            f"a split? Give --group-column one of {table.listed(groups)}, or none.",
+        )
+        group = groups[0] if groups else None
+    return labels, group
+
+
+def _is_none(table: Table, asked: str) -> bool:
+    return key_of(str(asked)) in ("none", "") and asked not in filter(None, table.titles)
+
+
+def _named(table: Table, asked: str) -> list[int]:
+    """A column, or several as in `a,b,c` and `a:c`."""
+    if _is_none(table, asked):
+        return []
+    if asked in table.titles:
+        return [table.column(asked, "--label-column")]
+    spans = [
+        [table.column(end, "--label-column") for end in span.split(":")]
+        for span in str(asked).split(",")
+    ]
+    return sorted({i for ends in spans for i in range(min(ends), max(ends) + 1)})
+
+
+def _by_content(table: Table, free: list[int], multi_label: bool | None) -> list[int]:
+    free = [i for i in free if not _NO_LABEL_TITLE.fullmatch(table.keys[i])]
+    values = {i: set(table.columns[i]) - cells.NOTHING for i in free}
+    free = [i for i in free if values[i] or table.titles[i]]
+    filled = [i for i in free if values[i]]
+    marks = [i for i in free if _is_marks(table, i)]
+    if len(set(marks) & set(filled)) > 1:
+        # Any other column of a few values could be the labels as well.
+        if all(2 * len(values[i]) > len(table.lines) for i in filled if i not in marks):
+            return marks
+    elif len(filled) == 1:
+        # Beside an empty column, numbers are likelier to be measurements.
+        if len(free) == 1 or not all(map(cells.is_number, values[filled[0]])):
+            return filled
+    elif not filled or (multi_label and not any(table.titles)):
+        return filled
+    raise _which(table, free, ", or one-hot columns as in 2,3,4 or 2:4")
+
+
+def _is_marks(table: Table, column: int) -> bool:
+    return cells.are_marks(set(table.columns[column]))
+
+
+def _repeats(table: Table, column: int) -> bool:
+    """Whether different images share a value, though not all of them."""
+    names = table.columns[table.taken[0]] if table.taken else table.files
+    pairs = set(zip(table.columns[column], names, strict=True))
+    values = [cells.tidy(value).casefold() for value, _ in pairs if value not in cells.NOTHING]
+    return 1 < len(set(values)) < len(values)
+
+
+def _which(table: Table, columns: list[int], more: str = "") -> InputError:
+    return InputError(
+        f"Which column of {table.name} holds the labels? Give --label-column one of "
+        f"{table.listed(columns)}{more}."
+    )
