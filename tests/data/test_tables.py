@@ -140,7 +140,7 @@ def test_names_with_separators_stay_classes(packed, names, row):
     [
         ("file,label / a,x|y / b,x / c,NA", {"multi_label": False}, ["x|y", "x", None, None]),
         ("file,label / a,x / b,y / c,NA", MULTI, [["x"], ["y"], None, None]),
-        ("file,x,y / a,1,0 / b,0,1 / c,,", {}, ["x", "y", None, None]),
+        ("file,x,y,Remarks / a,1.00e+00,0,odd / b,0,1 / c,, / d,NA,0", {}, ["x", "y", None, None]),
         ("file,x,y / a,1,0 / b,0,1 / elsewhere,1,1", {}, [["x"], ["y"], None, None]),
         ('file,label / a,"[0, 1]" / b,"[1, 0]"', {}, ["1", "0", None, None]),
         ("file,kind,width,split / a,x,64,val / b,y,80,val", {}, ["x", "y", None, None]),

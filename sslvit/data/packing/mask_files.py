@@ -21,7 +21,7 @@ _EDGE = 7  # pixels, over which compression blurs an outline
 class MaskFile:
     values: NDArray  # [H, W], upright: numbers, colours or VOID
     palette: dict[int, int] = field(default_factory=dict)  # the colour of each number
-    lossy: bool = False  # then it is 0 and 1
+    lossy: bool = False  # then it is 0 and 255
 
     def coloured(self) -> NDArray[np.int64]:
         return np.array([*self.palette.values()])[self.values] if self.palette else self.values
@@ -42,7 +42,7 @@ def read_mask(path: str) -> MaskFile:
             palette = dict.fromkeys(range(256), 0) | dict(enumerate(colours.tolist()))
             return MaskFile(np.asarray(image), palette)
         if image.mode in ("1", "L"):
-            return MaskFile(np.asarray(image).astype(np.uint8))
+            return MaskFile(np.asarray(image.convert("L")))
         return MaskFile(_of_raster(Raster(np.asarray(image.convert("RGBA")), alpha=True)))
 
 
@@ -88,4 +88,4 @@ def _black_and_white(rgb: NDArray[np.uint8]) -> NDArray[np.uint8]:
     faint = 0 < high.max() < 128  # class numbers, which compression has mixed up
     if faint or ndimage.minimum_filter(between, _EDGE).any():
         raise UnreadableImage("lossy, and not black and white: save the original as PNG")
-    return (rgb.mean(axis=2) > 127).astype(np.uint8)
+    return np.where(rgb.mean(axis=2) > 127, 255, 0).astype(np.uint8)

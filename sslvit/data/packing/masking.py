@@ -35,7 +35,10 @@ def add_masks(listing: Listing, folder: Path, ignore: int | str | None, notes: N
     """Returns the classes."""
     ignored = mask_classes.ignored_value(ignore)
     names = listing.in_order()
-    masks = sorted(name for name, entry in walk(folder) if is_image_file(entry.path))
+    root, below = listing.root.resolve(), folder.resolve()
+    images = {f"{root}/{name}" for name in names}  # which may lie inside the folder of masks
+    files = (name for name, entry in walk(folder) if is_image_file(entry.path))
+    masks = sorted(name for name in files if f"{below}/{name}" not in images)
     pairs = _pairs(names, masks, folder)
     require(
         pairs,
@@ -124,7 +127,7 @@ def _by_folders(images: dict[int, str], masks: list[str], folder: Path) -> dict[
     for number, side in enumerate(folders):
         for name, parts in side.items():
             sides[tuple(part for part in parts if part in known)][number].append(name)
-    mask_of = {}
+    mask_of: dict[str, str] = {}
     for some, theirs in sides.values():
         if some and theirs and len(some) + len(theirs) > 2:
             raise InputError(

@@ -12,7 +12,7 @@ from sslvit.data.packing import masking, parquet, writing
 from sslvit.data.packing.listing import Entry, Listing, open_listing
 from sslvit.data.packing.notes import Notes
 from sslvit.data.packing.shard_writer import ShardWriter
-from sslvit.data.packing.tables import columns, labelling
+from sslvit.data.packing.tables import labelling
 from sslvit.data.packing.tables.columns import Asked
 from sslvit.data.packing.tiles import Tiler
 from sslvit.data.sources.review import review, warn_if_several_splits
@@ -73,9 +73,19 @@ def pack(
             labels or parquets or not (label_column or group_column or multi_label),
             "--label-column, --group-column and --multi-label need --labels FILE.",
         )
-        classes = _label(listing, labels, parquets, asked, notes, has_masks=bool(masks))
+        if parquets:
+            parquet.add_rows(listing, parquets, None if labels else asked, notes)
+        kinds = ", ".join(sorted(known_extensions()))
+        require(listing.count, f"No images in {src}. sslvit reads {kinds}, and packs parquet.")
+        if masks:
+            listing.fill("class", {})  # subfolders are no classes then
+        labelled_by = src if parquets else None
+        if labels and labelling.from_file(listing, labels, asked, notes):
+            labelled_by = labels
         if masks:
             classes = masking.add_masks(listing, masks, ignore_label, notes)
+        else:
+            classes = _classes(listing, labelled_by, notes)
         several_files = listing.count > 1
         if tile:
             _cut_into_tiles(listing, Tiler(tile, listing.scratch, several_files), notes)
@@ -101,8 +111,8 @@ def pack(
     return packed
 
 
-def _list(listing: Listing, src: Path, masks: Path | None, has_table: bool) -> list[Path]:
-    """The images of a folder, of Parquet files, or one large image. Returns the Parquet files."""
+def _list(listing: Listing, src: Path, masks: Path | None, has_table: bool) -> list[str]:
+    """The images of a folder, or one large image. Returns the Parquet files that stand for them."""
     if src.is_dir():
         listing.add_folder(skipped=masks)
     elif is_image_file(str(src)):
@@ -112,38 +122,14 @@ def _list(listing: Listing, src: Path, masks: Path | None, has_table: bool) -> l
     tables = sorted(name for name in listing.others if extension(name) == "parquet")
     tables = [] if listing.count else tables  # beside images, they hold something else
     warn_if_several_splits(str(src), tables)
-    for number, name in enumerate(tables):
-        folder = listing.scratch / f"parquet-{number}"
-        listing.add(parquet.unpack(listing.root / name, name, folder))
-
-    others = [name for name in sorted(listing.others) if extension(name) != "parquet"]
+    others = sorted(name for name in listing.others if extension(name) != "parquet")
     subfolders = [] if has_table or masks else listing.classes()
     review(str(src), listing.names("SELECT name FROM files"), others, subfolders)
-    kinds = ", ".join(sorted(known_extensions()))
-    require(listing.count, f"No images in {src}. sslvit reads {kinds}, and packs parquet.")
-    return [listing.root / name for name in tables]
+    return tables
 
 
-def _label(
-    listing: Listing,
-    labels: Path | None,
-    parquets: list[Path],
-    asked: Asked,
-    notes: Notes,
-    has_masks: bool,
-) -> list[str]:
-    """Adds the labels and groups from any table, and returns the classes."""
-    if has_masks:
-        listing.fill("class", {})
-    source = None
-    if labels:
-        source = labels if labelling.from_file(listing, labels, asked, notes) else None
-    elif parquets:
-        source = parquets[0] if len(parquets) == 1 else listing.root
-        table = parquet.other_columns(str(source), parquets, asked.label_column)
-        chosen, group = columns.choose(table, asked, optional=True)
-        chosen = chosen if any(any(table.columns[i]) for i in chosen) else []  # a test set
-        labelling.apply(listing, table, chosen, group, asked, notes)
+def _classes(listing: Listing, source: Path | None, notes: Notes) -> list[str]:
+    """`source` is the table that gave them, if one did."""
     classes = listing.classes()
     if classes:
         where = f"no label in {source}" if source else "no class subfolder"

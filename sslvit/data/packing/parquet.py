@@ -7,16 +7,31 @@ from pathlib import Path
 from typing import Any
 
 from sslvit.data.images.formats.base import optional
-from sslvit.data.packing.listing import Entry
-from sslvit.data.packing.tables.columns import LABEL_TITLES
+from sslvit.data.packing.listing import Entry, Listing
+from sslvit.data.packing.notes import Notes
+from sslvit.data.packing.tables import labelling
+from sslvit.data.packing.tables.columns import LABEL_TITLES, Asked, choose
 from sslvit.data.packing.tables.reading import text_of
 from sslvit.data.packing.tables.table import Table, key_of
-from sslvit.errors import InputError, require
+from sslvit.errors import InputError, require, some_of
 
 _ROWS_AT_ONCE = 64
 
 
-def unpack(file: Path, name: str, scratch: Path) -> Iterator[Entry]:
+def add_rows(listing: Listing, names: list[str], asked: Asked | None, notes: Notes) -> None:
+    """With `asked`, the labels and groups come from the files' own columns."""
+    files = [listing.root / name for name in names]
+    if asked:  # first, so that a question about them comes before the long work
+        table = _other_columns(files, asked.label_column)
+        labels, group = choose(table, asked, optional=True)
+    for number, (file, name) in enumerate(zip(files, names, strict=True)):
+        listing.add(_unpack(file, name, listing.scratch / f"parquet-{number}"))
+    if asked:
+        is_test_set = not any(any(table.columns[i]) for i in labels)
+        labelling.apply(listing, table, [] if is_test_set else labels, group, asked, notes)
+
+
+def _unpack(file: Path, name: str, scratch: Path) -> Iterator[Entry]:
     """Writes each row's image to the scratch folder. `name` is the file's, within the dataset."""
     scratch.mkdir()
     with _opened(file) as (pyarrow, table):
@@ -30,8 +45,8 @@ def unpack(file: Path, name: str, scratch: Path) -> Iterator[Entry]:
             yield Entry(cell.get("path") or f"{name}#row={number}", None, str(staged), origin)
 
 
-def other_columns(name: str, files: list[Path], label_column: str | None) -> Table:
-    """Those that may hold labels or groups, with a row for each image of `unpack`."""
+def _other_columns(files: list[Path], label_column: str | None) -> Table:
+    """Those that may hold labels or groups, with a row for each image of `_unpack`."""
     wanted = {key_of(str(label_column))} if label_column else set(LABEL_TITLES)
     columns: dict[str, list[str]] = {}
     count, exact = 0, False
@@ -50,6 +65,7 @@ def other_columns(name: str, files: list[Path], label_column: str | None) -> Tab
                 cells += (_cell(value, names, is_label) for value in values)
             count += table.metadata.num_rows
     filled = [cells + [""] * (count - len(cells)) for cells in columns.values()]
+    name = some_of([file.name for file in files], 1)
     return Table(name, list(columns), [*filled], range(1, count + 1), range(count), [], exact)
 
 

@@ -17,5 +17,7 @@ def escape(name: str) -> str:
 
 
 def unescape(cell: str) -> str:
+    if "'" not in cell and "\\u" not in cell:  # as in nearly all of a table's millions
+        return cell
     name = re.sub(rf"{_CELL_START}'(?={_FORMULA})|^'(?={_BLANK})", "", cell)
     return re.sub(r"\\u(dc[89a-f][0-9a-f])", lambda found: chr(int(found[1], 16)), name)

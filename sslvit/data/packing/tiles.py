@@ -40,7 +40,8 @@ class Tiler:
                     f"{key}={value}" for key, value in origin.items() if key != "scene"
                 )
                 name, staged = f"{entry.name}#{place}", self._stage(tile.simplified())
-                yield Entry(name, entry.label, staged, origin, group, mask and self._stage(mask))
+                part = self._stage(mask) if mask else None
+                yield Entry(name, entry.label, staged, origin, group, part)
         except UnreadableImage as error:
             self.unreadable[entry.name] = str(error)
 

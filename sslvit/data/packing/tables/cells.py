@@ -17,15 +17,18 @@ from sslvit.runtime.console import warn
 Names = tuple[str, ...] | None  # a row's class or tags; None for a row without a label
 
 # Not `None`, which is a usual class among grades and defects.
-MISSING = frozenset({"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NAN", "NULL", "null"})
+MISSING = frozenset(
+    {"NA", "N/A", "n/a", "<NA>", "NaN", "nan", "NAN", "NULL", "null"}
+    | {"#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?"}
+)
 NOTHING = MISSING | {""}
 _YES, _NO = {"1", "true", "yes", "y", "x"}, {"0", "false", "no", "n"}
 
 
 def tidy(cell: str) -> str:
     """`1`, `1.0` and `01` are one name."""
-    name = " ".join(unicodedata.normalize("NFC", unescape(cell)).split())
-    whole = re.fullmatch(r"(-?[0-9]{1,100})(\.0+|,00?)?", name)
+    name = " ".join(unicodedata.normalize("NFC", unescape(cell)).replace("\0", " ").split())
+    whole = re.fullmatch(r"(-?[0-9]{1,100})(\.0+([eE]\+0+)?|,00?)?", name)
     return str(int(whole[1])) if whole else name
 
 
@@ -61,10 +64,11 @@ def one_hot(titles: list[str], columns: Sequence[Sequence[str]]) -> tuple[list[N
     """Each row's marked titles, and whether those are tags."""
     values = set().union(*columns)
     yes = {cell for cell in values if tidy(cell).casefold() in _YES}
-    # Where zeros are written out, a blank row has not been labelled.
+    # Where zeros are written out, a row with gaps and no mark has not been labelled.
     blank = NOTHING if values - yes - NOTHING else MISSING
     marks = np.array([[cell in yes for cell in column] for column in columns]).T
-    known = np.any([[cell not in blank for cell in column] for column in columns], axis=0)
+    gaps = np.any([[cell in blank for cell in column] for column in columns], axis=0)
+    known = marks.any(axis=1) | ~gaps
     names = np.array([tidy(title) for title in titles], dtype=object)
     rows = [tuple(names[row]) if ok else None for row, ok in zip(marks, known, strict=True)]
     return rows, any(row is not None and len(row) != 1 for row in rows)

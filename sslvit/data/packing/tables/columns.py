@@ -1,6 +1,7 @@
 """Which columns of a table hold the labels, and which the groups."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass
 
 from sslvit.data.packing.tables import cells
@@ -13,7 +14,7 @@ GROUP_TITLE = re.compile(
     r"(patient|slide|scene|subject|lesion|participant|specimen|study|case|video|group)"
     r"(u?id|no|nr|num|number|name|code)?"
 )
-_NO_LABEL_TITLE = re.compile(r"(image|img)?(width|height)|split|fold|notes?|comments?")
+_NO_LABEL_TITLE = re.compile(r"(image|img)?(width|height)|split|fold|(note|comment|remark)s?")
 
 
 @dataclass(frozen=True)
@@ -107,9 +108,10 @@ def _is_marks(table: Table, column: int) -> bool:
 def _repeats(table: Table, column: int) -> bool:
     """Whether different images share a value, though not all of them."""
     names = table.columns[table.taken[0]] if table.taken else table.files
-    pairs = set(zip(table.columns[column], names, strict=True))
-    values = [cells.tidy(value).casefold() for value, _ in pairs if value not in cells.NOTHING]
-    return 1 < len(set(values)) < len(values)
+    by_image = dict(zip(names, table.columns[column], strict=True))
+    counts = Counter(value for value in by_image.values() if value not in cells.NOTHING)
+    distinct = {cells.tidy(value).casefold() for value in counts}
+    return 1 < len(distinct) < counts.total()
 
 
 def _which(table: Table, columns: list[int], more: str = "") -> InputError:

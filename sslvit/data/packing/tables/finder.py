@@ -1,6 +1,5 @@
 """Which image a table's cell names."""
 
-import re
 import unicodedata
 from collections.abc import Iterable
 
@@ -22,12 +21,12 @@ class Finder:
 
     def find(self, cell: str) -> int:
         """The place in `names` of the closest match."""
-        cell = unescape(cell) if "'" in cell or "\\u" in cell else cell
+        cell = unescape(cell)
         if cell in self._exact:
             return self._exact[cell]
         if _start(cell) not in self._starts:  # as for most cells of other columns
             return NO_FILE
-        parts = [part for part in re.split(r"[/\\]", _nfc(cell)) if part not in ("", ".")]
+        parts = [part for part in _nfc(cell).replace("\\", "/").split("/") if part not in ("", ".")]
         for start in range(len(parts)):  # the path may start above the image folder
             name = "/".join(parts[start:])
             # With folders cut off, only a whole path counts: test/1.jpg is not train/1.jpg.

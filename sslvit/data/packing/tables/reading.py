@@ -31,9 +31,7 @@ def read_rows(path: Path, finder: Finder) -> Rows:
             return _records(frame.reset_index() if frame.index.name else frame)
         text = path.read_bytes().decode("utf-8-sig").replace("\0", " ")
         if kind in ("json", "jsonl", "ndjson"):
-            lines = not text.lstrip().startswith("[")
-            stream = io.StringIO(text, newline=None)
-            return _records(pd.read_json(stream, lines=lines, dtype=False, convert_dates=False))
+            return _records(pd.DataFrame(_json_objects(text), dtype=object))
         return _separated(io.StringIO(text, newline="").readlines(), finder)
     except InputError:
         raise
@@ -60,6 +58,14 @@ def _texts(rows: Iterable[Iterable[Any]], first: int) -> Rows:
 
 def _records(frame: pd.DataFrame) -> Rows:
     return _texts([frame.columns], 0) | _texts(frame.itertuples(index=False, name=None), 1)
+
+
+def _json_objects(text: str) -> list[Any]:
+    """One a line, or a list of them."""
+    if text.lstrip().startswith("["):
+        return json.loads(text)
+    # Joined in place, so that an error names the file's own line.
+    return json.loads("[" + re.sub(r"\}(?=\s*[\r\n]\s*\{)", "},", text) + "]")
 
 
 def _sheet(path: Path, finder: Finder) -> Rows:
