@@ -63,7 +63,10 @@ class Backbone(nn.Module, ABC):
         self.temperature = 1.0  # that calibrates a head in training. Loading divides it in.
         self.stem_dim: int = self.net.embed_dim  # the width of a mask token
         self.patch_size: int = self.net.patch_embed.patch_size[0]
-        mean, std = torch.tensor(spec.mean)[:, None, None], torch.tensor(spec.std)[:, None, None]
+        self.register_normalization()
+
+    def register_normalization(self) -> None:
+        mean, std = (torch.tensor(each)[:, None, None] for each in (self.spec.mean, self.spec.std))
         self.register_buffer("scale", 1 / (255 * std), persistent=False)
         self.register_buffer("shift", -mean / std, persistent=False)
 
@@ -175,6 +178,10 @@ class Backbone(nn.Module, ABC):
     @abstractmethod
     def weights_for(self, spec: BackboneSpec) -> Weights:
         """These weights, with their position embeddings resized for `spec`."""
+
+    def reused_as(self, spec: BackboneSpec) -> "Backbone | None":
+        """One that cannot be built anew from its weights gives itself under `spec`, or refuses."""
+        return None
 
     def pooled_by_block(self, images: Tensor, count: int) -> tuple[list[Tensor], Tensor]:
         """The pooled output of each of the last blocks, and the last one's mean patch."""

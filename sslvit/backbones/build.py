@@ -31,6 +31,8 @@ def adapt(backbone: Backbone, window: int | None = None, **changes: Any) -> Back
 def with_spec(backbone: Backbone, spec: BackboneSpec) -> Backbone:
     if spec == backbone.spec:
         return backbone
+    if reused := backbone.reused_as(spec):
+        return reused
     backbone.check(spec)
     weights = backbone.weights_for(spec)
     if spec.channels != backbone.spec.channels:

@@ -62,7 +62,8 @@ def compare(
 
     seeds.seed_all(seed, "init")
     as_given = [(f"{first_name} at its own size", first_as_given)] if first_as_given else []
-    models = [*backbones, *as_given, ("untrained", create(first.spec))]
+    twin = [("untrained", create(first.spec))] if first.spec.architecture else []
+    models = [*backbones, *as_given, *twin]
     candidates = itertools.chain(
         (_embedded(*model, train, val, extractor, other_poolings) for model in models),
         [_raw_pixels(train_pixels.values, val_pixels.values)],

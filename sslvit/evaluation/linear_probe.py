@@ -72,7 +72,7 @@ def check_classes(task: Task) -> None:
 def heads_of(backbone: Backbone, other_poolings: bool) -> dict[str, int]:
     """How many of the leading columns of `extract` each head sees."""
     heads = {str(backbone.spec.pool): backbone.dim}
-    if other_poolings and backbone.spec.pool == "cls":
+    if other_poolings and backbone.spec.pool == "cls" and backbone.spec.architecture:
         heads["cls+mean"] = 2 * backbone.dim
     return heads
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from sslvit.backbones.base import Backbone
 from sslvit.backbones.spec import BackboneSpec
+from sslvit.interchange import snippet
 from sslvit.runtime.run_folder import CHECKPOINT_STATE, read_state
 
 _POOLING = {
@@ -12,31 +13,39 @@ _POOLING = {
     "mean": "the mean of the patch tokens",
     "mean_norm": "the mean of the patch tokens, then a norm",
 }
+_HEADS = {
+    "classification": ("image-classification", "classifier"),
+    "tags": ("image-classification", "tagger: take the sigmoid of each logit"),
+    "masks": ("image-segmentation", "segmenter"),
+}
 
 
 def model_card(
-    backbone: Backbone, descent: list[str], found: Path, library: str, error: float, resized: bool
+    backbone: Backbone, descent: list[str], found: Path, library: str, proved: str, altered: bool
 ) -> str:
     spec = backbone.spec
-    task = "image-classification" if spec.classes else "image-feature-extraction"
+    task, kind = _HEADS[spec.task] if spec.classes else ("image-feature-extraction", "backbone")
     millions = sum(parameter.numel() for parameter in backbone.parameters()) / 1e6
     facts = [
         f"{backbone.family} of {millions:.1f}M parameters, with {len(backbone.blocks())} blocks "
         f"and patches of {backbone.patch_size} pixels.",
         f"Features: {backbone.dim} wide, from {_POOLING[spec.pool]}.",
+        *(["Its head pools the patches by an attention of its own."] if spec.attentive else []),
         *descent,
-        *([] if resized else _score(found)),
-        f"Reloaded in {library}, its outputs differed from sslvit's by {error:.1e} of the largest.",
+        *([] if altered else _score(found)),
+        proved,
     ]
     sections = [
         f"---\nlibrary_name: {library}\npipeline_tag: {task}\ntags: [sslvit]\n---",
-        f"# {backbone.family} {'classifier' if spec.classes else 'backbone'}",
+        f"# {backbone.family} {kind}",
         "\n".join(f"- {fact}" for fact in facts),
         f"## Use\n\n```python\n{usage(spec, library, 'FOLDER')}\n```",
         f"## Preprocessing\n\nIn the terms of timm's `create_transform`:\n\n"
         f"    {json.dumps(spec.preprocessing())}",
     ]
-    if spec.band_ranges or spec.bands:
+    if library == "onnx":
+        sections.insert(4, _onnx_outputs(spec))
+    elif spec.band_ranges or spec.bands:
         sections.append(
             "## From a file to the model's input\n\nUse this in place of the transform or "
             "processor. It takes an array [height, width, bands] of the file's own values, "
@@ -70,10 +79,15 @@ def usage(spec: BackboneSpec, library: str, folder: str) -> str:
             f"model = {auto}.from_pretrained({folder!r})\n"
             f"processor = AutoImageProcessor.from_pretrained({folder!r})"
         )
+    return snippet.program(spec, f"{folder}/model.onnx")
+
+
+def _onnx_outputs(spec: BackboneSpec) -> str:
+    grid = "rows, columns, " if spec.task == "masks" else ""
+    logits = f", then `logits` [batch, {grid}classes]" if spec.classes else ""
     return (
-        "import onnxruntime\n\n"
-        f"session = onnxruntime.InferenceSession({f'{folder}/model.onnx'!r})\n"
-        "# session.run(None, {'images': batch}) gives the features, then any logits"
+        "Call `answer` with an image file. The model itself takes normalised `images` "
+        f"[batch, {', '.join(map(str, spec.input_size))}], and gives `features`{logits}."
     )
 
 

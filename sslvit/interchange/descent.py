@@ -4,8 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import try_to_load_from_cache
-
+from sslvit.interchange import hints, hub
 from sslvit.interchange.locate import hub_name, locate
 from sslvit.interchange.timm_folder import CONFIG
 from sslvit.runtime import storage
@@ -15,7 +14,9 @@ from sslvit.runtime.run_folder import CHECKPOINT, CHECKPOINT_STATE
 def descent_of(model: str | Path) -> list[str]:
     """One sentence for each stage of its life, the first one first."""
     if not Path(model).expanduser().exists():
-        return [_given(public_name(model))]
+        name = hub_name(model)
+        revision = name and hub.revision_of(name)
+        return [_given(public_name(model)) + (f" Hub revision: {revision}." if revision else "")]
     found = locate(model, quiet=True)
     if (found / CHECKPOINT_STATE).is_file():
         return _of_checkpoint(CHECKPOINT.read(found / CHECKPOINT_STATE))
@@ -26,10 +27,11 @@ def descent_of(model: str | Path) -> list[str]:
 
 def public_name(model: str | Path) -> str:
     """A hub name whole, and of a path only the last part."""
+    model, suffix = hints.split(model)
     name = hub_name(model)
     # `runs/mine` looks like a hub name too, once that folder has gone.
-    on_hub = name and isinstance(try_to_load_from_cache(name, CONFIG), str)
-    return name if name and on_hub else Path(model).expanduser().resolve().name
+    name = name if name and hub.revision_of(name) else Path(model).expanduser().resolve().name
+    return f"{name}#{suffix}" if suffix else name
 
 
 def _of_checkpoint(state: dict[str, Any]) -> list[str]:

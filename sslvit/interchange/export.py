@@ -1,6 +1,7 @@
 """Hands a model to people who have never heard of sslvit, after proving that it arrives whole."""
 
 import importlib.util
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -9,21 +10,19 @@ from typing import Any
 
 import timm
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sslvit.backbones.base import Backbone
-from sslvit.backbones.spec import BackboneSpec
+from sslvit.backbones.spec import BackboneSpec, Size, height_and_width
 from sslvit.errors import InputError, RunError, require
-from sslvit.interchange import card, onnx_out, timm_folder, transformers_out
+from sslvit.interchange import card, hints, onnx_out, proof, timm_folder, transformers_out
 from sslvit.interchange.descent import descent_of
-from sslvit.interchange.load import load_backbone
+from sslvit.interchange.load import load_weights
 from sslvit.interchange.locate import locate
+from sslvit.interchange.onnx_in import Exported
 from sslvit.runtime import faults, storage
-from sslvit.runtime.console import warn
+from sslvit.runtime.console import say, warn
 from sslvit.runtime.run_folder import CHECKPOINT_STATE
-
-TOLERANCE = 1e-4
 
 
 @dataclass(frozen=True)
@@ -35,53 +34,93 @@ class Target:
 
 def _run_timm(folder: Path, spec: BackboneSpec, images: Tensor) -> list[Tensor]:
     def outputs(**args: Any) -> list[Tensor]:
-        net = timm.create_model(f"local-dir:{folder}", pretrained=True, **args)
-        return onnx_out.Outputs(net).eval()(images)
+        net: Any = timm.create_model(f"local-dir:{folder}", pretrained=True, **args).eval()
+        x = net.forward_features(images)
+        return [net.forward_head(x, pre_logits=True), *([net.forward_head(x)] if spec.classes else [])]
 
     if spec.eps is None:
         return outputs()
     exact = outputs(norm_layer=partial(nn.LayerNorm, eps=spec.eps))
+    error = proof.difference(exact, outputs())
     warn(
         f"timm's config has no place for this model's eps of {spec.eps:g}, so pass it as the "
-        f"export's README.md shows. Without it, outputs differ by {_error(exact, outputs()):.1e}."
+        f"export's README.md shows. Without it, outputs differ by {error:.1e}."
     )
     return exact
+
+
+def _run_onnx(folder: Path, spec: BackboneSpec, images: Tensor) -> list[Tensor]:
+    return proof.outputs(Exported(folder / onnx_out.MODEL), images)
 
 
 TARGETS = {
     "timm": Target(timm_folder.write, _run_timm),
     "transformers": Target(transformers_out.write, transformers_out.run, ("transformers",)),
-    "onnx": Target(onnx_out.write, onnx_out.run, ("onnx", "onnxscript", "onnxruntime")),
+    "onnx": Target(onnx_out.write, _run_onnx, ("onnx", "onnxscript", "onnxruntime")),
 }
 
 
 @faults.explained("Use a smaller image size.")
-def export(model: str | Path, out: Path, format: str = "timm", **changes: object) -> float:
-    """Returns how far the reloaded export's outputs are from ours, as a share of the largest."""
-    target = TARGETS[format]
+@torch.no_grad()
+def export(
+    model: str | Path,
+    out: str | Path,
+    format: str | None = None,
+    *,
+    image_size: int | str | Size | None = None,
+    int8: bool = False,
+) -> float:
+    """Writes a MODEL to the new folder `out`, for timm, transformers or onnx.
+
+    Returns how far the reloaded export's outputs are from ours, as a share of the largest.
+    """
+    out = Path(out).expanduser()
+    _check_request(out, format, int8)
+    found = locate(model)  # once: a live run may save another checkpoint meanwhile
+    given = model if hints.split(model)[1] else found
+    descent = descent_of(found if (found / CHECKPOINT_STATE).is_file() else model)
+    changes: Any = {} if image_size is None else {"image_size": height_and_width(image_size)}
+    backbone = load_weights(given, **changes).eval()
+    format = _format_for(backbone.spec, "onnx" if int8 else format)
+    images = proof.pictures(backbone, 16 if int8 else 3)  # more than the two that ONNX traces
+    with storage.new_folder(out) as folder:
+        write = partial(onnx_out.write, int8=True) if int8 else TARGETS[format].write
+        write(backbone, folder)
+        _keep_descent(folder / timm_folder.CONFIG, descent)
+        ours, theirs = proof.outputs(backbone, images), _reloaded(format, folder, backbone, images)
+        proved = proof.close(ours, theirs) if int8 else proof.exact(ours, theirs, format)
+        text = card.model_card(backbone, descent, found, format, proved, bool(changes) or int8)
+        storage.write_text(folder / "README.md", text)
+    megabytes = sum(file.stat().st_size for file in out.iterdir()) / 1e6
+    timed = Exported(out / onnx_out.MODEL) if format == "onnx" else backbone
+    say(proved)
+    say(f"It takes {megabytes:,.1f} MB, and {_latency(timed, images):,.1f} ms an image on this CPU.")
+    return proof.difference(ours, theirs)
+
+
+def _check_request(out: Path, format: str | None, int8: bool) -> None:
+    formats = ", ".join(TARGETS)
+    require(format in (None, *TARGETS), f"There is no format {format!r}. Use one of {formats}.")
+    require(not int8 or format in (None, "onnx"), "--int8 is only for --format onnx.")
     require(
         out.suffix.lower() not in (".onnx", ".pt", ".pth", ".bin", ".safetensors"),
         f"{out} is named like a file, but an export is a folder. Leave out {out.suffix}, and "
-        f"choose with --format: {', '.join(TARGETS)}.",
+        f"choose with --format: {formats}.",
     )
-    absent = [name for name in target.needs if importlib.util.find_spec(name) is None]
-    require(not absent, f"This format needs more packages: pip install {' '.join(absent)}")
+    faults.check_utf8(out.resolve())
     storage.check_unused(out)
-    found = locate(model)  # once: a live run may save another checkpoint meanwhile
-    descent = descent_of(found if (found / CHECKPOINT_STATE).is_file() else model)
-    backbone = load_backbone(found, **changes).eval()
-    with storage.new_folder(out) as folder:
-        target.write(backbone, folder)
-        _keep_descent(folder / timm_folder.CONFIG, descent)
-        error = _difference(backbone, target, folder)
-        if not error <= TOLERANCE:
-            raise RunError(
-                f"Reloaded in {format}, its outputs differ by {error:.1e}, so nothing was "
-                "written. That library cannot express this model: try another format."
-            )
-        text = card.model_card(backbone, descent, found, format, error, bool(changes))
-        storage.write_text(folder / "README.md", text)
-    return error
+
+
+def _format_for(spec: BackboneSpec, asked: str | None) -> str:
+    special = bool(spec.classes) and (spec.attentive or spec.task == "masks")
+    if special and asked != "onnx":
+        head = "an attentive head" if spec.attentive else "a head for masks"
+        require(asked is None, f"{asked} cannot express {head}. Use --format onnx.")
+        say(f"timm cannot express {head}, so this is written as ONNX.")
+    format = asked or ("onnx" if special else "timm")
+    absent = [name for name in TARGETS[format].needs if importlib.util.find_spec(name) is None]
+    require(not absent, f"The format {format} needs more packages: pip install {' '.join(absent)}")
+    return format
 
 
 def _keep_descent(path: Path, descent: list[str]) -> None:
@@ -91,28 +130,20 @@ def _keep_descent(path: Path, descent: list[str]) -> None:
         storage.write_json(path, config | {"sslvit": config["sslvit"] | {"descent": descent}})
 
 
-@torch.no_grad()
-def _difference(backbone: Backbone, target: Target, folder: Path) -> float:
-    spec, generator = backbone.spec, torch.Generator().manual_seed(0)
-    # Three images, because ONNX is traced with two; patches of colour, as in a picture.
-    coarse = 255 * torch.rand(3, spec.channels, 9, 9, generator=generator)
-    images = backbone.normalize(F.interpolate(coarse, spec.image_size, mode="bilinear"))
-    ours = [backbone(images).pooled]
-    if spec.classes:
-        ours.append(backbone.net.get_classifier()(ours[0]))
+def _reloaded(format: str, folder: Path, backbone: Backbone, images: Tensor) -> list[Tensor]:
     try:
-        theirs = target.run(folder, spec, images)
+        return TARGETS[format].run(folder, backbone.spec, images)
     except InputError:
         raise
     except Exception as error:  # whatever the other library raises
         raise RunError(f"The export did not reload, so nothing was written: {error}") from None
-    return _error(ours, theirs)
 
 
-def _error(ours: list[Tensor], theirs: list[Tensor]) -> float:
-    pairs = zip(ours, theirs, strict=True)
-    return (
-        torch.stack([(a - b).abs().max() / a.abs().max().clamp_min(1) for a, b in pairs])
-        .max()
-        .item()
-    )
+def _latency(backbone: Backbone, images: Tensor) -> float:
+    """In milliseconds: the best of a few, as other programs can only add to it."""
+    seconds: list[float] = []
+    while len(seconds) < 2 or (len(seconds) < 10 and sum(seconds) < 0.5):
+        start = time.perf_counter()
+        backbone(images[:1])
+        seconds.append(time.perf_counter() - start)
+    return 1000 * min(seconds)

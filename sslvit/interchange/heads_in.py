@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from sslvit.backbones.base import Weights
-from sslvit.interchange import tensors, timm_folder, transformers_names
+from sslvit.interchange import hints, networks, tensors, timm_folder, transformers_names
 from sslvit.interchange.locate import locate
 from sslvit.runtime import storage
 from sslvit.runtime.run_folder import CHECKPOINT, CHECKPOINT_OBJECTIVE, CHECKPOINT_STATE
@@ -33,8 +33,9 @@ def read_heads(model: str | Path) -> Heads | None:
             "objective.normalize_pixels": config.get("norm_pix_loss", False),
         }
         return _mae(tensors.read_weights(path), known)
-    if path.is_file() and path.suffix != ".safetensors":
-        return _mae(tensors.read_pytorch(path).get("model", {}), {})
+    if path.is_file():
+        network = hints.parse(hints.split(model)[1], hints.Hints()).network
+        return _mae(networks.choose(networks.read(path), network)[1], {})
     return None
 
 

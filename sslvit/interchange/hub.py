@@ -3,8 +3,8 @@
 from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError, RemoteEntryNotFoundError
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError, RemoteEntryNotFoundError
 
 from sslvit.interchange.tensors import PYTORCH_WEIGHTS, WEIGHTS
 from sslvit.interchange.timm_folder import CONFIG
@@ -16,11 +16,23 @@ def download(name: str) -> Path:
     """The model's folder in the hub's cache."""
     config = Path(hf_hub_download(name, CONFIG))
     if "model_type" in storage.read_json(config):
-        # Only the hub's word counts as absence: a lost connection must not change the mean and std.
-        with suppress(RemoteEntryNotFoundError):
+        try:
             hf_hub_download(name, PREPROCESSOR)
+        except RemoteEntryNotFoundError:
+            pass
+        except LocalEntryNotFoundError:
+            # A lost connection must not change the mean and std. But the weights are fetched last,
+            # so where they are cached without that file, the hub had none.
+            if not any(config.parent.glob("*model*")):
+                raise
     _download_weights(name)
     return config.parent
+
+
+def revision_of(name: str) -> str | None:
+    """The commit that the cache holds of it, if any."""
+    config = try_to_load_from_cache(name, CONFIG)
+    return Path(config).parent.name if isinstance(config, str) else None
 
 
 def _download_weights(name: str) -> None:

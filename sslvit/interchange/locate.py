@@ -4,21 +4,23 @@ import re
 from pathlib import Path
 
 import timm
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
 from sslvit.errors import InputError, require
-from sslvit.interchange import hub
+from sslvit.interchange import hints, hub
 from sslvit.runtime import faults
 from sslvit.runtime.console import say, warn
 from sslvit.runtime.run_folder import CHECKPOINT_BACKBONE, CHECKPOINT_STATE, RunFolder, damage
 
 KINDS = (
     "Give a run folder, one of its checkpoints, a timm or transformers folder, a .pth file, "
-    "or a hub name such as facebook/dinov2-small."
+    "an ONNX export, or a hub name such as facebook/dinov2-small."
 )
 
 
 @faults.explained_paths()
 def locate(model: str | Path, quiet: bool = False) -> Path:
+    model, _ = hints.split(model)
     path = Path(model).expanduser()
     faults.check_utf8(path)
     if (run := RunFolder(path.parent.parent)).marker.is_file():
@@ -39,10 +41,17 @@ def locate(model: str | Path, quiet: bool = False) -> Path:
         raise InputError(f"No model at {path}. {KINDS}")
     try:
         return hub.download(name)
+    except GatedRepoError:
+        raise InputError(
+            f"{name} is gated. Accept its licence at https://huggingface.co/{name}, then log in "
+            "with `hf auth login`, or set HF_TOKEN."
+        ) from None
     except Exception as error:  # from the hub's client, its HTTP library or the disk
+        private = isinstance(error, RepositoryNotFoundError)
+        cure = ", or log in with `hf auth login` if it is private" if private else " and the network"
         raise InputError(
             f"No model at {name}, and the Hugging Face hub did not give one "
-            f"({type(error).__name__}). Check the name and the network. {KINDS}"
+            f"({type(error).__name__}). Check the name{cure}. {KINDS}"
         ) from None
 
 

@@ -10,48 +10,57 @@ import torch
 from torch import Tensor, nn
 
 from sslvit.backbones.base import Backbone
-from sslvit.backbones.spec import BackboneSpec
 from sslvit.interchange import timm_folder
 from sslvit.runtime import storage
 
 MODEL = "model.onnx"
+PATCHES = "patches"  # a named tensor, but no output: programs unpack features and logits
 
 
-class Outputs(nn.Module):
-    """A timm model's pooled features, then its logits if it has a head."""
+class _Outputs(nn.Module):
+    """timm's own forward pass, which traces for any batch size, and then our head."""
 
-    def __init__(self, net: Any) -> None:
+    def __init__(self, backbone: Backbone) -> None:
         super().__init__()
-        self.net = net
+        self.net, self.attentive = backbone.plain(), backbone.attentive
+        self.spec, self.grid = backbone.spec, backbone.grid
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        pooled = self.net.forward_head(self.net.forward_features(images), pre_logits=True)
-        return [pooled, self.net.get_classifier()(pooled)] if self.net.num_classes else [pooled]
+        x = self.net.forward_features(images)
+        pooled = self.net.forward_head(x, pre_logits=True)
+        if x.ndim == 3:  # tokens, with the patches last
+            patches = x[:, -self.grid[0] * self.grid[1] :].unflatten(1, self.grid)
+        else:
+            patches = x if getattr(self.net, "output_fmt", "") == "NHWC" else x.permute(0, 2, 3, 1)
+        if not self.spec.classes:
+            return [pooled, patches]
+        seen = self.attentive(patches.flatten(1, 2)) if self.attentive else pooled
+        head = self.net.get_classifier()
+        return [pooled, head(patches if self.spec.task == "masks" else seen), patches]
 
 
-def write(backbone: Backbone, folder: Path) -> None:
+def write(backbone: Backbone, folder: Path, int8: bool = False) -> None:
     spec = backbone.spec
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # from torch's insides
-        program = torch.onnx.export(
-            Outputs(backbone.plain()).eval(),
+        program: Any = torch.onnx.export(
+            _Outputs(backbone).eval(),
             (torch.zeros(2, *spec.input_size),),
             input_names=["images"],
-            output_names=["features", "logits"] if spec.classes else ["features"],
+            output_names=["features", *(["logits"] if spec.classes else []), PATCHES],
             dynamic_shapes=({0: torch.export.Dim("batch")},),
             verbose=False,
         )
-    assert program is not None
-    for node in program.model.graph.all_nodes():
+    graph = program.model.graph
+    for node in graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
-    about = {"preprocessing": spec.preprocessing(), "classes": spec.classes}
+    if int8:
+        from sslvit.interchange.quantise import quantised
+
+        program.model = quantised(program.model, folder)
+    program.model.graph.outputs.pop()
+    own = timm_folder.stamp(spec) | {"architecture": spec.architecture, "args": spec.args}
+    about = {"preprocessing": spec.preprocessing(), "classes": spec.classes, "sslvit": own}
     program.model.metadata_props.update({key: json.dumps(value) for key, value in about.items()})
     program.save(folder / MODEL)  # past 2 GB, the weights go in a file beside it
-    storage.write_json(folder / timm_folder.CONFIG, about | {"sslvit": timm_folder.stamp(spec)})
-
-
-def run(folder: Path, spec: BackboneSpec, images: Tensor) -> list[Tensor]:
-    import onnxruntime
-
-    session = onnxruntime.InferenceSession(folder / MODEL, providers=["CPUExecutionProvider"])
-    return [torch.from_numpy(array) for array in session.run(None, {"images": images.numpy()})]
+    storage.write_json(folder / timm_folder.CONFIG, about)

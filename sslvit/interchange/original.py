@@ -1,99 +1,239 @@
-"""Reads the `.pth` files of the MAE, DINO, DINOv2 and SimMIM code, by their tensors' shapes."""
+"""Reads the `.pth` files of MAE, DINO, SimMIM and their like, by their tensors' shapes."""
 
 import math
 import re
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from sslvit.backbones.base import Backbone, Weights
-from sslvit.backbones.build import create, family_of
+from sslvit.backbones.build import create
 from sslvit.backbones.families.swin import todays_names
 from sslvit.backbones.spec import BackboneSpec, Size
-from sslvit.errors import require
-from sslvit.interchange import tensors
+from sslvit.errors import require, some_of
+from sslvit.interchange import networks
+from sslvit.interchange.hints import STATS, Hints
+from sslvit.interchange.networks import STEM
 from sslvit.runtime.console import say
 
-_WRAPPERS = re.compile(r"^(module\.)?(backbone\.|encoder\.)?")
-_HEADS_AND_BUFFERS = re.compile(
-    r"^(decoder[._]|head\.(mlp|last_layer)\.|(dino|ibot)_head\.|head_dense\.)"
-    r"|(mask_token|relative_position_index|attn_mask)$"
-)
+_UNUSED = re.compile(r"^decoder|(mask_token|relative_position_index|attn_mask)$")
+# What could change the features must fit the architecture. All else is somebody's head.
+_TRUNK = re.compile(r"(blocks|layers|norm|fc_norm|cls_norm|ln_|rope)|[^.]*(token|pos|embed)")
 
 
-def read(path: Path) -> tuple[Backbone, Size]:
+def read(path: Path, hints: Hints) -> tuple[Backbone, Size]:
     """The backbone at the size of its positions, and the size that its authors score it at."""
-    file = (
-        tensors.read_tensors(path) if path.suffix == ".safetensors" else tensors.read_pytorch(path)
-    )
-    # DINO's teacher is its result. Its released files hold that alone, under no key.
-    keys = ("teacher", "model", "state_dict") if isinstance(file, dict) else ()
-    key = next((key for key in keys if key in file), None)
-    stored = tensors.as_float(file[key] if key else file)
-    stored = {_WRAPPERS.sub("", name): tensor for name, tensor in stored.items()}
-    weights = {
-        name: tensor for name, tensor in stored.items() if not _HEADS_AND_BUFFERS.search(name)
-    }
-    require("patch_embed.proj.weight" in weights, "It has no patch_embed.proj.weight.")
+    network, stored, others = networks.choose(networks.read(path), hints.network)
+    width, channels = stored[STEM].shape[:2]
+    kept = {name for name in stored if _TRUNK.match(name)}
+    for head in ("head", "head.fc"):
+        if f"{head}.bias" in stored and stored[f"{head}.weight"].shape[1:] == _width(stored):
+            kept |= {f"{head}.weight", f"{head}.bias"}
+    weights = {name: stored[name] for name in kept if not _UNUSED.search(name)}
+    if hints.width not in (None, width):
+        hints = replace(hints, heads=None)
+    file = _File(weights, network, hints)
+    if others and hints.network is None:
+        file.assume("network", network, f"it also holds {', '.join(others)}")
 
     if "layers.0.blocks.0.attn.qkv.weight" in weights:
-        spec, weights = _swin(weights, stored.get("layers.0.blocks.1.attn_mask"))
+        spec = file.swin(stored.get("layers.0.blocks.1.attn_mask"))
     else:
-        spec, weights = _vit(weights, from_dino=key != "model")
-    classes = len(weights.get(f"{family_of(spec.architecture).classifier}.weight", ()))
-    backbone = create(replace(spec, classes=tuple(map(str, range(classes)))), weights)
-    say(
-        f"{path} holds only tensors. Taken as a {backbone.family} with ImageNet's preprocessing, "
-        f"heads: {spec.args['num_heads']}, pooling: {spec.pool}, resizing: {spec.position_resize}."
-    )
+        spec = file.rotary() if "rope_embed.periods" in weights else file.vit()
+    named = "sat493m" if "sat493m" in path.name else "imagenet"
+    mean, std = STATS[hints.stats or file.assume("stats", named, "the images' mean and deviation")]
+    if channels != 3:
+        mean, std = ((round(sum(values) / 3, 3),) * channels for values in (mean, std))
+    classes = len(file.weights.get("head.bias", file.weights.get("head.fc.bias", ())))
+    spec = replace(spec, mean=mean, std=std, classes=tuple(map(str, range(classes))))
+    backbone = create(spec, file.weights)
+
+    heads = {name.split(".")[0] for name in stored.keys() - kept if not _UNUSED.search(name)}
+    lines = [f"{path} holds only tensors. Taken as a {backbone.family} with {spec.pool} pooling."]
+    lines += [f"Left out: {some_of(sorted(heads))}."] if heads else []
+    if file.assumed:
+        lines += ["Assumed, unless you correct it after the name, as in file.pth#key=value:"]
+        lines += [f"  {line}" for line in file.assumed]
+    say("\n".join(lines))
     return backbone, (224, 224) if backbone.image_size == (518, 518) else backbone.image_size
 
 
-def _vit(weights: Weights, from_dino: bool) -> tuple[BackboneSpec, Weights]:
-    require(
-        "pos_embed" in weights,
-        "It has no pos_embed. SimMIM's ViT, which has relative biases instead, is not supported.",
-    )
-    width, _, patch, _ = weights["patch_embed.proj.weight"].shape
-    require(width % 64 == 0, f"The file does not say how many heads a width of {width} has.")
-    side = patch * math.isqrt(weights["pos_embed"].shape[1] - 1)
-    args: dict[str, Any] = {
-        "patch_size": patch,
-        "embed_dim": width,
-        "depth": _count(weights, r"blocks\.(\d+)\."),
-        "num_heads": 16 if width == 1280 else width // 64,  # only ViT-H has wider heads
-    }
-    if "blocks.0.ls1.gamma" in weights:
-        args["init_values"] = 1.0
-    rule: Any = "offset" if from_dino else "bicubic"
-    if (registers := weights.pop("register_tokens", None)) is not None:
-        args, rule = args | {"reg_tokens": registers.shape[1], "no_embed_class": True}, "antialias"
-        table = weights["pos_embed"]
-        weights |= {"cls_token": weights["cls_token"] + table[:, :1], "pos_embed": table[:, 1:]}
-        weights["reg_token"] = registers
-    pool: Any = "mean_norm" if "fc_norm.weight" in weights else "cls"
-    spec = BackboneSpec("vit_base_patch16_224", args, (side, side), pool, position_resize=rule)
-    return spec, weights
+def _width(stored: Weights) -> tuple[int, ...]:
+    """Of the features: that of the last norm."""
+    return stored.get("fc_norm.weight", stored.get("norm.weight", torch.empty(0))).shape
 
 
-def _swin(weights: Weights, shift_mask: Any) -> tuple[BackboneSpec, Weights]:
-    width, _, patch, _ = weights["patch_embed.proj.weight"].shape
-    stages = range(_count(weights, r"layers\.(\d+)\.blocks"))
-    tables = [weights[f"layers.{i}.blocks.0.attn.relative_position_bias_table"] for i in stages]
-    window = (math.isqrt(len(tables[0])) + 1) // 2
-    # The shift mask has an entry for each window of the first stage.
-    windows = 2 ** (len(stages) - 1) if shift_mask is None else math.isqrt(len(shift_mask))
-    args = {
-        "patch_size": patch,
-        "embed_dim": width,
-        "depths": [_count(weights, rf"layers\.{i}\.blocks\.(\d+)\.") for i in stages],
-        "num_heads": [table.shape[1] for table in tables],
-        "window_size": window,
-    }
-    size = (patch * window * windows,) * 2
-    spec = BackboneSpec("swin_tiny_patch4_window7_224", args, size, "mean")
-    return replace(spec, position_resize="geometric"), todays_names(weights)
+@dataclass
+class _File:
+    """Each family's method gives its spec, and leaves `weights` under timm's names."""
+
+    weights: Weights
+    network: str
+    hints: Hints
+    assumed: list[str] = field(default_factory=list)
+
+    def assume(self, key: str, value: Any, why: str) -> Any:
+        self.assumed.append(f"{key}={_words(value) if key == 'size' else value} ({why})")
+        return value
+
+    def vit(self) -> BackboneSpec:
+        require(
+            "pos_embed" in self.weights,
+            "It has no pos_embed. Relative biases, as in SimMIM's ViT, are not supported, and "
+            "rotary positions only as DINOv3 stores them.",
+        )
+        self._rename({r"gamma_(\d)": r"ls\1.gamma", "mlp.w12": "mlp.fc1", "mlp.w3": "mlp.fc2"})
+        weights, args = self.weights, self._shape("fc1")
+        width, has_class_token = args["embed_dim"], "cls_token" in weights
+        gated = len(weights["blocks.0.mlp.fc1.weight"]) > weights["blocks.0.mlp.fc2.weight"].shape[1]
+        args["num_heads"] = self._heads(width)
+        if scaled := "blocks.0.ls1.gamma" in weights:
+            args["init_values"] = 1.0
+        if "blocks.0.attn.qkv.bias" not in weights:
+            args["qkv_bias"] = False
+        if not has_class_token:
+            args["class_token"] = False
+
+        # The class token has no row in DeiT-III, nor beside registers under timm's names.
+        rows = weights["pos_embed"].shape[1]
+        rowless = not has_class_token or "reg_token" in weights or (scaled and _is_square(rows))
+        size = self._size(args["patch_size"], [rows, rows - 1] if rowless else [rows - 1])
+        registers = weights.pop("register_tokens", weights.get("reg_token"))
+        if registers is not None:
+            args["reg_tokens"], weights["reg_token"] = registers.shape[1], registers
+        if math.prod(size) == rows * args["patch_size"] ** 2:
+            args["no_embed_class"] = True
+        elif registers is not None:
+            args["no_embed_class"], table = True, weights["pos_embed"]
+            weights |= {"cls_token": weights["cls_token"] + table[:, :1], "pos_embed": table[:, 1:]}
+
+        # DINOv2's released files with registers are antialiased, unlike what its code trains.
+        if registers is not None and self.network == "top":
+            rule = "antialias"
+        else:
+            rule = "bicubic" if re.match(r"model(?!.*(teacher|student))", self.network) else "offset"
+        pool: Any = "cls" if has_class_token else "mean"
+        return BackboneSpec(
+            "vit_giant_patch14_dinov2" if gated else "vit_base_patch16_224",
+            args,
+            size,
+            "mean_norm" if "fc_norm.weight" in weights else pool,
+            position_resize=self._resize(rule),
+        )
+
+    def rotary(self) -> BackboneSpec:
+        """DINOv3. The periods show the width of a head, and the base of their powers."""
+        periods = self.weights.pop("rope_embed.periods")
+        usual = 100 ** (torch.arange(len(periods)) / len(periods))
+        require(
+            torch.allclose(periods, usual, rtol=0.01),  # they are stored in bf16
+            "Its rotary positions have other periods than DINOv3's, which are powers of 100.",
+        )
+        names = {r"ls(\d).gamma": r"gamma_\1", "storage_tokens": "reg_token", "mlp.w3": "mlp.fc2"}
+        self._rename(names | {r"mlp.w1\b": "mlp.fc1_g", "mlp.w2": "mlp.fc1_x"})
+        weights, gated = self.weights, "blocks.0.mlp.fc1_g.weight" in self.weights
+        for name in [name for name in weights if name.endswith("qkv.bias")]:
+            q, k, v = (weights.pop(name) * weights.pop(f"{name}_mask", 1)).chunk(3)
+            require(not k.any(), "Its keys have a bias. With rotary positions, timm has none.")
+            weights |= {name.replace("qkv.", "q_"): q, name.replace("qkv.", "v_"): v}
+        args = self._shape("fc1_g" if gated else "fc1")
+        args |= {
+            "num_heads": args["embed_dim"] // (4 * len(periods)),
+            "qkv_bias": "blocks.0.attn.q_bias" in weights,
+            "num_reg_tokens": weights["reg_token"].shape[1] if "reg_token" in weights else 0,
+        }
+        if gated:
+            args |= {"swiglu_mlp": True, "swiglu_align_to": 1}
+        if "blocks.0.gamma_1" not in weights:
+            args["init_values"] = None
+        side = 16 * args["patch_size"]
+        size = self.hints.size or self.hints.wanted_size
+        size = size or self.assume("size", (side, side), "images are stretched to it")
+        view: Any = {"crop_pct": 1.0, "crop_mode": "squash", "interpolation": "bilinear"}
+        return BackboneSpec("vit_base_patch16_dinov3_qkvb", args, size, "cls", **view)
+
+    def swin(self, shift_mask: Any) -> BackboneSpec:
+        weights, table = self.weights, "layers.{}.blocks.0.attn.relative_position_bias_table"
+        require(table.format(0) in weights, "Give a SwinV2 as a timm folder, or by its hub name.")
+        width, _, patch, _ = weights[STEM].shape
+        stages = range(self._count(r"layers\.(\d+)\.blocks"))
+        tables = [weights[table.format(i)] for i in stages]
+        window = (math.isqrt(len(tables[0])) + 1) // 2
+        args = {
+            "patch_size": patch,
+            "embed_dim": width,
+            "depths": [self._count(rf"layers\.{i}\.blocks\.(\d+)\.") for i in stages],
+            "num_heads": [table.shape[1] for table in tables],
+            "window_size": window,
+        }
+        # The shift mask has an entry for each window of the first stage.
+        windows = 2 ** (len(stages) - 1) if shift_mask is None else math.isqrt(len(shift_mask))
+        square = (patch * window * windows,) * 2
+        size = self.hints.size or self.assume("size", square, "by its windows")
+        self.weights, rule = todays_names(weights), self._resize("geometric")
+        return BackboneSpec("swin_tiny_patch4_window7_224", args, size, "mean", position_resize=rule)
+
+    def _shape(self, first_of_mlp: str) -> dict[str, Any]:
+        width, _, patch, _ = self.weights[STEM].shape
+        hidden = len(self.weights[f"blocks.0.mlp.{first_of_mlp}.weight"])
+        return {
+            "patch_size": patch,
+            "embed_dim": width,
+            "depth": self._count(r"blocks\.(\d+)\."),
+            "mlp_ratio": (hidden + (0.5 if hidden % width else 0)) / width,  # timm rounds down
+        }
+
+    def _heads(self, width: int) -> int:
+        heads = self.hints.heads
+        require(
+            width % (heads or 64) == 0,
+            f"A width of {width} does not divide into {heads or 'the usual'} heads. Add their "
+            "number to the file's name, as in #heads=12.",
+        )
+        usual = 16 if width == 1280 else width // 64  # only ViT-H has wider heads
+        return heads or self.assume("heads", usual, f"usual for a width of {width}")
+
+    def _size(self, patch: int, counts: list[int]) -> Size:
+        """In pixels, from the possible numbers of patches in the position table."""
+
+        def fits(size: Size) -> bool:
+            rows, columns = (side / patch for side in size)
+            return rows.is_integer() and columns.is_integer() and rows * columns in counts
+
+        said, wanted, count = self.hints.size, self.hints.wanted_size, counts[0]
+        if said and fits(said):
+            return said
+        if wanted and not said and fits(wanted):
+            return self.assume("size", wanted, "the size that you gave fits its positions")
+        grids = [(n, count // n) for n in range(1, count + 1) if count % n == 0]
+        grids.sort(key=lambda grid: max(grid) / min(grid))
+        sizes = [(rows * patch, columns * patch) for rows, columns in grids]
+        given = said or wanted
+        why = f"which {_words(given)} pixels do not give" if given else "which is no square"
+        require(
+            _is_square(count) and not said,
+            f"It has positions for {count} patches of {patch} pixels, {why}. Add the size that it "
+            f"was trained at to the file's name, as in #size={_words(sizes[0])}. These fit: "
+            f"{some_of(list(map(_words, sizes)), 6)}.",
+        )
+        return self.assume("size", sizes[0], f"its {count} positions are taken for a square")
+
+    def _resize(self, usual: str) -> Any:
+        return self.hints.resize or self.assume("resize", usual, "for positions at other sizes")
+
+    def _rename(self, names: dict[str, str]) -> None:
+        for old, new in names.items():
+            self.weights = {re.sub(old, new, name): t for name, t in self.weights.items()}
+
+    def _count(self, pattern: str) -> int:
+        return len({found[1] for name in self.weights if (found := re.match(pattern, name))})
 
 
-def _count(weights: Weights, pattern: str) -> int:
-    return len({found[1] for name in weights if (found := re.match(pattern, name))})
+def _is_square(count: int) -> bool:
+    return math.isqrt(count) ** 2 == count
+
+
+def _words(size: Size) -> str:
+    return "{}x{}".format(*size)

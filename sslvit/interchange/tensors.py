@@ -1,6 +1,8 @@
 """Files of tensors. We write safetensors, and read PyTorch's files without running their code."""
 
+import re
 from collections import OrderedDict
+from contextlib import suppress
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
@@ -25,14 +27,18 @@ class _Ignored:
         pass
 
 
-# The papers' checkpoints keep their settings in these. Inert objects take their places.
-_STAND_INS: list[Any] = [
-    (OrderedDict, "argparse.Namespace"),
-    (OrderedDict, "yacs.config.CfgNode"),
-    (_Ignored, "numpy.dtype"),
-    (_Ignored, "numpy.core.multiarray.scalar"),
-    (_Ignored, "numpy._core.multiarray.scalar"),
-]
+class _Settings:
+    """torch fills in attributes and items only for its own kinds of dict."""
+
+    def __new__(cls, *_: object) -> Any:
+        return OrderedDict()
+
+
+# Files from before torch 1.6 cannot be asked which classes they name.
+_USUAL = ["argparse.Namespace", "yacs.config.CfgNode", "pathlib.PosixPath", "numpy.dtype"]
+_USUAL += ["numpy.core.multiarray.scalar", "numpy._core.multiarray.scalar"]
+# Nothing runs in any case, but a file that tries to should not pass unnoticed.
+_NO_SETTING = re.compile(r"(_?io|subprocess)\.|builtins\.(eval|exec|open|__import__)$")
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
@@ -55,7 +61,7 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 def read_pytorch(path: Path) -> Any:
     _check_readable(path)
     try:
-        with torch.serialization.safe_globals(_STAND_INS):
+        with torch.serialization.safe_globals(_stand_ins(path)):
             return torch.load(path, map_location="cpu", weights_only=True)
     except UnpicklingError:
         raise InputError(
@@ -64,6 +70,15 @@ def read_pytorch(path: Path) -> Any:
         ) from None
     except Exception as error:  # a damaged file fails in many ways
         raise InputError(f"Cannot read {path} as PyTorch weights ({error}).") from None
+
+
+def _stand_ins(path: Path) -> list[Any]:
+    """Inert objects take the places of those that hold a checkpoint's settings."""
+    names = _USUAL
+    with suppress(ValueError):  # it lists the names without importing them
+        names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    harmless = [name for name in names if not _NO_SETTING.match(name)]
+    return [(_Ignored if name.startswith("numpy") else _Settings, name) for name in harmless]
 
 
 @faults.explained_paths()
@@ -89,6 +104,6 @@ def as_float(found: Any) -> dict[str, Tensor]:
         isinstance(found, dict)
         and all(isinstance(name, str) for name in found)
         and all(isinstance(value, Tensor) for value in found.values()),
-        "It holds no state_dict where MAE, DINO and SimMIM keep theirs.",
+        "Its weights are no state_dict.",
     )
     return {name: tensor.float() for name, tensor in found.items()}

@@ -4,14 +4,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from sslvit.backbones.backbone_config import BackboneConfig
 from sslvit.backbones.base import Backbone, Weights
 from sslvit.backbones.build import adapt, create, with_spec
-from sslvit.backbones.spec import BackboneSpec
+from sslvit.backbones.spec import BackboneSpec, height_and_width
 from sslvit.data.sources.source import Source
 from sslvit.errors import require
 from sslvit.interchange import fitting
 from sslvit.interchange.heads_in import read_heads
-from sslvit.interchange.load import load_backbone
+from sslvit.interchange.hints import Hints
+from sslvit.interchange.load import load_backbone, load_weights
 from sslvit.objectives.base import Objective
 from sslvit.objectives.parts.frozen import Frozen
 from sslvit.run.config import RunConfig
@@ -35,7 +37,7 @@ def build_objective(
     for key in kind.frozen_models:
         model = getattr(config.objective, key)
         require(model, f"objective.{key} is not set. Name a MODEL there.")
-        needs[key] = Frozen(load_backbone(model))
+        needs[key] = Frozen(load_weights(model))
     if kind.supervised:
         needs["task"] = task
 
@@ -54,6 +56,14 @@ def restore(config: RunConfig, task: Task | None, checkpoint: Path) -> Objective
     return objective
 
 
+def load_start(asked: BackboneConfig, **changes: Any) -> Backbone:
+    """`backbone.weights`. The section's other keys say what a file of bare tensors does not."""
+    heads = asked.heads if isinstance(asked.heads, int) else None
+    size = None if asked.image_size is None else height_and_width(asked.image_size)
+    known = Hints(heads, width=asked.width, wanted_size=size)
+    return load_weights(asked.weights or "", known, **changes)
+
+
 def _build_backbone(
     config: RunConfig, task: Task | None, checkpoint: Path | None, train: Source | None
 ) -> Backbone:
@@ -70,7 +80,7 @@ def _build_backbone(
     if checkpoint:  # which has all that the config and the data have settled
         backbone = load_backbone(checkpoint, **head)
     elif asked.weights:
-        backbone = load_backbone(asked.weights, window=asked.window, **head, **shape.changes())
+        backbone = load_start(asked, window=asked.window, **head, **shape.changes())
         if backbone.spec.pool == "mean_norm" and not task:
             backbone = adapt(backbone, pool="mean")
         backbone = with_spec(backbone, _fitted(backbone.spec, config, train))

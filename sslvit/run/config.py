@@ -10,6 +10,8 @@ from sslvit.backbones.backbone_config import BackboneConfig
 from sslvit.data.sources import remote
 from sslvit.errors import require
 from sslvit.objectives.base import Objective, ObjectiveConfig
+from sslvit.interchange import hints
+from sslvit.interchange.load import is_bare
 from sslvit.runtime import launcher, yaml_config
 from sslvit.runtime.ranges import (
     Count,
@@ -91,7 +93,20 @@ def load_config(config: str | Path, overrides: Iterable[str] = ()) -> RunConfig:
         for key, value in launcher.train_settings().items()
         if getattr(own.train, key) == getattr(usual, key)  # a choice in sslvit's own key wins
     }
+    own = _with_heads_of_weights(own, settings)
     return replace(own, train=replace(own.train, **launched))
+
+
+def _with_heads_of_weights(config: RunConfig, settings: yaml_config.Settings) -> RunConfig:
+    """`backbone.heads` describes a file of bare tensors, unless it came with another model."""
+    typed = {key for key, value in settings.items() if isinstance(value, yaml_config.Override)}
+    if not is_bare(Path(hints.split(config.backbone.weights or "")[0]).expanduser()):
+        return config
+    if "backbone.heads" in typed:
+        return replace(config, backbone=replace(config.backbone, width=None))
+    if "backbone.weights" in typed and config.backbone.width:
+        return replace(config, backbone=replace(config.backbone, heads=None))
+    return config
 
 
 def from_settings(settings: yaml_config.Settings) -> RunConfig:

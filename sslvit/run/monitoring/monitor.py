@@ -14,7 +14,7 @@ from sslvit.data.loading.loader import Batch
 from sslvit.errors import require
 from sslvit.evaluation import classifier
 from sslvit.evaluation.labels import Labelled
-from sslvit.interchange.load import load_backbone
+from sslvit.run.assembly import load_start
 from sslvit.objectives.parts.supervised import Supervised
 from sslvit.run.monitoring import checks
 from sslvit.run.monitoring.health import Health
@@ -169,7 +169,7 @@ class Monitor:
     def _check_start_as_given(self, sample: checks.Sample, start: dict[str, Any]) -> dict[str, Any]:
         """The run may have resized the starting weights, which would make a gain over them easy."""
         ours = self.run.objective.encoder().spec
-        given = load_backbone(self.run.config.backbone.weights or "")
+        given = load_start(self.run.config.backbone)
         if given.spec.channels != ours.channels:  # widened, which leaves its features as they were
             given = with_spec(given, replace(given.spec, mean=ours.mean, std=ours.std))
         scale = {key: getattr(ours, key) for key in ("value_range", "bands", "band_ranges")}

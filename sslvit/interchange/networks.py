@@ -1,0 +1,75 @@
+"""Finds the networks in someone else's checkpoint, under whatever keys and prefixes."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from sslvit.backbones.base import Weights
+from sslvit.errors import require
+from sslvit.interchange import tensors
+
+STEM = "patch_embed.proj.weight"
+_WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_\w+_wrapped_module)\.")
+_CHUNK = re.compile(r"^blocks\.\d+(?=\.\d+\.)")  # DINOv2 numbers its blocks across chunks
+# Which of several is a method's result. The first of these that fits exactly one decides.
+_RESULTS = (
+    r"(?!.*gram_teacher).*teacher",
+    r"(?!.*student)",  # lightly calls its teacher just the backbone
+    r"model(\.|$)",  # beside an average of it
+    r"state_dict(\.|$)",
+)
+
+
+def read(path: Path) -> Weights:
+    """Every tensor in the file, by its keys and its name, joined with dots."""
+    read = tensors.read_tensors if path.suffix == ".safetensors" else tensors.read_pytorch
+    return {_WRAPPERS.sub("", name): tensor for name, tensor in _leaves(read(path), "", ())}
+
+
+def _leaves(found: Any, name: str, above: tuple[int, ...]) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(found, Tensor):
+        yield name[1:], found
+    elif isinstance(found, dict | list | tuple) and id(found) not in above:
+        for key, value in found.items() if isinstance(found, dict) else enumerate(found):
+            yield from _leaves(value, f"{name}.{key}", (*above, id(found)))
+
+
+def choose(stored: Weights, asked: str | None) -> tuple[str, Weights, list[str]]:
+    """A network's name and its tensors in fp32, and the names of the others."""
+    prefixes = [name.removesuffix(STEM) for name in stored if name.endswith(STEM)]
+    networks = {prefix.rstrip("._") or "top": prefix for prefix in prefixes}
+    require(
+        stored,
+        "It holds no state_dict, and sslvit never runs code from a file. If you trust it, load it "
+        "yourself and save only its state_dict.",
+    )
+    require(
+        networks,
+        f"It holds no ViT or Swin: no tensor's name ends in {STEM}. Give other models as a timm "
+        "or transformers folder, or by their hub name.",
+    )
+    names = list(networks)
+    if asked is not None:
+        part = _WRAPPERS.sub("", f"{asked.strip('.')}.")
+        fitting = [asked] if asked in names else [n for n in names if f".{part}" in f".{n}."]
+    elif len({stored[prefix + STEM].shape for prefix in prefixes}) == 1:
+        ranks = ([name for name in names if re.match(rule, name)] for rule in _RESULTS)
+        fitting = next((rank for rank in ranks if len(rank) == 1), names)
+    else:  # a teacher of another size is no result
+        fitting = names
+    require(
+        len(fitting) == 1,
+        f"Say which of its networks to take: {', '.join(names)}. "
+        f"Add it to the file's name, as in #network={names[0]}.",
+    )
+    prefix = networks.pop(fitting[0])
+    inside = tuple(other for other in networks.values() if other.startswith(prefix))
+    weights = {
+        _CHUNK.sub("blocks", name.removeprefix(prefix)): tensor.float()
+        for name, tensor in stored.items()
+        if name.startswith(prefix) and not name.startswith(inside)
+    }
+    return fitting[0], weights, list(networks)

@@ -1,0 +1,145 @@
+"""The program on an ONNX export's card: from an image file to an answer, without PyTorch."""
+
+import math
+
+from sslvit.backbones.spec import BackboneSpec
+
+_PROGRAM = """\
+import json
+
+import numpy as np
+import onnxruntime
+from PIL import Image, ImageOps
+
+session = onnxruntime.InferenceSession({file!r})
+classes = json.loads(session.get_modelmeta().custom_metadata_map["classes"])
+mean, std = np.array({mean}), np.array({std})
+height, width = {height}, {width}
+
+
+{read}
+
+
+def prepare(array):
+{scale}
+    h, w = x.shape[:2]
+    h, w = {size}
+    planes = [Image.fromarray(plane) for plane in x.transpose(2, 0, 1)]
+    x = np.dstack([plane.resize((w, h), Image.Resampling.{interpolation}) for plane in planes])
+{crop}
+    return ((x / 255 - mean) / std).transpose(2, 0, 1).astype(np.float32)
+
+
+def answer(path):
+    array = read(path)
+    (output,) = session.run([{output!r}], {{"images": prepare(array)[None]}})[0]
+{answer}"""
+
+_READ_PHOTO = """\
+def read(path):
+    image = ImageOps.exif_transpose(Image.open(path))
+    assert image.mode[0] not in "IF", "this model has no scale for more than 8 bits"
+{on_white}"""
+
+_READ_RASTER = """\
+def read(path):
+    \"""The file's own values. Where Pillow cannot give them, use tifffile.imread or the like.\"""
+    image = Image.open(path)
+    assert not (image.mode[:3] == "RGB" and ";16" in str(image.tile)), "Pillow would drop 8 bits"
+    image = ImageOps.exif_transpose(image)
+    if image.mode[0] in "IF"{or_fourth_band}:
+        return np.asarray(image)
+{on_white}"""
+
+_ON_WHITE = """\
+    page = Image.new("RGBA", image.size, "white")
+    return np.asarray(Image.alpha_composite(page, image.convert("RGBA")).convert({!r}))"""
+
+_CROP = """\
+    top, left = {}
+    x = x[top : top + height, left : left + width]"""
+
+_BORDER = """\
+    page = np.tile((255 * mean).round(), (max(h, height), max(w, width), 1))
+    top, left = (len(page) - h) // 2, (page.shape[1] - w) // 2
+    page[top : top + h, left : left + w] = x
+    x, (h, w) = page, page.shape[:2]
+"""
+
+_ANSWERS = {
+    "features": "    return output",
+    "classification": """\
+    odds = np.exp(output - output.max())
+    return classes[odds.argmax()], float(odds.max() / odds.sum())  # the class and its probability""",
+    "tags": """\
+    chances = (1 + np.tanh(output / 2)) / 2  # the sigmoid
+    return {name: float(p) for name, p in zip(classes, chances) if p > 0.5}""",
+    "masks": """\
+    planes = [Image.fromarray(plane) for plane in output.transpose(2, 0, 1)]
+    logits = np.dstack([plane.resize(SIZE, Image.Resampling.BILINEAR) for plane in planes])
+    return logits.argmax(axis=2)  # a number in `classes` for each pixel of PART""",
+}
+
+
+def program(spec: BackboneSpec, file: str) -> str:
+    """It repeats `Decoder` and `evaluation_view` for this one spec."""
+    scaled = spec.band_ranges or spec.value_range or spec.bands or spec.channels not in (1, 3)
+    fourth = max(spec.bands or [spec.channels]) > 3
+    grey = spec.channels == 1 and not (spec.bands or spec.band_ranges)
+    read = (_READ_RASTER if scaled else _READ_PHOTO).format(
+        on_white=_ON_WHITE.format("L" if grey else "RGB"),
+        or_fourth_band=' or image.mode == "RGBA"' if fourth else "",
+    )
+    halves = "(h - height) // 2, (w - width) // 2"
+    if spec.view_by == "timm":
+        halves = "round((h - height) / 2), round((w - width) / 2)"
+    whole = spec.crop_mode == "squash" and spec.crop_pct == 1
+    answer = _ANSWERS[spec.task if spec.classes else "features"]
+    answer = answer.replace("SIZE", "array.shape[1::-1]" if whole else "(width, height)")
+    return _PROGRAM.format(
+        file=file,
+        mean=list(spec.mean),
+        std=list(spec.std),
+        height=spec.image_size[0],
+        width=spec.image_size[1],
+        read=read,
+        scale=_scale(spec) if scaled else "    x = np.atleast_3d(array)",
+        size=_size(spec),
+        interpolation=spec.interpolation.upper(),
+        crop=(_BORDER if spec.crop_mode == "border" else "") + _CROP.format(halves),
+        output="logits" if spec.classes else "features",
+        answer=answer.replace("PART", "the image" if whole else "the crop that the model sees"),
+    )
+
+
+def _scale(spec: BackboneSpec) -> str:
+    bands = [band - 1 for band in spec.bands or range(1, spec.channels + 1)]
+    bands *= spec.channels // len(bands)
+    ranges = list(spec.band_ranges or [spec.value_range or (0, 255)])
+    lines = [
+        '"""Takes [height, width, bands] of the file\'s own values, with NaN for nodata."""',
+        f"black, white = (0, 255) if array.dtype == np.uint8 else np.array({ranges}, float).T",
+    ]
+    if spec.channels == 1 and not spec.bands:
+        lines += ["array = array @ [0.299, 0.587, 0.114] if array.shape[2:] == (3,) else array"]
+    lines += [
+        f'x = np.atleast_3d(array).take({bands}, axis=2, mode="clip")  # grey serves for all',
+        f"x = ((x - black) / (white - black)).clip({'0, 1' if spec.value_range else '-16, 16'})",
+        f"x = 255 * np.where(np.isnan(x), {'mean' if spec.band_ranges else 0}, x)",
+    ]
+    if spec.band_ranges or spec.channels not in (1, 3):
+        lines += ["x = x.astype(np.float32)"]
+    else:
+        lines += ["x = x.clip(0, 255).round().astype(np.uint8)"]
+    return "\n".join(f"    {line}" for line in lines)
+
+
+def _size(spec: BackboneSpec) -> str:
+    """Before the crop, from the image's `h` and `w`."""
+    rows, columns = (math.floor(side / spec.crop_pct) for side in spec.image_size)
+    if spec.crop_mode == "center" and rows == columns:
+        return f"{rows} * h // min(h, w), {rows} * w // min(h, w)"
+    if spec.crop_mode == "squash" or spec.view_by == "transformers":
+        return f"{rows}, {columns}"
+    pick = "max" if spec.crop_mode == "border" else "min"
+    return f"[round(side / {pick}(h / {rows}, w / {columns})) for side in (h, w)]"
