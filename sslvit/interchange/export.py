@@ -82,6 +82,8 @@ def export(
     changes: Any = {} if image_size is None else {"image_size": height_and_width(image_size)}
     backbone = load_weights(given, **changes).eval()
     format = _format_for(backbone.spec, "onnx" if int8 else format)
+    weights = sum(tensor.nbytes for tensor in backbone.parameters())
+    require(not int8 or weights < 2e9, "--int8 takes models of up to 2 GB. Leave it out.")
     images = proof.pictures(backbone, 16 if int8 else 3)  # more than the two that ONNX traces
     with storage.new_folder(out) as folder:
         write = partial(onnx_out.write, int8=True) if int8 else TARGETS[format].write

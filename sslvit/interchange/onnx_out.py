@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from sslvit.backbones.base import Backbone
-from sslvit.interchange import timm_folder
+from sslvit.interchange import proof, timm_folder
 from sslvit.runtime import storage
 
 MODEL = "model.onnx"
@@ -57,7 +57,7 @@ def write(backbone: Backbone, folder: Path, int8: bool = False) -> None:
     if int8:
         from sslvit.interchange.quantise import quantised
 
-        program.model = quantised(program.model, folder)
+        program.model = quantised(program.model, proof.pictures(backbone, 2), folder)
     program.model.graph.outputs.pop()
     own = timm_folder.stamp(spec) | {"architecture": spec.architecture, "args": spec.args}
     about = {"preprocessing": spec.preprocessing(), "classes": spec.classes, "sslvit": own}

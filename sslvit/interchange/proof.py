@@ -8,7 +8,7 @@ from sslvit.backbones.base import Backbone
 from sslvit.errors import RunError
 
 TOLERANCE = 1e-4  # of the largest output
-LEAST_COSINE = 0.97  # for int8: of the features, on average over the pictures
+LEAST_COSINE = 0.98  # for int8: of the features, on average over the pictures
 MOST_LOGIT_ERROR = 0.15  # for int8: root mean square, as a share of the logits' own
 
 
