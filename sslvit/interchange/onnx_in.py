@@ -3,7 +3,6 @@
 import copy
 import hashlib
 import importlib.util
-import inspect
 import json
 from dataclasses import fields
 from pathlib import Path
@@ -44,7 +43,7 @@ class Exported(Backbone):
         self.register_buffer("digest", _digest(path))  # which stands for its weights
         blank = self.run(torch.zeros(1, *spec.input_size))
         self.dim = self.stem_dim = blank["features"].shape[1]
-        rows, columns = blank[PATCHES].shape[1:3] if PATCHES in blank else (1, 1)
+        rows, columns, self.patch_dim = blank[PATCHES].shape[1:] if PATCHES in blank else (1, 1, 0)
         self._grid = rows, columns
         self.stride = spec.image_size[0] // rows
         self.patch_size = min(self.stride, 16)  # for the size of a batch
@@ -73,6 +72,10 @@ class Exported(Backbone):
 
     def logits(self, images: Tensor) -> Tensor:
         return self.run(images)["logits"]
+
+    @classmethod
+    def check(cls, spec: BackboneSpec) -> BackboneSpec:
+        return spec
 
     def reused_as(self, spec: BackboneSpec) -> Backbone:
         fixed = {field.name for field in fields(spec)} - _DECODING
@@ -120,12 +123,11 @@ def _spec(metadata: dict[str, str], path: Path) -> BackboneSpec:
     if "sslvit" not in about:
         require(beside.is_file(), f"It needs the {beside.name} that was exported beside it.")
         about["sslvit"] = storage.read_json(beside)["sslvit"]
-    view, args = about["preprocessing"], about["sslvit"].get("args", {})
-    acting = args.keys() & inspect.signature(timm.create_model).parameters  # such as a file to load
-    require(not acting, f"Unknown args: {sorted(acting)}.")
+    view = about["preprocessing"]
+    architecture = about["sslvit"].get("architecture", "")
     spec = BackboneSpec(
-        architecture=about["sslvit"].get("architecture", ""),
-        args=args,
+        architecture=architecture if timm.is_model(architecture) else "",
+        args=timm_folder.vetted(about["sslvit"].get("args", {})),
         image_size=(view["input_size"][1], view["input_size"][2]),
         pool="cls",
         mean=tuple(view["mean"]),

@@ -2,14 +2,17 @@
 
 import json
 import logging
+import math
 import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sslvit.backbones.base import Backbone
+from sslvit.backbones.layers import last_map
 from sslvit.interchange import proof, timm_folder
 from sslvit.runtime import storage
 
@@ -23,20 +26,20 @@ class _Outputs(nn.Module):
     def __init__(self, backbone: Backbone) -> None:
         super().__init__()
         self.net, self.attentive = backbone.plain(), backbone.attentive
+        self.head: Any = backbone.head_layers()[0] if backbone.spec.classes else nn.Identity()
         self.spec, self.grid = backbone.spec, backbone.grid
 
     def forward(self, images: Tensor) -> list[Tensor]:
         x = self.net.forward_features(images)
         pooled = self.net.forward_head(x, pre_logits=True)
-        if x.ndim == 3:  # tokens, with the patches last
-            patches = x[:, -self.grid[0] * self.grid[1] :].unflatten(1, self.grid)
-        else:
-            patches = x if getattr(self.net, "output_fmt", "") == "NHWC" else x.permute(0, 2, 3, 1)
+        tokens = last_map.tokens_of(self.net, x)[:, -math.prod(self.grid) :]  # [B, h·w, D]
+        patches = tokens.unflatten(1, self.grid)
         if not self.spec.classes:
             return [pooled, patches]
-        seen = self.attentive(patches.flatten(1, 2)) if self.attentive else pooled
-        head = self.net.get_classifier()
-        return [pooled, head(patches if self.spec.task == "masks" else seen), patches]
+        if not self.attentive and self.spec.task != "masks":
+            return [pooled, self.net.forward_head(x), patches]
+        seen = self.attentive(tokens) if self.attentive else patches
+        return [pooled, F.linear(seen, self.head.weight.flatten(1), self.head.bias), patches]
 
 
 def write(backbone: Backbone, folder: Path, int8: bool = False) -> None:
