@@ -4,7 +4,6 @@ import re
 import tarfile
 
 import numpy as np
-import onnxruntime
 import pytest
 import tifffile
 import torch
@@ -244,15 +243,13 @@ def test_eurosats_thirteen_bands_reach_timm_and_onnx_as_the_manual_shows(
     exec(re.search(r"```python\n(.*?)```", page, re.S)[1], manual)
     np.testing.assert_allclose(manual["features"].detach(), expected, atol=1e-4)
 
-    card = {}
-    exec(
-        re.findall(r"```python\n(.*?)```", (tmp_path / "onnx/README.md").read_text(), re.S)[1], card
-    )
+    card = as_the_card_loads_it(tmp_path / "onnx")
+    batch = card["prepare"](tifffile.imread(tile))[None]
+    np.testing.assert_allclose(card["session"].run(None, {"images": batch})[0], expected, atol=1e-4)
+
+    card, text = {}, (tmp_path / "my-model/README.md").read_text()
+    exec(re.findall(r"```python\n(.*?)```", text, re.S)[1], card)
     images = card["prepare"](tifffile.imread(tile))[None]
-    session = onnxruntime.InferenceSession(tmp_path / "onnx" / "model.onnx")
-    np.testing.assert_allclose(
-        session.run(None, {"images": images.numpy()})[0], expected, atol=1e-4
-    )
     timms = as_the_card_loads_it(tmp_path / "my-model")["model"]
     np.testing.assert_allclose(timms(images).detach(), expected, atol=1e-4)
 

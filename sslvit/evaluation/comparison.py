@@ -66,7 +66,8 @@ def compare(
         say("The models see the images at different sizes. --image-size gives all the same.")
 
     seeds.seed_all(seed, "init")
-    models = [*backbones, ("untrained", create(first.spec))]
+    twin = [("untrained", create(first.spec))] if first.spec.architecture else []
+    models = [*backbones, *twin]
     candidates = itertools.chain(
         (_embedded(*model, protocol, extractor, other_poolings) for model in models),
         [_raw_pixels(pixels)],

@@ -27,9 +27,10 @@ def model_card(
     spec = backbone.spec
     task, kind = _HEADS[spec.task] if spec.classes else ("image-feature-extraction", "backbone")
     millions = sum(parameter.numel() for parameter in backbone.parameters()) / 1e6
+    name = spec.architecture if spec.pool == "own" else backbone.family
+    shape = f", with {len(backbone.blocks())} blocks and patches of {backbone.patch_size} pixels"
     facts = [
-        f"{backbone.family} of {millions:.1f}M parameters, with {len(backbone.blocks())} blocks "
-        f"and patches of {backbone.patch_size} pixels.",
+        f"{name} of {millions:.1f}M parameters{'' if spec.pool == 'own' else shape}.",
         f"Features: {backbone.dim} wide, from {_POOLING[spec.pool]}.",
         *(["Its head pools the patches by an attention of its own."] if spec.attentive else []),
         *descent,
@@ -38,7 +39,7 @@ def model_card(
     ]
     sections = [
         f"---\nlibrary_name: {library}\npipeline_tag: {task}\ntags: [sslvit]\n---",
-        f"# {backbone.family} {kind}",
+        f"# {name} {kind}",
         "\n".join(f"- {fact}" for fact in facts),
         f"## Use\n\n```python\n{usage(spec, library, 'FOLDER')}\n```",
         f"## Preprocessing\n\nIn the terms of timm's `create_transform`:\n\n"

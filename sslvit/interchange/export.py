@@ -36,7 +36,10 @@ def _run_timm(folder: Path, spec: BackboneSpec, images: Tensor) -> list[Tensor]:
     def outputs(**args: Any) -> list[Tensor]:
         net: Any = timm.create_model(f"local-dir:{folder}", pretrained=True, **args).eval()
         x = net.forward_features(images)
-        return [net.forward_head(x, pre_logits=True), *([net.forward_head(x)] if spec.classes else [])]
+        return [
+            net.forward_head(x, pre_logits=True),
+            *([net.forward_head(x)] if spec.classes else []),
+        ]
 
     if spec.eps is None:
         return outputs()
@@ -96,7 +99,9 @@ def export(
     megabytes = sum(file.stat().st_size for file in out.iterdir()) / 1e6
     timed = Exported(out / onnx_out.MODEL) if format == "onnx" else backbone
     say(proved)
-    say(f"It takes {megabytes:,.1f} MB, and {_latency(timed, images):,.1f} ms an image on this CPU.")
+    say(
+        f"It takes {megabytes:,.1f} MB, and {_latency(timed, images):,.1f} ms an image on this CPU."
+    )
     return proof.difference(ours, theirs)
 
 

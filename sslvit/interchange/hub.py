@@ -4,7 +4,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
-from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError, RemoteEntryNotFoundError
+from huggingface_hub.errors import (
+    EntryNotFoundError,
+    LocalEntryNotFoundError,
+    RemoteEntryNotFoundError,
+)
 
 from sslvit.interchange.tensors import PYTORCH_WEIGHTS, WEIGHTS
 from sslvit.interchange.timm_folder import CONFIG

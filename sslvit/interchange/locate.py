@@ -48,7 +48,9 @@ def locate(model: str | Path, quiet: bool = False) -> Path:
         ) from None
     except Exception as error:  # from the hub's client, its HTTP library or the disk
         private = isinstance(error, RepositoryNotFoundError)
-        cure = ", or log in with `hf auth login` if it is private" if private else " and the network"
+        cure = (
+            ", or log in with `hf auth login` if it is private" if private else " and the network"
+        )
         raise InputError(
             f"No model at {name}, and the Hugging Face hub did not give one "
             f"({type(error).__name__}). Check the name{cure}. {KINDS}"

@@ -19,7 +19,8 @@ from sslvit.interchange import timm_folder
 from sslvit.interchange.onnx_out import PATCHES
 from sslvit.runtime import storage
 
-_DECODING = {"value_range", "bands", "band_ranges", "eight_bit"}
+# What happens to a file before the graph sees it may change.
+_OUTSIDE = {"value_range", "bands", "band_ranges", "eight_bit", "crop_mode", "crop_pct", "stretch"}
 FROZEN = (
     "An ONNX export can be scored and applied, but not trained, exported, resized or pooled in "
     "another way. Give the MODEL that it was exported from."
@@ -78,7 +79,7 @@ class Exported(Backbone):
         return spec
 
     def reused_as(self, spec: BackboneSpec) -> Backbone:
-        fixed = {field.name for field in fields(spec)} - _DECODING
+        fixed = {field.name for field in fields(spec)} - _OUTSIDE
         require(all(getattr(spec, key) == getattr(self.spec, key) for key in fixed), FROZEN)
         same = copy.copy(self)
         same._buffers, same.spec = dict(self._buffers), spec  # each may move to another device

@@ -28,7 +28,7 @@ def read(path: Path, hints: Hints) -> tuple[Backbone, Size]:
     network, stored, others = networks.choose(networks.read(path), hints.network)
     width, channels = stored[STEM].shape[:2]
     kept = {name for name in stored if _TRUNK.match(name)}
-    for head in ("head", "head.fc"):
+    for head in ("head", "head.fc", "head_dist"):
         if f"{head}.bias" in stored and stored[f"{head}.weight"].shape[1:] == _width(stored):
             kept |= {f"{head}.weight", f"{head}.bias"}
     weights = {name: stored[name] for name in kept if not _UNUSED.search(name)}
@@ -51,7 +51,7 @@ def read(path: Path, hints: Hints) -> tuple[Backbone, Size]:
     backbone = create(spec, file.weights)
 
     heads = {name.split(".")[0] for name in stored.keys() - kept if not _UNUSED.search(name)}
-    lines = [f"{path} holds only tensors. Taken as a {backbone.family} with {spec.pool} pooling."]
+    lines = [f"{path} holds only tensors. Taken as a {backbone.family}, pooling: {spec.pool}."]
     lines += [f"Left out: {some_of(sorted(heads))}."] if heads else []
     if file.assumed:
         lines += ["Assumed, unless you correct it after the name, as in file.pth#key=value:"]
@@ -87,7 +87,9 @@ class _File:
         self._rename({r"gamma_(\d)": r"ls\1.gamma", "mlp.w12": "mlp.fc1", "mlp.w3": "mlp.fc2"})
         weights, args = self.weights, self._shape("fc1")
         width, has_class_token = args["embed_dim"], "cls_token" in weights
-        gated = len(weights["blocks.0.mlp.fc1.weight"]) > weights["blocks.0.mlp.fc2.weight"].shape[1]
+        gated = (
+            len(weights["blocks.0.mlp.fc1.weight"]) > weights["blocks.0.mlp.fc2.weight"].shape[1]
+        )
         args["num_heads"] = self._heads(width)
         if scaled := "blocks.0.ls1.gamma" in weights:
             args["init_values"] = 1.0
@@ -96,8 +98,11 @@ class _File:
         if not has_class_token:
             args["class_token"] = False
 
-        # The class token has no row in DeiT-III, nor beside registers under timm's names.
         rows = weights["pos_embed"].shape[1]
+        if "dist_token" in weights:  # a distilled DeiT, which is timm's own class
+            size = self._size(args["patch_size"], [rows - 2])
+            return BackboneSpec("deit_base_distilled_patch16_224", args, size, "own")
+        # The class token has no row in DeiT-III, nor beside registers under timm's names.
         rowless = not has_class_token or "reg_token" in weights or (scaled and _is_square(rows))
         size = self._size(args["patch_size"], [rows, rows - 1] if rowless else [rows - 1])
         registers = weights.pop("register_tokens", weights.get("reg_token"))
@@ -113,7 +118,9 @@ class _File:
         if registers is not None and self.network == "top":
             rule = "antialias"
         else:
-            rule = "bicubic" if re.match(r"model(?!.*(teacher|student))", self.network) else "offset"
+            rule = (
+                "bicubic" if re.match(r"model(?!.*(teacher|student))", self.network) else "offset"
+            )
         pool: Any = "cls" if has_class_token else "mean"
         return BackboneSpec(
             "vit_giant_patch14_dinov2" if gated else "vit_base_patch16_224",
@@ -173,7 +180,9 @@ class _File:
         square = (patch * window * windows,) * 2
         size = self.hints.size or self.assume("size", square, "by its windows")
         self.weights, rule = todays_names(weights), self._resize("geometric")
-        return BackboneSpec("swin_tiny_patch4_window7_224", args, size, "mean", position_resize=rule)
+        return BackboneSpec(
+            "swin_tiny_patch4_window7_224", args, size, "mean", position_resize=rule
+        )
 
     def _shape(self, first_of_mlp: str) -> dict[str, Any]:
         width, _, patch, _ = self.weights[STEM].shape

@@ -4,12 +4,15 @@ from pathlib import Path
 from typing import Any
 
 from sslvit.backbones.base import Backbone
+from sslvit.errors import require
 from sslvit.interchange import timm_folder
+from sslvit.interchange.onnx_in import FROZEN, Exported
 from sslvit.runtime import faults, storage
 
 
 def check(backbone: Backbone, out: Path) -> None:
     """Before the long work."""
+    require(not isinstance(backbone, Exported), f"Cannot save a probe of it. {FROZEN}")
     faults.check_utf8(out.resolve())
     storage.check_unused(out)
     storage.make_folder(out.resolve().parent)

@@ -70,19 +70,22 @@ _ANSWERS = {
     "features": "    return output",
     "classification": """\
     odds = np.exp(output - output.max())
-    return classes[odds.argmax()], float(odds.max() / odds.sum())  # the class and its probability""",
+    return classes[odds.argmax()], float(1 / odds.sum())  # the class and its probability""",
     "tags": """\
     chances = (1 + np.tanh(output / 2)) / 2  # the sigmoid
-    return {name: float(p) for name, p in zip(classes, chances) if p > 0.5}""",
+    return {name: float(p) for name, p in zip(classes, chances) if p >= 0.5}""",
     "masks": """\
     planes = [Image.fromarray(plane) for plane in output.transpose(2, 0, 1)]
-    logits = np.dstack([plane.resize(SIZE, Image.Resampling.BILINEAR) for plane in planes])
-    return logits.argmax(axis=2)  # a number in `classes` for each pixel of PART""",
+    size = array.shape[1], array.shape[0]
+    logits = np.dstack([plane.resize(size, Image.Resampling.BILINEAR) for plane in planes])
+    return logits.argmax(axis=2)  # a number in `classes` for each pixel""",
 }
 
 
 def program(spec: BackboneSpec, file: str) -> str:
     """It repeats `Decoder` and `evaluation_view` for this one spec."""
+    if spec.classes and spec.task == "masks":
+        spec = spec.changed(crop_mode="squash", crop_pct=1.0)  # a mask is of the whole image
     scaled = spec.band_ranges or spec.value_range or spec.bands or spec.channels not in (1, 3)
     fourth = max(spec.bands or [spec.channels]) > 3
     grey = spec.channels == 1 and not (spec.bands or spec.band_ranges)
@@ -93,9 +96,7 @@ def program(spec: BackboneSpec, file: str) -> str:
     halves = "(h - height) // 2, (w - width) // 2"
     if spec.view_by == "timm":
         halves = "round((h - height) / 2), round((w - width) / 2)"
-    whole = spec.crop_mode == "squash" and spec.crop_pct == 1
-    answer = _ANSWERS[spec.task if spec.classes else "features"]
-    answer = answer.replace("SIZE", "array.shape[1::-1]" if whole else "(width, height)")
+    unrounded = ".astype(np.float32)" if spec.view_by == "dinov3" else ""
     return _PROGRAM.format(
         file=file,
         mean=list(spec.mean),
@@ -103,12 +104,12 @@ def program(spec: BackboneSpec, file: str) -> str:
         height=spec.image_size[0],
         width=spec.image_size[1],
         read=read,
-        scale=_scale(spec) if scaled else "    x = np.atleast_3d(array)",
+        scale=_scale(spec) if scaled else f"    x = np.atleast_3d(array){unrounded}",
         size=_size(spec),
         interpolation=spec.interpolation.upper(),
         crop=(_BORDER if spec.crop_mode == "border" else "") + _CROP.format(halves),
         output="logits" if spec.classes else "features",
-        answer=answer.replace("PART", "the image" if whole else "the crop that the model sees"),
+        answer=_ANSWERS[spec.task if spec.classes else "features"],
     )
 
 
@@ -139,7 +140,7 @@ def _size(spec: BackboneSpec) -> str:
     rows, columns = (math.floor(side / spec.crop_pct) for side in spec.image_size)
     if spec.crop_mode == "center" and rows == columns:
         return f"{rows} * h // min(h, w), {rows} * w // min(h, w)"
-    if spec.crop_mode == "squash" or spec.view_by == "transformers":
+    if spec.crop_mode == "squash" or spec.view_by != "timm":
         return f"{rows}, {columns}"
     pick = "max" if spec.crop_mode == "border" else "min"
     return f"[round(side / {pick}(h / {rows}, w / {columns})) for side in (h, w)]"

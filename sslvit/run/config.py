@@ -9,9 +9,9 @@ from sslvit import objectives
 from sslvit.backbones.backbone_config import BackboneConfig
 from sslvit.data.sources import remote
 from sslvit.errors import require
-from sslvit.objectives.base import Objective, ObjectiveConfig
 from sslvit.interchange import hints
 from sslvit.interchange.load import is_bare
+from sslvit.objectives.base import Objective, ObjectiveConfig
 from sslvit.runtime import launcher, yaml_config
 from sslvit.runtime.ranges import (
     Count,

@@ -16,7 +16,7 @@ import sslvit
 from sslvit import InputError
 from sslvit.interchange.export import export
 from sslvit.interchange.load import load_backbone
-from support import shared, tiny
+from support import randomised, shared, tiny
 
 SHAPE = {"img_size": 16, "patch_size": 8, "embed_dim": 64, "depth": 2, "num_heads": 1}
 
@@ -27,11 +27,7 @@ def hard():
 
 
 def peer(name="vit_base_patch16_224", **args):
-    net = timm.create_model(name, **SHAPE | {"num_classes": 0} | args)
-    with torch.no_grad():
-        for parameter in net.parameters():
-            parameter += 0.1 * torch.randn_like(parameter)
-    return net.eval()
+    return randomised(timm.create_model(name, **SHAPE | {"num_classes": 0} | args))
 
 
 def under(prefix, weights):
@@ -181,6 +177,13 @@ def test_positions_without_a_row_for_the_class_token(saved, args):
     net = peer(**args)
     weights = renamed(net.state_dict(), **{"ls1.gamma": "gamma_1", "ls2.gamma": "gamma_2"})
     assert assert_same(saved({"model": weights}), net).image_size == (16, 16)
+
+
+@torch.no_grad()
+def test_a_distilled_deit_keeps_both_heads(saved):
+    net, images = peer("deit_base_distilled_patch16_224", num_classes=3), torch.randn(2, 3, 16, 16)
+    backbone = load_backbone(saved({"model": net.state_dict()})).eval()
+    torch.testing.assert_close(backbone.logits(images), net(images))
 
 
 @pytest.mark.parametrize("name", ["vit_small_patch16", "vit_small_plus_patch16"])

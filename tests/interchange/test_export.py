@@ -26,7 +26,7 @@ from support import tiny
 )
 def test_plain_timm_gives_our_features_from_the_image_files(images, tmp_path, settings, size):
     run = sslvit.train("mae_vit_b", tiny(images, tmp_path / "run", "train.steps=3", *settings))
-    export(run, tmp_path / "out", **({"image_size": (size, size)} if size else {}))
+    export(run, tmp_path / "out", image_size=size)
     assert {path.name for path in (tmp_path / "out").iterdir()} == {
         "README.md",
         "config.json",

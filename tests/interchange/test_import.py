@@ -20,6 +20,7 @@ from timm.models._hub import save_for_hf
 
 import sslvit
 from sslvit import InputError
+from sslvit.interchange import timm_folder
 from sslvit.interchange.export import export
 from sslvit.interchange.load import load_backbone
 from support import as_the_card_loads_it, hub, shared
@@ -203,7 +204,9 @@ def test_a_file_in_its_folder_and_an_old_timm_swin_load_like_the_folder(tmp_path
 
 @torch.no_grad()
 def test_a_head_added_to_our_export_in_transformers_reads_what_it_read_there(trained, tmp_path):
-    export(trained, tmp_path / "out", "transformers", pool="mean")
+    (tmp_path / "in").mkdir()
+    timm_folder.write(load_backbone(trained, pool="mean"), tmp_path / "in")
+    export(tmp_path / "in", tmp_path / "out", "transformers")
     peer = transformers.AutoModelForImageClassification.from_pretrained(tmp_path / "out")
     peer.save_pretrained(tmp_path / "tuned")
     images = torch.randn(2, 3, 16, 16)

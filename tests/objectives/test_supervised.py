@@ -10,11 +10,11 @@ import timm
 import torch
 import torch.nn.functional as F
 from PIL import Image
+from sslvit.evaluation.predictions_csv import write_csv
 
 import sslvit
 from sslvit import InputError
 from sslvit.evaluation import classifier
-from sslvit.evaluation.predictions_csv import write_csv
 from sslvit.interchange.export import export
 from sslvit.interchange.load import load_backbone
 from sslvit.run.config import load_config

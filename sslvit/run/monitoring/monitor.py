@@ -14,8 +14,8 @@ from sslvit.data.loading.loader import Batch
 from sslvit.errors import require
 from sslvit.evaluation import classifier
 from sslvit.evaluation.labels import Labelled
-from sslvit.run.assembly import load_start
 from sslvit.objectives.parts.supervised import Supervised
+from sslvit.run.assembly import load_start
 from sslvit.run.monitoring import checks
 from sslvit.run.monitoring.health import Health
 from sslvit.run.monitoring.meters import Meters
