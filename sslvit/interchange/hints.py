@@ -1,4 +1,4 @@
-"""What a file of bare tensors does not show, said after its name: `file.pth#heads=12,size=32x48`."""
+"""What a file of bare tensors does not show, said after its name: `file.pth#heads=12`."""
 
 import os
 import re
@@ -40,8 +40,8 @@ class Hints:
 def split(model: str | Path) -> tuple[str, str]:
     """The MODEL's name, and what follows its `#`. A file's real name comes first."""
     name, _, suffix = str(model).rpartition("#")
-    exists = [os.path.exists(os.path.expanduser(each)) for each in (model, name)]
-    if name and not exists[0] and (exists[1] or re.match(r"\w+=", suffix)):
+    whole, before = map(os.path.exists, map(os.path.expanduser, (str(model), name)))  # never raise
+    if name and not whole and (before or re.match(r"\w+=", suffix)):
         return name, suffix
     return str(model), ""
 

@@ -48,7 +48,7 @@ def is_bare(path: Path) -> bool:
     """Whether it is a file of tensors with no description beside it."""
     usual = path.name in (tensors.WEIGHTS, tensors.PYTORCH_WEIGHTS)
     described = path.suffix.lower() == ".onnx" or (usual and _has_config(path.parent))
-    return os.path.isfile(path) and not described
+    return not described and os.path.isfile(path)  # noqa: PTH113, as in `_is_model`
 
 
 def _read(path: Path) -> tuple[Backbone, Size]:

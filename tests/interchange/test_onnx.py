@@ -1,4 +1,4 @@
-"""The shipped file is scored, and its card leads to the same answers. Tracing is slow, so shared."""
+"""The shipped file is scored, and its card leads to the same answers."""
 
 import json
 import re
