@@ -77,7 +77,7 @@ def score_probe(
         backbone = _for_scoring(backbone, protocol, bands)
         probing.check(protocol, head)
         if out:
-            saving.check(backbone, out)
+            saving.check(backbone, out, head == "attentive" or protocol.train.task.dense)
             descent = descent_of(model)  # now: a live run may save another checkpoint meanwhile
         if sheet:
             require(protocol.train.task.dense, "--pictures shows masks, and --train has none.")
@@ -116,7 +116,7 @@ def compare(
         backbones = [backbone_of(*each, pool) for each in sized]
         # A win over a model that was resized says little about the model as it was published.
         if sized[0][1] and len(models) > 1:
-            as_given = backbone_of(sized[0][0], None, pool)
+            as_given = backbone_of(*sized[0], pool, resize=False)
             backbones += [as_given] * (as_given.image_size != backbones[0].image_size)
         protocol = _sets(train, val, 1.0, seed)
         backbones = [_for_scoring(backbone, protocol, bands) for backbone in backbones]

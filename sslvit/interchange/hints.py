@@ -11,7 +11,7 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from sslvit.backbones.spec import PositionResize, Size, height_and_width
 from sslvit.errors import require, suggestion
 
-STATS = {  # mean and standard deviation
+STATS: dict[str, tuple[tuple[float, ...], ...]] = {  # mean and standard deviation
     "imagenet": (IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD),
     "half": ((0.5, 0.5, 0.5), (0.5, 0.5, 0.5)),
     "sat493m": ((0.430, 0.411, 0.296), (0.213, 0.156, 0.143)),

@@ -16,7 +16,7 @@ from sslvit.runtime import storage
 from sslvit.runtime.run_folder import CHECKPOINT, CHECKPOINT_BACKBONE, CHECKPOINT_STATE, RunFolder
 
 
-def load_backbone(model: str | Path, known: Hints | None = None, **changes: Any) -> Backbone:
+def load_backbone(model: str | Path, known: Hints | None = None, /, **changes: Any) -> Backbone:
     """`changes` are fields of the spec, such as `image_size` and `pool`.
 
     `known` is what a config says about a file of bare tensors.
@@ -37,7 +37,7 @@ def load_backbone(model: str | Path, known: Hints | None = None, **changes: Any)
     return adapt(backbone, **changes)
 
 
-def load_weights(model: str | Path, known: Hints | None = None, **changes: Any) -> Backbone:
+def load_weights(model: str | Path, known: Hints | None = None, /, **changes: Any) -> Backbone:
     """Likewise, for what needs the tensors themselves: training and export."""
     backbone = load_backbone(model, known, **changes)
     require(not isinstance(backbone, Exported), f"Cannot use {model}. {FROZEN}")

@@ -85,7 +85,7 @@ class Exported(Backbone):
         same._buffers, same.spec = dict(self._buffers), spec  # each may move to another device
         return same
 
-    def _refuse(self, *_: object) -> NoReturn:
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise InputError(FROZEN)
 
     blocks = layer_of = weights_for = _refuse

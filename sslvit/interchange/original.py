@@ -156,8 +156,7 @@ class _File:
         if "blocks.0.gamma_1" not in weights:
             args["init_values"] = None
         side = 16 * args["patch_size"]
-        size = self.hints.size or self.hints.wanted_size
-        size = size or self.assume("size", (side, side), "images are stretched to it")
+        size = self.hints.size or self.assume("size", (side, side), "unless you ask for another")
         view: Any = {"crop_pct": 1.0, "crop_mode": "squash", "interpolation": "bilinear"}
         return BackboneSpec("vit_base_patch16_dinov3_qkvb", args, size, "cls", **view)
 

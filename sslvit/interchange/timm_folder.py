@@ -59,6 +59,8 @@ def write(backbone: Backbone, folder: Path, weights: Weights | None = None) -> N
     }
     storage.write_json(folder / CONFIG, config)
     weights = weights or backbone.net.state_dict() | backbone.pooling_weights()
+    if spec.pool == "own":  # CoaT's blocks share tensors, which safetensors refuses
+        weights = {name: tensor.clone() for name, tensor in weights.items()}
     tensors.write_tensors(folder / tensors.WEIGHTS, weights)
 
 
@@ -100,14 +102,14 @@ def read(folder: Path, config: dict[str, Any]) -> Backbone:
         "in_chans": channels,
         "num_classes": config.get("num_classes", view.get("num_classes")),
     }
-    sized = {"img_size": tuple(size)} if is_sized(name) else {}
+    sized: Any = {"img_size": tuple(size)} if is_sized(name) else {}
     try:
         with torch.device("meta"):
             net: Any = timm.create_model(name, **stated | args | sized)
     except BUILD_ERRORS as error:
         raise InputError(f"timm cannot build {name} with its model_args: {error}.") from None
 
-    family = AnyTimm if own.get("pool") == "own" else families.of(name, net)
+    family = AnyTimm if own.get("pool") == "own" else families.of(name, None if own else net)
     classes = net.num_classes
     if family is AnyTimm:
         ours = {"num_classes", "in_chans", "drop_path_rate", *sized}

@@ -111,6 +111,12 @@ def test_what_cannot_be_right_is_refused(hard, model, size, message):
         sslvit.load(hard / model, image_size=size)
 
 
+def test_compare_believes_the_size_of_its_first_model(saved, images):
+    file = saved(peer(img_size=(16, 24)).state_dict())
+    rows = sslvit.compare([file, file], images, images, image_size="16x24", workers=0)["models"]
+    assert [row["image_size"] for row in rows[:-1]] == [[16, 24]] * 3
+
+
 def test_each_assumption_is_printed_until_it_is_corrected(saved, capsys):
     weights = peer().state_dict()
     file = saved({"teacher": weights | {"projector.0.bias": torch.ones(1)}, "student": weights})

@@ -47,7 +47,8 @@ def made(tmp_path_factory):
             torch.manual_seed(0)
             model.mkdir()
             backbone = randomised(create(spec.changed(classes=CLASSES, **head)))
-            backbone.head_layers()[0].bias.data += torch.tensor([1.0, 1, -1]) * (name == "tags")
+            if name == "tags":  # so that some are likely
+                backbone.set_head(torch.randn(3, 64) / 64, torch.tensor([1.0, 1, -1]))
             timm_folder.write(backbone, model)
             export(str(model), str(out), None if head or int8 else "onnx", int8=int8)
         return model, out

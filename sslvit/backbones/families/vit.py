@@ -49,7 +49,6 @@ class ViT(Backbone):
             super().takes(net)
             and type(net.patch_embed) is PatchEmbed
             and len(set(net.patch_embed.patch_size)) == 1
-            and not getattr(net, "pool_include_prefix", False)
             and net.pos_embed is not None
             and type(net.blocks[0]) is Block
             and type(net.blocks[0].attn) is Attention
@@ -155,7 +154,7 @@ class ViT(Backbone):
         return Features(net.fc_norm(net.pool(x)), x[:, prefix:], x[:, :prefix])
 
     def pooled_by_block(self, images: Tensor, count: int) -> tuple[list[Tensor], Tensor]:
-        x, outputs = self._embed(images), []
+        x, outputs = self._embed(images), list[Tensor]()
         for block, positions in zip(self.net.blocks, self._positions(images), strict=True):
             x = block(x, ALL, *positions)
             outputs = [*outputs, x][-count:]
