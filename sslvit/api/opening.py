@@ -10,6 +10,7 @@ from sslvit.backbones.spec import BackboneSpec, height_and_width
 from sslvit.data.sources.source import Source
 from sslvit.errors import require
 from sslvit.evaluation.features import SMALLER_JOB, Extractor, seen_whole
+from sslvit.interchange.hints import Hints
 from sslvit.interchange.load import load_backbone
 from sslvit.runtime import distributed, faults, hardware
 
@@ -17,10 +18,14 @@ Data = str | Path | Sequence[str | Path]  # a list holds image files
 ImageSize = int | str | tuple[int, int] | None  # 224, "224x320" or (224, 320)
 
 
-def backbone_of(model: str | Path, image_size: ImageSize, pool: str | None) -> Backbone:
+def backbone_of(
+    model: str | Path, image_size: ImageSize, pool: str | None, resize: bool = True
+) -> Backbone:
+    """Without `resize`, the size only tells the grid of a file that does not show its own."""
     require(pool in (None, "cls", "mean"), f"Unknown pooling {pool}. Use cls or mean.")
-    changes = {} if image_size is None else {"image_size": height_and_width(image_size)}
-    backbone = load_backbone(model, **changes)
+    size = None if image_size is None else height_and_width(image_size)
+    changes = {"image_size": size} if size and resize else {}
+    backbone = load_backbone(model, Hints(wanted_size=size), **changes)
     return backbone if backbone.spec.pool.startswith(pool or "") else adapt(backbone, pool=pool)
 
 
