@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from torchvision.transforms.functional import normalize
 
 from sslvit import tasks
-from sslvit.api.opening import Data, ImageSize, backbone_of, fitted, preparing
+from sslvit.api.opening import ImageSize, backbone_of, fitted, preparing
 from sslvit.backbones.build import adapt
 from sslvit.backbones.preprocessing import evaluation_view
 from sslvit.backbones.spec import BackboneSpec
 from sslvit.data.images.decoder import Decoder
 from sslvit.data.images.raster import Raster
-from sslvit.data.sources.opening import open_data
+from sslvit.data.sources.opening import Data, open_data
 from sslvit.data.sources.source import UNLABELLED, Source
 from sslvit.errors import require
 from sslvit.evaluation import (

@@ -14,7 +14,6 @@ from sslvit.interchange.hints import Hints
 from sslvit.interchange.load import load_backbone
 from sslvit.runtime import distributed, faults, hardware
 
-Data = str | Path | Sequence[str | Path]  # a list holds image files
 ImageSize = int | str | tuple[int, int] | None  # 224, "224x320" or (224, 320)
 
 

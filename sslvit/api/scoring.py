@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from sslvit.api.opening import Data, ImageSize, backbone_of, fitted, preparing
+from sslvit.api.opening import ImageSize, backbone_of, fitted, preparing
 from sslvit.backbones.base import Backbone
-from sslvit.data.sources.opening import open_data
+from sslvit.data.sources.opening import Data, open_data
 from sslvit.errors import require
 from sslvit.evaluation import (
     comparison,

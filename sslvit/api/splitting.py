@@ -7,9 +7,9 @@ import torch
 from numpy.typing import NDArray
 
 from sslvit import tasks
-from sslvit.api.opening import Data, preparing
+from sslvit.api.opening import preparing
 from sslvit.data.packing.copying import copy_samples
-from sslvit.data.sources.opening import open_data
+from sslvit.data.sources.opening import Data, open_data
 from sslvit.data.sources.source import UNLABELLED, Source
 from sslvit.errors import require, some_of
 from sslvit.evaluation import (

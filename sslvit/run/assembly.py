@@ -72,9 +72,9 @@ def _build_backbone(
         task or asked.pool != "mean_norm",
         "backbone.pool mean_norm is for fine-tuning. Pretrain with cls or mean.",
     )
-    head: dict[str, Any] = (
-        {"classes": tuple(task.outputs), "task": task.name} if task else {"classes": ()}
-    )
+    head: dict[str, Any] = {"classes": (), "attentive": False}
+    if task:
+        head |= {"classes": tuple(task.outputs), "task": task.name}
     # The mean and standard deviation wait until the number of channels is known.
     shape = replace(asked, mean=None, std=None)
     if checkpoint:  # which has all that the config and the data have settled

@@ -48,7 +48,7 @@ class ShardWriter:
     bands: int  # that most images have
     max_side: int | None = None
     several_files: bool = False  # then a stack's frames have it as their group
-    verbatim: bool = False  # every file is one sample, and keeps its bytes
+    verbatim: bool = False  # a file keeps its bytes, unless they may name a patient
 
     def __call__(self, tar: Path, first: int, files: list[Entry]) -> tuple[index.Shard, Written]:
         labels = {name: b"%d" % i for i, name in enumerate(self.classes)}
@@ -111,7 +111,7 @@ class ShardWriter:
         suffix = extension(name) if named else _usual_suffix(opened, reader)
         suffix = "jpg" if suffix in ("jpeg", "jpe", "jfif") else suffix
         image = loaded(opened)
-        if self.verbatim:
+        if self.verbatim and not reader.has_private_header:
             return [_Sample(image, suffix, data)]
         if reader.has_private_header or (isinstance(image, Raster) and image.frames > 1):
             frames = (replace(raster, frames=1).simplified() for raster in reader.frames(data))

@@ -59,7 +59,7 @@ def table_of(name: str, rows: Rows, finder: Finder, file_column: str | None) -> 
     is_prediction = header[:3] == PREDICTION_COLUMNS
     if is_prediction:  # an unreadable image has no confidence, unlike one without tags
         pairs = zip(*table.columns[1:3], strict=True)
-        kept = [i for i, pair in enumerate(pairs) if any(pair)]
+        kept = [i for i, (name, sure) in enumerate(pairs) if name or sure.strip("0.,")]
         naming += range(2, len(columns))
     return replace(
         table,
