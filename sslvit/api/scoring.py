@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from sslvit.api.opening import Data, ImageSize, backbone_of, fitted, preparing
+from sslvit.api.opening import ImageSize, backbone_of, fitted, preparing
 from sslvit.backbones.base import Backbone
-from sslvit.data.sources.opening import open_data
+from sslvit.data.sources.opening import Data, open_data
 from sslvit.errors import require
 from sslvit.evaluation import (
     comparison,
@@ -116,7 +116,7 @@ def compare(
         backbones = [backbone_of(*each, pool) for each in sized]
         # A win over a model that was resized says little about the model as it was published.
         if sized[0][1] and len(models) > 1:
-            as_given = backbone_of(sized[0][0], None, pool)
+            as_given = backbone_of(*sized[0], pool, resize=False)
             backbones += [as_given] * (as_given.image_size != backbones[0].image_size)
         protocol = _sets(train, val, 1.0, seed)
         backbones = [_for_scoring(backbone, protocol, bands) for backbone in backbones]

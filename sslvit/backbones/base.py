@@ -66,7 +66,10 @@ class Backbone(nn.Module, ABC):
         if self.attentive and pooling:
             self.load_state_dict(pooling, strict=False)
         self.temperature = 1.0  # that calibrates a head in training. Loading divides it in.
-        mean, std = torch.tensor(spec.mean)[:, None, None], torch.tensor(spec.std)[:, None, None]
+        self.register_normalization()
+
+    def register_normalization(self) -> None:
+        mean, std = (torch.tensor(each)[:, None, None] for each in (self.spec.mean, self.spec.std))
         self.register_buffer("scale", 1 / (255 * std), persistent=False)
         self.register_buffer("shift", -mean / std, persistent=False)
 
@@ -211,6 +214,10 @@ class Backbone(nn.Module, ABC):
     @abstractmethod
     def weights_for(self, spec: BackboneSpec) -> Weights:
         """These weights, with their position embeddings resized for `spec`."""
+
+    def reused_as(self, spec: BackboneSpec) -> "Backbone | None":
+        """One that cannot be built anew from its weights gives itself under `spec`, or refuses."""
+        return None
 
     def with_blank_head(self, weights: Weights, spec: BackboneSpec) -> Weights:
         """Those weights with a head of zeros for `spec`'s classes, if it has any."""

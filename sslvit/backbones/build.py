@@ -30,6 +30,8 @@ def adapt(backbone: Backbone, window: int | None = None, **changes: Any) -> Back
 def with_spec(backbone: Backbone, spec: BackboneSpec) -> Backbone:
     if spec == backbone.spec or (spec := backbone.check(spec)) == backbone.spec:
         return backbone
+    if reused := backbone.reused_as(spec):
+        return reused
     weights = backbone.weights_for(spec)
     if spec.channels != backbone.spec.channels:
         _change_channels(weights, backbone, spec)

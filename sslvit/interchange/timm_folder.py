@@ -95,7 +95,7 @@ def read(folder: Path, config: dict[str, Any]) -> Backbone:
     name, view = config["architecture"], config.get("pretrained_cfg", config)
     own = config.get("sslvit", {})
     require(timm.is_model(name), f"timm {timm.__version__} has no model {name}. Upgrade timm.")
-    name, args = name.partition(".")[0], _vetted(config.get("model_args") or {})
+    name, args = name.partition(".")[0], vetted(config.get("model_args") or {})
     weights = tensors.read_weights(folder)
     channels, *size = view["input_size"]
     stated = {
@@ -144,7 +144,7 @@ def read(folder: Path, config: dict[str, Any]) -> Backbone:
     return backbone
 
 
-def _vetted(args: dict[str, Any]) -> dict[str, Any]:
+def vetted(args: dict[str, Any]) -> dict[str, Any]:
     """Only numbers and plain words reach timm, so no file, URL or loader can be named."""
 
     def plain(value: Any) -> bool:
