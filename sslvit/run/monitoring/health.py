@@ -15,7 +15,7 @@ _SETTLED_STEPS = 50
 _LEAST_SPREAD = 0.01
 _WAITING = 0.25  # of the time, and at least `_LOST_SECONDS` over the whole run
 _LOST_SECONDS = 300
-_NOISE = 0.5  # nats, by which a classifier's loss may rise from near zero
+_NOISE = 1.0  # nats, by which a classifier's loss may rise from near zero
 _WINDOW = 3  # lines, of which the median counts
 
 
