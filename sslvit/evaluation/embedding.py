@@ -16,6 +16,7 @@ from sslvit.backbones.base import Backbone
 from sslvit.data.images.decoder import Decoder
 from sslvit.data.loading.order import Ints
 from sslvit.data.sources import cache
+from sslvit.data.sources.folder import Folder
 from sslvit.data.sources.source import Source
 from sslvit.data.sources.subset import Subset
 from sslvit.errors import RunError, require
@@ -130,7 +131,9 @@ def _cached(work: Pass, source: Source, extractor: Extractor, kind: object) -> R
     while isinstance(source, Subset):
         places, source = source.samples[places], source.whole
     libraries = [version(name) for name in _LIBRARIES]
-    key = repr([_VERSION, libraries, kind, work.decoder, work.width, source.fingerprint()])
+    # A folder's fingerprint is only of names and sizes, which train and val may have in common.
+    data = source.fingerprint(), str(source.root.resolve()) if isinstance(source, Folder) else None
+    key = repr([_VERSION, libraries, kind, work.decoder, work.width, data])
     name, size = hashlib.sha256(key.encode()).hexdigest(), RowFile.size(len(source), work.width)
     file = cache.own_file(name, size)
     return RowFile(file, work.width, places, source.stamps(places.tolist())) if file else None

@@ -4,9 +4,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import sslvit
 from ranks import Ranks
+from sslvit.evaluation import attentive_probe
 from sslvit.evaluation.features import Extractor
 from sslvit.runtime.run_folder import RunFolder
 from support import picture
@@ -57,6 +59,22 @@ def test_whatever_changes_the_features_misses_the_cache(trained, images, tmp_pat
         after = sslvit.embed(trained, data, precision="fp32")["features"]
     assert embedded() == 2
     np.testing.assert_allclose(after[0], after[1], atol=1e-6)
+
+
+def test_folders_of_the_same_names_and_sizes_keep_their_own_features(
+    trained, tmp_path, monkeypatch, embedded
+):
+    monkeypatch.setattr(attentive_probe, "_LEAST_STEPS", 20)
+    sides, rng = (tmp_path / "train", tmp_path / "val"), np.random.default_rng(0)
+    for side, shades in zip(sides, ((0, 150), (150, 0)), strict=True):
+        for name, shade in zip("ab", shades, strict=True):
+            (side / name).mkdir(parents=True)
+            for i in range(6):
+                pixels = rng.integers(0, 50, (16, 16, 3), np.uint8) + shade
+                Image.fromarray(pixels).save(side / name / f"{i}.bmp")
+    for count in (24, 0):
+        result = sslvit.score_probe(trained, *sides, head="attentive")
+        assert (result["top1"], embedded()) == (0, count)  # val has the classes the other way round
 
 
 def test_a_damaged_row_is_computed_again(trained, shards, embedded):
