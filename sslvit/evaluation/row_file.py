@@ -15,6 +15,8 @@ from torch import Tensor
 
 from sslvit.data.loading.order import Ints
 
+_NAN = torch.tensor(torch.nan).numpy().tobytes()
+
 
 @dataclass(frozen=True)
 class RowFile:
@@ -39,8 +41,11 @@ class RowFile:
         return replace(self, places=self.places[rows], stamps=self.stamps[rows])
 
     def known(self) -> np.ndarray:
+        """Not a row of NaN: what could not read its image may have been mended since."""
         records = zip(map(self._record, self.places), self.stamps, strict=True)
-        return np.array([record[-4:] == _check(record[:-4], stamp) for record, stamp in records])
+        return np.array(
+            [r[:4] != _NAN and r[-4:] == _check(r[:-4], stamp) for r, stamp in records]
+        )
 
     def read(self, columns: int | None = None) -> Tensor:
         """[rows, width], or only the first columns."""

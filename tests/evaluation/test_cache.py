@@ -8,6 +8,7 @@ from PIL import Image
 
 import sslvit
 from ranks import Ranks
+from sslvit.data.sources import folder
 from sslvit.evaluation import attentive_probe
 from sslvit.evaluation.features import Extractor
 from sslvit.runtime.run_folder import RunFolder
@@ -75,6 +76,15 @@ def test_folders_of_the_same_names_and_sizes_keep_their_own_features(
     for count in (24, 0):
         result = sslvit.score_probe(trained, *sides, head="attentive")
         assert (result["top1"], embedded()) == (0, count)  # val has the classes the other way round
+
+
+def test_an_image_that_could_not_be_read_is_tried_again(trained, images, monkeypatch, embedded):
+    with monkeypatch.context() as patch:
+        read = folder.read_file
+        patch.setattr(folder, "read_file", lambda p: b"" if p.endswith("ant/3.png") else read(p))
+        assert sslvit.embed(trained, images, workers=0)["unreadable"].tolist() == ["ant/3.png"]
+    embedded()
+    assert (len(sslvit.embed(trained, images)["keys"]), embedded()) == (53, 1)
 
 
 def test_a_damaged_row_is_computed_again(trained, shards, embedded):
