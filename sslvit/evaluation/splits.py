@@ -19,6 +19,16 @@ _MOST_CELLS = 20_000_000  # groups times classes, which the stratified splitter 
 
 def folds(strata: Ints, groups: Ints, count: int = FOLDS) -> Ints:
     """Each image's fold. The groups' numbers are their random order. A lone group gets fold 0."""
+    distinct, group = np.unique(groups, return_inverse=True)
+    if np.bincount(strata).max() >= min(count, len(distinct)):
+        return _by_scikit_learn(strata, groups, count)
+    # The stratified splitters refuse classes that are all so small, so they are dealt out in turn.
+    classes = np.zeros(len(distinct), np.int64)
+    np.maximum.at(classes, group, strata)
+    return classes.argsort(kind="stable").argsort()[group] % count
+
+
+def _by_scikit_learn(strata: Ints, groups: Ints, count: int) -> Ints:
     order, distinct = groups.argsort(kind="stable"), len(np.unique(groups))
     count, fold = min(count, distinct), np.zeros(len(groups), np.int64)
     if count < 2:
@@ -40,7 +50,7 @@ def folds(strata: Ints, groups: Ints, count: int = FOLDS) -> Ints:
 def for_tuning(train: Labelled, rows_per_image: float = 1, enough: int = 5000) -> Ints:
     """Folds until `enough` rows are held out. None holds out all that there is of a class."""
     strata = train.strata
-    fold = folds(strata, train.groups)
+    fold = _by_scikit_learn(strata, train.groups, FOLDS)
     folds_of_class = np.bincount(np.unique(np.stack([strata, fold]), axis=1)[0])
     fold[folds_of_class[strata] == 1] = NEVER
     numbers, sizes = np.unique(fold[fold != NEVER], return_counts=True)

@@ -133,3 +133,12 @@ def test_a_split_is_of_the_share_asked_for_in_each_class(share):
     strata = np.arange(6000) % 3
     val = splits.held_out(strata, np.arange(6000), share)
     assert np.bincount(strata[val]) == pytest.approx([2000 * share] * 3, rel=0.06, abs=1)
+
+
+def test_classes_that_are_smaller_than_the_number_of_folds_stay_in_proportion():
+    groups = np.random.default_rng(0).permutation(200)
+    folds = splits.folds(np.arange(200) // 2, groups)
+    assert (np.bincount(folds).tolist(), (folds[::2] == folds[1::2]).sum()) == ([40] * 5, 0)
+    strata = np.arange(150) // 15
+    val = splits.held_out(strata, groups[:150], 0.15)
+    assert set(np.bincount(strata[val], minlength=10)) == {2, 3}
