@@ -11,6 +11,7 @@ from sslvit.errors import some_of
 from sslvit.evaluation.labels import Labelled
 from sslvit.runtime.console import warn
 from sslvit.tasks.classification import Classification
+from sslvit.tasks.tags import Tags
 
 FOLDS = 5
 NEVER = -1  # the fold of an image that is not held out
@@ -73,11 +74,14 @@ def held_out(strata: Ints, groups: Ints, share: float) -> np.ndarray:
 
 
 def warn_of_lone_classes(train: Labelled) -> None:
-    if not isinstance(train.task, Classification):
+    task, images, outputs = train.task, np.arange(len(train)), train.strata
+    if isinstance(task, Tags):
+        images, outputs = task.targets(train.labels).numpy().nonzero()
+    elif not isinstance(task, Classification):
         return
-    groups_of_class = np.bincount(np.unique(np.stack([train.strata, train.groups]), axis=1)[0])
-    if lone := [train.task.classes[i] for i in np.flatnonzero(groups_of_class == 1)]:
+    groups_of_class = np.bincount(np.unique(np.stack([outputs, train.groups[images]]), axis=1)[0])
+    if lone := [task.outputs[i] for i in np.flatnonzero(groups_of_class == 1)]:
         warn(
-            "Classes with only one image or group are never learned when it is held out, and count "
-            f"as wrong: {some_of(lone)}."
+            f"{'Tags' if isinstance(task, Tags) else 'Classes'} with only one image or group are "
+            f"never learned when it is held out, and count as wrong: {some_of(lone)}."
         )

@@ -6,7 +6,9 @@ from PIL import Image
 
 import sslvit
 from sslvit.data.sources.opening import open_data
+from sslvit.data.sources.tag_sets import name_of
 from sslvit.evaluation import splits
+from sslvit.tasks.tags import Tags
 from support import checks, contents, labelled, picture, tiny, write_images
 
 
@@ -142,3 +144,9 @@ def test_classes_that_are_smaller_than_the_number_of_folds_stay_in_proportion():
     strata = np.arange(150) // 15
     val = splits.held_out(strata, groups[:150], 0.15)
     assert set(np.bincount(strata[val], minlength=10)) == {2, 3}
+
+
+def test_cross_validation_names_the_tags_that_only_one_group_has(capsys):
+    task = Tags("abc", [name_of(tags) for tags in ("", "a", "ab", "ac")])
+    splits.warn_of_lone_classes(labelled([0, 1, 2, 2, 3, 3], [0, 1, 2, 2, 3, 4], task))
+    assert capsys.readouterr().err.rstrip().endswith("count as wrong: b.")
