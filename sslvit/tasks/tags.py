@@ -94,9 +94,12 @@ class Tags(Task):
         areas = [of["auroc"] for of in per_class.values() if of["auroc"] is not None]
         mean = fmean(of["map"] for of in per_class.values())
         replicates = np.array(self.evidence(answers, labels, groups).replicates)
+        interval = intervals.jackknife(mean, replicates)
+        if np.isclose(mean, 100):  # where the jackknife sees no spread, however few the images
+            interval = intervals.wilson(1, len(np.unique(groups)))
         return {
             "map": mean,
-            "map_interval": intervals.jackknife(mean, replicates),
+            "map_interval": interval,
             "auroc": fmean(areas) if areas else None,
             "chance": self.chance(answers, labels),
             "per_class": per_class,

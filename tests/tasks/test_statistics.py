@@ -82,6 +82,12 @@ def test_the_jackknife_of_map_is_scikit_learns_without_each_group():
     assert evidence.score == pytest.approx(val.score(scores)["map"])
 
 
+def test_a_perfect_map_on_eight_images_is_no_surer_than_a_perfect_accuracy():
+    val = labelled(torch.arange(8), task=Tags("abc", SETS))
+    score = val.score(val.task.targets(val.labels))
+    assert [score["map"], *score["map_interval"]] == pytest.approx([100, 67.56, 100], abs=0.01)
+
+
 def test_equal_models_of_tags_are_seldom_told_apart_and_unequal_ones_are():
     torch.manual_seed(0)
     groups, alarms = np.arange(240) // 12, 0
