@@ -1,5 +1,6 @@
 """A head that learns where to look among frozen patches. Held-out folds decide when it stops."""
 
+import copy
 import itertools
 import math
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ from sslvit.tasks.base import Task
 
 _BATCH = 32
 _LEAST_STEPS, _EPOCHS = 300, 20
+_MOST_EPOCHS = 60  # by which a few images have long been learned by heart
 _STOPS = 10  # lengths that are tried
 _ENOUGH_HELD_OUT = 200  # images
 _AVERAGED = 0.9  # the momentum of the weights' running mean, which is what gets scored
@@ -64,7 +66,8 @@ class AttentiveProbe(NamedTuple):
 def fit(train: PatchExamples, device: torch.device) -> AttentiveProbe:
     task, count = train.labelled.task, len(train.labelled)
     folds = splits.for_tuning(train.labelled, enough=_ENOUGH_HELD_OUT)
-    stride = math.ceil(max(_LEAST_STEPS, _EPOCHS * count / _BATCH) / _STOPS)
+    steps = max(_LEAST_STEPS, _EPOCHS * count / _BATCH)
+    stride = math.ceil(min(steps, _MOST_EPOCHS * math.ceil(count / _BATCH)) / _STOPS)
     parts = [(folds != fold, folds == fold) for fold in range(folds.max() + 1)]
     logits: list[list[Tensor]] = [[] for _ in range(_STOPS)]
     with Progress("Fitting", (len(parts) + 1) * _STOPS) as progress:
@@ -97,11 +100,12 @@ def _training(train: PatchExamples, stride: int, device: torch.device) -> Iterat
     """The head after every `stride` steps."""
     task, batches = train.labelled.task, _batches(train)
     some = train.patches(np.concatenate([next(batches) for _ in range(4)])).to(device)
-    head, average = (_Head(some, len(task.outputs)).to(device) for _ in range(2))
+    head = _Head(some, len(task.outputs)).to(device)
+    average = copy.deepcopy(head)
     width = len(head.mean)  # Adam moves every weight alike, so a step's effect grows with it
     rates = {"pool.queries": 0.2 / width**0.5, "pool.values": 0.04 / width, "weight": 0.4 / width}
     groups = [{"params": p, "lr": rates.get(name, 0.01)} for name, p in head.named_parameters()]
-    optimizer = torch.optim.Adam(groups)
+    optimizer = torch.optim.Adam(groups, fused=device.type in ("cpu", "cuda"))
     for step, samples in enumerate(batches, 1):
         targets = task.targets(train.labelled.labels[samples]).to(device)
         with torch.enable_grad():

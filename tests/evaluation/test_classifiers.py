@@ -15,6 +15,7 @@ from sslvit.evaluation.examples import Examples, PatchExamples
 from sslvit.evaluation.row_file import RowFile
 from sslvit.runtime.run_folder import RunFolder, read_state
 from sslvit.tasks import calibration
+from sslvit.tasks.classification import Classification
 from support import CLASSES, labelled, tiny, train_until, write_images
 
 FEW = "finetune/few_labels"
@@ -93,6 +94,19 @@ def test_attention_finds_the_one_patch_that_a_mean_drowns():
     )
     assert (of_mean[:, 0] == y[val]).float().mean() < 0.5
     assert (answers[:, 0] == y[val]).float().mean() > 0.8
+
+
+def test_attention_learns_a_few_images_in_a_few_steps(monkeypatch):
+    torch.manual_seed(0)
+    y, steps, smoothed = torch.arange(56) % 2, [], Classification.smoothed
+    monkeypatch.setattr(Classification, "smoothed", lambda *a: steps.append(1) or smoothed(*a))
+    rows = RowFile.temporary(56, 4 * 16)
+    rows.write((torch.randn(56, 4, 16) + 2 * torch.eye(16)[y, None]).flatten(1))
+    dense = PatchExamples(labelled(y), features=rows, grid=(2, 2), pooled_width=0)
+    probe = attentive_probe.fit(dense.part(np.arange(16)), torch.device("cpu"))
+    (answers,) = probe.answers(dense.part(np.arange(16, 56)))
+    assert (answers[:, 0] == y[16:]).float().mean() > 0.9
+    assert len(steps) <= 6 * 60 + 10  # of six fits, and ten temperatures
 
 
 def test_fine_tuning_starts_as_the_probe_and_keeps_it_if_it_loses(
