@@ -67,7 +67,10 @@ def _against_the_start(start: Line, *later: Line) -> Verdict:
 
     reference = max(start, as_given or start, key=lambda check: check["knn"])
     if _is_full(reference, len(later)) and judge([paired(best, reference)]) != ["worse"]:
-        advice = "Even a perfect model would not clearly win. Give more labels, or harder ones."
+        advice = (
+            "Even a perfect model would not clearly win. "
+            "Give more labels, from more groups if they have any, or harder ones."
+        )
         return Verdict(
             "unclear", "There is no room to improve on these labels.", f"{detail} {advice}"
         )
