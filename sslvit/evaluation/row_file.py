@@ -43,9 +43,7 @@ class RowFile:
     def known(self) -> np.ndarray:
         """Not a row of NaN: what could not read its image may have been mended since."""
         records = zip(map(self._record, self.places), self.stamps, strict=True)
-        return np.array(
-            [r[:4] != _NAN and r[-4:] == _check(r[:-4], stamp) for r, stamp in records]
-        )
+        return np.array([r[:4] != _NAN and r[-4:] == _check(r[:-4], stamp) for r, stamp in records])
 
     def read(self, columns: int | None = None) -> Tensor:
         """[rows, width], or only the first columns."""
