@@ -22,7 +22,7 @@ from sslvit.tasks.base import Task
 
 _BATCH = 32
 _LEAST_STEPS, _EPOCHS = 300, 20
-_MOST_EPOCHS = 60  # by which a few images have long been learned by heart
+_MOST_EPOCHS = 90  # by which a few images have long been learned by heart
 _STOPS = 10  # lengths that are tried
 _ENOUGH_HELD_OUT = 200  # images
 _AVERAGED = 0.9  # the momentum of the weights' running mean, which is what gets scored
@@ -66,11 +66,12 @@ class AttentiveProbe(NamedTuple):
 def fit(train: PatchExamples, device: torch.device) -> AttentiveProbe:
     task, count = train.labelled.task, len(train.labelled)
     folds = splits.for_tuning(train.labelled, enough=_ENOUGH_HELD_OUT)
-    steps = max(_LEAST_STEPS, _EPOCHS * count / _BATCH)
-    stride = math.ceil(min(steps, _MOST_EPOCHS * math.ceil(count / _BATCH)) / _STOPS)
+    stride = math.ceil(max(_LEAST_STEPS, _EPOCHS * count / _BATCH) / _STOPS)
+    # Fewer stops rather than earlier ones, among which so few images would choose badly.
+    stops = min(_STOPS, _MOST_EPOCHS * math.ceil(count / _BATCH) // stride)
     parts = [(folds != fold, folds == fold) for fold in range(folds.max() + 1)]
-    logits: list[list[Tensor]] = [[] for _ in range(_STOPS)]
-    with Progress("Fitting", (len(parts) + 1) * _STOPS) as progress:
+    logits: list[list[Tensor]] = [[] for _ in range(stops)]
+    with Progress("Fitting", (len(parts) + 1) * stops) as progress:
         for known, held in parts:
             heads = _training(train.part(np.flatnonzero(known)), stride, device)
             for at_stop, head in zip(logits, heads, strict=False):
@@ -84,7 +85,7 @@ def fit(train: PatchExamples, device: torch.device) -> AttentiveProbe:
             stop = merits.index(min(merits))
             temperature = merits[stop][1]
         head = next(itertools.islice(_training(train, stride, device), stop, None))
-        progress.advance(_STOPS)
+        progress.advance(stops)
     return AttentiveProbe(
         task, head, temperature, {"head": "attentive", "steps": (stop + 1) * stride}
     )

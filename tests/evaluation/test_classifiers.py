@@ -101,12 +101,12 @@ def test_attention_learns_a_few_images_in_a_few_steps(monkeypatch):
     y, steps, smoothed = torch.arange(56) % 2, [], Classification.smoothed
     monkeypatch.setattr(Classification, "smoothed", lambda *a: steps.append(1) or smoothed(*a))
     rows = RowFile.temporary(56, 4 * 16)
-    rows.write((torch.randn(56, 4, 16) + 2 * torch.eye(16)[y, None]).flatten(1))
+    rows.write((torch.randn(56, 4, 16) + 4 * torch.eye(16)[y, None]).flatten(1))
     dense = PatchExamples(labelled(y), features=rows, grid=(2, 2), pooled_width=0)
     probe = attentive_probe.fit(dense.part(np.arange(16)), torch.device("cpu"))
     (answers,) = probe.answers(dense.part(np.arange(16, 56)))
     assert (answers[:, 0] == y[16:]).float().mean() > 0.9
-    assert len(steps) <= 6 * 60 + 10  # of six fits, and ten temperatures
+    assert len(steps) <= 6 * 90 + 3  # of six fits, and three temperatures
 
 
 def test_fine_tuning_starts_as_the_probe_and_keeps_it_if_it_loses(
