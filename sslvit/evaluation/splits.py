@@ -11,6 +11,7 @@ from sslvit.errors import some_of
 from sslvit.evaluation.labels import Labelled
 from sslvit.runtime.console import warn
 from sslvit.tasks.classification import Classification
+from sslvit.tasks.tags import Tags
 
 FOLDS = 5
 NEVER = -1  # the fold of an image that is not held out
@@ -19,6 +20,16 @@ _MOST_CELLS = 20_000_000  # groups times classes, which the stratified splitter 
 
 def folds(strata: Ints, groups: Ints, count: int = FOLDS) -> Ints:
     """Each image's fold. The groups' numbers are their random order. A lone group gets fold 0."""
+    distinct, group = np.unique(groups, return_inverse=True)
+    if np.bincount(strata).max() >= min(count, len(distinct)):
+        return _by_scikit_learn(strata, groups, count)
+    # The stratified splitters refuse classes that are all so small, so they are dealt out in turn.
+    classes = np.zeros(len(distinct), np.int64)
+    np.maximum.at(classes, group, strata)
+    return classes.argsort(kind="stable").argsort()[group] % count
+
+
+def _by_scikit_learn(strata: Ints, groups: Ints, count: int) -> Ints:
     order, distinct = groups.argsort(kind="stable"), len(np.unique(groups))
     count, fold = min(count, distinct), np.zeros(len(groups), np.int64)
     if count < 2:
@@ -40,7 +51,7 @@ def folds(strata: Ints, groups: Ints, count: int = FOLDS) -> Ints:
 def for_tuning(train: Labelled, rows_per_image: float = 1, enough: int = 5000) -> Ints:
     """Folds until `enough` rows are held out. None holds out all that there is of a class."""
     strata = train.strata
-    fold = folds(strata, train.groups)
+    fold = _by_scikit_learn(strata, train.groups, FOLDS)
     folds_of_class = np.bincount(np.unique(np.stack([strata, fold]), axis=1)[0])
     fold[folds_of_class[strata] == 1] = NEVER
     numbers, sizes = np.unique(fold[fold != NEVER], return_counts=True)
@@ -63,11 +74,14 @@ def held_out(strata: Ints, groups: Ints, share: float) -> np.ndarray:
 
 
 def warn_of_lone_classes(train: Labelled) -> None:
-    if not isinstance(train.task, Classification):
+    task, images, outputs = train.task, np.arange(len(train)), train.strata
+    if isinstance(task, Tags):
+        images, outputs = task.targets(train.labels).numpy().nonzero()
+    elif not isinstance(task, Classification):
         return
-    groups_of_class = np.bincount(np.unique(np.stack([train.strata, train.groups]), axis=1)[0])
-    if lone := [train.task.classes[i] for i in np.flatnonzero(groups_of_class == 1)]:
+    groups_of_class = np.bincount(np.unique(np.stack([outputs, train.groups[images]]), axis=1)[0])
+    if lone := [task.outputs[i] for i in np.flatnonzero(groups_of_class == 1)]:
         warn(
-            "Classes with only one image or group are never learned when it is held out, and count "
-            f"as wrong: {some_of(lone)}."
+            f"{'Tags' if isinstance(task, Tags) else 'Classes'} with only one image or group are "
+            f"never learned when it is held out, and count as wrong: {some_of(lone)}."
         )

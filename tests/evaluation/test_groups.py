@@ -6,7 +6,9 @@ from PIL import Image
 
 import sslvit
 from sslvit.data.sources.opening import open_data
+from sslvit.data.sources.tag_sets import name_of
 from sslvit.evaluation import splits
+from sslvit.tasks.tags import Tags
 from support import checks, contents, labelled, picture, tiny, write_images
 
 
@@ -133,3 +135,18 @@ def test_a_split_is_of_the_share_asked_for_in_each_class(share):
     strata = np.arange(6000) % 3
     val = splits.held_out(strata, np.arange(6000), share)
     assert np.bincount(strata[val]) == pytest.approx([2000 * share] * 3, rel=0.06, abs=1)
+
+
+def test_classes_that_are_smaller_than_the_number_of_folds_stay_in_proportion():
+    groups = np.random.default_rng(0).permutation(200)
+    folds = splits.folds(np.arange(200) // 2, groups)
+    assert (np.bincount(folds).tolist(), (folds[::2] == folds[1::2]).sum()) == ([40] * 5, 0)
+    strata = np.arange(150) // 15
+    val = splits.held_out(strata, groups[:150], 0.15)
+    assert set(np.bincount(strata[val], minlength=10)) == {2, 3}
+
+
+def test_cross_validation_names_the_tags_that_only_one_group_has(capsys):
+    task = Tags("abc", [name_of(tags) for tags in ("", "a", "ab", "ac")])
+    splits.warn_of_lone_classes(labelled([0, 1, 2, 2, 3, 3], [0, 1, 2, 2, 3, 4], task))
+    assert capsys.readouterr().err.rstrip().endswith("count as wrong: b.")
