@@ -86,7 +86,7 @@ def score_probe(
     probed = probing.score(backbone, protocol, extractor, head, pool is None, to_save=bool(out))
     result = probed.score | _conditions(backbone, protocol, extractor)
     if out and is_main():
-        saving.save_probe(probed.model(backbone), out, descent, result)
+        saving.save_probe(probed.model(backbone), out, descent, probed.labels_used, result)
     if sheet and is_main():
         probe, unseen = probed.last_round
         decoder, title = (

@@ -20,6 +20,7 @@ Probe = linear_probe.LinearProbe | attentive_probe.AttentiveProbe
 class Probed(NamedTuple):
     score: Score
     probe: Probe  # fitted to all the labels that teach
+    labels_used: int
     last_round: tuple[Any, Any]  # a head, and images that it has not seen
 
     def model(self, backbone: Backbone) -> Backbone:
@@ -61,8 +62,7 @@ def score(
         return fitted[0][0].answers(val)
 
     (answers,), val = rounds.answers(method), rounds.val.labelled
-    probe = fitted[0][0]
-    if rounds.folds is not None:
-        probe = fit(rounds.train.part(rounds.train.labelled.chosen(rounds.few)))
+    used = rounds.train.labelled.chosen(rounds.few)
+    probe = fitted[0][0] if rounds.folds is None else fit(rounds.train.part(used))
     figures = val.score(answers) | val.task.of_a_head(answers, val.labels)
-    return Probed(figures | probe.facts | rounds.facts(), probe, fitted[0])
+    return Probed(figures | probe.facts | rounds.facts(), probe, len(used), fitted[0])

@@ -20,23 +20,16 @@ _MOST_CELLS = 20_000_000  # groups times classes, which the stratified splitter 
 
 def folds(strata: Ints, groups: Ints, count: int = FOLDS) -> Ints:
     """Each image's fold. The groups' numbers are their random order. A lone group gets fold 0."""
-    distinct, group = np.unique(groups, return_inverse=True)
-    if np.bincount(strata).max() >= min(count, len(distinct)):
-        return _by_scikit_learn(strata, groups, count)
-    # The stratified splitters refuse classes that are all so small, so they are dealt out in turn.
-    classes = np.zeros(len(distinct), np.int64)
-    np.maximum.at(classes, group, strata)
-    return classes.argsort(kind="stable").argsort()[group] % count
-
-
-def _by_scikit_learn(strata: Ints, groups: Ints, count: int) -> Ints:
-    order, distinct = groups.argsort(kind="stable"), len(np.unique(groups))
+    order, group = groups.argsort(kind="stable"), np.unique(groups, return_inverse=True)[1]
+    distinct = group.max() + 1
     count, fold = min(count, distinct), np.zeros(len(groups), np.int64)
     if count < 2:
         return fold
-    if np.bincount(strata).max() < count:  # which the stratified ones refuse
-        splitter = GroupKFold(count)
-    elif distinct == len(groups):
+    if np.bincount(strata).max() < count:  # the splitters refuse that, so they are dealt in turn
+        classes = np.zeros(distinct, np.int64)
+        np.maximum.at(classes, group, strata)
+        return classes.argsort(kind="stable").argsort()[group] % count
+    if distinct == len(groups):
         splitter = StratifiedKFold(count)
     elif distinct * len(np.unique(strata)) <= _MOST_CELLS:
         splitter = StratifiedGroupKFold(count)
@@ -51,7 +44,7 @@ def _by_scikit_learn(strata: Ints, groups: Ints, count: int) -> Ints:
 def for_tuning(train: Labelled, rows_per_image: float = 1, enough: int = 5000) -> Ints:
     """Folds until `enough` rows are held out. None holds out all that there is of a class."""
     strata = train.strata
-    fold = _by_scikit_learn(strata, train.groups, FOLDS)
+    fold = folds(strata, train.groups)
     folds_of_class = np.bincount(np.unique(np.stack([strata, fold]), axis=1)[0])
     fold[folds_of_class[strata] == 1] = NEVER
     numbers, sizes = np.unique(fold[fold != NEVER], return_counts=True)

@@ -20,9 +20,10 @@ def check(backbone: Backbone, out: Path, on_patches: bool) -> None:
     storage.make_folder(out.resolve().parent)
 
 
-def save_probe(model: Backbone, out: Path, descent: list[str], score: dict[str, Any]) -> None:
+def save_probe(
+    model: Backbone, out: Path, descent: list[str], labelled: int, score: dict[str, Any]
+) -> None:
     held_out = "by cross-validation" if "folds" in score else "on held-out images"
-    labelled = score["samples" if "folds" in score else "train_samples"]
     stage = (
         f"Given a head by `sslvit probe`, from {labelled:,} labelled images. At that image size, "
         f"{'x'.join(map(str, model.image_size))}, it scored {score['metric']} "
