@@ -4,11 +4,11 @@ import csv
 import re
 
 import pytest
-from sslvit.evaluation.predictions_csv import write_csv
 
 from sslvit import InputError
 from sslvit.data.packing.pack import pack
 from sslvit.data.sources.opening import open_data
+from sslvit.evaluation.output_files import write_csv
 from support import contents, notes, picture
 
 LABELS = {"x/a.png": "cat", "x/b 1.png": "dog", "y/Ç.png": "cat"}
