@@ -158,7 +158,9 @@ def test_readings(packed, text, options, expected):
         ("file,kind,depth / a,,640 / b,,800", {}, "Which column .* labels"),
         ("file,width / a,640 / b,800", {}, "no labels beside"),
         ("file,dx,x,y / a,m,1,0 / b,m,0,1 / c,n,0,1 / d,n,0,1", {}, "Which column .* labels"),
-        ("file,x,y / a,1,-1 / b,0,1", {"label_column": "x,y"}, "One-hot columns hold 0 and 1"),
+        ("file,x,y / a,1,-1 / b,0,1", {"label_column": "x,y"}, "-1 means uncertain"),
+        ("file,tags / a,haze primary / b,clear primary road / c,cloudy", {}, "--multi-label"),
+        ("scan,label,age / a,x,y,1 / b,x,z,2", {}, "more cells than the header"),
         ("one,two,label / a,b,x / b,a,y", {}, r"--file-column one of 1 \(one\), 2 \(two\)"),
         ("file,label / a,p q / b,p r / c,q r / d,p q r", {}, "--multi-label"),
         ('file,label / a,"x / b,y / c,y / ', {}, "quote in line 2"),
@@ -170,6 +172,11 @@ def test_readings(packed, text, options, expected):
 def test_two_readings_are_refused(packed, text, options, message):
     with pytest.raises(InputError, match=message):
         packed(text, **options)
+
+
+def test_a_header_without_a_title_for_the_files(packed):
+    text = "4 / x y z  / a.png  1 -1 -1 / b.png -1  1 -1 / c.png  1  1  1 / d.png -1 -1 -1"
+    assert packed(text)[0] == [["x"], ["y"], ["x", "y", "z"], []]
 
 
 def test_row_numbers_do_not_stand_in_for_names_that_match_nothing(packed):

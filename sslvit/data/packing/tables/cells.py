@@ -75,12 +75,12 @@ def one_hot(titles: list[str], columns: Sequence[Sequence[str]]) -> tuple[list[N
 
 
 def one_column(
-    cells: Sequence[str], multi_label: bool | None, exact: bool, where: str
+    cells: Sequence[str], multi_label: bool | None, exact: bool, where: str, title: str = ""
 ) -> tuple[list[Names], bool]:
     """Each row's names, and whether those are tags."""
     name_of = unescape if exact else tidy
     values = set(cells) - ({""} if exact else NOTHING)
-    split = None if multi_label is False else _split(values, multi_label, exact, where)
+    split = None if multi_label is False else _split(values, multi_label, exact, where, title)
     if split is None:
         meaning = {value: (name_of(value),) for value in values}
         return [meaning.get(cell) for cell in cells], False
@@ -95,7 +95,7 @@ def one_column(
 
 
 def _split(
-    values: set[str], multi_label: bool | None, exact: bool, where: str
+    values: set[str], multi_label: bool | None, exact: bool, where: str, title: str
 ) -> dict[str, list[str]] | None:
     """The tags in each value; None if the values are classes."""
     lists = {value: found for value in values if (found := _as_list(value)) is not None}
@@ -113,7 +113,8 @@ def _split(
         if _mostly([all(tag in values for tag in tags) for tags in several]):
             return split  # their parts also stand alone, which those of "golden retriever" do not
         varied = len({len(tags) for tags in split.values()}) > 1
-        if (varied and len(values) > len(uses)) or (recurring and separator == ";"):
+        suggestive = separator == ";" or title == "tags"
+        if (varied and len(values) > len(uses)) or (recurring and suggestive):
             raise InputError(
                 f"Labels such as '{separator.join(min(several))}' in {where} may be several tags. "
                 "Give --multi-label if they are, or --no-multi-label if each is one class."

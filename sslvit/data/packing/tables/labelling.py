@@ -75,7 +75,8 @@ def _labels(table: Table, labels: list[int], multi_label: bool | None) -> tuple[
     where = f"column {table.listed(labels, 4)} of {table.name}"
     chosen = [table.columns[i] for i in labels]
     if len(labels) == 1:
-        rows, are_tags = cells.one_column(chosen[0], multi_label, table.exact, where)
+        title = table.keys[labels[0]]
+        rows, are_tags = cells.one_column(chosen[0], multi_label, table.exact, where, title)
         if not any(rows):
             rows = [None] * len(rows)
     elif cells.are_marks(set().union(*chosen)):
@@ -88,10 +89,15 @@ def _labels(table: Table, labels: list[int], multi_label: bool | None) -> tuple[
         )
     else:  # a tag in each
         values = set().union(*chosen) - cells.NOTHING
+        numbers = any(table.titles) and all(map(cells.is_number, values))
         require(
-            multi_label and not (any(table.titles) and all(map(cells.is_number, values))),
-            f"One-hot columns hold 0 and 1, but {where} has {some_of(sorted(values))}. Change "
-            "those, or give --multi-label if they are the names of tags.",
+            multi_label and not numbers,
+            f"One-hot columns hold 0 and 1, but {where} has {some_of(sorted(values))}. "
+            + (
+                "Change each to 0 or 1, also where -1 means uncertain."
+                if numbers
+                else "Change those, or give --multi-label if they are the names of tags."
+            ),
         )
         meaning = {value: cells.tidy(value) for value in values}
         rows = [tuple(meaning[c] for c in row if c in values) for row in zip(*chosen, strict=True)]

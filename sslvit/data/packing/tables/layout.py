@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from sslvit.data.images.files import is_image_name
+from sslvit.data.packing.tables.cells import are_marks
 from sslvit.data.packing.tables.columns import GROUP_TITLE, LABEL_TITLES
 from sslvit.data.packing.tables.finder import NO_FILE, Finder
 from sslvit.data.packing.tables.reading import Rows
@@ -33,6 +34,8 @@ def table_of(name: str, rows: Rows, finder: Finder, file_column: str | None) -> 
     best = ranks.index(max(ranks))
     start = _first_row(cells, columns[best], files[best], with_extension=ranks[best][0])
     header = cells[start - 1] if start else []
+    if best == 0 and _lacks_first_title(header, cells[start:]):
+        header = ["", *header]
     titles = header + [""] * (len(columns) - len(header))
     table = Table(name, titles, [column[start:] for column in columns], lines[start:], [], [])
     files = [found[start:] for found in files]
@@ -97,6 +100,16 @@ def _first_row(
         i for i in above if not like_data(i) or (i == 0 and not with_extension and has_titles(i))
     ]
     return 1 + max(above, key=lambda i: (has_titles(i), sum(map(bool, rows[i])), i), default=-1)
+
+
+def _lacks_first_title(header: list[str], rows: list[list[str]]) -> bool:
+    """As in CelebA's list of attributes. Only marks show that no cell fell apart instead."""
+    return (
+        len(header) > 2
+        and not _FILE_TITLE.fullmatch(key_of(header[0]))
+        and all(len(row) == len(header) + 1 and row[-1] for row in rows)
+        and are_marks({cell for row in rows for cell in row[1:]})
+    )
 
 
 def _numbers_rows(table: Table, column: int) -> bool:
