@@ -90,7 +90,8 @@ class Backbone(nn.Module, ABC):
         """That of a model that timm built."""
         if net.global_pool == "token":
             return "cls"
-        return "mean_norm" if isinstance(getattr(net, "fc_norm", None), nn.LayerNorm) else "mean"
+        plain = isinstance(getattr(net, "fc_norm", nn.Identity()), nn.Identity)
+        return "mean" if plain else "mean_norm"
 
     @classmethod
     def check(cls, spec: BackboneSpec) -> BackboneSpec:

@@ -68,8 +68,7 @@ def _read(path: Path) -> tuple[Backbone, Size]:
         raise InputError(f"It is no run, checkpoint or model folder. {advice}")
     config = storage.read_json(folder / timm_folder.CONFIG)
     if "architecture" in config:
-        backbone = timm_folder.read(folder, config)
-        return backbone, backbone.image_size
+        return timm_folder.read(folder, config)
     require("preprocessing" not in config, f"It has no {onnx_out.MODEL}. Copy it again.")
     require("model_type" in config, "It is neither timm's nor transformers'.")
     return transformers_in.read(folder, config)

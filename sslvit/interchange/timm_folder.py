@@ -1,7 +1,6 @@
 """A backbone as the folder that timm loads. An export is one, and every checkpoint holds one."""
 
 import inspect
-import itertools
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,7 +15,7 @@ from sslvit.backbones import families
 from sslvit.backbones.base import BUILD_ERRORS, Backbone, Weights
 from sslvit.backbones.build import create
 from sslvit.backbones.families.any_timm import AnyTimm, is_sized
-from sslvit.backbones.spec import BackboneSpec
+from sslvit.backbones.spec import BackboneSpec, Size, height_and_width
 from sslvit.errors import InputError, require
 from sslvit.interchange import class_names, tensors
 from sslvit.runtime import storage
@@ -87,22 +86,28 @@ def _tuples(stored: Any) -> Any:
 
 
 def per_channel(values: Sequence[float], channels: int) -> tuple[float, ...]:
-    """Of a mean or standard deviation. Many a model of other channels states ImageNet's three."""
-    return tuple(itertools.islice(itertools.cycle(values), channels))
+    """Of a mean or standard deviation. Where they are for other channels, timm averages them."""
+    return tuple(values) if len(values) == channels else (sum(values) / len(values),) * channels
 
 
-def read(folder: Path, config: dict[str, Any]) -> Backbone:
+def read(folder: Path, config: dict[str, Any]) -> tuple[Backbone, Size]:
+    """The backbone at the size of its positions, and the size that its preprocessing gives."""
     name, view = config["architecture"], config.get("pretrained_cfg", config)
     own = config.get("sslvit", {})
     require(timm.is_model(name), f"timm {timm.__version__} has no model {name}. Upgrade timm.")
     name, args = name.partition(".")[0], vetted(config.get("model_args") or {})
     weights = tensors.read_weights(folder)
-    channels, *size = view["input_size"]
+    channels, *sides = view["input_size"]
+    size = wanted = height_and_width(sides)
+    fixed = view.get("fixed_input_size", True)
+    if is_sized(name) and args.get("img_size") and (fixed or "pos_embed" in weights):
+        size = height_and_width(args["img_size"])
+        wanted = size if fixed else wanted  # older timm kept the stock model's input_size
     stated = {
         "in_chans": channels,
         "num_classes": config.get("num_classes", view.get("num_classes")),
     }
-    sized: Any = {"img_size": tuple(size)} if is_sized(name) else {}
+    sized: Any = {"img_size": size} if is_sized(name) else {}
     try:
         with torch.device("meta"):
             net: Any = timm.create_model(name, **stated | args | sized)
@@ -123,7 +128,7 @@ def read(folder: Path, config: dict[str, Any]) -> Backbone:
     spec = BackboneSpec(
         architecture=name,
         args={key: value for key, value in args.items() if key not in ours},
-        image_size=(size[0], size[1]),
+        image_size=size,
         pool=family.pool_of(net),
         mean=per_channel(view["mean"], channels),
         std=per_channel(view["std"], channels),
@@ -141,7 +146,7 @@ def read(folder: Path, config: dict[str, Any]) -> Backbone:
     with torch.no_grad():
         for parameter in (each for layer in backbone.head_layers() for each in layer.parameters()):
             parameter /= own.get("temperature", 1)
-    return backbone
+    return backbone, wanted
 
 
 def vetted(args: dict[str, Any]) -> dict[str, Any]:

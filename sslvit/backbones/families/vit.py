@@ -195,7 +195,7 @@ class ViT(Backbone):
         if spec.pool != "mean_norm":  # timm names the final norm by its place
             return {name.replace("fc_norm.", "norm."): tensor for name, tensor in weights.items()}
         # As in MAE's fine-tuning, a norm that moves behind the mean starts afresh.
-        fresh = {"fc_norm.weight": torch.ones(self.dim), "fc_norm.bias": torch.zeros(self.dim)}
-        return fresh | {
-            name: tensor for name, tensor in weights.items() if not name.startswith("norm.")
-        }
+        for name, value in (("norm.weight", 1), ("norm.bias", 0)):  # an RMS norm has no bias
+            if name in weights:
+                weights[f"fc_{name}"] = torch.full_like(weights.pop(name), value)
+        return weights
