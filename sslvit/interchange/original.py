@@ -16,6 +16,7 @@ from sslvit.errors import require, some_of
 from sslvit.interchange import networks
 from sslvit.interchange.hints import STATS, Hints
 from sslvit.interchange.networks import STEM
+from sslvit.interchange.timm_folder import per_channel
 from sslvit.runtime.console import say
 
 _UNUSED = re.compile(r"^decoder|(mask_token|relative_position_index|attn_mask)$")
@@ -44,11 +45,10 @@ def read(path: Path, hints: Hints) -> tuple[Backbone, Size]:
         spec = file.rotary() if "rope_embed.periods" in weights else file.vit()
     named = "sat493m" if "sat493m" in path.name else "imagenet"
     mean, std = STATS[hints.stats or file.assume("stats", named, "the images' mean and deviation")]
-    if channels != 3:
-        mean, std = ((round(sum(values) / 3, 3),) * channels for values in (mean, std))
+    mean, std = (tuple(round(x, 3) for x in per_channel(each, channels)) for each in (mean, std))
     classes = len(file.weights.get("head.bias", file.weights.get("head.fc.bias", ())))
     spec = replace(spec, mean=mean, std=std, classes=tuple(map(str, range(classes))))
-    backbone = create(spec, file.weights)
+    backbone = create(replace(spec, task="tags") if classes == 1 else spec, file.weights)
 
     heads = {name.split(".")[0] for name in stored.keys() - kept if not _UNUSED.search(name)}
     lines = [f"{path} holds only tensors. Taken as a {backbone.family}, pooling: {spec.pool}."]

@@ -186,6 +186,11 @@ def test_positions_without_a_row_for_the_class_token(saved, args):
 
 
 @torch.no_grad()
+def test_one_logit_gets_a_sigmoid(saved):
+    file = saved(peer(num_classes=1).state_dict())
+    assert (load_backbone(file).spec.task, load_backbone(file).spec.classes) == ("tags", ("0",))
+
+
 def test_a_distilled_deit_keeps_both_heads(saved):
     net, images = peer("deit_base_distilled_patch16_224", num_classes=3), torch.randn(2, 3, 16, 16)
     backbone = load_backbone(saved({"model": net.state_dict()})).eval()
