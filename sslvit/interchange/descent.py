@@ -38,6 +38,8 @@ def _of_checkpoint(state: dict[str, Any]) -> list[str]:
     settings = state["settings"]
     start, objective = settings["backbone.weights"], settings["objective.name"]
     earlier = state.get("descent") or [_given(public_name(start)) if start else "Began untrained."]
+    if not state["step"] and settings.get("objective.head") == "probe":
+        return [*earlier, "Given a head by a linear probe, and not fine-tuned."]
     if objective == "linear" or not state["step"]:  # a probe's head is not exported
         return earlier
     return [
