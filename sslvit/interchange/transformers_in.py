@@ -33,7 +33,11 @@ _HEADS_AND_BUFFERS = re.compile(
 def read(folder: Path, config: dict[str, Any]) -> tuple[Backbone, Size]:
     """The backbone at the size of its positions, and the size that its preprocessing gives."""
     kind = config["model_type"]
-    require(kind in MODEL_TYPES, f"It is a {kind}, and sslvit takes {', '.join(MODEL_TYPES)}.")
+    require(
+        kind in MODEL_TYPES,
+        f"It is a {kind}, and sslvit takes {', '.join(MODEL_TYPES)} from transformers. Give timm's "
+        "version of it, such as timm/resnet50.a1_in1k.",
+    )
     channels = config.get("num_channels", 3)
     spec = {"swin": _swin, "swinv2": _swin, "dinov3_vit": _dinov3}.get(kind, _vit)(config)
     mean, std = (timm_folder.per_channel(values, channels) for values in (spec.mean, spec.std))
