@@ -5,6 +5,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
+from sslvit.backbones.build import check_head
 from sslvit.data import contrast
 from sslvit.data.loading.batches import Length, TrainingBatches
 from sslvit.data.loading.order import Order
@@ -138,6 +139,8 @@ def _start_from_probe(run: Run) -> None:
     """A fresh head's first gradients would distort the features (Kumar et al., 2022)."""
     train, backbone = run.data.labelled, run.objective.encoder()
     assert train
+    check_head(backbone, on_patches=False)
+    linear_probe.check_classes(train.task)
     say("Fitting a linear probe to start the head from.")
     some = train.fraction(min(1, _MOST_FOR_A_PROBE / len(train)))
     examples = examples_of(backbone, some, run.extractor)

@@ -183,7 +183,7 @@ class AnyTimm(Backbone):
         require(
             fits,
             f"The head of {self.spec.architecture} is not one linear layer, so it cannot hold a "
-            "probe. Fine-tune it instead.",
+            "probe. Fine-tune it with objective.head=fresh.",
         )
 
     def set_drop_path(self, rate: float, rule: str = "linear") -> None:
