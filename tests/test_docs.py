@@ -68,12 +68,12 @@ def test_documented_commands_name_real_flags_recipes_and_keys():
     for page in (ROOT / "README.md", *DOCS.glob("*.md"), *yaml_config.recipes().values()):
         text = re.sub(r"\\\n#?", " ", page.read_text())
         for name, rest in re.findall(
-            r"(?:^(?:#   )?sslvit |-m sslvit\.)(\w+) ?([^#`\n]*)", text, re.M
+            r"(?:^(?:#   )?sslvit |-m sslvit\.)(\w+) ?([^`\n]*)", text, re.M
         ):
             if name not in commands:
                 assert f"sslvit.{name}" not in text, page  # prose that starts with the name
                 continue
-            words = shlex.split(rest)
+            words = shlex.split(rest, comments=True)
             flags = {flag for parameter in commands[name].params for flag in parameter.opts}
             assert {word for word in words if word.startswith("--")} <= flags, (page, rest)
             if "--config" in words and "rotation" not in rest:

@@ -65,9 +65,9 @@ def test_workers_that_ignore_sigterm_are_ended():
     assert not any(worker.is_running() and worker.status() != "zombie" for worker in started)
 
 
-def test_graphs_are_limited_as_asked_and_a_failing_compiler_is_forgiven(monkeypatch):
-    graphs = []
-    monkeypatch.setattr("torch._dynamo.config.recompile_limit", 8)
+def test_graphs_are_limited_as_asked_and_a_failing_compiler_is_forgiven(request):
+    graphs, limit = [], torch._dynamo.config.recompile_limit
+    request.addfinalizer(lambda: torch_internals.allow_graphs(limit))  # monkeypatch would delete it
     torch_internals.allow_graphs(2)
     counted = torch.compile(
         lambda x: x + 1, backend=lambda graph, _: graphs.append(graph) or graph, dynamic=False

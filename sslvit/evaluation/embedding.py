@@ -46,8 +46,8 @@ def features(
         return torch.cat([found.pooled, found.patches.float().mean(dim=1)], dim=1)
 
     has_mean = backbone.spec.pool == "cls" and (with_mean or extractor.cached)
+    kind = ["features", _model(backbone, extractor)]  # while its weights are still on the host
     work = extractor.through(backbone, source, both if has_mean else backbone.pooled)
-    kind = ["features", _model(backbone, extractor)]
     return _in_memory(work, source, extractor, kind, work.width if with_mean else backbone.dim)
 
 
@@ -58,9 +58,10 @@ def patches(backbone: Backbone, source: Source, extractor: Extractor, whole: boo
         found = backbone(images)
         return torch.cat([found.pooled, found.patches.flatten(1)], dim=1)
 
+    kind = ["patches", whole, _model(backbone, extractor)]
     work = extractor.through(backbone, source, both, whole)
     require(work.width > backbone.dim, "This model shows no patch features, and this needs them.")
-    return on_disk(work, source, extractor, ["patches", whole, _model(backbone, extractor)])
+    return on_disk(work, source, extractor, kind)
 
 
 def thumbnails(source: Source, decoder: Decoder, side: int, extractor: Extractor) -> Extracted:
@@ -113,8 +114,9 @@ def _fill(
 ) -> Ints:
     """Returns the samples that were there. All machines compute what any one's cache lacks."""
     lacking = torch.from_numpy(~rows.known() if rows else np.ones(len(source), bool)).int()
-    distributed.meet()
-    lacking = distributed.over_ranks(lacking.to(extractor.world.device), "max").cpu()
+    if extractor.cached and extractor.world.num_processes > 1:
+        distributed.meet()
+        lacking = distributed.over_ranks(lacking.to(extractor.world.device), "max").cpu()
     missing = np.flatnonzero(lacking)
     if len(missing):
         extractor.run(work, Subset(source, missing), lambda part, x: keep(missing[part], x))

@@ -137,3 +137,17 @@ def test_only_a_copy_to_cuda_does_not_block(shards, monkeypatch):
     with batches.steps(0, 1, 0, torch.device("mps")) as loaded:
         next(loaded)
     assert asked == [{"non_blocking": False}] * 2
+
+
+@pytest.mark.parametrize("error", [ConnectionResetError, EOFError])
+def test_a_worker_that_dies_while_it_hands_over_a_batch_is_named(
+    trained, shards, monkeypatch, error
+):
+    def broken(*_):
+        raise error
+
+    monkeypatch.setattr(
+        "torch.utils.data.dataloader._MultiProcessingDataLoaderIter._get_data", broken
+    )
+    with pytest.raises(sslvit.RunError, match="A loader process died"):
+        sslvit.embed(trained, shards, workers=1)

@@ -73,7 +73,8 @@ def load(
                 running = iter(loader)
                 if loader.num_workers:
                     cleanup.callback(_end_workers, running)
-            arriving = _moved(running, device, non_blocking=pinned)
+            made = _from_workers(running) if loader.num_workers else running
+            arriving = _moved(made, device, non_blocking=pinned)
             for _ in numbers:
                 yield _joined([piece for piece in itertools.islice(arriving, pieces) if piece])
 
@@ -110,6 +111,13 @@ def _pieces_and_queue(maker: BatchMaker, workers: int) -> tuple[int, int]:
     wanted = max(2, math.ceil(2 * pieces / workers))  # two batches, so that a step finds its own
     fitting = BYTES_IN_FLIGHT // (workers * piece_size * sample_bytes)
     return pieces, max(1, min(wanted, fitting))
+
+
+def _from_workers(pieces: Iterator[Any]) -> Iterator[Any]:
+    try:
+        yield from pieces
+    except (ConnectionError, EOFError) as error:  # torch's own word comes only once it is reaped
+        raise RuntimeError(f"DataLoader worker (pid unknown) broke off: {error!r}") from None
 
 
 def _moved(pieces: Iterator[Any], device: torch.device, non_blocking: bool) -> Iterator[Batch]:
