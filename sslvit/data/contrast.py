@@ -49,5 +49,5 @@ def glance_at(source: Source, decoder: Decoder) -> None:
     for data, _ in source.iterate(range(0, first, math.ceil(first / _GLANCE))):
         with suppress(UnreadableImage):
             found.append(moments(decoder(data)))
-    if found:
+    if len(found) > 1:  # one image may well be flat
         warn_if_washed_out(source.name, *mean_and_std(np.mean(found, axis=0)))

@@ -6,6 +6,7 @@ from typing import Any
 from sslvit import tasks
 from sslvit.evaluation.comparison import METHODS
 from sslvit.evaluation.scores import images_scored
+from sslvit.tasks.significance import NEARLY_PERFECT
 
 _MARKS = {"better": "+", "worse": "-", "cannot tell": "?", None: " "}
 
@@ -33,15 +34,17 @@ def table(result: dict[str, Any]) -> str:
         f"Against {rows[0]['model']}, by a paired test (+ better, - worse, ? cannot tell):",
         *map(_verdict, rows[1:]),
     ]
-    if full := [s for s in rows[0]["scores"] if not s["room"]]:
-        tests = ", ".join(
-            f"{METHODS[s['method']]} with {s['train_samples']:,} labels" for s in full
-        )
-        lines.append(
-            f"On these images there is no room to improve on its {tests}: even a perfect model "
-            "would not pass the test. Score more images or groups, or harder ones."
-        )
+    if full := [score for score in rows[0]["scores"] if not score["room"]]:
+        lines.append(_without_room(full, every=len(full) == len(rows[0]["scores"])))
     return "\n".join(text.rstrip() for text in lines)
+
+
+def _without_room(scores: list[dict[str, Any]], every: bool) -> str:
+    tests = (f"{METHODS[s['method']]} with {s['train_samples']:,} labels" for s in scores)
+    which = "any of these tests" if every else f"the test of {', or '.join(tests)}"
+    if min(score["score"] for score in scores) < NEARLY_PERFECT:
+        return f"Even a perfect model would not pass {which}. Score more images, in more groups."
+    return f"Even a perfect model would not pass {which}: there is no room to improve."
 
 
 def _title(score: dict[str, Any]) -> str:

@@ -70,9 +70,10 @@ def write(backbone: Backbone, folder: Path) -> None:
         config["pooler_act"] = "linear"
 
     height, width = spec.image_size
+    one_side = height == width or kind == "dinov3_vit"  # which takes any size, but states a square
     config |= {
         "architectures": [_CLASS_NAMES[kind] + ("ForImageClassification" if head else "Model")],
-        "image_size": height if height == width else [height, width],
+        "image_size": height if one_side else [height, width],
         "patch_size": backbone.patch_size,
         "num_channels": spec.channels,
         "layer_norm_eps": backbone.blocks()[0].norm1.eps,

@@ -10,6 +10,7 @@ from scipy.signal import convolve
 from sslvit.tasks.intervals import jackknife_error
 
 LEVEL = 0.05  # for all of the tests that are judged together
+NEARLY_PERFECT = 90  # percent. Under that, a test that none can pass has too few images.
 Judgement = Literal["better", "worse", "cannot tell"]
 
 

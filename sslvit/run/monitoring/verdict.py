@@ -6,7 +6,7 @@ from sslvit import tasks
 from sslvit.run.monitoring.checks import knn_title, paired
 from sslvit.run.monitoring.health import Health, Line
 from sslvit.runtime.run_folder import Best
-from sslvit.tasks.significance import Evidence, has_room, judge
+from sslvit.tasks.significance import NEARLY_PERFECT, Evidence, has_room, judge
 
 
 class Verdict(NamedTuple):
@@ -71,9 +71,10 @@ def _against_the_start(start: Line, *later: Line) -> Verdict:
             "Even a perfect model would not clearly win. "
             "Give more labels, from more groups if they have any, or harder ones."
         )
-        return Verdict(
-            "unclear", "There is no room to improve on these labels.", f"{detail} {advice}"
-        )
+        why = "There is no room to improve on these labels."
+        if reference["knn"] < NEARLY_PERFECT:
+            why = "These labels are too few to tell."
+        return Verdict("unclear", why, f"{detail} {advice}")
     if best["knn"] <= start["knn"]:
         return Verdict("bad", "Nothing beat the starting weights.", detail)
     if as_given and best["knn"] <= as_given["knn"]:
