@@ -55,7 +55,7 @@ pack.writing.SHARD_BYTES, pack.hardware.cores = 10_000, lambda: 2
 pack.Progress.__enter__ = lambda _: (print("started", flush=True), time.sleep(999))
 """
     ranks = Ranks(1, "pack", images, tmp_path / "out", prelude=prelude)
-    ranks.wait_for(ranks.log.read_text)
+    ranks.wait_for(lambda: ranks.log.read_text().endswith("\n"))
     assert len(members(ranks.processes[0].pid)) >= 3
     send(ranks.processes[0].pid, number)
     assert stopped(ranks, number) == f"started\nStopped by {number.name}.\n"
