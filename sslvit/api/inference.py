@@ -21,6 +21,7 @@ from sslvit.data.images.decoder import Decoder
 from sslvit.data.images.raster import Raster
 from sslvit.data.sources.opening import Data, open_data
 from sslvit.data.sources.source import UNLABELLED, Source
+from sslvit.data.sources.tag_sets import tags_in
 from sslvit.errors import require
 from sslvit.evaluation import (
     embedding,
@@ -29,7 +30,7 @@ from sslvit.evaluation import (
 from sslvit.evaluation.output_files import Patches
 from sslvit.interchange import fitting
 from sslvit.runtime import faults
-from sslvit.tasks.tags import Tags, tags_in
+from sslvit.tasks.tags import Tags
 
 
 @faults.explained_paths()
@@ -115,7 +116,7 @@ def _labels(source: Source, samples: NDArray[np.int64]) -> dict[str, NDArray[Any
         return arrays
     numbers, names = source.labels()[samples], source.classes
     if Tags.claims(source):
-        task = Tags(sorted(tags_in(source)), source.classes)
+        task = Tags(sorted(tags_in(source.classes)), source.classes)
         tags = task.targets(torch.from_numpy(numbers)).long().numpy()
         numbers, names = np.where(numbers[:, None] == UNLABELLED, UNLABELLED, tags), task.outputs
     return arrays | {"labels": numbers, "classes": np.array(names)}

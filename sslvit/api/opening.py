@@ -9,7 +9,7 @@ from sslvit.backbones.build import adapt, with_spec
 from sslvit.backbones.spec import BackboneSpec, height_and_width
 from sslvit.data.sources.source import Source
 from sslvit.errors import require
-from sslvit.evaluation.features import SMALLER_JOB, Extractor, seen_whole
+from sslvit.evaluation.features import SMALLER_JOB, Extractor
 from sslvit.interchange.hints import Hints
 from sslvit.interchange.load import load_backbone
 from sslvit.runtime import distributed, faults, hardware
@@ -47,5 +47,5 @@ def fitted(
     bands: Sequence[int] | None,
     whole: bool = False,
 ) -> Backbone:
-    spec = seen_whole(backbone.spec) if whole else backbone.spec
+    spec = backbone.spec.seen_whole() if whole else backbone.spec
     return with_spec(backbone, rule(spec, source, tuple(bands) if bands else None))

@@ -42,10 +42,8 @@ def score_knn(
     ks = [k] if isinstance(k, int) else list(k or ())
     require(min(ks, default=1) > 0, "k must be at least 1.")
     with preparing(precision, workers) as extractor:
-        backbone, protocol = (
-            backbone_of(model, image_size, pool),
-            _sets(train, val, label_fraction, seed),
-        )
+        backbone = backbone_of(model, image_size, pool)
+        protocol = _sets(train, val, label_fraction, seed)
         backbone = _for_scoring(backbone, protocol, bands)
     result = weighted_knn.score(backbone, protocol.with_copies_grouped(extractor), extractor, ks)
     return result | _conditions(backbone, protocol, extractor)
@@ -70,10 +68,8 @@ def score_probe(
     """The result of `sslvit probe --json`. With `pool`, no other pooling is tried."""
     out, sheet = (Path(path).expanduser() if path else None for path in (save, pictures))
     with preparing(precision, workers) as extractor:
-        backbone, protocol = (
-            backbone_of(model, image_size, pool),
-            _sets(train, val, label_fraction, seed),
-        )
+        backbone = backbone_of(model, image_size, pool)
+        protocol = _sets(train, val, label_fraction, seed)
         backbone = _for_scoring(backbone, protocol, bands)
         probing.check(protocol, head)
         if out:
@@ -89,10 +85,8 @@ def score_probe(
         saving.save_probe(probed.model(backbone), out, descent, probed.labels_used, result)
     if sheet and is_main():
         probe, unseen = probed.last_round
-        decoder, title = (
-            decoder_for(backbone, unseen.labelled.source),
-            f"mIoU {result['score']:.1f}%",
-        )
+        decoder = decoder_for(backbone, unseen.labelled.source)
+        title = f"mIoU {result['score']:.1f}%"
         mask_pictures.write(sheet, unseen, probe.of_rows, decoder, title)
     return result
 
@@ -122,10 +116,8 @@ def compare(
         backbones = [_for_scoring(backbone, protocol, bands) for backbone in backbones]
         probing.check(protocol, "linear")
     names = [*map(str, models), f"{sized[0][0]} at its own size"]
-    named, protocol = (
-        list(zip(names, backbones, strict=False)),
-        protocol.with_copies_grouped(extractor),
-    )
+    named = list(zip(names, backbones, strict=False))
+    protocol = protocol.with_copies_grouped(extractor)
     return comparison.compare(
         named, len(named) > len(models), protocol, extractor, seed, pool is None
     )

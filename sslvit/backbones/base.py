@@ -3,7 +3,6 @@
 import inspect
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
@@ -12,10 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from sslvit.backbones.fit import load_strictly
 from sslvit.backbones.layers.attentive import AttentivePool
 from sslvit.backbones.layers.drop_path import DropPath
 from sslvit.backbones.spec import BackboneSpec, Pool, PositionResize, Size
-from sslvit.errors import InputError, require, some_of
+from sslvit.errors import InputError, require
 
 Weights = dict[str, Tensor]  # by timm's names
 # What timm raises for a shape that it cannot build or run.
@@ -138,8 +138,7 @@ class Backbone(nn.Module, ABC):
             if spec.eps and isinstance(module, nn.LayerNorm) and not _STEM_OR_MERGING.search(name):
                 module.eps = spec.eps
         if weights is not None:
-            check_fit(net.state_dict(), weights)
-            net.load_state_dict(weights)
+            load_strictly(net, weights)
         return net
 
     @classmethod
@@ -328,24 +327,3 @@ def enlarge(mask: Tensor, size: tuple[int, ...]) -> Tensor:
     """Repeats each cell of [B, h, w] to fill [B, *size]."""
     rows = mask.repeat_interleave(size[0] // mask.shape[1], dim=1)
     return rows.repeat_interleave(size[1] // mask.shape[2], dim=2)
-
-
-def check_fit(needed: Weights, given: Weights) -> None:
-    faults = {
-        "Missing": sorted(needed.keys() - given.keys()),
-        "Left over": sorted(given.keys() - needed.keys()),
-        "Of the wrong shape": [
-            n for n in needed if given.get(n, needed[n]).shape != needed[n].shape
-        ],
-    }
-    found = [f"{fault}: {some_of(names)}." for fault, names in faults.items() if names]
-    require(not found, " ".join(["The weights do not fit their architecture.", *found]))
-
-
-def check_side(side: int, works: Callable[[int], bool], why: str, cure: str = "") -> None:
-    """Refuses an image side that does not work, naming the nearest that do."""
-    if not works(side):
-        smaller, larger = range(side, 0, -1), range(side, side + 4096)
-        nearest = [next(filter(works, sides), None) for sides in (smaller, larger)]
-        choices = " or ".join(str(choice) for choice in nearest if choice)
-        raise InputError(f"An image size of {side} {why}. Use {choices}{cure}.")

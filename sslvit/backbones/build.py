@@ -12,12 +12,8 @@ from sslvit.backbones.spec import BackboneSpec
 from sslvit.errors import require
 
 
-def family_of(architecture: str) -> type[Backbone]:
-    return families.of(architecture)
-
-
 def create(spec: BackboneSpec, weights: Weights | None = None) -> Backbone:
-    family = families.AnyTimm if spec.pool == "own" else family_of(spec.architecture)
+    family = families.AnyTimm if spec.pool == "own" else families.of(spec.architecture)
     return family(spec, weights)
 
 

@@ -58,6 +58,10 @@ class BackboneSpec:
         )
         return spec
 
+    def seen_whole(self) -> "BackboneSpec":
+        """With an evaluation view that stretches the image, and crops nothing."""
+        return replace(self, crop_mode="squash", crop_pct=1.0)
+
     def decoding(self) -> dict[str, Any]:
         """From a file to its pixels, in the words of `data.images.decoder.Decoder`."""
         keys = ("channels", "value_range", "bands", "band_ranges", "mean")

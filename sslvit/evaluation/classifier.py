@@ -41,7 +41,7 @@ def temperature_on_train(
     backbone: Backbone, head: Head, train: Labelled, extractor: Extractor
 ) -> float:
     """For want of other images."""
-    some = train.part(np.sort(train.draws.argsort()[:_TRAIN_IMAGES]))
+    some = train.part(train.some(_TRAIN_IMAGES))
     found = extractor.outputs(backbone, some.source, head)
     labels = some.labels[found.samples]
     return calibration.temperature(train.task, found.values, labels, _DOUBT_ON_TRAIN)

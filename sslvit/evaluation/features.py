@@ -14,7 +14,6 @@ from torch import Tensor
 
 from sslvit.backbones.base import Backbone
 from sslvit.backbones.preprocessing import evaluation_view
-from sslvit.backbones.spec import BackboneSpec
 from sslvit.data import contrast
 from sslvit.data.images.decoder import Decoder, Pixels
 from sslvit.data.images.formats.base import Resolution
@@ -111,7 +110,7 @@ class Extractor:
                 found = compute(backbone.normalize(images)).flatten(1)
             return found.nan_to_num(0, 0, 0) if self.forgiving else found
 
-        view = evaluation_view(seen_whole(backbone.spec) if whole else backbone.spec)
+        view = evaluation_view(backbone.spec.seen_whole() if whole else backbone.spec)
         width = run(torch.zeros(1, *backbone.spec.input_size, device=device)).shape[1]
         return Pass(decoder, view, batch_size(backbone, device), run, width)
 
@@ -153,7 +152,3 @@ class Extractor:
         if not self.quiet:
             warn(f"Unreadable in {source.name}, and left out: {some_of(keys)}.")
         return Extracted(found[~bad], np.flatnonzero(~bad), keys)
-
-
-def seen_whole(spec: BackboneSpec) -> BackboneSpec:
-    return replace(spec, crop_mode="squash", crop_pct=1.0)

@@ -59,6 +59,10 @@ class Labelled:
         wanted = few.shots or np.maximum(1, np.round(few.fraction * np.bincount(strata)))[strata]
         return np.flatnonzero(ranks < wanted)
 
+    def some(self, count: int) -> Ints:
+        """At most so many samples, by chance and in order."""
+        return np.sort(self.draws.argsort()[:count])
+
     def part(self, samples: Ints) -> "Labelled":
         if len(samples) == len(self):
             return self

@@ -35,7 +35,7 @@ def write(path: Path, val: PatchExamples, of_rows: Answering, decoder: Decoder, 
     from matplotlib.patches import Patch
 
     labelled, classes = val.labelled, val.labelled.task.classes
-    shown = np.sort(labelled.draws.argsort()[:_IMAGES])
+    shown = labelled.some(_IMAGES)
     palette = np.full((IGNORED + 1, 3), 255, np.uint8)
     palette[: len(classes)] = colours(classes)
     masks, maps = list(labelled.masks(shown.tolist())), val.maps(of_rows, shown)[:, 0]

@@ -1,7 +1,6 @@
 """What a model with a head says about each image."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -53,15 +52,12 @@ def titles(classes: list[str]) -> list[str]:
 def _masks(backbone: Backbone, source: Source, extractor: Extractor) -> Iterator[Prediction]:
     """Each [H, W], at its image's own size, numbers the model's classes."""
     work = extractor.through(backbone, source, backbone.logits, whole=True)
-    found, decoder = (
-        embedding.on_disk(work, source, extractor),
-        replace(work.decoder, resolution=None),
-    )
+    found = embedding.on_disk(work, source, extractor)
     rows = {sample: row for row, sample in enumerate(found.samples.tolist())}
     for sample, key in enumerate(source.unique_keys()):
         if sample not in rows:
             yield key, None, 0.0
             continue
         logits = found.values[np.array([rows[sample]])].read().view(*backbone.grid, -1)
-        size = size_of(decoder(source.read([sample])[0][0]))[::-1]
+        size = size_of(work.decoder(source.read([sample])[0][0]))[::-1]
         yield key, mask_of(logits, size), float(logits.softmax(dim=2).amax(dim=2).mean())

@@ -54,10 +54,8 @@ class RowFile:
 
     def write(self, values: Tensor) -> None:
         for row, place, stamp in zip(values.numpy(), self.places, self.stamps, strict=True):
-            record, start = (
-                row.tobytes() + _check(row.tobytes(), stamp),
-                self.size(place, self.width),
-            )
+            data, start = row.tobytes(), self.size(place, self.width)
+            record = data + _check(data, stamp)
             while record:  # a full disk takes a part before it fails
                 written = os.pwrite(self.file.fileno(), record, start)
                 record, start = record[written:], start + written

@@ -45,8 +45,7 @@ def for_tuning(train: Labelled, rows_per_image: float = 1, enough: int = 5000) -
     """Folds until `enough` rows are held out. None holds out all that there is of a class."""
     strata = train.strata
     fold = folds(strata, train.groups)
-    folds_of_class = np.bincount(np.unique(np.stack([strata, fold]), axis=1)[0])
-    fold[folds_of_class[strata] == 1] = NEVER
+    fold[_spread(strata, fold)[strata] == 1] = NEVER
     numbers, sizes = np.unique(fold[fold != NEVER], return_counts=True)
     used = numbers[(sizes.cumsum() - sizes) * rows_per_image < enough]
     return np.where(np.isin(fold, used), np.searchsorted(used, fold), NEVER)
@@ -72,9 +71,14 @@ def warn_of_lone_classes(train: Labelled) -> None:
         images, outputs = task.targets(train.labels).numpy().nonzero()
     elif not isinstance(task, Classification):
         return
-    groups_of_class = np.bincount(np.unique(np.stack([outputs, train.groups[images]]), axis=1)[0])
+    groups_of_class = _spread(outputs, train.groups[images])
     if lone := [task.outputs[i] for i in np.flatnonzero(groups_of_class == 1)]:
         warn(
             f"{'Tags' if isinstance(task, Tags) else 'Classes'} with only one image or group are "
             f"never learned when it is held out, and count as wrong: {some_of(lone)}."
         )
+
+
+def _spread(classes: Ints, places: Ints) -> Ints:
+    """For each class, how many different folds or groups it is in."""
+    return np.bincount(np.unique(np.stack([classes, places]), axis=1)[0])

@@ -1,6 +1,7 @@
 """Tells whether a MODEL is still the one that a run began with."""
 
 import hashlib
+from collections.abc import Iterable
 from pathlib import Path
 
 from sslvit.interchange.locate import locate
@@ -17,8 +18,12 @@ def checksum_of(model: str | Path) -> str:
     files = [path] if path.is_file() else [f for name in _WEIGHTS for f in path.glob(name)]
     if not files:
         return ""
+    return digest_of(sorted([*files, *path.glob("*config.json")])).hex()
+
+
+def digest_of(files: Iterable[Path]) -> bytes:
     digest = hashlib.sha256()
-    for file in sorted([*files, *path.glob("*config.json")]):
+    for file in files:
         with file.open("rb") as stream:
             digest.update(hashlib.file_digest(stream, "sha256").digest())
-    return digest.hexdigest()
+    return digest.digest()

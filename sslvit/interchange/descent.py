@@ -25,6 +25,14 @@ def descent_of(model: str | Path) -> list[str]:
     return [str(line) for line in stored] if stored else [_given(public_name(model))]
 
 
+def keep_descent(folder: Path, descent: list[str]) -> None:
+    """For the card of whatever is made from the model in that folder."""
+    path = folder / CONFIG
+    config = storage.read_json(path) if path.is_file() else {}
+    if "sslvit" in config:
+        storage.write_json(path, config | {"sslvit": config["sslvit"] | {"descent": descent}})
+
+
 def public_name(model: str | Path) -> str:
     """A hub name whole, and of a path only the last part."""
     model, suffix = hints.split(model)

@@ -16,7 +16,7 @@ from sslvit.backbones.base import Backbone
 from sslvit.backbones.spec import BackboneSpec, Size, height_and_width
 from sslvit.errors import InputError, RunError, require
 from sslvit.interchange import card, hints, onnx_out, proof, timm_folder, transformers_out
-from sslvit.interchange.descent import descent_of
+from sslvit.interchange.descent import descent_of, keep_descent
 from sslvit.interchange.load import load_weights
 from sslvit.interchange.locate import locate
 from sslvit.interchange.onnx_in import Exported
@@ -91,7 +91,7 @@ def export(
     with storage.new_folder(out) as folder:
         write = partial(onnx_out.write, int8=True) if int8 else TARGETS[format].write
         write(backbone, folder)
-        _keep_descent(folder / timm_folder.CONFIG, descent)
+        keep_descent(folder, descent)
         ours, theirs = proof.outputs(backbone, images), _reloaded(format, folder, backbone, images)
         proved = proof.close(ours, theirs) if int8 else proof.exact(ours, theirs, format)
         text = card.model_card(backbone, descent, found, format, proved, bool(changes) or int8)
@@ -128,13 +128,6 @@ def _format_for(spec: BackboneSpec, asked: str | None) -> str:
     absent = [name for name in TARGETS[format].needs if importlib.util.find_spec(name) is None]
     require(not absent, f"The format {format} needs more packages: pip install {' '.join(absent)}")
     return format
-
-
-def _keep_descent(path: Path, descent: list[str]) -> None:
-    """For the card of whatever is trained from this export."""
-    config = storage.read_json(path) if path.is_file() else {}
-    if "sslvit" in config:
-        storage.write_json(path, config | {"sslvit": config["sslvit"] | {"descent": descent}})
 
 
 def _reloaded(format: str, folder: Path, backbone: Backbone, images: Tensor) -> list[Tensor]:

@@ -104,7 +104,7 @@ def _with_shape(
             "stretched to it and seen whole. For their own shape, set backbone.image_size=[H,W]."
         )
     if stretch:
-        return replace(spec, stretch=True, crop_mode="squash", crop_pct=1.0)
+        return replace(spec.seen_whole(), stretch=True)
     return replace(spec, stretch=False)
 
 

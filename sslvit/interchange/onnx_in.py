@@ -1,7 +1,6 @@
 """An ONNX export as a frozen backbone, so that the very file that is shipped can be scored."""
 
 import copy
-import hashlib
 import importlib.util
 import json
 from dataclasses import fields
@@ -16,6 +15,7 @@ from sslvit.backbones.base import Backbone, Features
 from sslvit.backbones.spec import BackboneSpec, Size
 from sslvit.errors import InputError, require
 from sslvit.interchange import timm_folder
+from sslvit.interchange.checksum import digest_of
 from sslvit.interchange.onnx_out import PATCHES
 from sslvit.runtime import storage
 
@@ -140,8 +140,5 @@ def _spec(metadata: dict[str, str], path: Path) -> BackboneSpec:
 
 
 def _digest(path: Path) -> Tensor:
-    digest = hashlib.sha256()
-    for file in filter(Path.is_file, (path, path.with_name(f"{path.name}.data"))):
-        with file.open("rb") as stream:
-            digest.update(hashlib.file_digest(stream, "sha256").digest())
-    return torch.tensor(list(digest.digest()), dtype=torch.uint8)
+    files = filter(Path.is_file, (path, path.with_name(f"{path.name}.data")))
+    return torch.tensor(list(digest_of(files)), dtype=torch.uint8)

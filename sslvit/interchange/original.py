@@ -16,7 +16,7 @@ from sslvit.errors import require, some_of
 from sslvit.interchange import networks
 from sslvit.interchange.hints import STATS, Hints
 from sslvit.interchange.networks import STEM
-from sslvit.interchange.timm_folder import per_channel
+from sslvit.interchange.timm_folder import mlp_ratio, per_channel
 from sslvit.runtime.console import say
 
 _UNUSED = re.compile(r"^decoder|(mask_token|relative_position_index|attn_mask)$")
@@ -190,7 +190,7 @@ class _File:
             "patch_size": patch,
             "embed_dim": width,
             "depth": self._count(r"blocks\.(\d+)\."),
-            "mlp_ratio": (hidden + (0.5 if hidden % width else 0)) / width,  # timm rounds down
+            "mlp_ratio": mlp_ratio(hidden, width),
         }
 
     def _heads(self, width: int) -> int:

@@ -7,6 +7,7 @@ from sslvit.backbones.base import Backbone
 from sslvit.backbones.build import check_head
 from sslvit.errors import require
 from sslvit.interchange import timm_folder
+from sslvit.interchange.descent import keep_descent
 from sslvit.interchange.onnx_in import FROZEN, Exported
 from sslvit.runtime import faults, storage
 
@@ -31,6 +32,4 @@ def save_probe(
     )
     with storage.new_folder(out) as folder:
         timm_folder.write(model, folder)
-        config = storage.read_json(folder / timm_folder.CONFIG)
-        config["sslvit"]["descent"] = [*descent, stage]
-        storage.write_json(folder / timm_folder.CONFIG, config)
+        keep_descent(folder, [*descent, stage])

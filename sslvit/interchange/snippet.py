@@ -85,7 +85,7 @@ _ANSWERS = {
 def program(spec: BackboneSpec, file: str) -> str:
     """It repeats `Decoder` and `evaluation_view` for this one spec."""
     if spec.classes and spec.task == "masks":
-        spec = spec.changed(crop_mode="squash", crop_pct=1.0)  # a mask is of the whole image
+        spec = spec.seen_whole()  # a mask is of the whole image
     scaled = spec.band_ranges or spec.value_range or spec.bands or spec.channels not in (1, 3)
     fourth = max(spec.bands or [spec.channels]) > 3
     grey = spec.channels == 1 and not (spec.bands or spec.band_ranges)

@@ -90,6 +90,11 @@ def per_channel(values: Sequence[float], channels: int) -> tuple[float, ...]:
     return tuple(values) if len(values) == channels else (sum(values) / len(values),) * channels
 
 
+def mlp_ratio(hidden: int, width: int) -> float:
+    """timm rounds its product with the width down."""
+    return hidden / width if hidden % width == 0 else (hidden + 0.5) / width
+
+
 def read(folder: Path, config: dict[str, Any]) -> tuple[Backbone, Size]:
     """The backbone at the size of its positions, and the size that its preprocessing gives."""
     name, view = config["architecture"], config.get("pretrained_cfg", config)

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
+from sslvit.backbones import families
 from sslvit.backbones.base import Backbone, Weights
-from sslvit.backbones.build import create, family_of
+from sslvit.backbones.build import create
 from sslvit.backbones.families.rotary_vit import RESCALE
 from sslvit.backbones.spec import BackboneSpec, Size, height_and_width
 from sslvit.errors import require
@@ -75,7 +76,7 @@ def _vit(config: dict[str, Any]) -> BackboneSpec:
         "embed_dim": width,
         "depth": config["num_hidden_layers"],
         "num_heads": config["num_attention_heads"],
-        "mlp_ratio": _mlp_ratio(hidden, width),
+        "mlp_ratio": timm_folder.mlp_ratio(hidden, width),
         "qkv_bias": config.get("qkv_bias", True),
     }
     dinov2 = config["model_type"].startswith("dinov2")
@@ -106,7 +107,7 @@ def _dinov3(config: dict[str, Any]) -> BackboneSpec:
         "embed_dim": config["hidden_size"],
         "depth": config["num_hidden_layers"],
         "num_heads": config["num_attention_heads"],
-        "mlp_ratio": _mlp_ratio(config["intermediate_size"], config["hidden_size"]),
+        "mlp_ratio": timm_folder.mlp_ratio(config["intermediate_size"], config["hidden_size"]),
         "num_reg_tokens": config.get("num_register_tokens", 0),
         "rope_temperature": config.get("rope_theta", 100.0),
     }
@@ -122,11 +123,6 @@ def _dinov3(config: dict[str, Any]) -> BackboneSpec:
         pool="cls",
         eps=None if eps == 1e-5 else eps,
     )
-
-
-def _mlp_ratio(hidden: int, width: int) -> float:
-    """timm rounds its product with the width down."""
-    return hidden / width if hidden % width == 0 else (hidden + 0.5) / width
 
 
 def _swin(config: dict[str, Any]) -> BackboneSpec:
@@ -163,5 +159,5 @@ def _head(stored: Weights, spec: BackboneSpec, two_halves: bool) -> Weights:
             warn("Its classifier reads two poolings at once, so only the backbone is loaded.")
             return {}
     bias = stored.get("classifier.bias", torch.zeros(len(weight)))
-    head = family_of(spec.architecture).classifiers[0]
+    head = families.of(spec.architecture).classifiers[0]
     return {f"{head}.weight": weight, f"{head}.bias": bias}

@@ -81,4 +81,4 @@ def _scratch_folder(real: Run) -> Path:
 
 
 def _few(part: Labelled | None) -> Labelled | None:
-    return part and part.part(np.sort(part.draws.argsort()[:_SCORED]))
+    return part and part.part(part.some(_SCORED))

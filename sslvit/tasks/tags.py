@@ -11,7 +11,7 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 from torch import Tensor
 
 from sslvit.data.sources.source import Source
-from sslvit.data.sources.tag_sets import tags_of
+from sslvit.data.sources.tag_sets import tags_in, tags_of
 from sslvit.errors import require, some_of
 from sslvit.runtime.console import warn
 from sslvit.tasks import calibration, intervals
@@ -40,10 +40,10 @@ class Tags(Task):
 
     @classmethod
     def of(cls, train: Source, val: Source | None = None) -> Self:
-        known = tags_in(train)
+        known = tags_in(train.classes)
         require(known, f"No image in {train.name} has a tag.")
         if val:
-            asked = tags_in(val)
+            asked = tags_in(val.classes)
             require(
                 known & asked,
                 f"{val.name} has none of the tags of {train.name}. Tags are matched by name, and "
@@ -127,10 +127,6 @@ class Tags(Task):
         """The tags that are likelier than not, likeliest first, and the highest probability."""
         named = sorted((i for i, p in enumerate(row) if p >= 0.5), key=lambda i: -row[i])
         return SEPARATOR.join(self.outputs[i] for i in named), max(row)
-
-
-def tags_in(source: Source) -> set[str]:
-    return {tag for name in source.classes for tag in tags_of(name) or ()}
 
 
 def _precisions(truth: np.ndarray, scores: np.ndarray, kept: np.ndarray) -> np.ndarray:

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from timm.models import group_parameters
 from torch import Tensor, nn
 
-from sslvit.backbones.base import BUILD_ERRORS, Backbone, Features, Weights, check_fit
+from sslvit.backbones.base import BUILD_ERRORS, Backbone, Features, Weights
+from sslvit.backbones.fit import load_strictly
 from sslvit.backbones.layers import last_map
 from sslvit.backbones.spec import BackboneSpec, Pool
 from sslvit.errors import InputError, require
@@ -93,8 +94,7 @@ class AnyTimm(Backbone):
         args: Any = cls.model_args(spec) | {"num_classes": len(spec.classes)} | more
         net = timm.create_model(spec.architecture, **args)
         if weights is not None:
-            check_fit(net.state_dict(), weights)
-            net.load_state_dict(weights)
+            load_strictly(net, weights)
         return net
 
     @classmethod

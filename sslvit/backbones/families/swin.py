@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from timm.models import SwinTransformer
 from torch import Tensor
 
-from sslvit.backbones.base import Backbone, Features, Weights, check_side
+from sslvit.backbones.base import Backbone, Features, Weights
+from sslvit.backbones.fit import check_side
 from sslvit.backbones.layers.positions import resize_bias
 from sslvit.backbones.layers.shifted_windows import AnySizeBlock
 from sslvit.backbones.spec import BackboneSpec, Size

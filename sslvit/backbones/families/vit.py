@@ -8,7 +8,8 @@ from timm.layers import Attention, PatchEmbed
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor
 
-from sslvit.backbones.base import Backbone, Features, Weights, check_side
+from sslvit.backbones.base import Backbone, Features, Weights
+from sslvit.backbones.fit import check_side
 from sslvit.backbones.layers.block import ALL, LeanBlock, Positions, call, through
 from sslvit.backbones.layers.patches import take_patches
 from sslvit.backbones.layers.positions import resize_table

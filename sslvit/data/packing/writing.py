@@ -37,7 +37,7 @@ class Packed:
     @property
     def tags(self) -> list[str]:
         """Empty unless the labels are tags."""
-        return sorted({tag for name in self.classes for tag in tag_sets.tags_of(name) or ()})
+        return sorted(tag_sets.tags_in(self.classes))
 
 
 def survey_of(listing: Listing, value_range: ValueRange | None) -> Survey:

@@ -15,3 +15,7 @@ def tags_of(name: str) -> list[str] | None:
         if name.startswith(('["', "[]")) and all(type(tag) is str for tag in json.loads(name)):
             return json.loads(name)
     return None
+
+
+def tags_in(names: Iterable[str]) -> set[str]:
+    return {tag for name in names for tag in tags_of(name) or ()}

@@ -6,7 +6,8 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
-from sslvit.backbones.base import Backbone, check_side
+from sslvit.backbones.base import Backbone
+from sslvit.backbones.fit import check_side
 from sslvit.backbones.spec import Size
 from sslvit.data.images.decoder import Pixels
 from sslvit.data.loading.batches import Batch
