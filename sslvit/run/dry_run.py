@@ -54,14 +54,18 @@ def _shrunk(real: Run) -> RunConfig:
     config, world = real.config, real.world
     steps = config.train.total_steps(len(real.data.train))
     planned = plan.prepare(real.objective, config.train, steps, world, real.precision)
-    say(f"The real run would take {planned.describe(world.device)}.")
-    if estimate := forecast(config, planned, steps, world.device):
+    description = planned.describe(world.device)
+    if config.train.minutes and not real.resumed:
+        description = f"{config.train.minutes:g} minutes of {description.partition(' ')[2]}"
+    say(f"The real run would take {description}.")
+    if not config.train.minutes and (estimate := forecast(config, planned, steps, world.device)):
         say(estimate.partition("\n")[0])
 
     size = planned.split.micro_batch_size
     train = replace(
         config.train,
         steps=max(steps * planned.split.accumulation, 2),  # as much work, so `auto` compiles
+        minutes=None,
         batch_size=size * world.num_processes,
         micro_batch_size=size,
         compile=config.train.compile if planned.compile else False,

@@ -2,6 +2,7 @@
 
 import shutil
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from sslvit.evaluation.labels import Labelled
 from sslvit.evaluation.protocol import Protocol
 from sslvit.objectives.base import Objective
 from sslvit.objectives.parts.supervised import Supervised
-from sslvit.run import assembly
+from sslvit.run import assembly, budget
 from sslvit.run.config import RunConfig
 from sslvit.run.datasets import Datasets, scored_sets
 from sslvit.run.forecast import forecast
@@ -26,19 +27,29 @@ from sslvit.run.monitoring.monitor import Monitor
 from sslvit.run.monitoring.tracking import Tracker, check_trackers
 from sslvit.run.report import gallery, page
 from sslvit.run.setup import Run, resolve
-from sslvit.runtime import distributed, faults, storage, yaml_config
+from sslvit.runtime import clock, distributed, faults, storage, yaml_config
 from sslvit.runtime.console import say, warn
 from sslvit.runtime.run_folder import read_state
 from sslvit.tasks.base import Score
 from sslvit.training import checkpoint
+from sslvit.training.plan import Plan
 from sslvit.training.trainer import Span, Trainer
 
 _SMALL_MICRO_BATCH = 8
 _MOST_FOR_A_PROBE = 20_000  # images
 
 
-def run(config: RunConfig, data: Datasets | None = None, until: int | None = None) -> Path:
-    """Trains, or resumes, the run in `config.output_dir`, at most `until` that step."""
+@clock.running()
+def run(
+    config: RunConfig,
+    data: Datasets | None = None,
+    until: int | None = None,
+    deadline: float | None = None,
+) -> Path:
+    """Trains, or resumes, the run in `config.output_dir`.
+
+    As part of another job, it stops at the step `until` or at the `deadline`, in seconds.
+    """
     check_trackers(config.train.trackers)
     with faults.explained(), ExitStack() as held:
 
@@ -49,7 +60,7 @@ def run(config: RunConfig, data: Datasets | None = None, until: int | None = Non
         resolved = resolve(config, claim_folder, data)
         _prepare_folder(resolved)
         try:
-            _train(resolved, until)
+            resolved = _train(resolved, until, deadline)
         except RunError as error:
             with suppress(InputError, RunError, OSError):  # such as the same full disk
                 if isinstance(error, Stopped):
@@ -95,23 +106,29 @@ def _validate(objective: Objective, val: Labelled, run: Run) -> Score:
     return classifier.score(objective.encoder(), objective.logits, val, run.extractor)
 
 
-def _train(run: Run, until: int | None) -> None:
+def _train(run: Run, until: int | None, deadline: float | None) -> Run:
+    """Returns the run with any time budget turned into steps."""
     config, objective, source, start = run.config, run.objective, run.data.train, run.start
-    length = Length(_order(run), config.train.batch_size, config.train.total_steps)
+    length, on_its_own = _length(run), until is None and deadline is None
     if start == length.steps(start):
         say(f"The run in {run.folder.path} has already taken its {start:,} steps.")
-        return
+        return run
     _introduce(run)
-    decoder = objective.image_decoder()
     if run.world.is_main_process:
-        contrast.glance_at(source.at_hand(), decoder)
-        storage.write_text(run.folder.config, yaml_config.to_yaml(config.without_secrets()))
+        contrast.glance_at(source.at_hand(), objective.image_decoder())
+    _save_config(run)
 
     if not run.resumed and run.objective.starts_from_probe:
         _start_from_probe(run)
-    trainer = _make_trainer(run, length, with_forecast=until is None)
-    split = trainer.plan.split
-    batches = TrainingBatches(source, objective.transform(), length.order, split, decoder, length)
+    trainer = _make_trainer(run, length, with_forecast=on_its_own and not config.train.minutes)
+    if config.train.minutes and not run.resumed:
+        with _batches(run, trainer).steps(0, None, config.data.workers, run.world.device) as trial:
+            run = budget.with_steps(run, budget.fit_to_minutes(run, trainer, trial))
+        length = _length(run)
+        trainer.plan = replace(trainer.plan, steps=length.steps(0))
+        _save_config(run)
+    _describe(run, trainer.plan)
+    batches = _batches(run, trainer, length)
     logged_until = start if run.resumed else -1
     with Tracker(config.train.trackers, run.folder, logged_until, run.identity.settings) as tracker:
         monitor = Monitor(run, trainer.plan, tracker)
@@ -129,10 +146,16 @@ def _train(run: Run, until: int | None) -> None:
         # A stream's length is known only as it is read.
         stop = until if isinstance(source, StreamedTars) else until or length.steps(start)
         with batches.steps(start, stop, config.data.workers, run.world.device) as loaded:
-            trainer.fit(loaded, Span(start, length.steps, until), monitor, checkpoints)
-    if until is None:
+            trainer.fit(loaded, Span(start, length.steps, until, deadline), monitor, checkpoints)
+    if on_its_own:
         verdict = monitor.verdict()
         say(f"Done. The model is in {run.folder.path}.\n{verdict.headline} {verdict.detail}")
+    return run
+
+
+def _save_config(run: Run) -> None:
+    if run.world.is_main_process:
+        storage.write_text(run.folder.config, yaml_config.to_yaml(run.config.without_secrets()))
 
 
 def _start_from_probe(run: Run) -> None:
@@ -154,6 +177,17 @@ def _order(run: Run) -> Order | WindowOrder:
     if isinstance(source, StreamedTars):
         return WindowOrder(source, seed, lanes)
     return Order(source.shard_sizes, seed, lanes)
+
+
+def _length(run: Run) -> Length:
+    return Length(_order(run), run.config.train.batch_size, run.config.train.total_steps)
+
+
+def _batches(run: Run, trainer: Trainer, length: Length | None = None) -> TrainingBatches:
+    """Without a `length`, they never end."""
+    transform, decoder = run.objective.transform(), run.objective.image_decoder()
+    order = length.order if length else _order(run)
+    return TrainingBatches(run.data.train, transform, order, trainer.plan.split, decoder, length)
 
 
 def _introduce(run: Run) -> None:
@@ -190,9 +224,12 @@ def _make_trainer(run: Run, length: Length, with_forecast: bool) -> Trainer:
     if with_forecast and (estimate := forecast(config, trainer.plan, steps_left, device)):
         say(estimate)
     trainer.compile()
+    return trainer
 
-    plan = trainer.plan
-    say(plan.describe(device) + (f"\nResuming from step {start:,}." if start else ""))
+
+def _describe(run: Run, plan: Plan) -> None:
+    config, start = run.config, run.start
+    say(plan.describe(run.world.device) + (f"\nResuming from step {start:,}." if start else ""))
     if config.train.precision == "auto" and plan.precision != "fp32":
         say(f"Mixed precision is on ({plan.precision}). For fp32, set train.precision=fp32.")
     if run.objective.couples_images and plan.split.micro_batch_size < _SMALL_MICRO_BATCH:
@@ -201,7 +238,6 @@ def _make_trainer(run: Run, length: Length, with_forecast: bool) -> Trainer:
             f"{_SMALL_MICRO_BATCH}. Raise train.micro_batch_size, with "
             "train.gradient_checkpointing if need be."
         )
-    return trainer
 
 
 def _score(run: Run) -> None:

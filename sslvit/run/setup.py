@@ -65,6 +65,9 @@ def resolve(
     distributed.wait_for_data()
 
     resumed = distributed.on_main(world, find_checkpoint)
+    if resumed and config.train.minutes:  # they were turned into steps when the run began
+        steps = read_state(resumed)["settings"]["train.steps"]
+        config = replace(config, train=replace(config.train, steps=steps))
     identity, val_fingerprint = distributed.on_main(
         world, lambda: (_identify(config, data, precision, contents, resumed), val_fingerprint)
     )

@@ -67,6 +67,11 @@ def meet(number: int = 0, patience: timedelta = _PATIENCE) -> int:
     return int(shared)
 
 
+def slowest(seconds: float) -> float:
+    """The longest of the ranks' times, so that all draw the same conclusion from it."""
+    return meet(round(seconds * 1e9)) / 1e9
+
+
 def wait_for_data() -> None:
     """Until every rank has opened its data."""
     meet(patience=_PATIENCE_AT_START)

@@ -27,6 +27,7 @@ _CPU_BOUNDS = 1 << 30, 3 << 30
 # Compiling fuses memory-bound work, so it pays once a rank has this many bytes of activations
 # ahead of it: about ten minutes of training on a GPU. A CPU gains little, so it takes hours.
 _WORTH_COMPILING = {"cpu": 3e12, "cuda": 5e13}
+_MINUTES_WORTH_COMPILING = {"cpu": 180, "cuda": 10}  # under a time budget
 _WORTH_TIMING = 3e10  # likewise: a minute or two on a CPU
 _EVEN_SPLIT = 0.85  # equal micro-batches may be this much of the largest that fit
 
@@ -83,6 +84,8 @@ def prepare(
             objective, device, precision, split.micro_batch_size
         )
     pays = work > _WORTH_COMPILING.get(device.type, math.inf)
+    if config.minutes:  # its steps follow from this choice
+        pays = config.minutes >= _MINUTES_WORTH_COMPILING.get(device.type, math.inf)
     compiled = pays if config.compile == "auto" else config.compile
     return Plan(steps, split, precision, compiled, sharded, passes, speed)
 

@@ -50,6 +50,7 @@ class TrainConfig:
     # What is computed.
     epochs: Positive[float] = 100
     steps: Count[int | None] = None
+    minutes: Positive[float | None] = None
     batch_size: Count[int] = 256
     precision: Precision = "auto"
     # How it is computed and recorded: these may change when a run resumes.

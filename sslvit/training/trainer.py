@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn, Protocol
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from sslvit.data.loading.batches import Batch
 from sslvit.errors import InputError, RunError, Stopped
 from sslvit.objectives.base import Objective
-from sslvit.runtime import distributed, hardware, seeds, torch_internals
+from sslvit.runtime import clock, distributed, hardware, seeds, torch_internals
 from sslvit.runtime.console import Progress
 from sslvit.runtime.schedules import Step
 from sslvit.tasks.base import Score
@@ -41,6 +41,7 @@ class Span(NamedTuple):
     start: int  # those already taken
     total: Callable[[int], int]  # the run's, as known when so many are done
     until: int | None = None  # to stop before the end
+    deadline: float | None = None  # likewise, in seconds of `clock`
 
     def stop(self, done: int) -> int:
         return self.until or self.total(done)
@@ -99,6 +100,18 @@ class Trainer:
             compiled = compiling.compile_in_place(modules, self.world.device, required)
             self.plan = replace(self.plan, compile=compiled)
 
+    @contextmanager
+    def undone(self) -> Iterator[None]:
+        """Steps taken inside leave no trace in a trainer that had taken none."""
+        state = itertools.chain(self.objective.parameters(), self.objective.buffers())
+        tensors = [torch_internals.local_shard(tensor).detach() for tensor in state]
+        before = [tensor.to("cpu", copy=True) for tensor in tensors]
+        yield
+        for tensor, old in zip(tensors, before, strict=True):
+            tensor.copy_(old)
+        optim, size = self.optimizer.config, self.config.batch_size
+        self.optimizer = Optimizer(optim, self.objective, size, self.plan.precision)
+
     def fit(
         self, batches: Iterator[Batch], span: Span, monitor: Observer, checkpoints: Checkpoints
     ) -> None:
@@ -118,6 +131,8 @@ class Trainer:
                     self._give_up(step, error, monitor, checkpoints)
                 monitor.record(outcome, self.optimizer.lr(step))
                 done += 1
+                if span.deadline and distributed.meet(clock.elapsed() > span.deadline):
+                    span = span._replace(until=done)
                 progress.total = span.stop(done) * accumulation
                 self._log_and_save(done, span, monitor, checkpoints)
             progress.note = f"step {done:,}/{span.total(done):,}{monitor.status}"

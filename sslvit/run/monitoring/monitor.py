@@ -36,6 +36,33 @@ _LEAST_IMAGES = {"unlabelled": 16, "labelled": 40, "to choose the best": 300}
 _FEWEST_CHECKS, _MOST_CHECKS = 4, 20  # after the first. The sample shrinks to allow the fewest.
 
 
+def images_in_checks(run: Run, plan: Plan) -> int:
+    """How many all of a run's checks embed."""
+    size = min(_sample_size(run, plan), len(_checked_labels(run) or run.data.train))
+    return size and size * (1 + math.ceil(plan.steps / _check_every(run, plan, size)))
+
+
+def _checked_labels(run: Run) -> Labelled | None:
+    return None if run.config.supervised else run.data.labelled
+
+
+def _affordable_images(plan: Plan) -> int:
+    return int(_SHARE * plan.steps * plan.split.batch_size * plan.passes)
+
+
+def _sample_size(run: Run, plan: Plan) -> int:
+    if run.config.train.monitor_images is not None:
+        return run.config.train.monitor_images
+    use = "to choose the best" if run.config.backbone.weights else "labelled"
+    least = _LEAST_IMAGES[use if _checked_labels(run) else "unlabelled"]
+    return min(max(_affordable_images(plan) // (_FEWEST_CHECKS + 1), least), _MOST_IMAGES)
+
+
+def _check_every(run: Run, plan: Plan, sample_size: int) -> int:
+    count = min(max(_affordable_images(plan) // sample_size - 1, 1), _MOST_CHECKS)
+    return run.config.train.monitor_every or math.ceil(plan.steps / count)
+
+
 class Monitor:
     """The trainer's `Observer`."""
 
@@ -45,11 +72,8 @@ class Monitor:
         train, pretrained = run.config.train, bool(run.config.backbone.weights)
         self.status, self._lr = "", 0.0
 
-        budget = int(_SHARE * plan.steps * train.batch_size * plan.passes)  # images to embed
-        self.sample = self._choose_sample(budget)
-        affordable = budget // len(self.sample.source) - 1 if self.sample else 1
-        count = min(max(affordable, 1), _MOST_CHECKS)
-        self.check_every = train.monitor_every or math.ceil(plan.steps / count)
+        self.sample = self._choose_sample(_sample_size(run, plan))
+        self.check_every = _check_every(run, plan, len(self.sample.source) if self.sample else 1)
         self.validate_every = train.steps_between_validations(len(run.data.train))
 
         # A fingerprint of what checkpoints compete on.
@@ -68,13 +92,8 @@ class Monitor:
         self.health.read_logs(tracker.earlier_metrics, tracker.earlier_checks)  # without warning
         self.meters = Meters(train.batch_size, plan.steps, run.config.data.max_unreadable)
 
-    def _choose_sample(self, budget: int) -> checks.Sample | None:
-        config, data = self.run.config, self.run.data
-        labelled, size = None if config.supervised else data.labelled, config.train.monitor_images
-        if size is None:
-            use = "to choose the best" if config.backbone.weights else "labelled"
-            least = _LEAST_IMAGES[use if labelled else "unlabelled"]
-            size = min(max(budget // (_FEWEST_CHECKS + 1), least), _MOST_IMAGES)
+    def _choose_sample(self, size: int) -> checks.Sample | None:
+        config, data, labelled = self.run.config, self.run.data, _checked_labels(self.run)
         if not size:
             return None
         pool = data.train.at_hand()
