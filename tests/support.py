@@ -57,7 +57,7 @@ def shrunk(recipe):
 def _shrunk(recipe):
     settings = load_config(recipe)
     shape = _SWIN if "swin" in settings.backbone.name else _VIT
-    shape = shape | {"weights": "null"}
+    shape = shape | {"weights": "null", "trained_blocks": "null"}
     return [f"backbone.{key}={value}" for key, value in shape.items()] + [
         f"objective.{key}={value}"
         for key, value in _OBJECTIVE.items()

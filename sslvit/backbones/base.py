@@ -250,6 +250,9 @@ class Backbone(nn.Module, ABC):
         """Embeds and encodes only the patches numbered in `keep` [B, K]."""
         raise InputError(f"A {self.family} needs all of its patches. Mask them instead.")
 
+    def pooled_kept(self, images: Tensor, keep: Tensor) -> Tensor:  # [B, D]
+        return self.forward_kept(images, keep).pooled
+
     def maps_of_kept(self, images: Tensor, keep: Tensor) -> list[Tensor]:
         """Likewise, but the first block's input and every block's output, each [B, P + K, D]."""
         raise NotImplementedError

@@ -94,7 +94,9 @@ def test_it_steps_resumes_bit_identically_and_exports(shards, tmp_path, recipe):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_it_builds_at_full_size(recipe):
     with torch.device("meta"):
-        objective = build(recipe, "backbone.weights=null", shrink=False)
+        objective = build(
+            recipe, "backbone.weights=null", "backbone.trained_blocks=null", shrink=False
+        )
     assert objective.encoder().image_size[0] == (load_config(recipe).backbone.image_size or 224)
 
 

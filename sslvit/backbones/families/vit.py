@@ -95,8 +95,14 @@ class ViT(Backbone):
         return self._encode(self._embed(images, mask, mask_token), self._positions(images))
 
     def pooled(self, images: Tensor) -> Tensor:
+        return self._pool(self._embed(images), images)
+
+    def pooled_kept(self, images: Tensor, keep: Tensor) -> Tensor:
+        return self._pool(self._embed_kept(images, keep), images)
+
+    def _pool(self, x: Tensor, images: Tensor) -> Tensor:
         wanted = slice(1) if self.spec.pool == "cls" else ALL
-        return self._encode(self._embed(images), self._positions(images), wanted).pooled
+        return self._encode(x, self._positions(images), wanted).pooled
 
     def forward_kept(self, images: Tensor, keep: Tensor) -> Features:
         return self._encode(self._embed_kept(images, keep), self._positions(images))
