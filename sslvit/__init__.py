@@ -9,6 +9,7 @@ from sslvit.errors import InputError, RunError
 if TYPE_CHECKING:
     from sslvit.api import (
         Objective,
+        adapt,
         compare,
         embed,
         export,
@@ -31,6 +32,7 @@ __all__ = [
     "InputError",
     "Objective",
     "RunError",
+    "adapt",
     "compare",
     "embed",
     "export",

@@ -29,6 +29,7 @@ RECIPES = {
     "dino_swin_t": ["objective.region_loss=true"],
     # With its usual tiny layer scale, KoLeo would measure only rounding.
     "dinov2_vit_l": ["objective.targets=sinkhorn", "backbone.layer_scale=1"],
+    "adapt": [],
     "finetune/swin_b": ["objective.erase_prob=0"],
     "probe/mae": [],
 }
@@ -159,6 +160,15 @@ def test_two_ranks_train_resume_and_score(shards, reference, tmp_path, recipe, p
     assert "Resuming from step 3" in on_two_gpus("pretrain", *words)
     assert losses(tmp_path) == pytest.approx(whole, rel=1e-3)
     assert on_cpu(jobs.embed, tmp_path, shards).shape == (53, 32)
+
+
+def test_two_ranks_adapt_within_a_budget(shards, reference, tmp_path):
+    words = [shards, "--labelled", shards, "--from", reference(MAE), "--out", tmp_path]
+    said = on_two_gpus("adapt", *words, "--minutes", "0.05")
+    assert "processes: 2" in said
+    result = json.loads((tmp_path / "result.json").read_text())
+    assert (result["device"], result["winner"]) == ("cuda", "start")
+    assert on_cpu(jobs.embed, tmp_path / "model", shards).shape == (53, 32)
 
 
 @simulated_only

@@ -68,7 +68,7 @@ def test_documented_commands_name_real_flags_recipes_and_keys():
     for page in (ROOT / "README.md", *DOCS.glob("*.md"), *yaml_config.recipes().values()):
         text = re.sub(r"\\\n#?", " ", page.read_text())
         for name, rest in re.findall(
-            r"(?:^(?:#   )?sslvit |-m sslvit\.)(\w+) ?([^`\n]*)", text, re.M
+            r"(?:^(?:#   )?sslvit |-m sslvit[. ])(\w+) ?([^`\n]*)", text, re.M
         ):
             if name not in commands:
                 assert f"sslvit.{name}" not in text, page  # prose that starts with the name

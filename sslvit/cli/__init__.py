@@ -11,9 +11,9 @@ import typer
 from typer import Option
 
 from sslvit import __version__
-from sslvit.cli import data, inference, scoring, shipping, splitting, training
+from sslvit.cli import adaptation, data, inference, scoring, shipping, splitting, training
 from sslvit.errors import InputError, Interrupted, RunError, Stopped, require
-from sslvit.runtime import faults, interrupts
+from sslvit.runtime import clock, faults, interrupts
 from sslvit.runtime.console import is_main
 
 app = typer.Typer(
@@ -24,6 +24,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
+app.command()(adaptation.adapt)
 app.command()(training.demo)
 app.command()(data.pack)
 app.command()(splitting.split)
@@ -59,7 +60,7 @@ def main(command: str | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # file names need not be valid in its encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with interrupts.interruptible(), faults.explained_paths():
+        with clock.running(), interrupts.interruptible(), faults.explained_paths():
             _refuse_expanded_patterns(sys.argv[1:])
             app([command, *sys.argv[1:]] if command else None, prog_name="sslvit")
     except Interrupted as interruption:  # unlike `Stopped`, the other ranks know nothing of it

@@ -16,10 +16,10 @@ from sslvit.backbones.spec import Size
 from sslvit.errors import require
 from sslvit.evaluation import embedding, linear_probe, weighted_knn
 from sslvit.evaluation.duplicates import SIDE, duplicates
-from sslvit.evaluation.examples import Examples, PatchExamples, examples_of
+from sslvit.evaluation.examples import MOST_VALUES, Examples, PatchExamples, examples_of
 from sslvit.evaluation.features import Extractor, decoder_for
 from sslvit.evaluation.labels import Few, Labelled
-from sslvit.evaluation.protocol import Protocol, Rounds
+from sslvit.evaluation.protocol import Method, Protocol, Rounds
 from sslvit.evaluation.row_file import RowFile
 from sslvit.runtime import seeds
 from sslvit.runtime.console import say, warn
@@ -147,20 +147,28 @@ def _raw_pixels(pixels: Rounds) -> Candidate:
     return Candidate("raw pixels", rounds, {"pixels": slice(None)}, (SIDE, SIDE), None)
 
 
-def _results(candidate: Candidate, amounts: list[Few], world: PartialState) -> Iterator[Result]:
-    val, first = candidate.rounds.val.labelled, next(iter(candidate.heads.values()))
+def methods(
+    heads: linear_probe.Heads, world: PartialState, most_values: int = MOST_VALUES
+) -> dict[str, Method]:
+    """By the names in `METHODS`. Of patches, at most that many values teach."""
+    first, ks = next(iter(heads.values())), weighted_knn.DEFAULT_KS[:1]
 
     def knn(train: Examples, val: Examples) -> Tensor:
         if not val.labelled.task.dense:
             train, val = (replace(each, features=each.features[:, first]) for each in (train, val))
-        return weighted_knn.answers(train, val, weighted_knn.DEFAULT_KS[:1], world)
+        return weighted_knn.answers(train, val, ks, world, most_values)
 
     def probe(train: Examples, val: Examples) -> Tensor:
-        return linear_probe.fit(train, candidate.heads, world.device).answers(val)
+        return linear_probe.fit(train, heads, world.device, most_values).answers(val)
 
+    return {"knn": knn, "probe": probe}
+
+
+def _results(candidate: Candidate, amounts: list[Few], world: PartialState) -> Iterator[Result]:
+    val = candidate.rounds.val.labelled
     kept = ("metric", "score", *val.task.figures, f"{val.task.metric}_interval")
     available = candidate.rounds.facts()["train_samples"]
-    for (name, method), few in itertools.product(zip(METHODS, (knn, probe), strict=True), amounts):
+    for (name, method), few in itertools.product(methods(candidate.heads, world).items(), amounts):
         rounds = replace(candidate.rounds, few=few)
         (answers,), used = rounds.answers(method), rounds.facts()["train_samples"]
         figures, fraction = val.score(answers), used / available if few.shots else few.fraction

@@ -1,5 +1,10 @@
 """Images that show the same picture, by their thumbnails [N, channels·SIDE²] from 0 to 255."""
 
+import math
+import time
+from contextlib import suppress
+from dataclasses import replace
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -11,15 +16,19 @@ from sslvit.data.images.decoder import Decoder
 from sslvit.data.images.formats.base import Resolution
 from sslvit.data.loading.order import Ints
 from sslvit.data.sources.source import Source
+from sslvit.data.sources.subset import Subset
+from sslvit.errors import InputError
 from sslvit.evaluation import embedding
 from sslvit.evaluation.features import Extractor
 from sslvit.evaluation.neighbours import BANK_CHUNK, QUERY_CHUNK, nearest
+from sslvit.runtime import distributed
 from sslvit.runtime.console import say, warn
 
 SIDE = 16  # pixels
 _SAME_PICTURE = 0.995  # correlation of two images' pixels
 _CLOSE = 4  # their mean difference
 _MOST_COPIES = 10  # past that, and half of a class, they are look-alikes
+_FIRST_SEARCHED = 512  # images, before the first look at the clock
 
 
 def duplicates(bank: Tensor, queries: Tensor, device: torch.device) -> list[int]:
@@ -29,6 +38,26 @@ def duplicates(bank: Tensor, queries: Tensor, device: torch.device) -> list[int]
     alike = ((similarity[:, 0] > _SAME_PICTURE) & close).tolist()
     known = {hash(row.tobytes()) for row in bank.numpy()}  # a blank picture has no correlation
     return [i for i, row in enumerate(queries.numpy()) if alike[i] or hash(row.tobytes()) in known]
+
+
+def among(
+    queries: Source, bank: Source, extractor: Extractor, seconds: float = math.inf
+) -> tuple[np.ndarray, int]:
+    """Whether each query is in the bank, and how much of that was searched in about that time."""
+    began, extractor = time.monotonic(), replace(extractor, quiet=True, cached=False)
+    decoder = _plain_decoder(queries)  # one scale for both
+    wanted, found = embedding.thumbnails(queries, decoder, SIDE, extractor), []
+    searched, step = 0, _FIRST_SEARCHED
+    while searched < len(bank):
+        part = Subset(bank, np.arange(searched, min(searched + step, len(bank))))
+        with suppress(InputError):  # none of them can be read
+            pixels = embedding.thumbnails(part, decoder, SIDE, extractor).values
+            found += duplicates(pixels, wanted.values, extractor.world.device)
+        searched += len(part)
+        step = min(max(step, searched // 2), BANK_CHUNK)
+        if distributed.slowest(time.monotonic() - began) > seconds:
+            break
+    return np.isin(np.arange(len(queries)), wanted.samples[found]), searched
 
 
 def with_copies(source: Source, groups: Ints, strata: Ints, extractor: Extractor) -> Ints:

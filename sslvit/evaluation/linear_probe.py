@@ -11,7 +11,7 @@ from sslvit.backbones.base import Backbone
 from sslvit.backbones.build import with_head
 from sslvit.errors import require
 from sslvit.evaluation import splits
-from sslvit.evaluation.examples import Examples
+from sslvit.evaluation.examples import MOST_VALUES, Examples
 from sslvit.evaluation.logistic import Linear, Problem, rows_at_once
 from sslvit.runtime.console import Progress
 from sslvit.tasks import calibration
@@ -81,8 +81,10 @@ def heads_of(backbone: Backbone, train: Examples, to_save: bool = False) -> Head
     return heads | ({"mean": slice(backbone.dim, None)} if "mean" in backbone.pools else {})
 
 
-def fit(train: Examples, heads: Heads, device: torch.device) -> LinearProbe:
-    bank, labels, images = train.rows()
+def fit(
+    train: Examples, heads: Heads, device: torch.device, most_values: int = MOST_VALUES
+) -> LinearProbe:
+    bank, labels, images = train.rows(most_values)
     task, quiet = train.labelled.task, bank.numel() < _QUICK
     bank = bank.double() if bank.numel() <= _SMALL else bank.to(device)
     by_image = splits.for_tuning(train.labelled, len(bank) / len(train.labelled))

@@ -6,7 +6,7 @@ What is settled here on the training images is stored in the spec, and holds for
 import copy
 from dataclasses import replace
 
-from sslvit.backbones.spec import BackboneSpec
+from sslvit.backbones.spec import BackboneSpec, Size
 from sslvit.data.images.raster import ValueRange
 from sslvit.data.images.survey import Survey
 from sslvit.data.sources.source import Source
@@ -74,6 +74,11 @@ def for_inference(spec: BackboneSpec, source: Source, bands: Bands | None = None
             "same --value-range."
         )
     return fitted
+
+
+def is_elongated(source: Source, size: Size) -> bool:
+    """Whether training stretches those images to that size."""
+    return source.survey(source.value_range).mismatch(*size) >= _ELONGATED
 
 
 def _frozen(

@@ -1,4 +1,4 @@
-"""A backbone with a probe's head, as a MODEL."""
+"""A backbone, with any probe's head, as a MODEL."""
 
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,10 @@ def save_probe(
         f"{'x'.join(map(str, model.image_size))}, it scored {score['metric']} "
         f"{score['score']:.2f}% {held_out}."
     )
+    save(model, out, [*descent, stage])
+
+
+def save(model: Backbone, out: Path, descent: list[str]) -> None:
     with storage.new_folder(out) as folder:
         timm_folder.write(model, folder)
-        keep_descent(folder, [*descent, stage])
+        keep_descent(folder, descent)

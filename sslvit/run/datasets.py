@@ -34,10 +34,16 @@ class Datasets:
 
 def open_datasets(config: RunConfig) -> Datasets:
     """A resumed run reads its data as it began to."""
+    bare = open_unlabelled(config, config.data.train, "data.train")
+    return replace(_with_labels(config, bare.train, bare.listing), listing=bare.listing)
+
+
+def open_unlabelled(config: RunConfig, data: opening.Data, given_as: str = "DATA") -> Datasets:
     began = checkpoint.first_identity(config.folder)
     listing = began.listing if began else opening.LISTING
-    train = _open_train(config, began.stated_counts is not None if began else None, listing)
-    return replace(_with_labels(config, train, listing), listing=listing)
+    streamed = began.stated_counts is not None if began else None
+    train = _open_train(config, opening.find(data, given_as, listing), streamed, listing)
+    return Datasets(train, None, None, listing=listing)
 
 
 def _with_labels(config: RunConfig, train: Source, listing: int) -> Datasets:
@@ -77,9 +83,10 @@ def scored_sets(config: RunConfig, data: Datasets) -> tuple[Labelled, Labelled] 
     return (data.labelled, data.val) if data.labelled and data.val else None
 
 
-def _open_train(config: RunConfig, streamed: bool | None, listing: int) -> Source:
+def _open_train(
+    config: RunConfig, found: Source | opening.Tars, streamed: bool | None, listing: int
+) -> Source:
     """Many remote tars without an index are streamed."""
-    found = opening.find(config.data.train, "data.train", listing)
     if streamed and isinstance(found, Shards):  # they have been given an index since
         found = opening.Tars(found.name, [shard.tar for shard in found.shards])
     if not isinstance(found, opening.Tars):

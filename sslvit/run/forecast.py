@@ -11,7 +11,6 @@ _HOUR = 3600
 _ABSURD_RUN, _ABSURD_STEP = 3 * _HOUR, 180  # seconds, without a GPU
 _UNITS = {"years": 365 * 24 * _HOUR, "days": 24 * _HOUR, "hours": _HOUR, "minutes": 60}
 _SMALL_BATCH = 64
-_ADAPT_QUICKLY = "backbone.image_size=112 train.steps=300"
 
 
 def forecast(config: RunConfig, plan: Plan, steps: int, device: torch.device) -> str:
@@ -25,25 +24,24 @@ def forecast(config: RunConfig, plan: Plan, steps: int, device: torch.device) ->
     )
     if device.type == "cuda" or (seconds < _ABSURD_RUN and seconds / steps < _ABSURD_STEP):
         return estimate
-    return f"{estimate}\n{_alternatives(config, plan.images_per_second)}"
+    return f"{estimate}\n{_alternatives(config)}"
 
 
-def _alternatives(config: RunConfig, images_per_second: float) -> str:
+def _alternatives(config: RunConfig) -> str:
     batch = min(config.train.batch_size, _SMALL_BATCH)
-    steps = max(1, round(_HOUR * images_per_second / batch))
     folder = shlex.quote(f"output_dir={config.output_dir.rstrip('/')}_short")
-    data = shlex.quote(f"data.train={config.without_secrets().data.train}")
+    data = config.without_secrets().data.train
     lines = ["That is work for GPUs. It goes on unless you press Ctrl-C. On this machine, instead:"]
     if not (config.supervised or config.backbone.weights):
         lines += [
-            "  Adapt public weights to your images, at half their size:",
-            f"    sslvit pretrain --config adapt_dinov2_s {data} {_ADAPT_QUICKLY}",
+            "  Adapt public weights to your images:",
+            f"    sslvit adapt {shlex.quote(data)}",
             "  Pretrain a small ViT at 32 px:",
-            f"    sslvit pretrain --config cifar/mae_vit {data}",
+            f"    sslvit pretrain --config cifar/mae_vit {shlex.quote(f'data.train={data}')}",
         ]
     lines += [
         "  Train this recipe for an hour, by adding to your command:",
-        f"    train.steps={steps} train.batch_size={batch} {folder}",
+        f"    train.minutes=60 train.batch_size={batch} {folder}",
     ]
     return "\n".join(lines)
 

@@ -75,6 +75,18 @@ def overall(judgements: Sequence[Judgement]) -> Judgement:
     return clear.pop() if len(clear) == 1 else "cannot tell"
 
 
+def images_needed(
+    ours: Evidence, reference: Evidence, images: int, gain: float, tests: int
+) -> float:
+    """Of this kind, for one of that many tests to show a true `gain` four times in five."""
+    if len(ours.errors):
+        error = 100 * np.linalg.norm(np.subtract(ours.errors, reference.errors)) / images
+    else:
+        error = jackknife_error(np.subtract(ours.replicates, reference.replicates))
+    variance = max(images * float(error) ** 2, 100 * gain)  # so many answers at least must change
+    return float(variance * ((stats.norm.isf(LEVEL / tests / 2) + stats.norm.ppf(0.8)) / gain) ** 2)
+
+
 def has_room(reference: Evidence, tests: int) -> bool:
     """Whether a perfect model would be judged better, in one of that many tests."""
     return pair(reference.perfect(), reference).p <= LEVEL / tests

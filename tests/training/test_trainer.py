@@ -177,14 +177,11 @@ def test_a_long_run_is_timed_before_any_other_work_and_told_what_to_run(
     monkeypatch.setattr(plan, "_WORTH_COMPILING", {})
     train_until(0, RECIPE, tiny(shards, tmp_path, "train.steps=1e9"))
     said = capsys.readouterr().out
-    speed = float(
-        re.search(r"about [\d,]+ (days|years), at the ([\d,.]+)", said)[2].replace(",", "")
-    )
+    assert re.search(r"about [\d,]+ (days|years), at the [\d,.]+", said)
     assert said.index("This will take") < said.index("steps of 10 images")
     if "on cpu" in said:
-        assert f"sslvit pretrain --config adapt_dinov2_s data.train={shards}" in said
-        steps = int(re.search(r"train.steps=(\d+) train.batch_size=10", said)[1])
-        assert steps * 10 / speed == pytest.approx(3600, rel=0.01)
+        assert f"sslvit adapt {shards}\n" in said
+        assert "train.minutes=60 train.batch_size=10" in said
 
 
 def test_timing_a_run_does_not_change_it(shards, trained, tmp_path, monkeypatch, capsys):

@@ -67,6 +67,12 @@ def _draw(points: np.ndarray, key: str) -> str:
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.yaxis.set_major_locator(MaxNLocator(4))
     axes.yaxis.set_major_formatter("{x:.4g}")
+    return as_uri(figure)
+
+
+def as_uri(figure: Figure) -> str:
+    """In the style that all charts share."""
+    (axes,) = figure.axes
     axes.tick_params(labelsize=8, length=0, colors="#5b6472")
     axes.grid(axis="y", color="#e5e7eb")
     axes.spines[:].set_visible(False)

@@ -74,10 +74,9 @@ def write(
         key: _without_paths(settings[key], run, settings) for key in _PLACES if settings.get(key)
     }
 
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__), autoescape=True, trim_blocks=True
-    )
-    page = environment.get_template("report.html").render(
+    render(
+        "report.html",
+        run.report,
         name=run.path.resolve().name,
         settings=settings | places,
         last=training[-1] if training else None,
@@ -89,9 +88,16 @@ def write(
         curves=curves([*training, *checks], objective.loss_should_fall),
         **facts,
     )
-    with storage.new_file(run.report) as partial:
-        partial.write_text(page, encoding="utf-8", errors="backslashreplace")
     return run.report
+
+
+def render(template: str, path: Path, **facts: Any) -> None:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__), autoescape=True, trim_blocks=True
+    )
+    page = environment.get_template(template).render(**facts)
+    with storage.new_file(path) as partial:
+        partial.write_text(page, encoding="utf-8", errors="backslashreplace")
 
 
 def _shipped_or_base(name: str) -> type[Objective]:

@@ -1,0 +1,178 @@
+"""The whole of `sslvit adapt`: plan, score the start, train, score the result, keep the winner."""
+
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from sslvit.adapting import planning, summary, verdict
+from sslvit.adapting.folder import ADAPTATION, Folder
+from sslvit.adapting.held_out import HeldOut, hold_out
+from sslvit.adapting.planning import Plan
+from sslvit.adapting.start import Start
+from sslvit.backbones.spec import Size
+from sslvit.evaluation.features import Extractor
+from sslvit.evaluation.protocol import Protocol
+from sslvit.interchange import saving
+from sslvit.interchange.checksum import checksum_of
+from sslvit.interchange.descent import descent_of, public_name
+from sslvit.interchange.load import load_weights
+from sslvit.run import runner
+from sslvit.run.config import RunConfig
+from sslvit.run.datasets import Datasets
+from sslvit.runtime import clock, distributed, hardware, storage
+from sslvit.runtime.console import say
+from sslvit.runtime.run_folder import RunFolder, read_state
+
+_SEARCH_SHARE = 0.04  # of the budget, to look for the held-out images in the pretraining data
+_OVERTIME = 0.05  # of the budget, after which training stops even if steps are left
+_CLOSING_SECONDS = 5  # to write the model and the report
+
+
+@dataclass(frozen=True)
+class Job:
+    recipe: RunConfig  # with the start, the data and the seed, and not yet with what is chosen
+    data: Datasets
+    start: Start
+    protocol: Protocol | None
+    minutes: float
+    image_size: Size | None
+    folder: Folder
+    extractor: Extractor
+
+    def request(self) -> dict[str, Any]:
+        """What must stay the same when it resumes, by the flag that gives it."""
+        sets = (self.protocol.train, self.protocol.val) if self.protocol else (None, None)
+        labelled, val = (s and s.source.fingerprint() + s.source.checksum() for s in sets)
+        return {
+            "DATA": self.data.train.fingerprint(),
+            "--labelled": labelled,
+            "--val": val,
+            "--from": checksum_of(self.start.model),
+            "--minutes": self.minutes,
+            "--image-size": self.image_size and list(self.image_size),
+            "--bands": self.recipe.data.bands,
+            "--seed": self.recipe.seed,
+        }
+
+
+def run(job: Job) -> summary.Result:
+    folder, world = job.folder, job.extractor.world
+    if world.device.type == "cpu":  # as training will, so that all models are timed alike
+        hardware.keep_freed_memory()
+    with ExitStack() as held:
+        distributed.on_main(world, lambda: held.enter_context(folder.claim()))
+        request = distributed.on_main(world, job.request)
+        stored = distributed.on_main(world, lambda: folder.stored_plan(request))
+        if distributed.on_main(world, folder.result.exists):
+            say(f"The adaptation in {folder.path} is finished.")
+            return ADAPTATION.read(folder.result)
+
+        labels = job.protocol and hold_out(job.protocol, job.extractor, job.minutes)
+        if stored:
+            plan = Plan.from_json(stored["plan"])
+        else:
+            plan = _plan(job, labels)
+            content = {"request": request, "plan": asdict(plan)}
+            distributed.on_main(world, lambda: ADAPTATION.write(folder.plan, content))
+        say("\n".join(["Chose:", *(f"  {what}: {why}" for what, why in plan.reasons.items())]))
+        return _adapt(job, plan, labels)
+
+
+def _plan(job: Job, labels: HeldOut | None) -> Plan:
+    say("Looking at the images and timing the machine.")
+    quiet, images = replace(job.extractor, quiet=True), job.data.train.at_hand()
+    plan = planning.plan(job.start, images, labels, 60 * job.minutes, job.image_size, quiet)
+    return distributed.on_main(quiet.world, lambda: plan)  # ranks on unlike cards might differ
+
+
+def _adapt(job: Job, plan: Plan, labels: HeldOut | None) -> summary.Result:
+    sizes = [*plan.start_sizes, plan.image_size]
+    rows = [_row(size, plan, adapted=i == len(plan.start_sizes)) for i, size in enumerate(sizes)]
+    result: summary.Result = {"verdict": "not scored", "tests": {}}
+    result |= dict.fromkeys(("metric", "needed", "proof"))
+    if not (labels and job.protocol):
+        return _finish(job, _train(job, plan, 0), result, rows, rows[-1], plan)
+
+    held, seconds = labels.within(plan.scored_images), _SEARCH_SHARE * 60 * job.minutes
+    seen = labels.seen_in(job.data.train, job.extractor, seconds)
+    starts, reserve = _score_start(job, plan, held)
+    checkpoint = _train(job, plan, reserve)
+    say("Scoring the adapted model.")
+    ours = verdict.score(job.start.seen_alike(load_weights(checkpoint)), held, job.extractor)
+
+    proof = held.facts(job.protocol) | ours.counts | {"in_pretraining_data": seen}
+    result |= verdict.judge(ours, starts) | {"metric": held.scored.task.metric, "proof": proof}
+    rows = [row | its.scores for row, its in zip(rows, [*starts, ours], strict=True)]
+    winner = rows[-1 if result["verdict"] == "better" else verdict.best_of(starts)]
+    return _finish(job, checkpoint, result, rows, winner, plan)
+
+
+def _row(size: Size, plan: Plan, adapted: bool) -> dict[str, Any]:
+    """The adapted model is the same network, so as fast as the start at its size."""
+    model = "adapted" if adapted else "start"
+    return {"model": model, "image_size": list(size), "images_per_second": plan.speed_at(size)}
+
+
+def _score_start(job: Job, plan: Plan, held: HeldOut) -> tuple[list[verdict.Scored], float]:
+    """At each size. Also the seconds that the adapted model will take, which has no cache."""
+    starts, took = [], {}
+    for size in plan.start_sizes:
+        say("Scoring the start at {}x{}.".format(*size))
+        began = clock.elapsed()
+        starts.append(verdict.score(job.start.at(size), held, job.extractor))
+        took[size] = clock.elapsed() - began
+    speed = plan.speed_at(plan.image_size) * job.extractor.world.num_processes
+    return starts, distributed.slowest(max(took[plan.image_size], held.images / speed))
+
+
+def _train(job: Job, plan: Plan, reserve: float) -> Path:
+    """Leaves `reserve` seconds of the budget, and returns the last checkpoint."""
+    run, budget = RunFolder(job.folder.run), 60 * job.minutes
+    minutes = max(budget - reserve - _CLOSING_SECONDS, budget / 2) / 60
+    if began := distributed.on_main(job.extractor.world, run.latest_checkpoint):
+        minutes = read_state(began)["settings"]["train.minutes"]
+    config = plan.applied_to(job.recipe, minutes, job.start.stretched)
+    runner.run(config, job.data, deadline=60 * minutes + _OVERTIME * budget)
+    return distributed.on_main(job.extractor.world, run.saved_checkpoints)[-1]
+
+
+def _finish(
+    job: Job,
+    checkpoint: Path,
+    result: summary.Result,
+    rows: list[dict[str, Any]],
+    winner: dict[str, Any],
+    plan: Plan,
+) -> summary.Result:
+    state = read_state(checkpoint)
+    result = result | {
+        "winner": winner["model"],
+        "start": public_name(job.start.model),
+        "models": [row | {"winner": row is winner} for row in rows],
+        "choices": plan.reasons,
+        "images": len(job.data.train),
+        "steps": state["step"],
+        "planned_steps": state["settings"]["train.steps"],
+        "device": job.extractor.world.device.type,
+        "precision": job.extractor.precision,
+        "budget_minutes": job.minutes,
+        "minutes": clock.elapsed() / 60,
+    }
+
+    def write() -> summary.Result:
+        from sslvit.adapting import report  # matplotlib is slow to import
+
+        if winner["model"] == "start":
+            model, descent = job.start.at(tuple(winner["image_size"])), descent_of(job.start.model)
+        else:
+            model, descent = job.start.seen_alike(load_weights(checkpoint)), descent_of(checkpoint)
+        if job.folder.model.exists():  # of an attempt that was killed before its result
+            storage.remove_folder(job.folder.model)
+        stage = f"The verdict of `sslvit adapt`: {summary.HEADLINES[result['verdict']]}"
+        saving.save(model, job.folder.model, [*descent, stage])
+        report.write(result, job.folder.report)
+        ADAPTATION.write(job.folder.result, result)
+        return ADAPTATION.read(job.folder.result)
+
+    return distributed.on_main(job.extractor.world, write)

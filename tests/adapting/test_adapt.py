@@ -1,0 +1,318 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import tifffile
+import torch
+from PIL import Image
+
+import sslvit
+from ranks import Ranks
+from sslvit.adapting import held_out, looking, planning, summary
+from sslvit.data.sources.opening import open_data
+from sslvit.evaluation import labels, speed
+from sslvit.evaluation.features import Extractor
+from sslvit.evaluation.protocol import Protocol
+from sslvit.interchange.load import load_backbone
+from sslvit.run import budget
+from sslvit.run.config import load_config
+from sslvit.runtime import distributed
+from sslvit.training.trainer import Trainer
+from support import Killed, on_cpu_only, picture, timm_folder, write_images
+
+STEPS = "from sslvit.run import budget; budget.fit_to_minutes = lambda *_: 3"
+VIT = {"img_size": 32, "patch_size": 4, "embed_dim": 32, "depth": 3, "num_heads": 2}
+
+
+@pytest.fixture(autouse=True)
+def untimed(monkeypatch):
+    """A machine that embeds 100 images a second at 32 px, and a run of three steps."""
+    monkeypatch.setattr(budget, "fit_to_minutes", lambda *_: 3)
+    monkeypatch.setattr(speed, "images_per_second", lambda net, *_: 6400 / net.num_patches)
+
+
+@pytest.fixture(scope="module")
+def start(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("start")
+    timm_folder(folder, "vit_tiny_patch16_224", num_classes=0, **VIT)
+    return folder
+
+
+@pytest.fixture
+def extractor():
+    return Extractor(distributed.start(), "fp32", workers=0)
+
+
+def save(path, pixels):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(path)
+
+
+def drawn(folder, draw, count=80, seed=0):
+    rng = np.random.default_rng(seed)
+    for i in range(count):
+        save(folder / str(i % 2) / f"{i}.png", draw(i % 2, rng) + rng.normal(0, 4, (32, 32, 3)))
+    return folder
+
+
+def stripes(kind, rng):
+    """Which way they run is the class."""
+    return 60 + 120 * (abs(np.indices((32, 32))[kind, ..., None] - rng.uniform(12, 19)) < 6)
+
+
+def halves(kind, rng):
+    """Which side is bright is the class."""
+    return 60 + 120 * (np.indices((32, 32))[1, ..., None] // 16 == kind)
+
+
+def tints(kind, rng):
+    return rng.uniform(60, 120, 3) + 80 * np.eye(3)[kind]
+
+
+def patients(folder, tmp_path, per_patient):
+    files = sorted(path.relative_to(folder) for path in folder.rglob("*.png"))
+    rows = [f"{file},{file.parent},p{i // per_patient}" for i, file in enumerate(files)]
+    (tmp_path / "labels.csv").write_text("\n".join(["file,label,patient", *rows]))
+    sslvit.pack(folder, tmp_path / "patients", labels=tmp_path / "labels.csv")
+    return tmp_path / "patients"
+
+
+def features(model, data, **options):
+    return sslvit.embed(model, data, precision="fp32", workers=0, **options)["features"]
+
+
+def test_a_start_that_is_not_beaten_is_the_model_at_its_best_size(start, images, tmp_path):
+    val = write_images(tmp_path / "val", {"ant": 9, "bee": 9, "cat": 9}, seed=1)
+    result = sslvit.adapt(images, images, val, start=start, out=tmp_path / "out")
+    assert result == json.loads((tmp_path / "out/result.json").read_text())
+    assert (result["verdict"], result["winner"]) == ("cannot tell", "start")
+    assert result["needed"]["images"] > result["proof"]["samples"] == 27
+
+    starts = [row for row in result["models"] if row["model"] == "start"]
+    assert [row["image_size"] for row in starts] == [[8, 8], [16, 16], [32, 32]]
+    best = max(starts, key=lambda row: row["knn"]["score"] + row["probe"]["score"])
+    assert [row for row in result["models"] if row["winner"]] == [best]
+    size = best["image_size"][0]
+    expected = features(start, val, image_size=size)
+    np.testing.assert_allclose(features(tmp_path / "out/model", val), expected, atol=1e-6)
+
+    for row, model in ((best, start), (result["models"][-1], tmp_path / "out/run")):
+        size = row["image_size"][0]
+        for method, score in (("knn", sslvit.score_knn), ("probe", sslvit.score_probe)):
+            assert row[method]["score"] == score(model, images, val, image_size=size)["score"]
+    page = (tmp_path / "out/report.html").read_text()
+    assert "Cannot tell" in page
+    assert "would take about" in page
+    assert str(tmp_path) not in page + json.dumps(result)
+
+
+def test_a_model_that_learns_is_called_better_and_kept(start, tmp_path, monkeypatch):
+    def faint(kind, rng):
+        """The paper's brightness, which the two views do not share, swamps its tint."""
+        return rng.uniform(70, 190) * (1 + 0.04 * np.eye(3)[kind])
+
+    recipe = planning.Plan.applied_to
+
+    def faster(*arguments):
+        config = recipe(*arguments)
+        config.optim.lr, config.objective.jitter = 3e-3, [0.6, 0, 0, 0]
+        return config
+
+    monkeypatch.setattr(planning.Plan, "applied_to", faster)
+    monkeypatch.setattr(budget, "fit_to_minutes", lambda *_: 100)
+    data, few, val = (drawn(tmp_path / f"{n}", faint, n, seed=n) for n in (200, 12, 100))
+    result = sslvit.adapt(data, few, val, start=start, image_size=16, out=tmp_path / "out")
+    assert (result["verdict"], result["winner"]) == ("better", "adapted"), summary.text(result)
+    kept, trained, given = (tmp_path / "out/model", tmp_path / "out/run", start)
+    np.testing.assert_array_equal(features(kept, val), features(trained, val))
+    ours, theirs = (load_backbone(model).net.blocks for model in (kept, given))
+    same = [
+        torch.equal(a.mlp.fc1.weight, b.mlp.fc1.weight) for a, b in zip(ours, theirs, strict=True)
+    ]
+    assert same == [True, True, False]
+    sslvit.export(kept, tmp_path / "export")
+    assert "Better" in (tmp_path / "export/README.md").read_text()
+
+
+def test_without_labels_it_says_that_nothing_was_scored(start, images, tmp_path):
+    files = sorted(images.rglob("*.png"))
+    result = sslvit.adapt(files, start=start, out=tmp_path)
+    assert (result["verdict"], result["winner"], result["proof"]) == ("not scored", "adapted", None)
+    assert "Not scored" in summary.text(result)
+    assert "Not scored" in (tmp_path / "report.html").read_text()
+    assert not np.allclose(features(tmp_path / "model", files), features(start, files))
+
+
+@on_cpu_only
+def test_it_resumes_exactly_and_refuses_another_request(start, images, tmp_path, monkeypatch):
+    def adapt(out, **changes):
+        return sslvit.adapt(images, images, **{"start": start, "out": tmp_path / out} | changes)
+
+    monkeypatch.setattr(budget, "fit_to_minutes", lambda *_: 54)
+    monkeypatch.setattr(planning, "_CHECKPOINTS", 1e9)
+    whole, step = adapt("whole", image_size=8), Trainer.step
+
+    def killed(self, batches, at, *rest):
+        if at.index == 52:
+            raise Killed
+        return step(self, batches, at, *rest)
+
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(Trainer, "step", killed)
+        adapt("broken", image_size=8)
+    monkeypatch.setattr(budget, "fit_to_minutes", None)
+    monkeypatch.setattr(planning, "plan", None)
+    with pytest.raises(sslvit.InputError, match="differs in --minutes, --image-size"):
+        adapt("broken", minutes=5)
+    assert adapt("broken", image_size=8) | {"minutes": 0} == whole | {"minutes": 0}
+    np.testing.assert_array_equal(
+        *(features(tmp_path / x / "run", images) for x in ("whole", "broken"))
+    )
+    assert adapt("whole", image_size=8) == whole
+
+
+def test_two_ranks_leave_one_result(start, images, tmp_path):
+    words = ["adapt", images, "--labelled", images, "--from", start, "--out", tmp_path]
+    said = Ranks(2, *words, prelude=STEPS).end()
+    assert said.count("Cannot tell whether") == 1
+    assert "processes: 2" in said
+    assert json.loads((tmp_path / "result.json").read_text())["steps"] == 3
+
+
+def test_it_counts_val_images_that_it_pretrained_on_or_has_labels_of(start, images, tmp_path):
+    few = write_images(tmp_path / "few", {"ant": 4, "bee": 4}, seed=1)
+    val = write_images(tmp_path / "val", {"ant": 6, "bee": 6}, seed=2)
+    for i in range(5):
+        Image.open(images / "ant" / f"{i}.png").save(val / "ant" / f"again{i}.bmp")
+    for i in range(2):
+        shutil.copy(few / "bee" / f"{i}.png", val / "bee" / f"known{i}.png")
+    result = sslvit.adapt(images, few, val, start=start, out=tmp_path / "out")
+    assert (result["proof"]["left_out"], result["proof"]["samples"]) == (2, 17)
+    assert "5 of the 17 held-out images are also in the pretraining" in summary.text(result)
+
+
+def test_no_group_both_chooses_and_proves(tmp_path, extractor):
+    data = patients(drawn(tmp_path / "images", tints), tmp_path, per_patient=4)
+    held = held_out.hold_out(Protocol(labels.labelled(open_data(data)), None), extractor, 1)
+    for within in (held, held.within(40)):
+        proving = within.scored.part(within.proves(within.scored))
+        choosing, proving = (set(part.source.groups()) for part in (held.choosing, proving))
+        assert len(choosing) >= 4 <= len(proving)
+        assert not choosing & proving
+
+
+def test_val_images_of_a_labelled_patient_do_not_prove(tmp_path, extractor):
+    every = labels.labelled(open_data(patients(drawn(tmp_path / "images", tints), tmp_path, 4)))
+    groups = np.array(every.source.groups())
+    known = np.isin(groups, ["p0", "p19"])
+    known[np.flatnonzero(groups == "p5")[0]] = True
+    sides = (every.part(np.flatnonzero(side)) for side in (known, ~known))
+    held = held_out.hold_out(Protocol(*sides), extractor, 1)
+    assert (held.left_out, len(held.scored)) == (3, 68)
+
+
+def test_val_that_is_the_labelled_set_gives_way_to_cross_validation(images, extractor, capsys):
+    both = labels.labelled(open_data(images))
+    assert held_out.hold_out(Protocol(both, both), extractor, 1).protocol.val is None
+    assert "none can prove" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("draw", "turns", "flip"),
+    [(tints, "yes", "yes"), (stripes, "no; they change", "yes"), (halves, "no; the images", "no")],
+)
+def test_turns_and_flips_follow_from_images_and_labels(start, tmp_path, draw, turns, flip):
+    data, val = (drawn(tmp_path / str(seed), draw, seed=seed) for seed in (0, 1))
+    choices = sslvit.adapt(data, data, val, start=start, out=tmp_path / "out")["choices"]
+    assert choices["Quarter turns"].startswith(turns)
+    assert choices["Flips"].startswith(flip)
+    objective = load_config(tmp_path / "out/run/config.yaml").objective
+    assert (objective.turns, objective.flip) == (turns == "yes", flip == "yes")
+
+
+@pytest.mark.parametrize(("side", "minutes", "size"), [(8, 20, 32), (32, 0.5, 16), (99, 20, 48)])
+def test_the_size_follows_from_the_images_and_the_budget(
+    start, images, tmp_path, monkeypatch, side, minutes, size
+):
+    monkeypatch.setattr(looking, "usual_side", lambda _: side)
+    result = sslvit.adapt(images, start=start, minutes=minutes, out=tmp_path)
+    assert result["models"][-1]["image_size"] == [size, size]
+
+
+def test_further_bands_reach_the_features(start, tmp_path):
+    rng = np.random.default_rng(0)
+    for i in range(24):
+        (folder := tmp_path / "tiles" / str(i % 2)).mkdir(parents=True, exist_ok=True)
+        tile = rng.integers(0, 3000, (16, 16, 5), np.uint16)
+        tifffile.imwrite(folder / f"{i}.tif", tile, photometric="minisblack", planarconfig="contig")
+    tiles = tmp_path / "tiles"
+    result = sslvit.adapt(tiles, tiles, start=start, out=tmp_path / "out")
+    assert "5 bands" in result["choices"]["Trained"]
+    filters = load_backbone(tmp_path / "out/run").net.patch_embed.proj.weight
+    assert filters[:, 3:].abs().sum(dim=(0, 2, 3)).all()
+    sslvit.adapt(tiles, tiles, start=start, bands=[5, 3, 2], out=tmp_path / "three")
+    assert load_backbone(tmp_path / "three/model").spec.bands == (5, 3, 2)
+
+
+@pytest.mark.parametrize("metric", ["map", "miou"])
+def test_tags_and_masks_are_scored_by_their_own_metric(start, tmp_path, metric):
+    rows = ["file,tags"]
+    for i in range(20):
+        (tmp_path / "images").mkdir(exist_ok=True)
+        (tmp_path / "images" / f"{i}.png").write_bytes(picture(i))
+        save(
+            tmp_path / "masks" / f"{i}.png",
+            np.asarray(Image.open(tmp_path / "images" / f"{i}.png"))[..., 0] > 100,
+        )
+        rows.append(f"{i}.png,{['red', 'round', 'red|round'][i % 3]}")
+    (tmp_path / "tags.csv").write_text("\n".join(rows))
+    given = {"labels": tmp_path / "tags.csv"} if metric == "map" else {"masks": tmp_path / "masks"}
+    sslvit.pack(tmp_path / "images", tmp_path / "packed", **given)
+    result = sslvit.adapt(
+        tmp_path / "images", tmp_path / "packed", start=start, out=tmp_path / "out"
+    )
+    assert (result["metric"], result["verdict"]) == (metric, "cannot tell")
+
+
+@pytest.mark.parametrize(
+    ("name", "args"),
+    [
+        ("test_resnet", {}),
+        ("vit_small_patch16_dinov3", {"img_size": 64, "embed_dim": 24, "depth": 2, "num_heads": 2}),
+        (
+            "swin_tiny_patch4_window7_224",
+            {
+                "img_size": 32,
+                "embed_dim": 8,
+                "depths": [2, 2],
+                "num_heads": [1, 2],
+                "window_size": 4,
+            },
+        ),
+    ],
+)
+def test_other_families_adapt(images, tmp_path, name, args):
+    timm_folder(tmp_path / "start", name, **args)
+    result = sslvit.adapt(images, images, start=tmp_path / "start", out=tmp_path / "out")
+    assert sum(row["model"] == "start" for row in result["models"]) > 1
+    assert np.isfinite(features(tmp_path / "out/run", images)).all()
+
+
+def test_bad_input_is_refused_before_anything_is_written(start, images, tmp_path):
+    unlabelled, out = images / "ant", tmp_path / "out"
+    for data, options, message in [
+        (images, {"minutes": 0}, "--minutes must be above 0"),
+        (images, {"minutes": float("nan")}, "--minutes must be above 0"),
+        (images, {"image_size": 30}, "Use 28 or 32"),
+        (images, {"labelled": unlabelled}, "has no labels"),
+        (unlabelled, {"val": images}, "--val needs labels"),
+        (unlabelled / "0.png", {}, "needs 8 or more"),
+        (images, {"start": tmp_path / "absent"}, "No model at"),
+    ]:
+        with pytest.raises(sslvit.InputError, match=message):
+            sslvit.adapt(data, **{"start": start, "out": out} | options)
+        assert not list(out.glob("[!.]*"))
+    (out / "model").mkdir(parents=True)
+    with pytest.raises(sslvit.InputError, match="not written by sslvit adapt"):
+        sslvit.adapt(images, start=start, out=out)
