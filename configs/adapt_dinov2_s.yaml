@@ -1,4 +1,4 @@
-# Adapts the public DINOv2 ViT-S/14 to your own images. The recipe is ours: see docs/adapting.md.
+# Continues the public DINOv2 ViT-S/14 with its own objective. See docs/continued-pretraining.md.
 #
 #   accelerate launch -m sslvit.pretrain --config configs/adapt_dinov2_s.yaml data.train=DATA
 

@@ -25,7 +25,8 @@ from sslvit.runtime.console import say
 from sslvit.runtime.run_folder import RunFolder, read_state
 
 _SEARCH_SHARE = 0.04  # of the budget, to look for the held-out images in the pretraining data
-_OVERTIME = 0.05  # of the budget, after which training stops even if steps are left
+# Shares of the budget. A run that is late can be cut short, so it aims a little past the end.
+_AIM, _OVERTIME = 1.03, 0.04
 _CLOSING_SECONDS = 5  # to write the model and the report
 
 
@@ -68,7 +69,7 @@ def run(job: Job) -> summary.Result:
             say(f"The adaptation in {folder.path} is finished.")
             return ADAPTATION.read(folder.result)
 
-        labels = job.protocol and hold_out(job.protocol, job.extractor, job.minutes)
+        labels = hold_out(job.protocol, job.extractor, job.minutes) if job.protocol else None
         if stored:
             plan = Plan.from_json(stored["plan"])
         else:
@@ -129,7 +130,7 @@ def _score_start(job: Job, plan: Plan, held: HeldOut) -> tuple[list[verdict.Scor
 def _train(job: Job, plan: Plan, reserve: float) -> Path:
     """Leaves `reserve` seconds of the budget, and returns the last checkpoint."""
     run, budget = RunFolder(job.folder.run), 60 * job.minutes
-    minutes = max(budget - reserve - _CLOSING_SECONDS, budget / 2) / 60
+    minutes = max(_AIM * budget - reserve - _CLOSING_SECONDS, budget / 2) / 60
     if began := distributed.on_main(job.extractor.world, run.latest_checkpoint):
         minutes = read_state(began)["settings"]["train.minutes"]
     config = plan.applied_to(job.recipe, minutes, job.start.stretched)

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -20,7 +20,7 @@ from sslvit.evaluation.features import Extractor
 from sslvit.evaluation.labels import Labelled
 from sslvit.tasks import significance
 
-LOOKED_AT = 96  # images
+_LOOKED_AT = 96  # images
 _MEASURED = 16
 _RIDGE = 100.0
 
@@ -46,7 +46,7 @@ def usual_side(images: Source) -> float:
 
 def turns_noticed(backbone: Backbone, images: Source, extractor: Extractor) -> float:
     """How often a linear classifier tells a turned image from an upright one. 0.5 is guessing."""
-    some = Subset(images, np.sort(images.spread(LOOKED_AT)))
+    some = Subset(images, np.sort(images.spread(_LOOKED_AT)))
     features, _ = _features(backbone, some, [turned], extractor)
     count = features.shape[1]
     if count < 2:
@@ -60,7 +60,7 @@ def turns_noticed(backbone: Backbone, images: Source, extractor: Extractor) -> f
 
 
 def labels_survive(
-    changes: list[Change], backbone: Backbone, labelled: Labelled, extractor: Extractor
+    changes: Sequence[Change], backbone: Backbone, labelled: Labelled, extractor: Extractor
 ) -> list[bool]:
     """False for a change after which clearly fewer images get their label from their neighbours."""
     features, readable = _features(backbone, labelled.source, changes, extractor)
@@ -79,7 +79,7 @@ def labels_survive(
 
 
 def _features(
-    backbone: Backbone, source: Source, changes: list[Change], extractor: Extractor
+    backbone: Backbone, source: Source, changes: Sequence[Change], extractor: Extractor
 ) -> tuple[Tensor, np.ndarray]:
     """[1 + changes, N, D], as they are and then changed, and which N could be read."""
 

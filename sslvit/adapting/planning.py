@@ -44,7 +44,7 @@ class Plan:
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Plan":
         sizes = [tuple(size) for size in stored["start_sizes"]]
-        return cls(**stored | {"image_size": tuple(stored["image_size"]), "start_sizes": sizes})
+        return replace(cls(**stored), image_size=tuple(stored["image_size"]), start_sizes=sizes)
 
     def speed_at(self, size: Size) -> float:
         return self.start_speeds[self.start_sizes.index(size)]

@@ -38,7 +38,8 @@ def _chart(rows: list[dict[str, Any]], method: str) -> str:
         own = [row for row in rows if row["model"] == model]
         speeds = [row["images_per_second"] for row in own]
         scores = [row[method]["score"] for row in own]
-        axes.vlines(speeds, *zip(*(row[method]["interval"] for row in own), strict=True), colour)
+        low, high = zip(*(row[method]["interval"] for row in own), strict=True)
+        axes.vlines(speeds, low, high, colour)
         axes.plot(speeds, scores, "o-", color=colour, lw=1, ms=5)
         for row, place in zip(own, zip(speeds, scores, strict=True), strict=True):
             label, style = f"{model}, {row['image_size'][1]} px", {"color": colour, "size": 8}

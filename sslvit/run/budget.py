@@ -18,7 +18,7 @@ _TRIAL = 0.03  # of the budget goes into timing steps,
 _LONGEST_TRIAL = 120  # and at most so many seconds
 _LEAST_TRAINING = 0.1  # of the budget, even if all else has used it up
 _SAVED_PER_SECOND = 1e8  # bytes of a checkpoint
-_REPORT_SECONDS, _REPORT_IMAGES = 4, 300
+_REPORT_SECONDS, _REPORT_IMAGES = 4, 150
 
 
 def fit_to_minutes(run: Run, trainer: Trainer, batches: Iterator[Batch]) -> int:
