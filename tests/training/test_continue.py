@@ -32,7 +32,8 @@ def test_a_run_hands_on_its_backbone_and_its_heads(shards, tmp_path, recipe):
     }
     assert heads
     torch.testing.assert_close({name: second.state_dict()[name] for name in heads}, heads)
-    assert len(RECIPES) == len(objectives.available()) - 2  # all but those that take labels
+    # All but those that take labels, and infonce, which has no head.
+    assert len(RECIPES) == len(objectives.available()) - 3
 
 
 def test_the_decoder_of_the_authors_file_is_reused_if_it_fits(tmp_path, capsys):
