@@ -88,8 +88,8 @@ def _plan(job: Job, labels: HeldOut | None) -> Plan:
 
 
 def _adapt(job: Job, plan: Plan, labels: HeldOut | None) -> summary.Result:
-    sizes = [*plan.start_sizes, plan.image_size]
-    rows = [_row(size, plan, adapted=i == len(plan.start_sizes)) for i, size in enumerate(sizes)]
+    rows = [_row("start", size, plan) for size in plan.start_sizes]
+    rows.append(_row("adapted", plan.image_size, plan))
     result: summary.Result = {"verdict": "not scored", "tests": {}}
     result |= dict.fromkeys(("metric", "needed", "proof"))
     if not (labels and job.protocol):
@@ -109,9 +109,8 @@ def _adapt(job: Job, plan: Plan, labels: HeldOut | None) -> summary.Result:
     return _finish(job, checkpoint, result, rows, winner, plan)
 
 
-def _row(size: Size, plan: Plan, adapted: bool) -> dict[str, Any]:
+def _row(model: str, size: Size, plan: Plan) -> dict[str, Any]:
     """The adapted model is the same network, so as fast as the start at its size."""
-    model = "adapted" if adapted else "start"
     return {"model": model, "image_size": list(size), "images_per_second": plan.speed_at(size)}
 
 

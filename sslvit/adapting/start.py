@@ -2,7 +2,6 @@
 
 import io
 from contextlib import redirect_stdout, suppress
-from dataclasses import replace
 from pathlib import Path
 
 from sslvit.backbones.base import Backbone
@@ -14,7 +13,6 @@ from sslvit.interchange import fitting
 from sslvit.interchange.load import load_weights
 
 _LEAST_PATCHES = 2  # along a side
-_SCALE = ("value_range", "bands", "band_ranges")
 
 
 class Start:
@@ -33,8 +31,7 @@ class Start:
         """Loaded anew, since resizing position embeddings twice would blur them."""
         with redirect_stdout(io.StringIO()):
             backbone = load_weights(self.model, image_size=size)
-        scale = {key: getattr(self.own.spec, key) for key in _SCALE}
-        return self.seen_alike(with_spec(backbone, replace(backbone.spec, **scale)))
+        return self.seen_alike(with_spec(backbone, backbone.spec.with_scale_of(self.own.spec)))
 
     def seen_alike(self, backbone: Backbone) -> Backbone:
         """Cropping as much of an image as the start does."""

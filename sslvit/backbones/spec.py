@@ -62,6 +62,12 @@ class BackboneSpec:
         """With an evaluation view that stretches the image, and crops nothing."""
         return replace(self, crop_mode="squash", crop_pct=1.0)
 
+    def with_scale_of(self, other: "BackboneSpec") -> "BackboneSpec":
+        """Reading the same bands of a file as that one, with the same black and white."""
+        return replace(
+            self, value_range=other.value_range, bands=other.bands, band_ranges=other.band_ranges
+        )
+
     def decoding(self) -> dict[str, Any]:
         """From a file to its pixels, in the words of `data.images.decoder.Decoder`."""
         keys = ("channels", "value_range", "bands", "band_ranges", "mean")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from statistics import fmean
 
 from sslvit.backbones.build import create
 from sslvit.data.loading.batches import Batch
@@ -56,17 +57,13 @@ def with_steps(run: Run, steps: int) -> Run:
 
 def _time_steps(trainer: Trainer, batches: Iterator[Batch], seconds: float) -> float:
     times: list[float] = []
-    # The first step compiles and allocates. It counts only if it alone has taken the trial's time.
-    while sum(times[1:]) < seconds and (len(times) != 1 or _is_short(times[0], seconds, trainer)):
+    while sum(times[1:]) < seconds:  # the first step compiles and allocates
         began = clock.elapsed()
         trainer.step(batches, Step(99, 100)).applied.item()  # so late that nothing is frozen
         times.append(distributed.slowest(clock.elapsed() - began))
-    warm = times[1:] or times
-    return sum(warm) / len(warm)
-
-
-def _is_short(first: float, seconds: float, trainer: Trainer) -> bool:
-    return first < 3 * seconds or trainer.plan.compile
+        if times[0] >= 3 * seconds and not trainer.plan.compile:  # too dear to repeat
+            return times[0]
+    return fmean(times[1:])
 
 
 def _seconds_per_image(run: Run) -> float:

@@ -200,8 +200,7 @@ class Monitor:
         given = load_start(self.run.config.backbone)
         if given.spec.channels != ours.channels:  # widened, which leaves its features as they were
             given = with_spec(given, replace(given.spec, mean=ours.mean, std=ours.std))
-        scale = {key: getattr(ours, key) for key in ("value_range", "bands", "band_ranges")}
-        given.spec = replace(given.spec, **scale)
+        given.spec = given.spec.with_scale_of(ours)
         view = ""
         if (given.spec.preprocessing(), given.spec.pool) != (ours.preprocessing(), ours.pool):
             view = "at {}x{} pixels with {} pooling".format(*given.image_size, given.spec.pool)
