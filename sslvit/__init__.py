@@ -2,6 +2,7 @@
 
 import importlib
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sslvit.errors import InputError, RunError
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
         Objective,
         adapt,
         compare,
+        distill,
         embed,
         export,
         load,
@@ -26,6 +28,9 @@ if TYPE_CHECKING:
 # machine they then keep the working ones from the cores.
 if "OMP_WAIT_POLICY" not in os.environ:
     os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+# Read at its first allocation. Large tensors then lie in huge pages, which are quicker to find.
+if Path("/sys/kernel/mm/transparent_hugepage").exists():
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 __version__ = "0.1.0"
 __all__ = [
@@ -34,6 +39,7 @@ __all__ = [
     "RunError",
     "adapt",
     "compare",
+    "distill",
     "embed",
     "export",
     "load",

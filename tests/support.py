@@ -1,13 +1,16 @@
 """Tiny data, tiny runs and real processes for the tests."""
 
+import atexit
 import functools
 import io
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tarfile
+import tempfile
 import zlib
 from pathlib import Path
 
@@ -58,11 +61,30 @@ def _shrunk(recipe):
     settings = load_config(recipe)
     shape = _SWIN if "swin" in settings.backbone.name else _VIT
     shape = shape | {"weights": "null", "trained_blocks": "null"}
-    return [f"backbone.{key}={value}" for key, value in shape.items()] + [
-        f"objective.{key}={value}"
-        for key, value in _OBJECTIVE.items()
-        if getattr(settings.objective, key, None)
-    ]
+    smaller = _OBJECTIVE
+    if settings.objective.name == "distill":
+        smaller = {"teacher": tiny_teacher(), "teacher_size": 24}
+    sides = ["train.resolutions=[8,16]"] if settings.train.resolutions else []
+    return (
+        sides
+        + [f"backbone.{key}={value}" for key, value in shape.items()]
+        + [
+            f"objective.{key}={value}"
+            for key, value in smaller.items()
+            if getattr(settings.objective, key, None)
+        ]
+    )
+
+
+@functools.cache
+def tiny_teacher():
+    """A ViT with a grid of 6 x 6."""
+    folder = Path(tempfile.mkdtemp(prefix="sslvit-teacher-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    shape = {"img_size": 24, "patch_size": 4, "embed_dim": 24, "depth": 1, "num_heads": 2}
+    with torch.device("cpu"), torch.random.fork_rng(devices=[]):
+        timm_folder(folder, "vit_tiny_patch16_224", num_classes=0, **shape)
+    return folder
 
 
 def build(recipe, *overrides, shrink=True):

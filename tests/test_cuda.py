@@ -30,6 +30,8 @@ RECIPES = {
     # With its usual tiny layer scale, KoLeo would measure only rounding.
     "dinov2_vit_l": ["objective.targets=sinkhorn", "backbone.layer_scale=1"],
     "adapt": [],
+    "eurosat/distill_vit": ["objective.targets=cached"],
+    "eurosat/distill_swin": ["objective.targets=live"],
     "finetune/swin_b": ["objective.erase_prob=0"],
     "probe/mae": [],
 }

@@ -43,6 +43,7 @@ def test_a_contest_goes_on_without_a_peer_whose_package_is_missing(monkeypatch):
     import work
 
     contenders = {"peer": partial(__import__, "no_such_peer"), "sslvit": partial(work.Work, int)}
-    results, _ = contest.run(contenders, work.Task(ROOT, 1, "fp32", 0, 1), rounds=2)
+    monkeypatch.setattr(contest.os, "environ", contest.os.environ.copy())
+    results = contest.run(contenders, work.Task(ROOT, 1, "fp32", 0, 1), rounds=2)
     assert "no_such_peer" in results["peer"].note
     assert [len(result.rates) for result in results.values()] == [0, 2]

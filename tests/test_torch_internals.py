@@ -36,6 +36,12 @@ def test_weight_norm():
     torch.testing.assert_close(torch_internals.weight_norm(direction, gain), expected)
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_onednn_linear():
+    x, weight, bias = torch.randn(5, 3), torch.randn(4, 3), torch.randn(4)
+    torch.testing.assert_close(torch_internals.onednn_linear(x, weight, bias), x @ weight.T + bias)
+
+
 def test_the_store_and_a_shards_memory():
     from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 

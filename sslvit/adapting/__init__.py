@@ -1,1 +1,1 @@
-"""`sslvit adapt`: from images and a time budget to a model, and the proof of its worth."""
+"""`sslvit adapt` and `sslvit distill`: from images and a time budget to a model, with proof."""

@@ -1,4 +1,4 @@
-"""Where things lie in the folder that `sslvit adapt` leaves."""
+"""Where things lie in the folder that `sslvit adapt` or `sslvit distill` leaves."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,13 +22,13 @@ class Folder:
         self.result = path / "result.json"  # written last
 
     @contextmanager
-    def claim(self) -> Iterator[None]:
+    def claim(self, command: str) -> Iterator[None]:
         faults.check_utf8(self.path.resolve())
         for part in () if self.plan.exists() else (self.run, self.model, self.report, self.result):
             require(
                 not part.exists(),
-                f"{part} was not written by sslvit adapt, which would replace it. Choose another "
-                "--out.",
+                f"{part} was not written by sslvit {command}, which would replace it. Choose "
+                "another --out.",
             )
         storage.make_folder(self.path)
         busy = f"Another command is using {self.path}. Stop it, or choose another --out."
@@ -43,7 +43,7 @@ class Folder:
         changed = [flag for flag, value in request.items() if plan["request"].get(flag) != value]
         require(
             not changed,
-            f"{self.path} holds an adaptation that differs in {some_of(changed)}. Undo that to "
+            f"{self.path} holds a job that differs in {some_of(changed)}. Undo that to "
             "resume it, or choose another --out.",
         )
         return plan

@@ -1,16 +1,20 @@
-"""The whole of `sslvit adapt`: plan, score the start, train, score the result, keep the winner."""
+"""The whole of either command: plan, score the start, train, score the result, hand one over.
+
+The start is the model that `--from` names: the weights that are adapted, or the teacher.
+"""
 
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from sslvit.adapting import planning, summary, verdict
+from sslvit.adapting import summary, verdict
 from sslvit.adapting.folder import ADAPTATION, Folder
 from sslvit.adapting.held_out import HeldOut, hold_out
-from sslvit.adapting.planning import Plan
+from sslvit.adapting.plans.base import Cost, Plan, Setting
 from sslvit.adapting.start import Start
 from sslvit.backbones.spec import Size
+from sslvit.data.sources.streamed import StreamedTars
 from sslvit.evaluation.features import Extractor
 from sslvit.evaluation.protocol import Protocol
 from sslvit.interchange import saving
@@ -32,6 +36,7 @@ _CLOSING_SECONDS = 5  # to write the model and the report
 
 @dataclass(frozen=True)
 class Job:
+    kind: type[Plan]
     recipe: RunConfig  # with the start, the data and the seed, and not yet with what is chosen
     data: Datasets
     start: Start
@@ -40,16 +45,19 @@ class Job:
     image_size: Size | None
     folder: Folder
     extractor: Extractor
+    student: str | None = None
 
     def request(self) -> dict[str, Any]:
         """What must stay the same when it resumes, by the flag that gives it."""
         sets = (self.protocol.train, self.protocol.val) if self.protocol else (None, None)
         labelled, val = (s and s.source.fingerprint() + s.source.checksum() for s in sets)
         return {
+            "the command": self.kind.command,
             "DATA": self.data.train.fingerprint(),
             "--labelled": labelled,
             "--val": val,
             "--from": checksum_of(self.start.model),
+            "--student": self.student,
             "--minutes": self.minutes,
             "--image-size": self.image_size and list(self.image_size),
             "--bands": self.recipe.data.bands,
@@ -62,35 +70,40 @@ def run(job: Job) -> summary.Result:
     if world.device.type == "cpu":  # as training will, so that all models are timed alike
         hardware.keep_freed_memory()
     with ExitStack() as held:
-        distributed.on_main(world, lambda: held.enter_context(folder.claim()))
+        distributed.on_main(world, lambda: held.enter_context(folder.claim(job.kind.command)))
         request = distributed.on_main(world, job.request)
         stored = distributed.on_main(world, lambda: folder.stored_plan(request))
         if distributed.on_main(world, folder.result.exists):
-            say(f"The adaptation in {folder.path} is finished.")
+            say(f"The job in {folder.path} is finished.")
             return ADAPTATION.read(folder.result)
 
         labels = hold_out(job.protocol, job.extractor, job.minutes) if job.protocol else None
         if stored:
-            plan = Plan.from_json(stored["plan"])
+            plan = job.kind(**stored["plan"])
         else:
             plan = _plan(job, labels)
             content = {"request": request, "plan": asdict(plan)}
             distributed.on_main(world, lambda: ADAPTATION.write(folder.plan, content))
         say("\n".join(["Chose:", *(f"  {what}: {why}" for what, why in plan.reasons.items())]))
-        return _adapt(job, plan, labels)
+        data = replace(job.data, train=plan.training_set(job.data.train))
+        return _carry_out(replace(job, data=data), plan, labels)
 
 
 def _plan(job: Job, labels: HeldOut | None) -> Plan:
     say("Looking at the images and timing the machine.")
-    quiet, images = replace(job.extractor, quiet=True), job.data.train.at_hand()
-    plan = planning.plan(job.start, images, labels, 60 * job.minutes, job.image_size, quiet)
+    quiet, seconds = replace(job.extractor, quiet=True), 60 * job.minutes
+    images, streamed = job.data.train.at_hand(), isinstance(job.data.train, StreamedTars)
+    plan = job.kind.make(
+        Setting(job.recipe, job.start, images, streamed, labels, seconds, job.image_size, quiet)
+    )
     return distributed.on_main(quiet.world, lambda: plan)  # ranks on unlike cards might differ
 
 
-def _adapt(job: Job, plan: Plan, labels: HeldOut | None) -> summary.Result:
-    rows = [_row("start", size, plan) for size in plan.start_sizes]
-    rows.append(_row("adapted", plan.image_size, plan))
-    result: summary.Result = {"verdict": "not scored", "tests": {}}
+def _carry_out(job: Job, plan: Plan, labels: HeldOut | None) -> summary.Result:
+    given, trained = summary.NAMES[plan.command]
+    rows = [{"model": given, **cost} for cost in plan.costs]
+    rows[-1]["model"] = trained
+    result: summary.Result = {"command": plan.command, "verdict": "not scored", "tests": {}}
     result |= dict.fromkeys(("metric", "needed", "proof"))
     if not (labels and job.protocol):
         return _finish(job, _train(job, plan, 0), result, rows, rows[-1], plan)
@@ -99,31 +112,33 @@ def _adapt(job: Job, plan: Plan, labels: HeldOut | None) -> summary.Result:
     seen = labels.seen_in(job.data.train, job.extractor, seconds)
     starts, reserve = _score_start(job, plan, held)
     checkpoint = _train(job, plan, reserve)
-    say("Scoring the adapted model.")
-    ours = verdict.score(job.start.seen_alike(load_weights(checkpoint)), held, job.extractor)
+    say(f"Scoring {summary.TITLES[trained]}.")
+    ours = verdict.score(plan.as_scored(load_weights(checkpoint), job.start), held, job.extractor)
 
     proof = held.facts(job.protocol) | ours.counts | {"in_pretraining_data": seen}
     result |= verdict.judge(ours, starts) | {"metric": held.scored.task.metric, "proof": proof}
     rows = [row | its.scores for row, its in zip(rows, [*starts, ours], strict=True)]
-    winner = rows[-1 if result["verdict"] == "better" else verdict.best_of(starts)]
+    # A student is wanted for its size, so it is handed over whatever the verdict.
+    kept = result["verdict"] == "better" or trained == "student"
+    winner = rows[-1 if kept else verdict.best_of(starts)]
     return _finish(job, checkpoint, result, rows, winner, plan)
 
 
-def _row(model: str, size: Size, plan: Plan) -> dict[str, Any]:
-    """The adapted model is the same network, so as fast as the start at its size."""
-    return {"model": model, "image_size": list(size), "images_per_second": plan.speed_at(size)}
-
-
 def _score_start(job: Job, plan: Plan, held: HeldOut) -> tuple[list[verdict.Scored], float]:
-    """At each size. Also the seconds that the adapted model will take, which has no cache."""
-    starts, took = [], {}
-    for size in plan.start_sizes:
-        say("Scoring the start at {}x{}.".format(*size))
+    """At each size. Also the seconds that the trained model will take, which has no cache."""
+    starts, fitting = [], []
+    for cost in plan.costs[:-1]:
+        size = tuple(cost["image_size"])
+        say("Scoring the {} at {}x{}.".format(summary.NAMES[plan.command][0], *size))
         began = clock.elapsed()
         starts.append(verdict.score(job.start.at(size), held, job.extractor))
-        took[size] = clock.elapsed() - began
-    speed = plan.speed_at(plan.image_size) * job.extractor.world.num_processes
-    return starts, distributed.slowest(max(took[plan.image_size], held.images / speed))
+        fitting.append(clock.elapsed() - began - _embedding_time(job, held, cost))
+    reserve = max(0, *fitting) + _embedding_time(job, held, plan.costs[-1])
+    return starts, distributed.slowest(reserve)
+
+
+def _embedding_time(job: Job, held: HeldOut, cost: Cost) -> float:
+    return held.images / cost["images_per_second"] / job.extractor.world.num_processes
 
 
 def _train(job: Job, plan: Plan, reserve: float) -> Path:
@@ -132,7 +147,7 @@ def _train(job: Job, plan: Plan, reserve: float) -> Path:
     minutes = max(_AIM * budget - reserve - _CLOSING_SECONDS, budget / 2) / 60
     if began := distributed.on_main(job.extractor.world, run.latest_checkpoint):
         minutes = read_state(began)["settings"]["train.minutes"]
-    config = plan.applied_to(job.recipe, minutes, job.start.stretched)
+    config = plan.applied_to(job.recipe, minutes)
     runner.run(config, job.data, deadline=60 * minutes + _OVERTIME * budget)
     return distributed.on_main(job.extractor.world, run.saved_checkpoints)[-1]
 
@@ -166,10 +181,11 @@ def _finish(
         if winner["model"] == "start":
             model, descent = job.start.at(tuple(winner["image_size"])), descent_of(job.start.model)
         else:
-            model, descent = job.start.seen_alike(load_weights(checkpoint)), descent_of(checkpoint)
+            model = plan.as_scored(load_weights(checkpoint), job.start)
+            descent = descent_of(checkpoint)
         if job.folder.model.exists():  # of an attempt that was killed before its result
             storage.remove_folder(job.folder.model)
-        stage = f"The verdict of `sslvit adapt`: {summary.HEADLINES[result['verdict']]}"
+        stage = f"The verdict of `sslvit {plan.command}`: {summary.headline(result)}"
         saving.save(model, job.folder.model, [*descent, stage])
         report.write(result, job.folder.report)
         ADAPTATION.write(job.folder.result, result)

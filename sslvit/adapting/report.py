@@ -12,7 +12,7 @@ from sslvit.evaluation.comparison import METHODS
 from sslvit.run.report import curves, page
 
 _MOODS = {"better": "good", "worse": "bad"}
-_COLOURS = {"start": "#5b6472", "adapted": "#2563eb"}
+_GREY, _BLUE = "#5b6472", "#2563eb"
 
 
 def write(result: summary.Result, path: Path) -> None:
@@ -24,7 +24,6 @@ def write(result: summary.Result, path: Path) -> None:
         result=result,
         summary=summary,
         mood=_MOODS.get(result["verdict"], "unclear"),
-        methods=METHODS,
         metric=tasks.of_score(result).title if scored else "",
         charts={title: _chart(result["models"], key) for key, title in METHODS.items() if scored},
     )
@@ -34,20 +33,22 @@ def _chart(rows: list[dict[str, Any]], method: str) -> str:
     """Score against speed, so that the best place is the top right."""
     figure = Figure(figsize=(5, 2.6))
     axes = figure.add_axes((0.09, 0.18, 0.88, 0.79))
-    for model, colour in _COLOURS.items():
-        own = [row for row in rows if row["model"] == model]
+    for own, colour in ((rows[:-1], _GREY), (rows[-1:], _BLUE)):
         speeds = [row["images_per_second"] for row in own]
         scores = [row[method]["score"] for row in own]
         low, high = zip(*(row[method]["interval"] for row in own), strict=True)
         axes.vlines(speeds, low, high, colour)
         axes.plot(speeds, scores, "o-", color=colour, lw=1, ms=5)
         for row, place in zip(own, zip(speeds, scores, strict=True), strict=True):
-            label, style = f"{model}, {row['image_size'][1]} px", {"color": colour, "size": 8}
+            label, style = (
+                f"{row['model']}, {row['image_size'][1]} px",
+                {"color": colour, "size": 8},
+            )
             axes.annotate(label, place, (6, 4), textcoords="offset points", **style)  # type: ignore[arg-type]
     axes.set_xscale("log")
     axes.margins(x=0.3, y=0.1)
-    axes.set_xlabel("images per second", size=8, color=_COLOURS["start"])
-    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.set_xlabel("images per second", size=8, color=_GREY)
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
     axes.xaxis.set_major_formatter("{x:,.4g}")
     axes.xaxis.set_minor_locator(NullLocator())
     return curves.as_uri(figure)

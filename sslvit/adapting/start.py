@@ -1,4 +1,4 @@
-"""The starting weights, at any size, seeing the user's images as the adapted model will."""
+"""The starting weights or the teacher, at any size, fitted to the user's images."""
 
 import io
 from contextlib import redirect_stdout, suppress
@@ -10,19 +10,26 @@ from sslvit.backbones.spec import Size
 from sslvit.data.sources.source import Source
 from sslvit.errors import InputError
 from sslvit.interchange import fitting
-from sslvit.interchange.load import load_weights
+from sslvit.interchange.load import load_backbone, load_weights
+from sslvit.interchange.onnx_in import Exported
 
 _LEAST_PATCHES = 2  # along a side
 
 
 class Start:
     def __init__(
-        self, model: str | Path, images: Source, bands: tuple[int, ...] | None, whole: bool
+        self,
+        model: str | Path,
+        images: Source,
+        bands: tuple[int, ...] | None,
+        whole: bool,
+        teaches: bool,
     ) -> None:
         """With `whole`, as for masks, no image is cropped."""
         self.model = model
         with redirect_stdout(io.StringIO()):  # of resized positions, at each of several sizes
-            self.own = load_weights(model)
+            self.own = load_backbone(model) if teaches else load_weights(model)
+        bands = fitting.bands_of_teacher(self.own.spec, images, bands) if teaches else bands
         self.stretched = fitting.is_elongated(images, self.own.image_size)
         spec = self.own.spec.seen_whole() if whole or self.stretched else self.own.spec
         self.own = with_spec(self.own, fitting.for_scoring(spec, images, bands))
@@ -30,7 +37,7 @@ class Start:
     def at(self, size: Size) -> Backbone:
         """Loaded anew, since resizing position embeddings twice would blur them."""
         with redirect_stdout(io.StringIO()):
-            backbone = load_weights(self.model, image_size=size)
+            backbone = load_backbone(self.model, image_size=size)
         return self.seen_alike(with_spec(backbone, backbone.spec.with_scale_of(self.own.spec)))
 
     def seen_alike(self, backbone: Backbone) -> Backbone:
@@ -43,6 +50,8 @@ class Start:
         own, stride = self.own, self.own.stride
         if factor == 1:
             return own.image_size
+        if isinstance(own, Exported):
+            return None
         sides = [min(own.image_size)] * 2 if square else own.image_size
         height, width = (max(_LEAST_PATCHES, round(factor * n / stride)) * stride for n in sides)
         with suppress(InputError):

@@ -7,35 +7,66 @@ from sslvit.evaluation.comparison import METHODS
 
 Result = dict[str, Any]
 
-HEADLINES = {
+NAMES = {"adapt": ("start", "adapted"), "distill": ("teacher", "student")}  # given, and trained
+TITLES = {"adapted": "the adapted model", "student": "the student"}
+_ADAPTED = {
     "better": "Better: the adapted model beats the start at its best size.",
     "cannot tell": "Cannot tell whether adapting helped, so the start is the model.",
     "worse": "Worse: adapting did not help, so the start is the model.",
     "not scored": "Not scored: without labels, nothing shows whether adapting helped.",
 }
+_DISTILLED = {
+    "better": "Better: the student beats its teacher at the teacher's best size.",
+    "cannot tell": "Cannot tell whether the student or its teacher is more accurate.",
+    "worse": "Worse: the student is less accurate than its teacher.",
+    "not scored": "Not scored: without labels, nothing shows how good the student is.",
+}
+_COSTS = {  # a column's title, the key that it shows, and how
+    "parameters": ("parameters", lambda count: f"{count / 1e6:,.2f}M"),
+    "MB": ("megabytes", "{:,.1f}".format),
+    "latency, ms": ("latency_ms", "{:,.1f}".format),
+    "images/s": ("images_per_second", "{:,.1f}".format),
+}
+
+
+def headline(result: Result) -> str:
+    return (_ADAPTED if result["command"] == "adapt" else _DISTILLED)[result["verdict"]]
 
 
 def findings(result: Result) -> list[str]:
     """What backs the verdict."""
+    given, trained = NAMES[result["command"]]
+    smaller = [_how_small(result["models"])] if trained == "student" else []
     if result["verdict"] == "not scored":
-        return [
-            "The adapted model is the model, and it may be worse than the start. To find out, "
-            "give a few labelled images as --labelled, or use sslvit compare."
-        ]
+        doubt = (
+            f"{TITLES[trained].capitalize()} is the model, and it may be worse than the {given}. "
+            "To find out, give a few labelled images as --labelled, or use sslvit compare."
+        )
+        return [doubt, *smaller]
     gains = [
-        f"{METHODS[method]} {test['start']:.1f}% to {test['adapted']:.1f}% (p = {test['p']:.2g})"
+        f"{METHODS[method]} {test['start']:.1f}% to {test['trained']:.1f}% (p = {test['p']:.2g})"
         for method, test in result["tests"].items()
     ]
-    lines = [f"From the start's best to the adapted model: {', '.join(gains)}."]
+    lines = [f"From the {given}'s best to {TITLES[trained]}: {', '.join(gains)}."]
     if needed := result["needed"]:
         lines.append(
             f"{result['proof']['samples']:,} scored images are too few to tell. A difference of "
             f"{needed['points']:.1f} points would take about {needed['images']:,}."
         )
     elif result["verdict"] == "cannot tell":
-        gained = any(test["adapted"] > test["start"] for test in result["tests"].values())
+        gained = any(test["trained"] > test["start"] for test in result["tests"].values())
         lines.append("The two methods disagree." if gained else "There is no room to improve.")
-    return lines
+    return [*lines, *smaller]
+
+
+def _how_small(rows: list[dict[str, Any]]) -> str:
+    *teachers, student = rows
+    best = max(teachers, key=lambda row: sum(row[key]["score"] for key in METHODS if key in row))
+    speed = student["images_per_second"] / best["images_per_second"]
+    text = f"The student has {speed:,.1f} times the speed of the {name_of(best)}"
+    if best["parameters"]:
+        text += f", and {student['parameters'] / best['parameters']:.0%} of its parameters"
+    return f"{text}."
 
 
 def method(result: Result) -> list[str]:
@@ -79,21 +110,27 @@ def name_of(row: dict[str, Any]) -> str:
     return "{} at {}x{}".format(row["model"], *row["image_size"])
 
 
-def cell(score: dict[str, Any] | None) -> str:
-    return "{:.1f} ({:.1f}-{:.1f})".format(score["score"], *score["interval"]) if score else "-"
+def table(result: Result) -> dict[str, list[str]]:
+    """Each column by its title, with a cell for each model."""
+    rows = result["models"]
+    scores = {
+        title: [_cell(row[key]) for row in rows] for key, title in METHODS.items() if key in rows[0]
+    }
+    costs = {
+        title: [shown(row[key]) if row[key] else "-" for row in rows]
+        for title, (key, shown) in _COSTS.items()
+    }
+    return scores | costs
+
+
+def _cell(score: dict[str, Any]) -> str:
+    return "{:.1f} ({:.1f}-{:.1f})".format(score["score"], *score["interval"])
 
 
 def text(result: Result) -> str:
-    def line(name: str, *cells: str) -> str:
-        return f"  {name:24}" + "".join(each.rjust(20) for each in cells)
-
-    rows = [
-        line(
-            name_of(row) + (" *" if row["winner"] else ""),
-            *(cell(row.get(method)) for method in METHODS),
-            f"{row['images_per_second']:,.1f}",
-        )
-        for row in result["models"]
-    ]
-    table = ["", line("", *METHODS.values(), "images/s"), *rows, ""]
-    return "\n".join([*table, *method(result), "", HEADLINES[result["verdict"]], *findings(result)])
+    lines = ["", *(f"  {name_of(row)}{' *' * row['winner']}" for row in result["models"])]
+    for title, cells in table(result).items():
+        left, width = max(map(len, lines)), 2 + max(map(len, [title, *cells]))
+        pairs = zip(lines, [title, *cells], strict=True)
+        lines = [line.ljust(left) + cell.rjust(width) for line, cell in pairs]
+    return "\n".join(["", *lines, "", *method(result), "", headline(result), *findings(result)])

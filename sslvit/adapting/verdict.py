@@ -1,4 +1,4 @@
-"""Scores models alike, and says whether the adapted one beats the start at its best."""
+"""Scores models alike, and says whether the trained one beats the start at its best."""
 
 import math
 from collections.abc import Sequence
@@ -57,16 +57,16 @@ def best_of(starts: Sequence[Scored]) -> int:
     return totals.index(max(totals))
 
 
-def judge(adapted: Scored, starts: Sequence[Scored]) -> dict[str, Any]:
+def judge(trained: Scored, starts: Sequence[Scored]) -> dict[str, Any]:
     """Each method meets the start at the size that does best on these very images.
 
     That favours the start. `better` needs a clear gain by one method, while the other has lost
     less than a standard error.
     """
-    samples = adapted.counts["samples"]
+    samples = trained.counts["samples"]
     pairs = {
         method: (ours, max((start.evidence[method] for start in starts), key=lambda e: e.score))
-        for method, ours in adapted.evidence.items()
+        for method, ours in trained.evidence.items()
     }
     tests = [significance.pair(*pair) for pair in pairs.values()]
     judgements = significance.judge(tests)
@@ -75,7 +75,7 @@ def judge(adapted: Scored, starts: Sequence[Scored]) -> dict[str, Any]:
     if verdict == "better" and any(test.gain < 0 and test.p < _ONE_ERROR for test in tests):
         verdict = "cannot tell"
     figures = {
-        method: {"adapted": ours.score, "start": theirs.score, "p": test.p}
+        method: {"trained": ours.score, "start": theirs.score, "p": test.p}
         for (method, (ours, theirs)), test in zip(pairs.items(), tests, strict=True)
     }
     needed = None

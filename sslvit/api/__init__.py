@@ -1,6 +1,7 @@
 """The Python API. The commands are thin covers over it."""
 
 from sslvit.api.adaptation import adapt as adapt
+from sslvit.api.adaptation import distill as distill
 from sslvit.api.inference import embed as embed
 from sslvit.api.inference import load as load
 from sslvit.api.inference import predict as predict

@@ -1,4 +1,4 @@
-"""Adapting public weights to the user's images."""
+"""Adapting public weights to the user's images, and distilling them into a small model."""
 
 import math
 from collections.abc import Sequence
@@ -6,8 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from sslvit.adapting import job
+from sslvit.adapting import job, students
 from sslvit.adapting.folder import Folder
+from sslvit.adapting.plans.adapt import Adapting
+from sslvit.adapting.plans.distill import Distilling
 from sslvit.adapting.start import Start
 from sslvit.api.opening import ImageSize, preparing
 from sslvit.backbones.spec import height_and_width
@@ -25,9 +27,6 @@ from sslvit.runtime.console import say
 _LEAST_IMAGES = 8
 
 
-@clock.running()
-@faults.explained(SMALLER_JOB)
-@faults.explained_paths()
 def adapt(
     data: Data,
     labelled: Data | None = None,
@@ -41,32 +40,70 @@ def adapt(
     seed: int = 0,
 ) -> dict[str, Any]:
     """Runs or resumes `sslvit adapt`, and returns its `result.json`. `start` is its `--from`."""
+    return _run(data, labelled, val, start, None, minutes, image_size, out, bands, seed)
+
+
+def distill(
+    data: Data,
+    labelled: Data | None = None,
+    val: Data | None = None,
+    *,
+    start: str | Path = "facebook/dinov2-small",
+    student: str | Path = "vit",
+    minutes: float = 20,
+    image_size: ImageSize = None,
+    out: str | Path = "runs/distill",
+    bands: Sequence[int] | None = None,
+    seed: int = 0,
+) -> dict[str, Any]:
+    """Likewise for `sslvit distill`, where `start` is the teacher."""
+    return _run(data, labelled, val, start, str(student), minutes, image_size, out, bands, seed)
+
+
+@clock.running()
+@faults.explained(SMALLER_JOB)
+@faults.explained_paths()
+def _run(
+    data: Data,
+    labelled: Data | None,
+    val: Data | None,
+    start: str | Path,
+    student: str | None,
+    minutes: float,
+    image_size: ImageSize,
+    out: str | Path,
+    bands: Sequence[int] | None,
+    seed: int,
+) -> dict[str, Any]:
     require(0 < minutes < math.inf, f"--minutes must be above 0, not {minutes:g}.")
     require(str(out), "--out is empty. Name a folder.")
-    folder = Folder(Path(out).expanduser())
+    folder, kind = Folder(Path(out).expanduser()), Adapting if student is None else Distilling
     size = None if image_size is None else height_and_width(image_size)
     chosen = tuple(bands) if bands else None
     with preparing("auto", None) as extractor:
-        recipe = _recipe(folder, start, chosen, seed)
+        settings = [f"output_dir={folder.run}", f"seed={seed}"]
+        settings += [f"data.bands={list(bands)}"] if bands else []
+        recipe = _recipe(start, student, settings)
         sets = open_unlabelled(recipe, data)
         images = sets.train.at_hand()
         require(
             len(images) >= _LEAST_IMAGES,
-            f"{images.name} has {len(images)} images, and adapting needs {_LEAST_IMAGES} or more. "
-            "Give all that you have as DATA, with or without labels.",
+            f"{images.name} has {len(images)} images, and sslvit {kind.command} needs "
+            f"{_LEAST_IMAGES} or more. Give all that you have as DATA, with or without labels.",
         )
         protocol = _protocol(images, labelled, val, seed)
-        weights = Start(start, images, chosen, whole=bool(protocol and protocol.train.task.dense))
+        masks = bool(protocol and protocol.train.task.dense)
+        weights = Start(start, images, chosen, whole=masks, teaches=kind is Distilling)
     recipe = replace(recipe, data=replace(recipe.data, train=sets.train.name))
-    return job.run(job.Job(recipe, sets, weights, protocol, minutes, size, folder, extractor))
+    return job.run(
+        job.Job(kind, recipe, sets, weights, protocol, minutes, size, folder, extractor, student)
+    )
 
 
-def _recipe(
-    folder: Folder, start: str | Path, bands: tuple[int, ...] | None, seed: int
-) -> RunConfig:
-    settings = [f"output_dir={folder.run}", f"backbone.weights={start}", f"seed={seed}"]
-    settings += [f"data.bands={list(bands)}"] if bands else []
-    return load_config(yaml_config.recipes()["adapt"], settings)
+def _recipe(start: str | Path, student: str | None, settings: list[str]) -> RunConfig:
+    if student is None:
+        return load_config(yaml_config.recipes()["adapt"], [*settings, f"backbone.weights={start}"])
+    return students.recipe_for(student, [*settings, f"objective.teacher={start}"])
 
 
 def _protocol(data: Source, labelled: Data | None, val: Data | None, seed: int) -> Protocol | None:

@@ -48,6 +48,7 @@ class BackboneConfig:
     crop_pct: PositiveFraction[float | None] = None
     value_range: BlackAndWhite = None
     stretch: bool | None = None
+    whitened_stem: bool = False
     # The shape of a fresh backbone. Given weights bring their own.
     channels: Count[int | None] = None
     patch_size: Count[int | None] = None

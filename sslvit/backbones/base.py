@@ -3,6 +3,7 @@
 import inspect
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from sslvit.backbones.fit import load_strictly
 from sslvit.backbones.layers.attentive import AttentivePool
 from sslvit.backbones.layers.drop_path import DropPath
+from sslvit.backbones.layers.patches import all_patches
 from sslvit.backbones.spec import BackboneSpec, Pool, PositionResize, Size
 from sslvit.errors import InputError, require
 
@@ -165,11 +167,19 @@ class Backbone(nn.Module, ABC):
     @property
     def grid(self) -> Size:
         """Rows and columns of output patches at the backbone's own image size."""
-        return self.image_size[0] // self.stride, self.image_size[1] // self.stride
+        return self.grid_at(self.image_size)
+
+    def grid_at(self, size: Sequence[int]) -> Size:
+        return size[0] // self.stride, size[1] // self.stride
 
     @property
     def num_patches(self) -> int:
         return self.grid[0] * self.grid[1]
+
+    @property
+    def has_patches(self) -> bool:
+        """Whether `forward` gives any."""
+        return self.patch_dim > 0
 
     def normalize(self, images: Tensor) -> Tensor:
         """From [B, C, H, W] between 0 and 255 to what `forward` takes."""
@@ -318,9 +328,13 @@ class Backbone(nn.Module, ABC):
         for block, its_rate in zip(blocks, rates, strict=True):
             block.drop_path1 = block.drop_path2 = DropPath(its_rate) if rate else nn.Identity()
 
-    def _stem(self, images: Tensor, mask: Tensor | None, mask_token: Tensor | None) -> Tensor:
+    def _embed_patches(self, patches: Tensor) -> Tensor:  # [..., C, p, p] to [..., stem_dim]
+        """timm's convolution as a matrix product, which is faster and takes any of the patches."""
         stem = self.net.patch_embed
-        x = stem.norm(stem.proj(images).permute(0, 2, 3, 1))  # [B, H/p, W/p, stem_dim]
+        return stem.norm(F.linear(patches.flatten(-3), stem.proj.weight.flatten(1), stem.proj.bias))
+
+    def _stem(self, images: Tensor, mask: Tensor | None, mask_token: Tensor | None) -> Tensor:
+        x = self._embed_patches(all_patches(images, self.patch_size))  # [B, H/p, W/p, stem_dim]
         if mask is None or mask_token is None:
             return x
         return torch.where(enlarge(mask, x.shape[1:3])[..., None], mask_token.flatten(), x)

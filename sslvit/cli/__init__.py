@@ -25,6 +25,7 @@ app = typer.Typer(
 )
 
 app.command()(adaptation.adapt)
+app.command()(adaptation.distill)
 app.command()(training.demo)
 app.command()(data.pack)
 app.command()(splitting.split)

@@ -46,7 +46,7 @@ def features(
         return torch.cat([found.pooled, found.patches.float().mean(dim=1)], dim=1)
 
     has_mean = backbone.spec.pool == "cls" and (with_mean or extractor.cached)
-    kind = ["features", _model(backbone, extractor)]  # while its weights are still on the host
+    kind = ["features", identity_of(backbone, extractor)]  # while its weights are still on the host
     work = extractor.through(backbone, source, both if has_mean else backbone.pooled)
     return _in_memory(work, source, extractor, kind, work.width if with_mean else backbone.dim)
 
@@ -58,7 +58,7 @@ def patches(backbone: Backbone, source: Source, extractor: Extractor, whole: boo
         found = backbone(images)
         return torch.cat([found.pooled, found.patches.flatten(1)], dim=1)
 
-    kind = ["patches", whole, _model(backbone, extractor)]
+    kind = ["patches", whole, identity_of(backbone, extractor)]
     work = extractor.through(backbone, source, both, whole)
     require(work.width > backbone.dim, "This model shows no patch features, and this needs them.")
     return on_disk(work, source, extractor, kind)
@@ -126,11 +126,12 @@ def _fill(
 
 
 def _cached(work: Pass, source: Source, extractor: Extractor, kind: object) -> RowFile | None:
-    """One file serves a dataset and all of its parts."""
+    """One file serves a dataset and all of its parts, if the cache has room for that."""
     if not extractor.cached:
         return None
     places = np.arange(len(source))
-    while isinstance(source, Subset):
+    most = cache.largest_file() // RowFile.size(1, work.width)
+    while isinstance(source, Subset) and len(source.whole) <= most:
         places, source = source.samples[places], source.whole
     libraries = [version(name) for name in _LIBRARIES]
     # A folder's fingerprint is only of names and sizes, which train and val may have in common.
@@ -141,7 +142,7 @@ def _cached(work: Pass, source: Source, extractor: Extractor, kind: object) -> R
     return RowFile(file, work.width, places, source.stamps(places.tolist())) if file else None
 
 
-def _model(backbone: Backbone, extractor: Extractor) -> str:
+def identity_of(backbone: Backbone, extractor: Extractor) -> str:
     """All that its outputs depend on."""
     if not extractor.cached:
         return ""

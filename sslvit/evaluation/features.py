@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -22,7 +23,9 @@ from sslvit.data.loading.batches import EvaluationBatches
 from sslvit.data.loading.order import Ints
 from sslvit.data.sources.source import Source
 from sslvit.errors import RunError, require, some_of
-from sslvit.runtime import distributed, faults, hardware
+from sslvit.evaluation.forward_pass import ForwardPass
+from sslvit.evaluation.side_by_side import side_by_side
+from sslvit.runtime import distributed, faults
 from sslvit.runtime.console import Progress, is_main, warn
 
 SMALLER_JOB = "Use a smaller image size, half precision or fewer images."
@@ -45,6 +48,7 @@ class Pass(NamedTuple):
     batch_size: int
     run: Callable[[Tensor], Tensor]
     width: int
+    readied: Callable[[], AbstractContextManager[int]] = lambda: nullcontext(1)  # see ForwardPass
 
 
 Sink = Callable[[slice, Tensor], None]  # takes samples' rows, of NaN where they are unreadable
@@ -58,6 +62,11 @@ def decoder_for(
     if source.value_range and not decoder.band_ranges:
         return replace(decoder, value_range=source.value_range)
     return decoder
+
+
+def ample_resolution(backbone: Backbone) -> Resolution:
+    """For features that need not be exactly the library's: large photos are not decoded whole."""
+    return Resolution(0, 2 * max(backbone.image_size))
 
 
 def batch_size(backbone: Backbone, device: torch.device) -> int:
@@ -100,19 +109,10 @@ class Extractor:
         if is_main() and not self.quiet:
             contrast.glance_at(source, decoder)
 
-        @torch.no_grad()
-        def run(images: Tensor) -> Tensor:
-            # One pass would not repay compiling.
-            with (
-                hardware.autocast(device, self.precision),
-                torch.compiler.set_stance("force_eager"),
-            ):
-                found = compute(backbone.normalize(images)).flatten(1)
-            return found.nan_to_num(0, 0, 0) if self.forgiving else found
-
+        run = ForwardPass(backbone, compute, device, self.precision, self.forgiving)
         view = evaluation_view(backbone.spec.seen_whole() if whole else backbone.spec)
         width = run(torch.zeros(1, *backbone.spec.input_size, device=device)).shape[1]
-        return Pass(decoder, view, batch_size(backbone, device), run, width)
+        return Pass(decoder, view, batch_size(backbone, device), run, width, run.readied)
 
     @faults.explained(SMALLER_JOB)
     def run(self, work: Pass, source: Source, sink: Sink) -> None:
@@ -123,19 +123,23 @@ class Extractor:
         # Ranks take whole batches in turn, so a sample's output does not depend on their number.
         mine = range(world.process_index, len(batches), ranks)
         at_once = size * ranks * min(max(_BYTES_PER_DOWNLOAD // (4 * width * size * ranks), 1), 64)
+
+        def rows_of(batch: loader.Batch) -> Tensor:
+            return torch.cat([work.run(batch["images"]).float(), batch["unreadable"][:, None]], 1)
+
         with (
             loader.load(batches, mine, self.workers, device) as loaded,
+            work.readied() as most,
+            side_by_side(rows_of, loaded, min(most, len(mine))) as finished,
             Progress("Embedding", len(source), quiet=self.quiet) as progress,
         ):
             for start in range(0, len(source), at_once):
                 stop = min(start + at_once, len(source))
                 turns = math.ceil((stop - start) / (size * ranks))
                 parts = torch.zeros(turns, size, width + 1, device=device)  # one shape, to gather
-                for part, batch in zip(parts, loaded, strict=False):
-                    count = len(batch["images"])
-                    part[:count, :-1] = work.run(batch["images"])
-                    part[:count, -1] = batch["unreadable"]
-                    progress.advance(min(count * ranks, progress.total - progress.done))
+                for part, found in zip(parts, finished, strict=False):
+                    part[: len(found)] = found
+                    progress.advance(min(len(found) * ranks, progress.total - progress.done))
                 distributed.meet()
                 rows = gather(parts[None]).transpose(0, 1).flatten(0, 2)[: stop - start].cpu()
                 if not rows.isfinite().all():

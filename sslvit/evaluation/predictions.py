@@ -10,9 +10,12 @@ from torch import Tensor
 from sslvit import tasks
 from sslvit.backbones.base import Backbone
 from sslvit.data.images.decoder import size_of
-from sslvit.data.sources.source import Source
+from sslvit.data.loading.order import Ints
+from sslvit.data.sources.source import UNLABELLED, Source
 from sslvit.evaluation import embedding
 from sslvit.evaluation.features import Extractor
+from sslvit.runtime.console import say
+from sslvit.tasks.classification import Classification
 from sslvit.tasks.masks import mask_of
 
 # The key, the class or tags or mask, and the confidence; then any probabilities, by class.
@@ -34,6 +37,9 @@ def predict(
         return torch.cat([task.most_likely(p), p if probabilities else p[:, :0]], dim=1)
 
     found = extractor.outputs(backbone, source, compute)
+    if isinstance(task, Classification) and set(source.classes) <= set(task.outputs):
+        best = found.values[:, 0].long().numpy()
+        _tell_accuracy(source, found.samples, np.array(task.outputs)[best])
     rows = dict(zip(found.samples.tolist(), found.values.numpy(), strict=True))
     names = titles(task.outputs)
     for sample, key in enumerate(source.unique_keys()):
@@ -41,6 +47,15 @@ def predict(
         answer = task.prediction(row[:width]) if row else ("", 0.0)
         each = dict(zip(names, row[width:], strict=False)) if probabilities else None
         yield (key, *answer) if each is None else (key, *answer, each)
+
+
+def _tell_accuracy(source: Source, samples: Ints, answers: np.ndarray) -> None:
+    """So that a classifier can be scored as it is shipped, head and all."""
+    labels = source.labels()[samples]
+    known = (labels != UNLABELLED) & (not source.has_masks)
+    if known.any():
+        hits = answers[known] == np.array(source.classes)[labels[known]]
+        say(f"Of the {len(hits):,} images that have a label, {hits.mean():.2%} get that answer.")
 
 
 def titles(classes: list[str]) -> list[str]:

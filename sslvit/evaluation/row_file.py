@@ -7,7 +7,8 @@ import os
 import tempfile
 import zlib
 from dataclasses import dataclass, replace
-from typing import IO
+from multiprocessing.reduction import DupFd
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -37,6 +38,10 @@ class RowFile:
     def __len__(self) -> int:
         return len(self.places)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A spawned worker gets the open file, which may have no name, or have lost it."""
+        return _reopened, (DupFd(self.file.fileno()), self.width, self.places, self.stamps)
+
     def __getitem__(self, rows: Ints | slice) -> "RowFile":
         return replace(self, places=self.places[rows], stamps=self.stamps[rows])
 
@@ -62,6 +67,10 @@ class RowFile:
 
     def _record(self, place: int) -> bytes:
         return os.pread(self.file.fileno(), self.size(1, self.width), self.size(place, self.width))
+
+
+def _reopened(handed: Any, width: int, places: Ints, stamps: Ints) -> RowFile:
+    return RowFile(os.fdopen(handed.detach(), "rb", buffering=0), width, places, stamps)
 
 
 def _check(data: bytes, stamp: np.int64) -> bytes:

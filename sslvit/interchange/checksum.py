@@ -16,6 +16,7 @@ def checksum_of(model: str | Path) -> str:
     if (path / CHECKPOINT_STATE).is_file():
         path /= CHECKPOINT_BACKBONE
     files = [path] if path.is_file() else [f for name in _WEIGHTS for f in path.glob(name)]
+    files = files or list(path.glob("*.onnx*"))
     if not files:
         return ""
     return digest_of(sorted([*files, *path.glob("*config.json")])).hex()

@@ -10,6 +10,8 @@ from sslvit.interchange.timm_folder import CONFIG
 from sslvit.runtime import storage
 from sslvit.runtime.run_folder import CHECKPOINT, CHECKPOINT_STATE
 
+UNTRAINED = "Began untrained."
+
 
 def descent_of(model: str | Path) -> list[str]:
     """One sentence for each stage of its life, the first one first."""
@@ -45,7 +47,7 @@ def public_name(model: str | Path) -> str:
 def _of_checkpoint(state: dict[str, Any]) -> list[str]:
     settings = state["settings"]
     start, objective = settings["backbone.weights"], settings["objective.name"]
-    earlier = state.get("descent") or [_given(public_name(start)) if start else "Began untrained."]
+    earlier = state.get("descent") or [_given(public_name(start)) if start else UNTRAINED]
     if not state["step"] and settings.get("objective.head") == "probe":
         return [*earlier, "Given a head by a linear probe, and not fine-tuned."]
     if objective == "linear" or not state["step"]:  # a probe's head is not exported

@@ -4,6 +4,7 @@ What is settled here on the training images is stored in the spec, and holds for
 """
 
 import copy
+from collections.abc import Sequence
 from dataclasses import replace
 
 from sslvit.backbones.spec import BackboneSpec, Size
@@ -74,6 +75,19 @@ def for_inference(spec: BackboneSpec, source: Source, bands: Bands | None = None
             "same --value-range."
         )
     return fitted
+
+
+def bands_of_teacher(
+    spec: BackboneSpec, source: Source, bands: Sequence[int] | None
+) -> Bands | None:
+    """The bands that it reads beside a student of those: its own, or else the student's first."""
+    if spec.bands:
+        return None
+    if spec.channels not in (1, 3):
+        takes_all = source.survey(source.value_range or spec.value_range).bands == spec.channels
+        return tuple(bands) if bands and len(bands) == spec.channels and not takes_all else None
+    chosen = tuple(bands or source.bands or ())
+    return chosen[: spec.channels if len(chosen) >= spec.channels else 1] or None
 
 
 def is_elongated(source: Source, size: Size) -> bool:

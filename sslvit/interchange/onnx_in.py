@@ -34,6 +34,7 @@ class Exported(Backbone):
     """
 
     family = "ONNX export"
+    pretrains = False
 
     def __init__(self, path: Path) -> None:
         nn.Module.__init__(self)  # there is no timm model to build

@@ -2,6 +2,7 @@
 
 No range is calibrated, so the file suits any images. Linear layers compute in 8 bits. Convolutions,
 which would be slower for it, and layers that would lose too much, are widened again on loading.
+The convolution that reads the pixels stays in fp32.
 """
 
 import logging
@@ -64,6 +65,8 @@ def _shrink_the_rest(graph: onnx.GraphProto) -> None:
     for tensor in [tensor for tensor in graph.initializer if tensor.name in users]:
         name, values = tensor.name, numpy_helper.to_array(tensor)
         if values.shape[1] == 1:  # depthwise filters are few, and sensitive
+            continue
+        if users[name].input[0] == graph.input[0].name:  # rounded, it mixes brightness into texture
             continue
         inputs = 0 if users[name].op_type == "MatMul" else tuple(range(1, values.ndim))
         scale = np.maximum(np.abs(values).max(inputs, keepdims=True) / 127, 1e-12).astype("f4")

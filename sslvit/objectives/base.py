@@ -8,10 +8,11 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from sslvit.backbones.base import Backbone
+from sslvit.backbones.spec import Size
 from sslvit.data.images.decoder import Decoder
 from sslvit.data.images.formats.base import Resolution
-from sslvit.data.loading.batches import Batch, Transform
-from sslvit.errors import require
+from sslvit.data.loading.batches import Batch, Companion, Transform
+from sslvit.errors import InputError, require
 from sslvit.objectives.parts.frozen import Frozen
 from sslvit.runtime.schedules import Step
 
@@ -32,11 +33,14 @@ class Objective(nn.Module, ABC):
     supervised: ClassVar[bool] = False  # true for the subclasses of `parts.supervised.Supervised`
     reads_labels: ClassVar[bool] = True  # then remote tars are all indexed before the first step
     takes_tensors: ClassVar[bool] = False  # whether `transform` takes more than 8-bit PIL images
+    takes_uint8: ClassVar[bool] = False  # whether it also takes a photo as a uint8 tensor
     loss_should_fall: ClassVar[bool] = True  # false if its targets move, as an EMA teacher's do
     pretrains: ClassVar[bool] = False  # whether it masks patches, or crops to other sizes
     shardable: ClassVar[bool] = True  # by FSDP
     # Config keys that name a MODEL. Each reaches the constructor by that name, as a `Frozen`.
+    # A key such as `teacher_size` beside one gives its image size.
     frozen_models: ClassVar[tuple[str, ...]] = ()
+    initial_images: ClassVar[int] = 0  # that `initialise` needs
     starts_from_probe = False  # whether a run first fits its head to the frozen features
     couples_images = False  # whether an image's loss depends on the rest of its micro-batch
 
@@ -58,9 +62,23 @@ class Objective(nn.Module, ABC):
         The global generators of torch, NumPy and `random` are seeded for each sample.
         """
 
+    def transform_at(self, size: Size) -> Transform:
+        """`transform` with views of a smaller size than the backbone's, for `train.resolutions`."""
+        raise InputError(
+            f"{type(self).__name__} trains at one size. Set train.resolutions=null, or use mae, "
+            "crossmae, simmim, dino or dinov2."
+        )
+
     def needed_resolution(self) -> Resolution | None:
         """What `transform` needs of an image, if that may be less than all of its pixels."""
         return None
+
+    def companion(self) -> Companion | None:
+        """A picklable source of a second argument for `transform`. Blank images come without."""
+        return None
+
+    def initialise(self, batch: Batch) -> None:
+        """Sets what depends on the data, before a new run. Every rank gets the same batch."""
 
     @abstractmethod
     def forward(self, batch: Batch, step: Step) -> dict[str, Tensor]:
@@ -107,6 +125,7 @@ class Objective(nn.Module, ABC):
             resolution=self.needed_resolution(),
             aspect=spec.image_size[1] / spec.image_size[0] if spec.stretch else None,
             as_pillow=not self.takes_tensors,
+            as_uint8=self.takes_tensors and self.takes_uint8,
         )
 
     @staticmethod

@@ -11,12 +11,9 @@ from torch import Tensor, nn
 
 from sslvit.backbones.base import Backbone
 from sslvit.backbones.layers.block import attend, call
-from sslvit.backbones.layers.positions import sincos_table
 from sslvit.errors import require
 from sslvit.objectives.mae import MAE, MAEConfig, init_linears
-from sslvit.runtime.ranges import (
-    Count,
-)
+from sslvit.runtime.ranges import Count
 
 
 @dataclass
@@ -32,34 +29,33 @@ class CrossMAE(MAE):
 
     def __init__(self, config: CrossMAEConfig, backbone: Backbone) -> None:
         super().__init__(config, backbone)
+        if config.mix_layers:  # the decoder reads the blocks themselves
+            backbone.net.norm.requires_grad_(False)
+
+    def counts(self, patches: int) -> tuple[int, int]:
+        kept, _ = super().counts(patches)
         require(
-            1 / backbone.num_patches <= config.predict_ratio <= config.mask_ratio,
+            1 / patches <= self.config.predict_ratio <= self.config.mask_ratio,
             "objective.predict_ratio is a share of all patches: at least one patch, and at most "
             "objective.mask_ratio.",
         )
-        self.predicted = int(backbone.num_patches * config.predict_ratio)
-        if config.mix_layers:  # the decoder reads the blocks themselves
-            backbone.net.norm.requires_grad_(False)
+        return kept, int(patches * self.config.predict_ratio)
 
     def make_decoder(self) -> nn.Module:
         return CrossDecoder(self.config, self.backbone)
 
     def predict(self, images: Tensor, keep: Tensor, masked: Tensor) -> Tensor:
         maps = self.backbone.maps_of_kept(images, keep)
-        return self.decoder(
-            maps if self.config.mix_layers else [self.backbone.net.norm(maps[-1])], masked
-        )
+        maps = maps if self.config.mix_layers else [self.backbone.net.norm(maps[-1])]
+        return self.decoder(maps, self.positions(images)[masked])
 
 
 class CrossDecoder(nn.Module):
-    positions: Tensor
-
     def __init__(self, config: CrossMAEConfig, backbone: Backbone) -> None:
         super().__init__()
         dim, depth, maps = config.decoder_width, config.decoder_depth, len(backbone.blocks()) + 1
         self.grad_checkpointing = False
         self.mask_token = nn.Parameter(0.02 * torch.randn(1, 1, dim))
-        self.register_buffer("positions", sincos_table(backbone.grid, dim), persistent=False)
         self.mix = nn.Parameter(torch.randn(depth, maps) / maps**0.5) if config.mix_layers else None
         shape = dim, config.decoder_heads, backbone.dim, config.mix_layers
         self.blocks = nn.Sequential(*(CrossBlock(*shape) for _ in range(depth)))
@@ -67,12 +63,13 @@ class CrossDecoder(nn.Module):
         self.predict = nn.Linear(dim, backbone.patch_size**2 * backbone.spec.channels)
         init_linears(self)
 
-    def forward(self, maps: list[Tensor], masked: Tensor) -> Tensor:  # I x [B, P + K, D], [B, Q]
+    def forward(self, maps: list[Tensor], masked: Tensor) -> Tensor:
+        """I maps of [B, P + K, D], and the position embeddings of the Q patches to predict."""
         if self.mix is None:
             contexts = maps * len(self.blocks)
         else:
             contexts = list(torch.tensordot(self.mix, torch.stack(maps), dims=1))  # J of them
-        x = self.mask_token + self.positions[masked]
+        x = self.mask_token + masked
         for block, context in zip(self.blocks, contexts, strict=True):
             x = call(block, self.grad_checkpointing, x, context)
         return self.predict(self.norm(x))

@@ -1,6 +1,7 @@
 """DINOv2 (Oquab et al., 2024): DINO, iBOT's loss on masked patches, and KoLeo's spreading."""
 
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -52,15 +53,19 @@ class DINOv2(SelfDistillation):
         self.view_centre = Centre(config.prototypes, config.centre_momentum)
         self.patch_centre = Centre(config.prototypes, config.centre_momentum)
         self.patch_loss = Fused(patch_loss)
-        self.most_masked = int(backbone.num_patches * config.mask_ratio[1])
-        require(
-            self.most_masked > 0 and (min(backbone.grid) > 2 or config.mask_shape == "cells"),
-            "objective.mask_ratio and objective.mask_shape would mask nothing in a grid of "
-            f"{backbone.grid[0]}x{backbone.grid[1]} patches. Use a smaller backbone.patch_size.",
-        )
+        self.transform()  # which refuses masks that do not fit
 
-    def transform(self) -> Transform:
-        return MaskedViews(self.multicrop, self.backbone.grid, self.config)
+    def transform_at(self, size: Size) -> Transform:
+        grid = self.backbone.grid_at(size)
+        require(
+            self._most_masked(grid) > 0 and (min(grid) > 2 or self.config.mask_shape == "cells"),
+            "objective.mask_ratio and objective.mask_shape would mask nothing in a grid of "
+            f"{grid[0]}x{grid[1]} patches. Use larger views or a smaller backbone.patch_size.",
+        )
+        return MaskedViews(super().transform_at(size), grid, self.config)
+
+    def _most_masked(self, grid: Sequence[int]) -> int:
+        return int(grid[0] * grid[1] * self.config.mask_ratio[1])
 
     def forward(self, batch: Batch, step: Step) -> dict[str, Tensor]:
         config, views, masks = self.config, self.views(batch), batch["masks"]
@@ -70,7 +75,7 @@ class DINOv2(SelfDistillation):
         local = [self.backbone.pooled(same_size) for same_size in views[1:]]
 
         # The masked patches of an image, padded to one length so that no shape depends on data.
-        real, places = masks.flatten(1).byte().topk(self.most_masked)  # [B, M]
+        real, places = masks.flatten(1).byte().topk(self._most_masked(masks.shape[2:]))  # [B, M]
         real = real.bool()
 
         def masked_patches(features: Features) -> Tensor:  # [B, M, D]

@@ -37,7 +37,7 @@ class InfoNCE(Objective):
     Config = InfoNCEConfig
     config: InfoNCEConfig
     reads_labels = False
-    takes_tensors = True
+    takes_tensors = takes_uint8 = True
     couples_images = True
 
     def __init__(self, config: InfoNCEConfig, backbone: Backbone) -> None:

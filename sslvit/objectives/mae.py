@@ -1,5 +1,6 @@
 """Masked autoencoder (He et al., 2022): encode a few patches, predict the pixels of the rest."""
 
+import math
 from dataclasses import dataclass, field
 
 import torch
@@ -9,18 +10,15 @@ from torch import Tensor, nn
 from sslvit.backbones.base import Backbone, Features
 from sslvit.backbones.layers.block import LeanBlock, through
 from sslvit.backbones.layers.patches import put_patches, take_patches
-from sslvit.backbones.layers.positions import sincos_table
+from sslvit.backbones.layers.positions import resize_table, sincos_table
+from sslvit.backbones.spec import Size
 from sslvit.data.images.decoder import Pixels
 from sslvit.data.images.formats.base import Resolution
 from sslvit.data.loading.batches import Batch, Transform
 from sslvit.data.transforms.crops import RandomCrop
 from sslvit.errors import require
 from sslvit.objectives.base import Objective, ObjectiveConfig
-from sslvit.runtime.ranges import (
-    Count,
-    FractionInterval,
-    ProperFraction,
-)
+from sslvit.runtime.ranges import Count, FractionInterval, ProperFraction
 from sslvit.runtime.schedules import Step
 
 
@@ -45,9 +43,10 @@ class MAEConfig(ObjectiveConfig):
 class MAE(Objective):
     Config = MAEConfig
     config: MAEConfig
+    decoder_positions: Tensor
     pretrains = True
     reads_labels = False
-    takes_tensors = True
+    takes_tensors = takes_uint8 = True
 
     def __init__(self, config: MAEConfig, backbone: Backbone) -> None:
         super().__init__(config, backbone)
@@ -57,14 +56,10 @@ class MAE(Objective):
             f"MAE leaves patches out, and a {backbone.family} needs them all. Use SimMIM, which "
             f"masks them instead: --config simmim_{kind}_b or cifar/simmim_{kind}.",
         )
-        self.kept = int(backbone.num_patches * (1 - config.mask_ratio))
-        require(
-            0 < self.kept < backbone.num_patches,
-            f"objective.mask_ratio {config.mask_ratio} keeps {self.kept} of "
-            f"{backbone.num_patches} patches. Change it, or use a smaller backbone.patch_size.",
-        )
-        self.predicted = backbone.num_patches - self.kept
+        self.counts(backbone.num_patches)
         self.decoder = self.make_decoder()
+        table = sincos_table(backbone.grid, config.decoder_width)
+        self.register_buffer("decoder_positions", table, persistent=False)
         if backbone.pretrained:
             backbone.fix_position_embeddings(None)
         else:
@@ -73,24 +68,44 @@ class MAE(Objective):
     def make_decoder(self) -> nn.Module:
         return Decoder(self.config, self.backbone)
 
-    def transform(self) -> Transform:
-        config = self.config
-        crop = RandomCrop(
-            self.backbone.image_size, config.crop_area, config.flip, turns=config.turns
+    def counts(self, patches: int) -> tuple[int, int]:
+        """How many of them are kept, and how many predicted."""
+        kept = int(patches * (1 - self.config.mask_ratio))
+        require(
+            0 < kept < patches,
+            f"objective.mask_ratio {self.config.mask_ratio} keeps {kept} of {patches} patches. "
+            "Change it, or use larger views or a smaller backbone.patch_size.",
         )
-        return MaskedView(crop, self.backbone.num_patches)
+        return kept, patches - kept
+
+    def transform(self) -> Transform:
+        return self.transform_at(self.backbone.image_size)
+
+    def transform_at(self, size: Size) -> Transform:
+        config, patches = self.config, math.prod(self.backbone.grid_at(size))
+        self.counts(patches)
+        crop = RandomCrop(size, config.crop_area, config.flip, turns=config.turns)
+        return MaskedView(crop, patches)
 
     def needed_resolution(self) -> Resolution:
         return RandomCrop(self.backbone.image_size, self.config.crop_area).resolution
 
     def forward(self, batch: Batch, step: Step) -> dict[str, Tensor]:
-        images = self.backbone.normalize(batch["images"])
-        keep, masked = batch["shuffle"][:, : self.kept], batch["shuffle"][:, -self.predicted :]
+        images, shuffle = self.backbone.normalize(batch["images"]), batch["shuffle"]
+        kept, asked = self.counts(shuffle.shape[1])
+        keep, masked = shuffle[:, :kept], shuffle[:, -asked:]
         predicted = self.predict(images, keep, masked)
         return {"loss": F.mse_loss(predicted.float(), self.target(images, masked))}
 
     def predict(self, images: Tensor, keep: Tensor, masked: Tensor) -> Tensor:  # [B, M, p·p·C]
-        return self.decoder(self.backbone.forward_kept(images, keep), keep, masked)
+        positions = self.positions(images)
+        latent = self.backbone.forward_kept(images, keep)
+        return self.decoder(latent, positions[keep], positions[masked])
+
+    def positions(self, images: Tensor) -> Tensor:  # [L, the decoder's width]
+        """Smaller views show as much of an image, so the table is resized and not cut."""
+        grids = self.backbone.grid, self.backbone.grid_at(images.shape[2:])
+        return resize_table(self.decoder_positions[None], *grids)[0]
 
     def target(self, images: Tensor, masked: Tensor) -> Tensor:  # [B, M, p·p·C]
         pixels = take_patches(images, self.backbone.patch_size, masked).movedim(2, -1).flatten(2)
@@ -101,7 +116,8 @@ class MAE(Objective):
 
     def pictures(self, batch: Batch) -> dict[str, Tensor]:
         images = self.backbone.normalize(batch["images"])
-        keep, masked = batch["shuffle"][:, : self.kept], batch["shuffle"][:, self.kept :]
+        kept, _ = self.counts(self.backbone.num_patches)
+        keep, masked = batch["shuffle"][:, :kept], batch["shuffle"][:, kept:]
         true = take_patches(images, self.backbone.patch_size, masked)
         predicted, title = self.predict(images, keep, masked).float(), "Reconstruction"
         if self.config.normalize_pixels:  # which leaves only the pattern to predict
@@ -134,15 +150,12 @@ class MaskedView:
 
 
 class Decoder(nn.Module):
-    positions: Tensor
-
     def __init__(self, config: MAEConfig, backbone: Backbone) -> None:
         super().__init__()
         dim, heads = config.decoder_width, config.decoder_heads
         self.grad_checkpointing = False
         self.embed = nn.Linear(backbone.dim, dim)
         self.mask_token = nn.Parameter(0.02 * torch.randn(1, 1, dim))
-        self.register_buffer("positions", sincos_table(backbone.grid, dim), persistent=False)
         self.blocks = nn.Sequential(
             *(LeanBlock(dim, heads, qkv_bias=True) for _ in range(config.decoder_depth))
         )
@@ -150,10 +163,10 @@ class Decoder(nn.Module):
         self.predict = nn.Linear(dim, backbone.patch_size**2 * backbone.spec.channels)
         init_linears(self)
 
-    def forward(self, latent: Features, keep: Tensor, masked: Tensor) -> Tensor:
+    def forward(self, latent: Features, kept: Tensor, masked: Tensor) -> Tensor:
+        """It takes the position embeddings of the `kept` and of the `masked` patches."""
         # Attention sees positions, not order, so the tokens need not be put back in place.
-        visible = self.embed(latent.patches) + self.positions[keep]
-        hidden = self.mask_token + self.positions[masked]
+        visible, hidden = self.embed(latent.patches) + kept, self.mask_token + masked
         x = torch.cat([self.embed(latent.prefix), visible, hidden], dim=1)
         x = through(self.blocks, x, slice(-masked.shape[1], None), self.grad_checkpointing)
         return self.predict(self.norm(x))

@@ -43,23 +43,11 @@ class SimMIM(Objective):
     config: SimMIMConfig
     pretrains = True
     reads_labels = False
-    takes_tensors = True
+    takes_tensors = takes_uint8 = True
 
     def __init__(self, config: SimMIMConfig, backbone: Backbone) -> None:
         super().__init__(config, backbone)
-        cell, (height, width) = config.mask_size, backbone.image_size
-        require(
-            cell % backbone.patch_size == 0 and height % cell == 0 and width % cell == 0,
-            f"objective.mask_size {cell} must be a multiple of the patch size, "
-            f"{backbone.patch_size}, and divide the image size, {height}x{width}.",
-        )
-        self.cells = height // cell, width // cell
-        self.masked = math.ceil(math.prod(self.cells) * config.mask_ratio)
-        require(
-            self.masked < math.prod(self.cells),
-            f"objective.mask_ratio {config.mask_ratio} hides all {self.masked} cells of an image. "
-            "Lower it or objective.mask_size.",
-        )
+        self.transform()  # which refuses masks that do not fit
         self.mask_token = nn.Parameter(0.02 * torch.randn(1, 1, backbone.stem_dim))
         self.predict = nn.Linear(backbone.dim, backbone.spec.channels * backbone.stride**2)
         if not backbone.hierarchical:  # the paper takes its ViT from BEiT
@@ -68,11 +56,24 @@ class SimMIM(Objective):
                 _init_like_beit(backbone)
 
     def transform(self) -> Transform:
-        config = self.config
-        crop = RandomCrop(
-            self.backbone.image_size, config.crop_area, config.flip, "bilinear", config.turns
+        return self.transform_at(self.backbone.image_size)
+
+    def transform_at(self, size: Size) -> Transform:
+        config, cell, (height, width) = self.config, self.config.mask_size, size
+        require(
+            cell % self.backbone.patch_size == 0 and height % cell == 0 and width % cell == 0,
+            f"objective.mask_size {cell} must be a multiple of the patch size, "
+            f"{self.backbone.patch_size}, and divide the image size, {height}x{width}.",
         )
-        return MaskedView(crop, self.cells, self.masked)
+        cells = height // cell, width // cell
+        masked = math.ceil(math.prod(cells) * config.mask_ratio)
+        require(
+            masked < math.prod(cells),
+            f"objective.mask_ratio {config.mask_ratio} hides all {masked} cells of an image of "
+            f"{height}x{width}. Lower it or objective.mask_size.",
+        )
+        crop = RandomCrop(size, config.crop_area, config.flip, "bilinear", config.turns)
+        return MaskedView(crop, cells, masked)
 
     def needed_resolution(self) -> Resolution:
         return RandomCrop(self.backbone.image_size, self.config.crop_area).resolution
@@ -88,7 +89,7 @@ class SimMIM(Objective):
 
     def _pixels(self, images: Tensor, mask: Tensor) -> Tensor:  # [B, C, H, W]
         patches = self.backbone(images, mask, self.mask_token).patches  # [B, L, D]
-        predicted = self.predict(patches).mT.unflatten(2, self.backbone.grid)
+        predicted = self.predict(patches).mT.unflatten(2, self.backbone.grid_at(images.shape[2:]))
         return F.pixel_shuffle(predicted, self.backbone.stride)
 
     def pictures(self, batch: Batch) -> dict[str, Tensor]:

@@ -37,12 +37,14 @@ def build_objective(
     for key in kind.frozen_models:
         model = getattr(config.objective, key)
         require(model, f"objective.{key} is not set. Name a MODEL there.")
-        needs[key] = Frozen(load_weights(model))
+        size = getattr(config.objective, f"{key}_size", None)
+        changes = {"image_size": height_and_width(size)} if size else {}
+        needs[key] = Frozen(load_backbone(model, **changes))
     if kind.supervised:
         needs["task"] = task
 
     seeds.seed_all(config.seed, "init")
-    backbone = _build_backbone(config, needs.get("task"), checkpoint, train)
+    backbone = build_backbone(config, train, needs.get("task"), checkpoint)
     objective = kind(config.objective, backbone, **needs)
     if config.backbone.weights and not (checkpoint or kind.supervised):
         _reuse_heads(objective, config.backbone.weights, config)
@@ -64,8 +66,11 @@ def load_start(asked: BackboneConfig, **changes: Any) -> Backbone:
     return load_weights(asked.weights or "", known, **changes)
 
 
-def _build_backbone(
-    config: RunConfig, task: Task | None, checkpoint: Path | None, train: Source | None
+def build_backbone(
+    config: RunConfig,
+    train: Source | None,
+    task: Task | None = None,
+    checkpoint: Path | None = None,
 ) -> Backbone:
     asked = config.backbone
     require(

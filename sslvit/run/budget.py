@@ -5,7 +5,7 @@ from dataclasses import replace
 from statistics import fmean
 
 from sslvit.backbones.build import create
-from sslvit.data.loading.batches import Batch
+from sslvit.data.loading.batches import Batch, TrainingBatches
 from sslvit.errors import require
 from sslvit.evaluation import speed
 from sslvit.run.monitoring.monitor import images_in_checks
@@ -22,7 +22,7 @@ _SAVED_PER_SECOND = 1e8  # bytes of a checkpoint
 _REPORT_SECONDS, _REPORT_IMAGES = 4, 150
 
 
-def fit_to_minutes(run: Run, trainer: Trainer, batches: Iterator[Batch]) -> int:
+def fit_to_minutes(run: Run, trainer: Trainer, endless: TrainingBatches) -> int:
     """Times real steps, loading and compiling included, and then undoes them."""
     train = run.config.train
     assert train.minutes
@@ -35,7 +35,7 @@ def fit_to_minutes(run: Run, trainer: Trainer, batches: Iterator[Batch]) -> int:
             "here, more than train.minutes. Lower train.batch_size, or give it longer.",
         )
     with trainer.undone():
-        per_step = _time_steps(trainer, batches, min(_TRIAL * budget, _LONGEST_TRIAL))
+        per_step = _time_phases(run, trainer, endless, min(_TRIAL * budget, _LONGEST_TRIAL))
     per_image = _seconds_per_image(run)
     left = budget - distributed.slowest(clock.elapsed())
 
@@ -53,6 +53,16 @@ def with_steps(run: Run, steps: int) -> Run:
     config = replace(run.config, train=replace(run.config.train, steps=steps))
     identity = replace(run.identity, settings=run.identity.settings | {"train.steps": steps})
     return replace(run, config=config, identity=identity)
+
+
+def _time_phases(run: Run, trainer: Trainer, endless: TrainingBatches, seconds: float) -> float:
+    """The seconds that a step takes, on average over the run's resolutions."""
+    phases, times = endless.phases, []
+    for decoder, transform in phases:
+        one_size = replace(endless, decoder=decoder, transform=transform, earlier=())
+        with one_size.steps(0, None, run.config.data.workers, run.world.device) as batches:
+            times.append(_time_steps(trainer, batches, seconds / len(phases)))
+    return fmean(times)
 
 
 def _time_steps(trainer: Trainer, batches: Iterator[Batch], seconds: float) -> float:

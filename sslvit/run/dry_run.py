@@ -13,6 +13,7 @@ from sslvit.evaluation.features import Extractor
 from sslvit.evaluation.labels import Labelled
 from sslvit.interchange.export import export
 from sslvit.interchange.load import load_backbone
+from sslvit.objectives.distill import DistillConfig
 from sslvit.run import runner
 from sslvit.run.config import RunConfig
 from sslvit.run.datasets import Datasets
@@ -66,6 +67,7 @@ def _shrunk(real: Run) -> RunConfig:
         config.train,
         steps=max(steps * planned.split.accumulation, 2),  # as much work, so `auto` compiles
         minutes=None,
+        resolutions=None,  # the largest views are those that may not fit
         batch_size=size * world.num_processes,
         micro_batch_size=size,
         compile=config.train.compile if planned.compile else False,
@@ -74,6 +76,8 @@ def _shrunk(real: Run) -> RunConfig:
         trackers=[name for name in config.train.trackers if name == "tensorboard"],
     )
     one_lane = replace(config.data, lanes=1)  # so that few remote shards are fetched
+    if isinstance(config.objective, DistillConfig):  # filling a cache is no quick trial
+        config = replace(config, objective=replace(config.objective, targets="live"))
     return replace(config, output_dir=str(_scratch_folder(real)), data=one_lane, train=train)
 
 

@@ -6,20 +6,18 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from sslvit.backbones.build import check_head
 from sslvit.data import contrast
-from sslvit.data.loading.batches import Length, TrainingBatches
+from sslvit.data.loading.batches import Length, Split, TrainingBatches
 from sslvit.data.loading.order import Order
 from sslvit.data.loading.stream_order import WindowOrder
 from sslvit.data.sources.streamed import StreamedTars
 from sslvit.errors import InputError, RunError, Stopped, require
-from sslvit.evaluation import classifier, linear_probe, scores, weighted_knn
-from sslvit.evaluation.examples import examples_of
+from sslvit.evaluation import classifier, scores, weighted_knn
 from sslvit.evaluation.labels import Labelled
 from sslvit.evaluation.protocol import Protocol
 from sslvit.objectives.base import Objective
 from sslvit.objectives.parts.supervised import Supervised
-from sslvit.run import assembly, budget
+from sslvit.run import assembly, budget, resolutions, starting, teaching
 from sslvit.run.config import RunConfig
 from sslvit.run.datasets import Datasets, scored_sets
 from sslvit.run.forecast import forecast
@@ -36,7 +34,6 @@ from sslvit.training.plan import Plan
 from sslvit.training.trainer import Span, Trainer
 
 _SMALL_MICRO_BATCH = 8
-_MOST_FOR_A_PROBE = 20_000  # images
 
 
 @clock.running()
@@ -118,17 +115,18 @@ def _train(run: Run, until: int | None, deadline: float | None) -> Run:
         contrast.glance_at(source.at_hand(), objective.image_decoder())
     _save_config(run)
 
-    if not run.resumed and run.objective.starts_from_probe:
-        _start_from_probe(run)
+    teaching.prepare(run)
+    if not run.resumed:
+        starting.initialise(run, _batches(run, Split(objective.initial_images)))
     trainer = _make_trainer(run, length, with_forecast=on_its_own and not config.train.minutes)
     if config.train.minutes and not run.resumed:
-        with _batches(run, trainer).steps(0, None, config.data.workers, run.world.device) as trial:
-            run = budget.with_steps(run, budget.fit_to_minutes(run, trainer, trial))
+        endless = _batches(run, trainer.plan.split)
+        run = budget.with_steps(run, budget.fit_to_minutes(run, trainer, endless))
         length = _length(run)
         trainer.plan = replace(trainer.plan, steps=length.steps(0))
         _save_config(run)
     _describe(run, trainer.plan)
-    batches = _batches(run, trainer, length)
+    batches = _batches(run, trainer.plan.split, length)
     logged_until = start if run.resumed else -1
     with Tracker(config.train.trackers, run.folder, logged_until, run.identity.settings) as tracker:
         monitor = Monitor(run, trainer.plan, tracker)
@@ -158,20 +156,6 @@ def _save_config(run: Run) -> None:
         storage.write_text(run.folder.config, yaml_config.to_yaml(run.config.without_secrets()))
 
 
-def _start_from_probe(run: Run) -> None:
-    """A fresh head's first gradients would distort the features (Kumar et al., 2022)."""
-    train, backbone = run.data.labelled, run.objective.encoder()
-    assert train
-    check_head(backbone, on_patches=False)
-    linear_probe.check_classes(train.task)
-    say("Fitting a linear probe to start the head from.")
-    some = train.fraction(min(1, _MOST_FOR_A_PROBE / len(train)))
-    examples = examples_of(backbone, some, run.extractor)
-    probe = linear_probe.fit(examples, {"pooled": slice(None)}, run.world.device)
-    backbone.set_head(*probe.weight_and_bias())
-    run.objective.train()
-
-
 def _order(run: Run) -> Order | WindowOrder:
     source, seed, lanes = run.data.train, run.config.seed, run.identity.lanes
     if isinstance(source, StreamedTars):
@@ -183,11 +167,16 @@ def _length(run: Run) -> Length:
     return Length(_order(run), run.config.train.batch_size, run.config.train.total_steps)
 
 
-def _batches(run: Run, trainer: Trainer, length: Length | None = None) -> TrainingBatches:
-    """Without a `length`, they never end."""
-    transform, decoder = run.objective.transform(), run.objective.image_decoder()
+def _batches(run: Run, split: Split, length: Length | None = None) -> TrainingBatches:
+    """Without a `length`, they never end, nor leave the first phase."""
+    *earlier, (decoder, transform) = resolutions.phases_of(
+        run.objective, run.config.train.resolutions
+    )
     order = length.order if length else _order(run)
-    return TrainingBatches(run.data.train, transform, order, trainer.plan.split, decoder, length)
+    companion = run.objective.companion()
+    return TrainingBatches(
+        run.data.train, transform, order, split, decoder, length, companion, earlier
+    )
 
 
 def _introduce(run: Run) -> None:
@@ -230,6 +219,8 @@ def _make_trainer(run: Run, length: Length, with_forecast: bool) -> Trainer:
 def _describe(run: Run, plan: Plan) -> None:
     config, start = run.config, run.start
     say(plan.describe(run.world.device) + (f"\nResuming from step {start:,}." if start else ""))
+    if sides := config.train.resolutions:
+        say(f"Equal shares of the steps see views of {', '.join(map(str, sides))} pixels.")
     if config.train.precision == "auto" and plan.precision != "fp32":
         say(f"Mixed precision is on ({plan.precision}). For fp32, set train.precision=fp32.")
     if run.objective.couples_images and plan.split.micro_batch_size < _SMALL_MICRO_BATCH:

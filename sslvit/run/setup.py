@@ -12,9 +12,9 @@ from sslvit.data.sources import counts
 from sslvit.data.sources.streamed import StreamedTars
 from sslvit.errors import require
 from sslvit.evaluation.features import Extractor
-from sslvit.interchange.descent import descent_of
+from sslvit.interchange.descent import UNTRAINED, descent_of
 from sslvit.objectives.base import Objective
-from sslvit.run import assembly, resuming
+from sslvit.run import assembly, resolutions, resuming
 from sslvit.run.config import RunConfig
 from sslvit.run.datasets import Datasets, open_datasets
 from sslvit.runtime import distributed, hardware, yaml_config
@@ -82,6 +82,8 @@ def resolve(
         objective = assembly.restore(config, data.task, resumed)
     else:
         objective = assembly.build_objective(config, data.task, train=data.train)
+    if config.train.resolutions:  # refused now, if the objective cannot take them
+        resolutions.phases_of(objective, config.train.resolutions)
     if config.backbone.weights:
         config = _with_given_architecture(config, objective)
         identity = replace(identity, settings=yaml_config.flatten(config.without_secrets()))
@@ -119,7 +121,7 @@ def _identify(
 ) -> Identity:
     """What the run is. Refused if `resumed` belongs to another."""
     was = checkpoint.read_identity(resumed) if resumed else None
-    source, weights, stated = data.train, config.backbone.weights, None
+    source, stated = data.train, None
     if isinstance(source, StreamedTars):
         stated = source.stated = (was.stated_counts or {}) if was else counts.stated(source.tars)
     lanes = was.lanes if was else config.data.lanes
@@ -134,9 +136,22 @@ def _identify(
         listing=data.listing,
     )
     if was is None:
-        return replace(now, descent=descent_of(weights) if weights else None)
+        return replace(now, descent=_descent(config))
     resuming.check_same_run(was, now, config, data)
     return replace(now, descent=was.descent, contents=(was.contents or {}) | contents)
+
+
+def _descent(config: RunConfig) -> list[str] | None:
+    """A teacher's licence may reach its student, so its own descent is kept too."""
+    taught = [
+        f"Its {key}: {stage}"
+        for key in config.objective_class.frozen_models
+        if (model := getattr(config.objective, key))
+        for stage in descent_of(model)
+    ]
+    if config.backbone.weights:
+        return [*descent_of(config.backbone.weights), *taught]
+    return [UNTRAINED, *taught] if taught else None
 
 
 def _with_given_architecture(config: RunConfig, objective: Objective) -> RunConfig:

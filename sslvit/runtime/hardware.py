@@ -15,7 +15,7 @@ from sslvit.errors import InputError, require
 from sslvit.runtime import cards, launcher
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def processes_here() -> int:
@@ -102,7 +102,7 @@ def choose_precision(asked: str, device: torch.device) -> str:
     if asked == "auto":
         asked = launcher.precision() or "auto"
     require(
-        asked == "auto" or asked in _DTYPES,
+        asked == "auto" or asked in DTYPES,
         f"Unknown precision {asked}. Use auto, fp32, bf16 or fp16.",
     )
     require(
@@ -114,11 +114,15 @@ def choose_precision(asked: str, device: torch.device) -> str:
         return asked
     if device.type == "cuda":
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-    # Emulated bf16 runs at half the speed of fp32.
-    features = torch.cpu.get_capabilities() if device.type == "cpu" else {}
-    return "bf16" if features.get("avx512_bf16") or features.get("amx_bf16") else "fp32"
+    return "bf16" if device.type == "cpu" and cpu_has_bf16() else "fp32"
+
+
+def cpu_has_bf16() -> bool:
+    """Emulated, it runs at half the speed of fp32."""
+    features = torch.cpu.get_capabilities()
+    return bool(features.get("avx512_bf16") or features.get("amx_bf16"))
 
 
 def autocast(device: torch.device, precision: str) -> torch.autocast:
     enabled = precision != "fp32"
-    return torch.autocast(device.type, _DTYPES[precision] if enabled else None, enabled)
+    return torch.autocast(device.type, DTYPES[precision] if enabled else None, enabled)

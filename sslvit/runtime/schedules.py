@@ -1,8 +1,11 @@
 """Schedules are pure functions of the optimizer step."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -14,6 +17,10 @@ class Step:
     @property
     def progress(self) -> float:
         return self.index / self.total
+
+    def pick(self, phases: Sequence[T]) -> T:
+        """Each has an equal share of the run. However short that is, it ends in the last."""
+        return phases[-1 - (self.total - 1 - self.index) * len(phases) // self.total]
 
 
 def cosine(start: float, end: float, progress: float) -> float:

@@ -30,6 +30,11 @@ def weight_norm(direction: Tensor, gain: Tensor) -> Tensor:
     return torch._weight_norm(direction, gain)
 
 
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """`F.linear` on a CPU, with the bias added by the product's own kernel. It has no gradient."""
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
 def local_shard(tensor: Tensor) -> Tensor:
     """This rank's slice if FSDP has sharded it, sharing its memory."""
     return getattr(tensor, "_local_tensor", tensor)

@@ -12,7 +12,7 @@ from sslvit.objectives.parts.fused import Fused
 from sslvit.runtime import distributed, launcher, torch_internals
 from sslvit.runtime.console import warn
 
-_GRAPHS = 128  # a Swin needs one per stage, shift, view size and micro-batch size, and the teacher
+_GRAPHS = 256  # a Swin needs one per stage, shift, view size and micro-batch size, and the teacher
 _NEEDS = "On a CPU it needs g++ and Python's headers; on a GPU, gcc, those headers and Triton."
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from accelerate import PartialState
 
+from sslvit.backbones.layers.linear import use_onednn
 from sslvit.data.loading.batches import Split
 from sslvit.errors import require
 from sslvit.objectives.base import Objective
@@ -67,8 +68,11 @@ def prepare(
             module.grad_checkpointing = config.gradient_checkpointing  # type: ignore[assignment]
 
     if device.type == "cpu":
+        # This stops MKL from choosing its own number, as a first check would in mid-run.
+        torch.set_num_threads(torch.get_num_threads())
         hardware.keep_freed_memory()
         _choose_attention(objective, precision)
+        use_onednn(objective)
     sharded = config.fsdp and ranks > 1
     per_image, passes = trial.cost(objective, device, precision)
     fitting = _images_that_fit(objective, device, per_image, ranks if sharded else 1)
@@ -78,16 +82,16 @@ def prepare(
     accumulation = _accumulation(config, ranks, limit)
     split = Split(config.batch_size, world.process_index, ranks, accumulation, node)
 
-    work, speed = per_image * steps * config.batch_size / ranks, None
+    share = config.share_of_pixels()
+    work, speed = share * per_image * steps * config.batch_size / ranks, None
     if work > _WORTH_TIMING and not sharded:  # whole, a sharded model may not fit a backward pass
-        speed = ranks * trial.images_per_second(
-            objective, device, precision, split.micro_batch_size
-        )
+        rate = trial.images_per_second(objective, device, precision, split.micro_batch_size)
+        speed = ranks * rate / share
     pays = work > _WORTH_COMPILING.get(device.type, math.inf)
     if config.minutes:  # its steps follow from this choice
         pays = config.minutes >= _MINUTES_WORTH_COMPILING.get(device.type, math.inf)
     compiled = pays if config.compile == "auto" else config.compile
-    return Plan(steps, split, precision, compiled, sharded, passes, speed)
+    return Plan(steps, split, precision, compiled, sharded, share * passes, speed)
 
 
 def _choose_attention(objective: Objective, precision: str) -> None:

@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Annotated, Literal
 
 from sslvit.runtime.hardware import Precision
 from sslvit.runtime.ranges import (
     BelowOne,
     Count,
+    Form,
     Fraction,
     NonNegative,
     PartOfRun,
@@ -18,6 +20,10 @@ from sslvit.runtime.ranges import (
 )
 
 Betas = Annotated[BelowOne[list[float]], length(2, "two numbers")]
+Sides = Annotated[
+    Count[list[int] | None],
+    Form("sides in pixels, from small to large", lambda sides: sides == sorted(sides)),
+]
 
 
 @dataclass
@@ -52,6 +58,7 @@ class TrainConfig:
     steps: Count[int | None] = None
     minutes: Positive[float | None] = None
     batch_size: Count[int] = 256
+    resolutions: Sides = None
     precision: Precision = "auto"
     # How it is computed and recorded: these may change when a run resumes.
     micro_batch_size: Count[int | None] = None
@@ -70,6 +77,11 @@ class TrainConfig:
 
     def total_steps(self, samples: int) -> int:
         return self.steps or math.ceil(self.epochs * samples / self.batch_size)
+
+    def share_of_pixels(self) -> float:
+        """Of the average step's views, beside those of the full size."""
+        sides = self.resolutions or [1]
+        return fmean((side / sides[-1]) ** 2 for side in sides)
 
     def steps_between_validations(self, samples: int) -> int:
         epoch, twentieth = samples / self.batch_size, self.total_steps(samples) / 20

@@ -9,7 +9,9 @@ from PIL import Image
 
 import sslvit
 from ranks import Ranks
-from sslvit.adapting import held_out, looking, planning, summary
+from sslvit.adapting import held_out, looking, summary
+from sslvit.adapting.plans import base
+from sslvit.adapting.plans.adapt import Adapting
 from sslvit.data.sources.opening import open_data
 from sslvit.evaluation import labels, speed
 from sslvit.evaluation.features import Extractor
@@ -17,7 +19,7 @@ from sslvit.evaluation.protocol import Protocol
 from sslvit.interchange.load import load_backbone
 from sslvit.run import budget
 from sslvit.run.config import load_config
-from sslvit.runtime import distributed
+from sslvit.runtime import distributed, hardware
 from sslvit.training.trainer import Trainer
 from support import Killed, on_cpu_only, picture, timm_folder, write_images
 
@@ -112,14 +114,16 @@ def test_a_model_that_learns_is_called_better_and_kept(start, tmp_path, monkeypa
         """The paper's brightness, which the two views do not share, swamps its tint."""
         return rng.uniform(70, 190) * (1 + 0.04 * np.eye(3)[kind])
 
-    recipe = planning.Plan.applied_to
+    recipe = Adapting.applied_to
 
     def faster(*arguments):
         config = recipe(*arguments)
         config.optim.lr, config.objective.jitter = 3e-3, [0.6, 0, 0, 0]
         return config
 
-    monkeypatch.setattr(planning.Plan, "applied_to", faster)
+    # From twelve labels, rounding decides whether the start's own probe finds the tint.
+    monkeypatch.setattr(hardware, "cpu_has_bf16", lambda: False)
+    monkeypatch.setattr(Adapting, "applied_to", faster)
     monkeypatch.setattr(budget, "fit_to_minutes", lambda *_: 100)
     data, few, val = (drawn(tmp_path / f"{n}", faint, n, seed=n) for n in (200, 12, 100))
     result = sslvit.adapt(data, few, val, start=start, image_size=16, out=tmp_path / "out")
@@ -150,7 +154,7 @@ def test_it_resumes_exactly_and_refuses_another_request(start, images, tmp_path,
         return sslvit.adapt(images, images, **{"start": start, "out": tmp_path / out} | changes)
 
     monkeypatch.setattr(budget, "fit_to_minutes", lambda *_: 54)
-    monkeypatch.setattr(planning, "_CHECKPOINTS", 1e9)
+    monkeypatch.setattr(base, "_CHECKPOINTS", 1e9)
     whole, step = adapt("whole", image_size=8), Trainer.step
 
     def killed(self, batches, at, *rest):
@@ -162,7 +166,7 @@ def test_it_resumes_exactly_and_refuses_another_request(start, images, tmp_path,
         patch.setattr(Trainer, "step", killed)
         adapt("broken", image_size=8)
     monkeypatch.setattr(budget, "fit_to_minutes", None)
-    monkeypatch.setattr(planning, "plan", None)
+    monkeypatch.setattr(Adapting, "make", None)
     with pytest.raises(sslvit.InputError, match="differs in --minutes, --image-size"):
         adapt("broken", minutes=5)
     assert adapt("broken", image_size=8) | {"minutes": 0} == whole | {"minutes": 0}

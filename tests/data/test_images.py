@@ -2,13 +2,16 @@ import io
 
 import numpy as np
 import pytest
-from PIL import Image
+import torch
+from PIL import ExifTags, Image
 
 import sslvit
 from sslvit.data.images.decoder import Decoder
 from sslvit.data.images.files import is_image_name
+from sslvit.data.images.formats.base import Resolution
 from sslvit.data.images.reading import UnreadableImage
 from sslvit.data.packing.pack import pack
+from sslvit.data.transforms.crops import as_tensor
 from sslvit.interchange.export import export
 from support import png, shared, tiny
 
@@ -27,6 +30,46 @@ def test_broken_files_are_unreadable_and_clutter_is_no_image():
         with pytest.raises(UnreadableImage):
             Decoder()(path.read_bytes())
     assert not any(is_image_name(p.name) for p in (shared("odd-images") / "clutter").iterdir())
+
+
+def jpeg(mode="RGB", size=(53, 37), turn=None, **options):
+    pixels = np.random.default_rng(0).integers(0, 256, (9, 9, 3), dtype=np.uint8)
+    stream, exif = io.BytesIO(), Image.Exif()
+    exif.update({ExifTags.Base.Orientation: turn} if turn else {})
+    Image.fromarray(pixels).resize(size).convert(mode).save(stream, "jpeg", exif=exif, **options)
+    return stream.getvalue()
+
+
+JPEGS = {  # and whether it goes past Pillow
+    "4:2:0": (jpeg(), True),
+    "4:2:2": (jpeg(subsampling=1), True),
+    "4:4:4": (jpeg(subsampling=0), True),
+    "progressive": (jpeg(progressive=True), True),
+    "stored as RGB": (jpeg(keep_rgb=True), True),
+    "upright": (jpeg(turn=1), True),
+    "turned": (jpeg(turn=6), False),
+    "grey": (jpeg("L"), False),
+    "CMYK": (jpeg("CMYK"), False),
+    "large": (jpeg(size=(400, 300)), False),
+    "with a trailer": (jpeg() + b"more", False),
+}
+
+
+@pytest.mark.parametrize("kind", JPEGS)
+@pytest.mark.parametrize("asked", [{}, {"channels": 1}, {"bands": (1, 1, 1)}, {"aspect": 2.0}])
+def test_a_jpeg_has_pillows_very_pixels_as_a_tensor(kind, asked):
+    data, direct = JPEGS[kind]
+    found, expected = (
+        Decoder(resolution=Resolution(0, 30), as_uint8=fast, **asked)(data)
+        for fast in (True, False)
+    )
+    assert isinstance(found, torch.Tensor) == (direct and not asked)
+    torch.testing.assert_close(as_tensor(found), as_tensor(expected), rtol=0, atol=0)
+
+
+def test_a_truncated_jpeg_is_not_filled_up():
+    with pytest.raises(UnreadableImage, match="truncated"):
+        Decoder(as_uint8=True)(jpeg()[:-200])
 
 
 def test_colour_hidden_by_transparency_stays_hidden():

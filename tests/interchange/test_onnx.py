@@ -221,3 +221,9 @@ def test_a_resnet_goes_to_timm_with_a_true_card_and_its_cost(made, tmp_path, cap
     card = (tmp_path / "out" / "README.md").read_text()
     assert "# test_resnet classifier" in card
     assert "patches" not in card
+
+
+def test_an_export_runs_as_it_is_in_any_precision(made, images):
+    _, exported = made("classes")
+    half, full = (sslvit.embed(exported, images, precision=each) for each in ("bf16", "fp32"))
+    np.testing.assert_array_equal(half["features"], full["features"])

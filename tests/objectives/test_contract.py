@@ -25,6 +25,7 @@ from support import (
     losses,
     on_cpu_only,
     saved_tensors,
+    shrunk,
     tiny,
     train_until,
 )
@@ -91,12 +92,13 @@ def test_it_steps_resumes_bit_identically_and_exports(shards, tmp_path, recipe):
     assert export(whole, tmp_path / "export") < 1e-5
 
 
+@pytest.mark.filterwarnings("ignore:.*copying from a non-meta parameter")  # a teacher's weights
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_it_builds_at_full_size(recipe):
+    offline = ["backbone.weights=null", "backbone.trained_blocks=null"]
+    offline += [each for each in shrunk(recipe) if each.startswith("objective.teacher")]
     with torch.device("meta"):
-        objective = build(
-            recipe, "backbone.weights=null", "backbone.trained_blocks=null", shrink=False
-        )
+        objective = build(recipe, *offline, shrink=False)
     assert objective.encoder().image_size[0] == (load_config(recipe).backbone.image_size or 224)
 
 

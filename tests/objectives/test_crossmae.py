@@ -28,7 +28,7 @@ def test_the_loss_equals_its_formula_one_patch_at_a_time(mix):
         for block in net.blocks:
             maps.append(block(maps[-1]))
         for patch in order[-4:].tolist():  # a quarter of 16
-            x = decoder.mask_token[0] + decoder.positions[patch]
+            x = decoder.mask_token[0] + mae.decoder_positions[patch]
             for j, block in enumerate(decoder.blocks):
                 if mix:
                     context = block.context_norm(sum(map(torch.mul, decoder.mix[j], maps)))

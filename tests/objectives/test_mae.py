@@ -62,7 +62,7 @@ def test_the_loss_equals_transformers_on_the_published_weights():
     # Our own sin-cos tables must be the published ones.
     torch.testing.assert_close(mae.backbone.net.pos_embed, weights["backbone.net.pos_embed"])
     published = weights.pop("decoder.decoder_pos_embed")
-    torch.testing.assert_close(mae.decoder.positions, published[0, 1:])
+    torch.testing.assert_close(mae.decoder_positions, published[0, 1:])
     mae = build("mae_vit_b", f"backbone.weights={folder}", shrink=False)  # with its decoder
     torch.testing.assert_close(mae.state_dict(), weights)
 
@@ -95,7 +95,7 @@ def twins(tmp_path, normalized, spread):
         norm_pix_loss=normalized,
     )
     peer = ViTMAEForPreTraining(config)
-    peer.decoder.decoder_pos_embed.zero_()[0, 1:] = mae.decoder.positions
+    peer.decoder.decoder_pos_embed.zero_()[0, 1:] = mae.decoder_positions
     peer.save_pretrained(tmp_path)
     weights = in_our_names(tmp_path)
     del weights["decoder.decoder_pos_embed"]
@@ -183,8 +183,8 @@ def test_initialisation_and_weight_decay_follow_the_paper():
 def test_every_patch_is_as_likely_to_be_kept():
     mae = build("mae_vit_b")
     view, image = mae.transform(), Image.new("RGB", (16, 16))
-    kept = torch.stack([view(image)["shuffle"][: mae.kept] for _ in range(2000)])
-    assert mae.kept == 4
+    kept = torch.stack([view(image)["shuffle"][:4] for _ in range(2000)])
+    assert mae.counts(16) == (4, 12)
     assert (kept.flatten().bincount() / 2000 - 0.25).abs().max() < 0.04
 
 

@@ -83,8 +83,10 @@ def test_an_image_format_is_read_from_folders_and_shards(images, trained, tmp_pa
 
 
 def test_a_task_is_scored_and_chooses_the_best_checkpoint(trained, tmp_path):
-    counts = {f"grade {i}": 6 for i in range(4)}
-    train, val = (write_images(tmp_path / str(seed), counts, seed) for seed in (0, 1))
+    train, val = tmp_path / "train", tmp_path / "val"
+    for grade in range(4):  # each with images of its own, or rounding would choose the neighbour
+        write_images(train, {f"grade {grade}": 6}, seed=grade)
+        write_images(val, {f"grade {grade}": 6}, seed=4 + grade)
     bank, queries = (sslvit.embed(trained, data, precision="fp32") for data in (train, val))
     vote = KNeighborsClassifier(1, metric="cosine").fit(bank["features"], bank["labels"])
     expected = 100 * np.mean(abs(vote.predict(queries["features"]) - queries["labels"]) <= 1)

@@ -18,6 +18,7 @@ from sslvit.training.train_config import OptimConfig
 from support import build, checks, saved_tensors, tiny, train_until
 
 RECIPES = ["mae_vit_b", "crossmae_vit_b", "simmim_swin_b", "dino_vit_s", "adapt_dinov2_s"]
+RECIPES += ["distill_vit_t"]
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

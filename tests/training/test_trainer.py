@@ -20,7 +20,7 @@ from sslvit.runtime import distributed, hardware
 from sslvit.runtime.schedules import Step
 from sslvit.training import compiling, plan, trial
 from sslvit.training.trainer import Trainer
-from support import batch_of, build, losses, metrics, tiny, train_until
+from support import batch_of, build, launch, losses, metrics, tiny, train_until
 
 RECIPE = "cifar/mae_vit"
 
@@ -100,6 +100,18 @@ def test_bf16_is_really_used_and_stays_close(shards, trained, tmp_path):
     half = losses(sslvit.train(RECIPE, tiny(shards, tmp_path, "train.precision=bf16")))
     assert half != pytest.approx(losses(trained), abs=1e-5)
     assert half == pytest.approx(losses(trained), abs=0.03)
+
+
+def test_checks_in_bf16_leave_the_ranks_joined(shards, tmp_path):
+    more = (
+        "train.precision=bf16",
+        "train.monitor_images=8",
+        "train.monitor_every=2",
+        "train.steps=6",
+    )
+    alone = sslvit.train(RECIPE, tiny(shards, tmp_path / "1", *more))
+    launch(2, "sslvit.pretrain", "--config", RECIPE, *tiny(shards, tmp_path / "2", *more))
+    assert losses(tmp_path / "2") == pytest.approx(losses(alone), abs=0.01)
 
 
 def test_a_log_line_is_the_mean_since_the_last(shards, trained, tmp_path):

@@ -111,6 +111,10 @@ class AnyTimm(Backbone):
     def grid(self) -> tuple[int, int]:
         return self._grid
 
+    @property
+    def has_patches(self) -> bool:
+        return self._map is not None
+
     def forward(
         self, images: Tensor, mask: Tensor | None = None, mask_token: Tensor | None = None
     ) -> Features:

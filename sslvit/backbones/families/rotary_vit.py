@@ -61,7 +61,7 @@ class RotaryViT(ViT):
 
     def _positions(self, images: Tensor) -> Positions:
         net = self.net
-        grid = images.shape[2] // self.stride, images.shape[3] // self.stride
+        grid = self.grid_at(images.shape[2:])
         angles = angles_of(grid, net.rope.periods, net.num_prefix_tokens)
         if not self.training:
             return [(angles,)] * len(net.blocks)

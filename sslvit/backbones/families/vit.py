@@ -135,10 +135,8 @@ class ViT(Backbone):
         return [()] * len(self.net.blocks)
 
     def _embed_kept(self, images: Tensor, keep: Tensor) -> Tensor:
-        stem = self.net.patch_embed
-        pixels = take_patches(images, self.patch_size, keep).flatten(2)  # [B, K, C·p·p]
-        x = stem.norm(F.linear(pixels, stem.proj.weight.flatten(1), stem.proj.bias))
-        rows, columns = (side // self.patch_size for side in images.shape[2:])
+        x = self._embed_patches(take_patches(images, self.patch_size, keep))
+        rows, columns = self.grid_at(images.shape[2:])
         table = self._table((rows, columns))[0, -rows * columns :]
         return self._with_prefix(x + F.embedding(keep, table))
 
@@ -194,7 +192,7 @@ class ViT(Backbone):
 
     def weights_for(self, spec: BackboneSpec) -> Weights:
         weights, rule = self.net.state_dict(), spec.position_resize
-        grid = spec.image_size[0] // self.stride, spec.image_size[1] // self.stride
+        grid = self.grid_at(spec.image_size)
         if grid != self.grid and "pos_embed" in weights:
             weights["pos_embed"] = resize_table(weights["pos_embed"], self.grid, grid, rule)
             old, new = ("x".join(map(str, size)) for size in (self.grid, grid))

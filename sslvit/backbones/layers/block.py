@@ -17,8 +17,6 @@ class Lean(nn.Module):
     """The forward pass of a pre-norm block. `positions` are what its `_qkv` needs of them."""
 
     attn: Any
-    ls1: Any
-    ls2: Any
     mlp: Any
     norm2: Any
     drop_path1: Any
@@ -31,18 +29,25 @@ class Lean(nn.Module):
         def attention(x: Tensor) -> Tensor:
             q, k, v = self._qkv(x, *positions)
             x = attend(q[:, :, wanted], k, v, self.attn.fused_attn)
-            return self.drop_path1(self.ls1(self.attn.proj(self.attn.norm(x))))
+            return self.drop_path1(self.attn.proj(self.attn.norm(x)))
 
-        x = self._add(x[:, wanted], x, attention)
-        return self._add(x, x, lambda x: self.drop_path2(self.ls2(self.mlp(self.norm2(x)))))
+        first, second = self._layer_scales()
+        x = self._add(x[:, wanted], x, attention, first)
+        return self._add(x, x, lambda x: self.drop_path2(self.mlp(self.norm2(x))), second)
 
-    def _add(self, residual: Tensor, x: Tensor, branch: Callable[[Tensor], Tensor]) -> Tensor:
+    def _add(
+        self, residual: Tensor, x: Tensor, branch: Callable[[Tensor], Tensor], scale: Tensor | None
+    ) -> Tensor:
         if not (self.training and self.dropped_share):
-            return residual + branch(x)
+            return residual + branch(x) if scale is None else residual.addcmul(branch(x), scale)
         count = max(1, int(len(x) * (1 - self.dropped_share)))
         kept = torch.rand(len(x), device=x.device).argsort()[:count]
-        update = branch(x.index_select(0, kept)).to(residual.dtype)
-        return residual.index_add(0, kept, update, alpha=len(x) / count)
+        update = branch(x.index_select(0, kept))
+        update = update if scale is None else update * scale
+        return residual.index_add(0, kept, update.to(residual.dtype), alpha=len(x) / count)
+
+    def _layer_scales(self) -> tuple[Tensor | None, Tensor | None]:  # [D] for each branch
+        raise NotImplementedError
 
     def _qkv(self, x: Tensor, *positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:  # [B, A, N, d]
         raise NotImplementedError
@@ -53,6 +58,9 @@ class Lean(nn.Module):
 
 class LeanBlock(Lean, Block):  # type: ignore[misc]
     """It adds no state, so a timm block can become one in place."""
+
+    def _layer_scales(self) -> tuple[Tensor | None, Tensor | None]:
+        return getattr(self.ls1, "gamma", None), getattr(self.ls2, "gamma", None)
 
     def _qkv(self, x: Tensor, *positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         attn = self.attn

@@ -1,7 +1,12 @@
-"""Cutting chosen patches out of images without copying the others."""
+"""Cutting images into patches. Chosen ones are cut out without copying the others."""
 
 import torch
 from torch import Tensor
+
+
+def all_patches(images: Tensor, patch_size: int) -> Tensor:
+    """[B, C, H, W] images give [B, H/p, W/p, C, p, p]."""
+    return _grid(images, patch_size).permute(0, 2, 4, 1, 3, 5)
 
 
 def take_patches(images: Tensor, patch_size: int, which: Tensor) -> Tensor:
@@ -18,8 +23,12 @@ def put_patches(images: Tensor, which: Tensor, patches: Tensor) -> Tensor:
     return images
 
 
+def _grid(images: Tensor, patch_size: int) -> Tensor:  # [B, C, H/p, p, W/p, p]
+    return images.unflatten(2, (-1, patch_size)).unflatten(4, (-1, patch_size))
+
+
 def _places(images: Tensor, patch_size: int, which: Tensor) -> tuple[Tensor, tuple]:
-    grid = images.unflatten(2, (-1, patch_size)).unflatten(4, (-1, patch_size))
+    grid = _grid(images, patch_size)
     columns, whole = grid.shape[4], slice(None)
     image = torch.arange(len(images), device=images.device)[:, None]
     return grid, (image, whole, which // columns, whole, which % columns)

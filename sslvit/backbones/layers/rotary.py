@@ -21,11 +21,8 @@ def angles_of(grid: Size, periods: Tensor, prefix: int) -> Tensor:  # [N, d/2]
 class RotaryBlock(Lean, EvaBlock):  # type: ignore[misc]
     """It adds no state, so a timm block can become one in place."""
 
-    def ls1(self, x: Tensor) -> Tensor:
-        return x if self.gamma_1 is None else x * self.gamma_1
-
-    def ls2(self, x: Tensor) -> Tensor:
-        return x if self.gamma_2 is None else x * self.gamma_2
+    def _layer_scales(self) -> tuple[Tensor | None, Tensor | None]:
+        return self.gamma_1, self.gamma_2
 
     def _qkv(self, x: Tensor, *positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         attn, (angles,) = self.attn, positions

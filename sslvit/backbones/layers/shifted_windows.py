@@ -49,13 +49,12 @@ class _AnySize:
 
         bias = relative_bias(self._bias_table(), self.window_size, (h, w))
         if any(shift):
-            x = x.roll((-shift[0], -shift[1]), dims=(1, 2))
             bias = bias + _shift_mask(grid, (h, w), shift, x.device)[:, None]  # [n, A, N, N]
-        x = self.attn.proj(self._attend(self._qkv(_partition(x, (h, w))), bias))  # [B, n, N, D]
-
-        x = x.unflatten(2, window).unflatten(1, (grid[0] // h, -1))
-        x = x.transpose(2, 3).reshape(len(x), *grid, -1)
-        return x.roll(shift, dims=(1, 2)) if any(shift) else x
+        # The tokens' numbers are rolled and partitioned, so the tokens move only once each way.
+        order, back = _orders(grid, (h, w), shift, x.device)
+        x = _Reorder.apply(x.flatten(1, 2), order, back).unflatten(1, (-1, h * w))
+        x = self.attn.proj(self._attend(self._qkv(x), bias))  # [B, n, N, D]
+        return _Reorder.apply(x.flatten(1, 2), back, order).unflatten(1, grid)
 
     def _attend(self, qkv: tuple[Tensor, ...], bias: Tensor) -> Tensor:  # [B, n, N, D]
         # Windows join the heads if their masks differ, else the batch: the bias is never repeated.
@@ -99,6 +98,29 @@ def relative_bias(table: Tensor, built_for: tuple[int, ...], window: Size) -> Te
 def _partition(x: Tensor, window: Size) -> Tensor:  # [B, H, W, D] to [B, n, N, D]
     x = x.unflatten(2, (-1, window[1])).unflatten(1, (-1, window[0]))
     return x.transpose(2, 3).flatten(3, 4).flatten(1, 2)
+
+
+def _orders(
+    grid: Size, window: Size, shift: list[int], device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """From row-major tokens to those of one shifted window after another, and back."""
+    numbers = torch.arange(grid[0] * grid[1], device=device)
+    rolled = numbers.view(1, *grid, 1).roll((-shift[0], -shift[1]), dims=(1, 2))
+    order = _partition(rolled, window).flatten()
+    return order, torch.scatter(numbers, 0, order, numbers)
+
+
+class _Reorder(torch.autograd.Function):
+    """`x[:, order]` for a permutation, whose gradient needs no sums: it is only put `back`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, order: Tensor, back: Tensor) -> Tensor:
+        ctx.save_for_backward(back)
+        return x.index_select(1, order)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return grad.index_select(1, *ctx.saved_tensors), None, None
 
 
 def _shift_mask(grid: Size, window: Size, shift: list[int], device: torch.device) -> Tensor:

@@ -1,8 +1,9 @@
 """The one way from bytes to the pixels that a model takes, for training and scoring."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+import imagecodecs
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -12,9 +13,16 @@ from torch import Tensor
 
 from sslvit.data.images.formats.base import Resolution
 from sslvit.data.images.raster import Raster, ValueRange, fits_usual_range
-from sslvit.data.images.reading import UnreadableImage, loaded, open_image, unreadable_on_error
+from sslvit.data.images.reading import (
+    UnreadableImage,
+    is_plain_jpeg,
+    loaded,
+    open_image,
+    unreadable_on_error,
+)
 
 # An 8-bit Pillow image; or [C, H, W] in fp32, unrounded, where 0 is black and 255 is white.
+# With `Decoder.as_uint8`, a photo may also be [3, H, W] in uint8.
 Pixels = Image.Image | Tensor
 
 _LUMA = np.array([[0.299], [0.587], [0.114]], np.float32)
@@ -33,13 +41,20 @@ class Decoder:
     )
     aspect: float | None = None  # width over height, to stretch every image to
     as_pillow: bool = False  # round to 8 bits in any case
+    # Lets a JPEG come as a uint8 tensor, which is quicker than through Pillow. No pixel differs.
+    as_uint8: bool = field(default=False, repr=False)
 
     @property
     def gives_tensors(self) -> bool:
         return not self.as_pillow and (self.band_ranges is not None or self.channels not in (1, 3))
 
     def __call__(self, data: bytes) -> Pixels:
-        return self.convert(open_image(data, self.resolution)[0])
+        image, _ = open_image(data, self.resolution)
+        as_it_is = self.channels == 3 and not (self.bands or self.band_ranges or self.aspect)
+        if self.as_uint8 and as_it_is and is_plain_jpeg(image, data):
+            with unreadable_on_error():
+                return torch.from_numpy(imagecodecs.jpeg8_decode(data)).movedim(-1, 0)
+        return self.convert(image)
 
     def blank(self, side: int) -> Pixels:
         if self.gives_tensors:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import numpy as np
 from PIL import ExifTags, Image
+from PIL.JpegImagePlugin import JpegImageFile
 
 from sslvit.data.images import formats
 from sslvit.data.images.files import MAX_BYTES
@@ -12,6 +13,7 @@ from sslvit.data.images.formats.base import MAX_PIXELS, MAX_VALUES, ImageFormat,
 from sslvit.data.images.raster import Raster
 from sslvit.errors import InputError
 
+_END_OF_JPEG = b"\xff\xd9"
 _TURN = Image.Transpose
 _UPRIGHT = {
     2: _TURN.FLIP_LEFT_RIGHT,
@@ -66,6 +68,17 @@ def loaded(image: Image.Image | Raster) -> Image.Image | Raster:
         image = image.transpose(turn)
         image.info.pop("exif", None)
     return Raster(np.atleast_3d(np.asarray(image))) if is_deep(image) else image
+
+
+def is_plain_jpeg(image: Image.Image | Raster, data: bytes) -> bool:
+    """Whether libjpeg alone gives what `loaded` would: in colour, upright, whole and unreduced."""
+    return (
+        isinstance(image, JpegImageFile)
+        and image.mode == "RGB"
+        and image.decoderconfig in ((), (1, 0))  # the scale of a draft comes first
+        and data.endswith(_END_OF_JPEG)  # libjpeg would fill a truncated file with grey
+        and turn_of(image) is None
+    )
 
 
 def is_deep(image: Image.Image) -> bool:

@@ -2,9 +2,9 @@
 
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,8 +18,10 @@ from sslvit.data.loading.stream_order import WindowOrder
 from sslvit.data.sources.source import Source
 from sslvit.errors import InputError
 from sslvit.runtime import seeds
+from sslvit.runtime.schedules import Step
 
-Transform = Callable[[Any], Batch]  # of `Pixels`
+Transform = Callable[..., Batch]  # of `Pixels`, and of any companion
+Companion = Callable[[int, bytes], Any]  # from a sample's number and file to what goes with it
 
 _STAND_INS = 100  # samples tried in place of an unreadable one
 _NAMED = 20  # unreadable images that one process names
@@ -57,6 +59,13 @@ class Length:
         return max(done, self.steps_for(self.order.epoch_size(done * self.batch_size)))
 
 
+class Phase(NamedTuple):
+    """From a file to its views, for a part of the run."""
+
+    decoder: Decoder
+    transform: Transform
+
+
 @dataclass(frozen=True)
 class TrainingBatches:
     """This rank's micro-batches. One depends on nothing before it: any worker can make it."""
@@ -67,11 +76,17 @@ class TrainingBatches:
     split: Split
     decoder: Decoder = field(default_factory=Decoder)
     length: Length | None = None  # of the run, past which nothing is fetched
+    companion: Companion | None = None
+    earlier: Sequence[Phase] = ()  # than that of `decoder` and `transform`. They need `length`.
     _named: set[int] = field(default_factory=set)
 
     @property
     def batch_size(self) -> int:
         return self.split.micro_batch_size
+
+    @property
+    def phases(self) -> list[Phase]:
+        return [*self.earlier, Phase(self.decoder, self.transform)]
 
     def __getitem__(self, i: int) -> Batch:
         return self.make(Piece(i))
@@ -86,12 +101,13 @@ class TrainingBatches:
         if self.source.is_fetched:
             self.source.expect(samples)  # so that several shards come at once
 
+        decoder, transform = Step(step, total).pick(self.phases)
         views = []
         contents = self.source.iterate(samples)
         for position, sample, content in zip(positions, samples, contents, strict=True):
-            image, label, replaced = self._readable(sample, *content)
+            inputs, label, replaced = self._readable(decoder, sample, *content)
             seeds.seed_host(self.order.seed, "view", position)
-            views.append({**self.transform(image), "labels": label, "unreadable": replaced})
+            views.append({**transform(*inputs), "labels": label, "unreadable": replaced})
         if self.source.is_fetched and piece.number == 0:
             self._fetch_ahead(step, micro, total)
         return collate(views)
@@ -110,11 +126,15 @@ class TrainingBatches:
     def _positions(self, step: int, micro: int) -> Ints:
         return self.split.part(self.order.batch(step, self.split.batch_size), micro)
 
-    def _readable(self, sample: int, data: bytes, label: int) -> tuple[Pixels, int, bool]:
+    def _readable(
+        self, decoder: Decoder, sample: int, data: bytes, label: int
+    ) -> tuple[list[Any], int, bool]:
         """In place of an unreadable image comes a readable neighbour, with its label."""
         for skipped in range(_STAND_INS):
             try:
-                return self.decoder(data), label, skipped > 0
+                image = decoder(data)
+                inputs = [image, self.companion(sample, data)] if self.companion else [image]
+                return inputs, label, skipped > 0
             except UnreadableImage as error:
                 if sample not in self._named and len(self._named) < _NAMED:
                     self._named.add(sample)

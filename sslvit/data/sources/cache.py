@@ -122,10 +122,15 @@ class File:
                 path.unlink(missing_ok=True)
 
 
+def largest_file() -> int:
+    """Of features. The rest is for the shards that they are computed from."""
+    return limit() // 2
+
+
 def own_file(name: str, size: int) -> IO[bytes] | None:
     """A file of that size to read and write, new or as it was left. None if there is no room."""
     path = home() / "shards" / f"{name}.features"
-    if size > limit() // 2:  # the rest is for the shards that they are computed from
+    if size > largest_file():
         return None
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -45,6 +45,9 @@ class Subset(Source):
         chosen = self.samples.astype("<i8").tobytes()
         return hashlib.sha256(self.whole.fingerprint().encode() + chosen).hexdigest()
 
+    def stamps(self, samples: Sequence[int]) -> NDArray[np.int64]:
+        return self.whole.stamps(self.samples[list(samples)].tolist())
+
     def survey(self, value_range: ValueRange | None = None) -> Survey:
         return self.whole.survey(value_range)
 

@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +20,37 @@ _TRIES = 10
 _CENTRE_IS_ENOUGH = 0.8  # of the image
 
 
+class Window(NamedTuple):
+    """A part of an image, which is flipped and then turned."""
+
+    box: tuple[float, ...]  # left, top, right and bottom, from 0 to 1
+    flip: bool = False
+    turns: int = 0
+
+    def pixels(self, width: int, height: int) -> tuple[int, int, int, int]:
+        left, right = (round(x * width) for x in self.box[0::2])
+        top, bottom = (round(y * height) for y in self.box[1::2])
+        left, top = min(left, width - 1), min(top, height - 1)
+        return left, top, max(right, left + 1), max(bottom, top + 1)
+
+    def upright(self, size: tuple[int, int]) -> tuple[int, int]:
+        """The height and width that give `size` after the turns."""
+        return size[::-1] if self.turns % 2 else size
+
+    def centres(self, grid: tuple[int, int], cells: Tensor) -> Tensor:
+        """Of the view's [K] row-major cells: [K, 2], their x and y in the image from -1 to 1."""
+        row, column = np.divmod(cells.numpy(), grid[1])
+        x, y = (column + 0.5) / grid[1], (row + 0.5) / grid[0]
+        for _ in range(self.turns):
+            x, y = 1 - y, x
+        left, top, right, bottom = self.box
+        x, y = left + (right - left) * (1 - x if self.flip else x), top + (bottom - top) * y
+        return torch.from_numpy(2 * np.array([x, y], np.float32).T - 1)
+
+
+WHOLE = Window((0, 0, 1, 1))
+
+
 @dataclass(frozen=True)
 class RandomCrop:
     """The papers' random resized crop and horizontal flip, and quarter turns if asked for."""
@@ -30,38 +62,40 @@ class RandomCrop:
     turns: bool = False
 
     def __call__(self, image: Pixels) -> Tensor:  # [C, H, W]
-        turns, upright = self._draw_turns()
-        left, top, right, bottom = box = upright.box(*size_of(image))
+        return self.cut(image, self.draw(*size_of(image)))
+
+    def draw(self, width: int, height: int) -> Window:
+        turns = random.randrange(4) if self.turns else 0
+        upright = replace(self, size=self.size[::-1]) if turns % 2 else self
+        left, top, right, bottom = upright.box(width, height)
+        box = left / width, top / height, right / width, bottom / height
+        return Window(box, self.flip and random.random() < 0.5, turns)
+
+    def cut(self, image: Pixels, window: Window) -> Tensor:  # [C, H, W]
+        left, top, right, bottom = box = window.pixels(*size_of(image))
         crop = (
             image.crop(box) if isinstance(image, Image.Image) else image[:, top:bottom, left:right]
         )
-        return upright._resize(as_tensor(crop), turns).movedim(-1, -3)
+        return self._resize(as_tensor(crop), window).movedim(-1, -3)
 
     @property
     def resolution(self) -> Resolution:
         return Resolution(math.prod(self.size) * _ASPECT / self.area[0], max(self.size))
 
     def several(self, pixels: Tensor, count: int) -> Tensor:  # [H, W, C] to [count, C, H, W]
-        views = []
+        views, (height, width) = [], pixels.shape[:2]
         for _ in range(count):
-            turns, upright = self._draw_turns()
-            left, top, right, bottom = upright.box(pixels.shape[1], pixels.shape[0])
-            views.append(upright._resize(pixels[top:bottom, left:right].contiguous(), turns))
+            window = self.draw(width, height)
+            left, top, right, bottom = window.pixels(width, height)
+            views.append(self._resize(pixels[top:bottom, left:right].contiguous(), window))
         return torch.stack(views).movedim(-1, -3)
 
-    def _draw_turns(self) -> tuple[int, "RandomCrop"]:
-        """How many, and the crop that has the right size after them."""
-        turns = random.randrange(4) if self.turns else 0
-        return turns, replace(self, size=self.size[::-1]) if turns % 2 else self
-
-    def _resize(self, pixels: Tensor, turns: int) -> Tensor:  # [H, W, C]
+    def _resize(self, pixels: Tensor, window: Window) -> Tensor:  # [H, W, C]
         # torch resizes channels-last uint8 with vector instructions, to Pillow's formula.
-        view = F.interpolate(
-            pixels[None].permute(0, 3, 1, 2), self.size, mode=self.resampling, antialias=True
-        )
-        view = view.flip(3) if self.flip and random.random() < 0.5 else view
-        view = view[0].permute(1, 2, 0)
-        return view.rot90(turns).contiguous() if turns else view
+        view, size = pixels[None].permute(0, 3, 1, 2), window.upright(self.size)
+        view = F.interpolate(view, size, mode=self.resampling, antialias=True)
+        view = (view.flip(3) if window.flip else view)[0].permute(1, 2, 0)
+        return view.rot90(window.turns).contiguous() if window.turns else view
 
     def box(self, width: int, height: int) -> tuple[int, int, int, int]:
         """Left, top, right and bottom of a crop."""

@@ -53,8 +53,11 @@ class MultiCropConfig:
 class MultiCrop:
     """Called in a worker, it cuts the crops and draws their colours, which the device applies."""
 
-    def __init__(self, config: MultiCropConfig, backbone: Backbone) -> None:
-        spec = backbone.spec
+    def __init__(
+        self, config: MultiCropConfig, backbone: Backbone, size: Size | None = None
+    ) -> None:
+        """At a smaller `size` than the backbone's, the local crops shrink with the global ones."""
+        spec, size = backbone.spec, size or backbone.image_size
         if spec.channels != 3 and (spec.band_ranges or spec.channels > 1):
             # Between other bands there is no hue, saturation or grey, and no negative.
             jitter = [*config.jitter[:2], 0.0, 0.0]
@@ -65,11 +68,11 @@ class MultiCrop:
         )
         # Each view's place in `blur_prob` and `solarize_prob`.
         self.kinds = {"global": [0, 1], "local": [2] * config.local_crops}
-        crop = RandomCrop(backbone.image_size, config.crop_area, config.flip, turns=config.turns)
+        crop = RandomCrop(size, config.crop_area, config.flip, turns=config.turns)
         self.crops = {"global": crop}
         if config.local_crops:
-            size = _local_size(config.local_size, backbone)
-            self.crops["local"] = replace(crop, size=size, area=config.local_area)
+            local = _local_size(config.local_size, backbone, size[0] / backbone.image_size[0])
+            self.crops["local"] = replace(crop, size=local, area=config.local_area)
 
     def __call__(self, image: Pixels) -> Batch:
         blur, solarize, sample = self.config.blur_prob, self.config.solarize_prob, {}
@@ -92,7 +95,7 @@ class MultiCrop:
         ]
 
 
-def _local_size(side: int, backbone: Backbone) -> Size:
+def _local_size(side: int, backbone: Backbone, scale: float) -> Size:
     why = f"(objective.local_size) does not divide by the backbone's stride of {backbone.stride}"
     check_side(side, lambda n: n % backbone.stride == 0, why)
     require(
@@ -100,4 +103,5 @@ def _local_size(side: int, backbone: Backbone) -> Size:
         f"objective.local_size {side} is larger than backbone.image_size. The papers' local "
         "crops have about 0.43 of the side of the global ones.",
     )
+    side = backbone.stride * max(1, round(side * scale / backbone.stride))
     return side, side

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from sslvit.backbones.base import Backbone
+from sslvit.backbones.spec import Size
 from sslvit.data.images.formats.base import Resolution
 from sslvit.data.loading.batches import Batch, Transform
 from sslvit.objectives.base import Objective, ObjectiveConfig
@@ -53,7 +54,7 @@ class SelfDistillation(Objective):
     config: SelfDistillationConfig
     pretrains = True
     reads_labels = False
-    takes_tensors = True
+    takes_tensors = takes_uint8 = True
     loss_should_fall = False
 
     def __init__(
@@ -69,7 +70,10 @@ class SelfDistillation(Objective):
         self.colour, self.view_loss = Fused(self.multicrop.colour.apply), Fused(view_loss)
 
     def transform(self) -> Transform:
-        return self.multicrop
+        return self.transform_at(self.backbone.image_size)
+
+    def transform_at(self, size: Size) -> Transform:
+        return MultiCrop(self.config, self.backbone, size)
 
     def needed_resolution(self) -> Resolution:
         return reduce(operator.or_, (crop.resolution for crop in self.multicrop.crops.values()))

@@ -14,12 +14,11 @@ from torch import Tensor
 
 from sslvit import tasks
 from sslvit.backbones.base import Backbone
-from sslvit.data.images.formats.base import Resolution
 from sslvit.data.sources.source import Source
 from sslvit.data.sources.subset import Subset
 from sslvit.evaluation import embedding, weighted_knn
 from sslvit.evaluation.examples import Examples, examples_of
-from sslvit.evaluation.features import Extractor
+from sslvit.evaluation.features import Extractor, ample_resolution
 from sslvit.evaluation.labels import Labelled
 from sslvit.runtime import seeds, storage
 from sslvit.tasks.classification import Classification
@@ -83,8 +82,7 @@ def _nearby(source: Source, enough: int) -> int:
 def measure(backbone: Backbone, sample: Sample, extractor: Extractor) -> dict[str, Any]:
     # Checks are compared only with each other, so large photos need not be decoded whole.
     # Broken weights are for the trainer to report, which knows the cure.
-    resolution = Resolution(0, 2 * max(backbone.image_size))
-    extractor = replace(extractor, resolution=resolution, forgiving=True)
+    extractor = replace(extractor, resolution=ample_resolution(backbone), forgiving=True)
     if sample.labelled is None:
         return _shape(embedding.features(backbone, sample.source, extractor).values)
     examples = examples_of(backbone, sample.labelled, extractor)

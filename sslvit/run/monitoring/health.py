@@ -43,6 +43,9 @@ class Health:
         self.finite = line["loss"] is not None
         if not self.finite:
             return []
+        if self.recent and line.get("resolution") != self.recent[-1].get("resolution"):
+            self.recent.clear()  # views of another size have another loss
+            self.first_loss = None
         self.recent.append(line)
         if self.first_loss is None:
             self.first_loss, self._lowest_loss = line, line["loss"]

@@ -25,6 +25,7 @@ from sslvit.run.setup import Run
 from sslvit.runtime import distributed
 from sslvit.runtime.console import say, warn
 from sslvit.runtime.run_folder import read_state
+from sslvit.runtime.schedules import Step
 from sslvit.tasks.base import Score
 from sslvit.training import sharding
 from sslvit.training.plan import Plan
@@ -137,6 +138,8 @@ class Monitor:
         if not self.meters.steps:
             return
         values = self.meters.read() | {"lr": self._lr, "progress": done / total}
+        if sides := self.run.config.train.resolutions:
+            values["resolution"] = Step(done - 1, total).pick(sides)
         if score and self.run.config.supervised and (task := self.run.data.task):
             values |= {f"val_{key}": score[key] for key in task.figures if score[key] is not None}
         self.tracker.log(done, values)

@@ -32,7 +32,8 @@ from sslvit.runtime.run_folder import (
 from sslvit.tasks.classification import Classification
 
 _MOST_CLASSES = 20  # in the confusion matrix
-_PLACES = ("output_dir", "data.train", "data.val", "data.labelled", "backbone.weights")
+_MODELS = ("backbone.weights", "objective.teacher")
+_PLACES = ("output_dir", "data.train", "data.val", "data.labelled", *_MODELS)
 
 
 def write(

@@ -27,6 +27,10 @@ class Resolution:
     def __or__(self, other: "Resolution") -> "Resolution":
         return Resolution(max(self.pixels, other.pixels), max(self.side, other.side))
 
+    def scaled(self, factor: float) -> "Resolution":
+        """For views whose sides are that many times as long."""
+        return Resolution(self.pixels * factor**2, math.ceil(self.side * factor))
+
     def size_for(self, width: int, height: int) -> tuple[int, int]:
         scale = max(math.sqrt(self.pixels / (width * height)), self.side / min(width, height))
         return math.ceil(scale * width), math.ceil(scale * height)

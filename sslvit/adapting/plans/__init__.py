@@ -1,0 +1,1 @@
+"""What each command chooses, from the images and the machine."""
