@@ -6,6 +6,7 @@ take turns, so that a slow spell of the machine falls on all of them.
 
 import itertools
 import multiprocessing
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -17,10 +18,9 @@ from typing import Any
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
-from work import DEVICE, Task, Work
+from work import DEVICE, Task, Work, allocator_of
 
 Contender = Callable[[], Work]
-COUNTED = "sslvit"  # the contender whose arithmetic is counted
 _WARM_UP = 2
 _work: Work  # in a contender's process
 
@@ -30,13 +30,14 @@ class Result:
     note: str = ""
     rates: list[float] = field(default_factory=list)  # images/s in each round
     gigabytes: float = 0.0
+    operations: float = 0.0  # floating-point, in the matrix products for one image
     failure: Exception | None = None
 
 
 def run(
-    contenders: dict[str, Contender], task: Task, rounds: int
-) -> tuple[dict[str, Result], float]:
-    """Also the floating-point operations in sslvit's matrix products, per image."""
+    contenders: dict[str, Contender], task: Task, rounds: int, counted: str | None = None
+) -> dict[str, Result]:
+    """Only the `counted` one's result has its operations."""
     with ExitStack() as stack:
         spawn = multiprocessing.get_context("spawn")
         process = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in contenders}
@@ -53,6 +54,7 @@ def run(
                 return 0
 
         for name, contender in contenders.items():
+            os.environ.update(allocator_of(name))
             ask(name, _set_up, contender)
         for _, name in itertools.product(range(rounds), contenders):
             if seconds := ask(name, _turn, 2 * task.workers, task.steps):
@@ -60,7 +62,9 @@ def run(
         for name in list(running):
             results[name].note = ask(name, _note) or results[name].note
             results[name].gigabytes = ask(name, _peak_bytes) / 1e9
-        return results, ask(COUNTED, _operations) / task.batch_size
+        if counted:
+            results[counted].operations = ask(counted, _operations) / task.batch_size
+        return results
 
 
 def matmul_rate(precision: str) -> float:
@@ -116,6 +120,7 @@ def _peak_bytes() -> int:
 
 
 def _operations() -> int:
-    with FlopCounterMode(display=False) as counter:
+    onednn = {torch.ops.mkldnn._linear_pointwise: lambda x, w, *_, **__: 2 * x[0] * w[0] * w[1]}
+    with FlopCounterMode(display=False, custom_mapping=onednn) as counter:
         _work.step()
     return counter.get_total_flops()

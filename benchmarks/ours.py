@@ -1,14 +1,18 @@
 """sslvit's side of each contest: the shipped recipes, through the trainer and the stream."""
 
 import itertools
+import os
+import tempfile
 import time
 from collections import deque
 from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 from torch import Tensor
 from work import DEVICE, Task, Work
 
+import sslvit
 from sslvit.data.loading.batches import Batch, Split, TrainingBatches
 from sslvit.data.loading.order import Order
 from sslvit.data.sources.opening import open_data
@@ -57,6 +61,15 @@ def loading(recipe: str, task: Task) -> Work:
         objective = build_objective(load_config(recipe))
     batches = _stream(task, objective, Split(task.batch_size), torch.device("cpu"))
     return Work(lambda: next(batches))
+
+
+def embedding(model: str, folder: Path) -> Work:
+    def step() -> None:
+        with tempfile.TemporaryDirectory() as empty:  # or it would find the last turn's features
+            os.environ["SSLVIT_CACHE"] = empty
+            sslvit.embed(model, folder)
+
+    return Work(step)
 
 
 def neighbours(bank: Tensor, labels: Tensor, queries: Tensor) -> Tensor:

@@ -6,10 +6,13 @@ Their images wait in memory as the bytes of the files, so they pay nothing for s
 import copy
 import io
 from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import timm
 import torch
+from numpy.typing import NDArray
 from PIL import Image
 from sklearn.neighbors import KNeighborsClassifier
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
@@ -35,12 +38,16 @@ MAE_SMALL = {
 }
 
 
-def mae(task: Task, compiled: bool, attention: str = "sdpa", **shape: int) -> Work:
+def mae_model(attention: str, **shape: int) -> Any:
     from transformers import ViTMAEConfig, ViTMAEForPreTraining
 
     config = ViTMAEConfig(norm_pix_loss=True, attn_implementation=attention, **shape)
-    model = ViTMAEForPreTraining(config).to(DEVICE).train()
-    forward, batches = _compiled(model, compiled), _loader(task, mae_view(config.image_size))
+    return ViTMAEForPreTraining(config).to(DEVICE).train()
+
+
+def mae(task: Task, compiled: bool, attention: str = "sdpa", **shape: int) -> Work:
+    model = mae_model(attention, **shape)
+    forward, batches = _compiled(model, compiled), _loader(task, mae_view(model.config.image_size))
     return _training(task, model, lambda: forward(pixel_values=_moved(next(batches))).loss)
 
 
@@ -95,6 +102,30 @@ def loading(view: Callable[[], Callable], task: Task) -> Work:
     return Work(lambda: next(batches))
 
 
+def features(model: str, folder: Path, held: bool = False) -> NDArray:
+    """If `held`, the whole model is in half precision, its sums and norms too."""
+    from transformers import AutoImageProcessor, AutoModel
+
+    precision, files = hardware.choose_precision("auto", DEVICE), sorted(folder.iterdir())
+    processor, found = AutoImageProcessor.from_pretrained(model), []
+    net = AutoModel.from_pretrained(model, dtype=hardware.DTYPES[precision if held else "fp32"])
+    net.to(DEVICE)
+
+    def batch_of(paths: list[Path]) -> Tensor:
+        images = [Image.open(path).convert("RGB") for path in paths]
+        return processor(images, return_tensors="pt").pixel_values
+
+    size, workers = 16 if DEVICE.type == "cpu" else 256, hardware.default_workers(DEVICE)
+    with torch.inference_mode(), hardware.autocast(DEVICE, "fp32" if held else precision):
+        for images in DataLoader(files, size, num_workers=workers, collate_fn=batch_of):
+            found.append(net(pixel_values=_moved(images)).pooler_output.float().cpu().clone())
+    return torch.cat(found).numpy()
+
+
+def embedding(model: str, folder: Path, held: bool = False) -> Work:
+    return Work(lambda: features(model, folder, held))
+
+
 def neighbours(bank: Tensor, labels: Tensor, queries: Tensor) -> Tensor:
     """On unit vectors, Euclidean distance gives cosine's order by scikit-learn's fastest path."""
     bank, queries = (nn.functional.normalize(each).numpy() for each in (bank, queries))
@@ -118,7 +149,7 @@ def _view(size: int, least_area: float, resampling: T.InterpolationMode) -> Call
     return T.Compose([crop, T.RandomHorizontalFlip(), T.ToTensor(), normalize])
 
 
-class _Photos(Dataset):
+class Photos(Dataset):
     def __init__(self, task: Task, view: Callable) -> None:
         source = open_data(task.photos)
         self.files, self.view = [data for data, _ in source.read(range(len(source)))], view
@@ -131,7 +162,7 @@ class _Photos(Dataset):
 
 
 def _loader(task: Task, view: Callable) -> Iterator:
-    photos = _Photos(task, view)
+    photos = Photos(task, view)
     sampler, pinned = RandomSampler(photos, num_samples=10**9), task.workers > 0
     return iter(
         DataLoader(

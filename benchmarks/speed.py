@@ -15,6 +15,7 @@ import contest
 import ours
 import peers
 import torch
+from embed_job import MODEL
 from large_photos import write_mosaics
 from work import DEVICE, Task
 
@@ -42,7 +43,7 @@ LOADING = {
 
 
 def main() -> None:
-    names = [*TRAINING, *LOADING, "knn"]
+    names = [*TRAINING, *LOADING, "embed", "knn"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", type=Path, help="a folder of a few hundred JPEG photos")
     parser.add_argument("--only", nargs="+", choices=names, default=names)
@@ -68,6 +69,8 @@ def main() -> None:
                 results.append(training(name, packs, precision, limit, args))
             elif name in LOADING:
                 results.append(loading(name, packs, args.rounds))
+            elif name == "embed":
+                results.append(embedding(args.photos, args.rounds))
             else:
                 results.append(neighbours(args.rounds))
     ours_only = [result for each in results for who, result in each.items() if "sslvit" in who]
@@ -87,7 +90,8 @@ def training(
     }
     if not ON_GPU and precision == "bf16":  # where sslvit does without the fused kernel too
         contenders["peer, plain attention"] = partial(peer, task, False, "eager")
-    results, operations = contest.run(contenders, task, args.rounds)
+    results = contest.run(contenders, task, args.rounds, counted="sslvit")
+    operations = results["sslvit"].operations
     for who in (who for who in results if "sslvit" in who and results[who].rates):
         share = operations * statistics.median(results[who].rates) / limit
         results[who].note += f", {share:.0%} of the matmul rate"
@@ -103,7 +107,19 @@ def loading(name: str, packs: dict, rounds: int) -> Results:
     if shrunk:
         contenders["peer, on the pack"] = partial(peers.loading, view, task)
     contenders["sslvit"] = partial(ours.loading, recipe, task)
-    return show(f"{name}: one core", contest.run(contenders, task, rounds)[0])
+    return show(f"{name}: one core", contest.run(contenders, task, rounds))
+
+
+def embedding(photos: Path, rounds: int) -> Results:
+    """From the model's name and a folder to the features."""
+    task = Task(photos, len(list(photos.iterdir())), "auto", workers=0, steps=1)
+    contenders = {
+        "peer": partial(peers.embedding, MODEL, photos),
+        "peer, all in half": partial(peers.embedding, MODEL, photos, held=True),
+        "sslvit": partial(ours.embedding, MODEL, photos),
+    }
+    title = f"embed: {task.batch_size} photos by {MODEL}"
+    return show(title, contest.run(contenders, task, rounds))
 
 
 def neighbours(rounds: int) -> Results:

@@ -9,6 +9,11 @@ import torch
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
+def allocator_of(who: str) -> dict[str, str]:
+    """For a new process's environment. Importing sslvit would change a peer's allocator too."""
+    return {"THP_MEM_ALLOC_ENABLE": "0" if who.startswith("peer") else "1"}
+
+
 @dataclass(frozen=True)
 class Task:
     photos: Path  # a packed set
