@@ -64,14 +64,16 @@ class Study:
 
     def scores(self, train: Examples, test: Examples, heads: linear_probe.Heads) -> str:
         """Those of `sslvit knn` and `sslvit probe`, from one pass over the images."""
-        world, first = self.extractor.world, next(iter(heads.values()))
-        problem = train.features[:, first], self.known.labels, test.features[:, first]
-        (voted,) = weighted_knn.classify(
-            *problem, weighted_knn.DEFAULT_KS[:1], self.known.task, world
-        )
-        (fitted,) = linear_probe.fit(train, heads, world.device).answers(test)
-        top1 = (self.unseen.score(answers)["top1"] for answers in (voted, fitted))
-        return "k-NN {:.1f}, probe {:.1f}".format(*top1)
+        first = next(iter(heads.values()))
+        voted = self.knn(train.features[:, first], test.features[:, first])
+        (fitted,) = linear_probe.fit(train, heads, self.extractor.world.device).answers(test)
+        return f"k-NN {voted:.1f}, probe {self.unseen.score(fitted)['top1']:.1f}"
+
+    def knn(self, train: torch.Tensor, test: torch.Tensor) -> float:
+        known, k = self.known, weighted_knn.DEFAULT_KS[:1]
+        world = self.extractor.world
+        (voted,) = weighted_knn.classify(train, known.labels, test, k, known.task, world)
+        return self.unseen.score(voted)["top1"]
 
     def few_labels(self, family: str, pretrained: bool) -> Iterator[str]:
         """The rate is chosen on the tenth of train whose labels would be used last."""

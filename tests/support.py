@@ -45,6 +45,7 @@ _OBJECTIVE = {
     "prototypes": 24,
     "head_width": 32,
     "bottleneck": 8,
+    "directions": 16,
     "local_size": 8,
     "local_crops": 2,
     "last_blocks": 1,
@@ -64,16 +65,10 @@ def _shrunk(recipe):
     smaller = _OBJECTIVE
     if settings.objective.name == "distill":
         smaller = {"teacher": tiny_teacher(), "teacher_size": 24}
-    sides = ["train.resolutions=[8,16]"] if settings.train.resolutions else []
-    return (
-        sides
-        + [f"backbone.{key}={value}" for key, value in shape.items()]
-        + [
-            f"objective.{key}={value}"
-            for key, value in smaller.items()
-            if getattr(settings.objective, key, None)
-        ]
-    )
+    overrides = ["train.resolutions=[8,16]"] if settings.train.resolutions else []
+    overrides += [f"backbone.{key}={value}" for key, value in shape.items()]
+    used = {key: value for key, value in smaller.items() if getattr(settings.objective, key, None)}
+    return overrides + [f"objective.{key}={value}" for key, value in used.items()]
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 import re
 import tarfile
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -250,8 +251,21 @@ def test_eurosats_thirteen_bands_reach_timm_and_onnx_as_the_manual_shows(
     card, text = {}, (tmp_path / "my-model/README.md").read_text()
     exec(re.findall(r"```python\n(.*?)```", text, re.S)[1], card)
     images = card["prepare"](tifffile.imread(tile))[None]
+    photo = (tifffile.imread(tile) // 64).astype(np.uint8)  # 8 bits are on their own scale
+    torch.testing.assert_close(card["prepare"](photo), transform(photo), atol=1e-3, rtol=0)
     timms = as_the_card_loads_it(tmp_path / "my-model")["model"]
     np.testing.assert_allclose(timms(images).detach(), expected, atol=1e-4)
+
+
+def test_the_transform_sees_the_frame_that_an_open_file_is_at(shards, tmp_path):
+    run = sslvit.train("cifar/mae_vit", tiny(shards, tmp_path / "run", "train.steps=1"))
+    transform = sslvit.load(run)[1]
+    transform = replace(transform, spec=replace(transform.spec, value_range=(0, 4000)))
+    frames = [Image.fromarray(np.full((16, 16), level, np.uint16)) for level in (100, 3000)]
+    frames[0].save(tmp_path / "stack.tif", save_all=True, append_images=frames[1:])
+    with Image.open(tmp_path / "stack.tif") as stack:
+        stack.seek(1)
+        torch.testing.assert_close(transform(stack), transform(frames[1]))
 
 
 def ranges_of(folder):

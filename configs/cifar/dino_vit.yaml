@@ -9,37 +9,42 @@ data:
 
 backbone:
   name: vit_tiny_patch16_224
-  image_size: 32
-  patch_size: 8
-  width: 192
-  depth: 6
-  heads: 3
+  image_size: 16  # half the side: in a short run, more steps count for more than detail
+  patch_size: 4
+  width: 128
+  depth: 4
+  heads: 4
+  pool: mean
   crop_pct: 1.0  # evaluate on the whole image, without a centre crop
+  whitened_stem: true
+  sincos_positions: true
 
 objective:
   name: dino
-  prototypes: 1024
-  head_width: 512
-  bottleneck: 128
-  freeze_last_layer: 0.125  # one epoch
+  prototypes: 512
+  head_width: 256
+  bottleneck: 64
+  freeze_last_layer: 0.02
   teacher_temp: [0.04, 0.04]
-  momentum: [0.99, 1.0]  # of the EMA teacher
+  momentum: [0.97, 1.0]  # of the EMA teacher
   crop_area: [0.4, 1.0]
   local_crops: 0
   blur_prob: [0, 0, 0]
   solarize_prob: [0, 0, 0]
 
 optim:
-  lr: 5.0e-4
-  lr_batch_size: 128
-  min_lr: 1.0e-6
-  warmup: 0.1
-  weight_decay: 0.04
-  betas: [0.9, 0.999]
+  name: muon
+  lr: 3.0e-3
+  lr_batch_size: 64
+  lr_scaling: sqrt
+  stem_lr_scale: 0.1  # it starts whitened, which larger steps would undo
+  head_lr_scale: 0.3
+  warmup: 0.05
+  weight_decay: 0.05
+  betas: [0.9, 0.95]
   clip_norm: 3.0
-  clip_over: tensor
 
 train:
-  epochs: 8
-  batch_size: 128
+  epochs: 6
+  batch_size: 64
   checkpoint_every: 400

@@ -9,39 +9,45 @@ data:
 
 backbone:
   name: vit_tiny_patch16_224
-  image_size: 32
-  patch_size: 8
+  image_size: 16  # half the side: in a short run, more steps count for more than detail
+  patch_size: 4
   width: 128
   depth: 4
   heads: 4
+  pool: mean
   crop_pct: 1.0  # evaluate on the whole image, without a centre crop
+  whitened_stem: true
+  sincos_positions: true
 
 objective:
   name: dinov2
   prototypes: 512
   head_width: 256
   bottleneck: 64
-  freeze_last_layer: 0.1
+  freeze_last_layer: 0.02
   teacher_temp: [0.04, 0.04]
   momentum: [0.97, 1.0]  # of the EMA teacher
+  train_gain: false
+  targets: sinkhorn
+  mask_shape: cells
   crop_area: [0.4, 1.0]
   local_crops: 0
   blur_prob: [0, 0, 0]
   solarize_prob: [0, 0, 0]
-  targets: sinkhorn
-  mask_shape: cells
 
 optim:
-  lr: 1.0e-3
-  lr_batch_size: 128
-  min_lr: 1.0e-6
-  warmup: 0.1
-  weight_decay: 0.04
+  name: muon
+  lr: 3.0e-3
+  lr_batch_size: 64
+  lr_scaling: sqrt
+  stem_lr_scale: 0.1  # it starts whitened, which larger steps would undo
+  head_lr_scale: 0.3
+  warmup: 0.05
+  weight_decay: 0.05
   betas: [0.9, 0.95]
   clip_norm: 3.0
-  clip_over: network
 
 train:
-  epochs: 1.535  # 600 steps on CIFAR-10
-  batch_size: 128
+  epochs: 4
+  batch_size: 64
   checkpoint_every: 400

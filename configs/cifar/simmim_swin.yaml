@@ -11,26 +11,29 @@ backbone:
   name: swin_tiny_patch4_window7_224
   image_size: 32
   patch_size: 4
-  width: 32
-  depth: [1, 2, 1, 1]  # grids of 8, 4, 2 and 1: the last token must hold the whole picture
-  heads: [1, 2, 4, 8]
+  width: 48
+  depth: [2, 2]  # grids of 8 and 4. With more stages, one token would have to draw the picture.
+  heads: [2, 4]
   crop_pct: 1.0  # evaluate on the whole image, without a centre crop
 
 objective:
   name: simmim
-  mask_ratio: 0.5
+  mask_ratio: 0.6
   mask_size: 4
+  norm_window: 7  # or it would spend itself on the colours of large areas
   crop_area: [0.5, 1.0]
 
 optim:
-  lr: 1.0e-3
-  lr_batch_size: 128
-  warmup: 0.1
+  name: muon
+  lr: 3.0e-3
+  lr_batch_size: 64
+  lr_scaling: sqrt
+  warmup: 0.05
   weight_decay: 0.05
   betas: [0.9, 0.95]
   clip_norm: 5.0
 
 train:
-  epochs: 2
-  batch_size: 128
+  epochs: 4
+  batch_size: 64
   checkpoint_every: 400

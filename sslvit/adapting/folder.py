@@ -24,9 +24,9 @@ class Folder:
     @contextmanager
     def claim(self, command: str) -> Iterator[None]:
         faults.check_utf8(self.path.resolve())
-        for part in () if self.plan.exists() else (self.run, self.model, self.report, self.result):
+        for part in (self.run, self.model, self.report, self.result):
             require(
-                not part.exists(),
+                self.plan.exists() or not part.exists(),
                 f"{part} was not written by sslvit {command}, which would replace it. Choose "
                 "another --out.",
             )

@@ -1,5 +1,6 @@
 """Applying a model to images."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL import Image
+from PIL.ImageFile import ImageFile
 from torch import Tensor, nn
 from torchvision.transforms.functional import normalize
 
@@ -50,8 +52,9 @@ class _Transform:
         """Takes a PIL image, an array of a file's own values, or a file."""
         decoder = Decoder(**self.spec.decoding())
         # Pillow would keep only 8 bits of deeper colours, so an unread file is read by its name.
-        unread = getattr(image, "tile", None) and getattr(image, "filename", None)
-        image = unread if unread and (decoder.band_ranges or decoder.value_range) else image
+        if isinstance(image, ImageFile) and (decoder.band_ranges or decoder.value_range):
+            unread_first_frame = image.tile and image.filename and image.tell() == 0
+            image = os.fsdecode(image.filename) if unread_first_frame else image
         if isinstance(image, str | Path):
             pixels = decoder(Path(image).read_bytes())
         else:

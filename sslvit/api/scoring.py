@@ -81,6 +81,8 @@ def score_probe(
     protocol = protocol.with_copies_grouped(extractor)
     probed = probing.score(backbone, protocol, extractor, head, pool is None, to_save=bool(out))
     result = probed.score | _conditions(backbone, protocol, extractor)
+    if result.get("head") == "mean":
+        result["pool"] = "mean"
     if out and is_main():
         saving.save_probe(probed.model(backbone), out, descent, probed.labels_used, result)
     if sheet and is_main():
@@ -111,7 +113,8 @@ def compare(
         # A win over a model that was resized says little about the model as it was published.
         if sized[0][1] and len(models) > 1:
             as_given = backbone_of(*sized[0], pool, resize=False)
-            backbones += [as_given] * (as_given.image_size != backbones[0].image_size)
+            if as_given.image_size != backbones[0].image_size:
+                backbones.append(as_given)
         protocol = _sets(train, val, 1.0, seed)
         backbones = [_for_scoring(backbone, protocol, bands) for backbone in backbones]
         probing.check(protocol, "linear")

@@ -49,6 +49,7 @@ class BackboneConfig:
     value_range: BlackAndWhite = None
     stretch: bool | None = None
     whitened_stem: bool = False
+    sincos_positions: bool = False
     # The shape of a fresh backbone. Given weights bring their own.
     channels: Count[int | None] = None
     patch_size: Count[int | None] = None

@@ -267,8 +267,11 @@ class Backbone(nn.Module, ABC):
         """Likewise, but the first block's input and every block's output, each [B, P + K, D]."""
         raise NotImplementedError
 
-    def fix_position_embeddings(self, table: Tensor | None) -> None:
-        """Stops them from learning, after setting them to `table` [L, D] if there is one."""
+    def start_positions_as_sincos(self) -> None:
+        """Sets the position embeddings to MAE's table, if it has any."""
+
+    def fix_position_embeddings(self) -> None:
+        """Stops them from learning."""
         raise NotImplementedError
 
     def attention(self, images: Tensor) -> Tensor | None:  # [B, heads, h, w]

@@ -1,7 +1,7 @@
 """The commands that score models."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -47,18 +47,19 @@ def knn(
 ) -> None:
     """Score a backbone by a weighted nearest-neighbour vote."""
     from sslvit import api
-    from sslvit.evaluation.scores import images_scored
+    from sslvit.evaluation.scores import images_scored, summary
 
     def describe(result: dict[str, Any]) -> str:
         by_k = ", ".join(f"k={k} {score['score']:.2f}%" for k, score in result["by_k"].items())
-        return f"k-NN on {images_scored(result)}, {result['train_samples']:,} voting: {by_k}"
+        voting = f"{result['train_samples']:,} voting"
+        return f"k-NN on {images_scored(result)}, {voting}: {by_k}\n{summary(result)}"
 
-    with _score(json, describe) as result:
-        result |= api.score_knn(
-            model, train, val, k=k, label_fraction=label_fraction, seed=seed,
-            image_size=image_size, pool=pool, bands=bands_of(bands),
-            precision=precision, workers=workers,
-        )  # fmt: skip
+    score = partial(
+        api.score_knn, model, train, val, k=k, label_fraction=label_fraction, seed=seed,
+        image_size=image_size, pool=pool, bands=bands_of(bands),
+        precision=precision, workers=workers,
+    )  # fmt: skip
+    _report(score, describe, json)
 
 
 def probe(
@@ -85,22 +86,21 @@ def probe(
 ) -> None:
     """Score a backbone by a head on its frozen features, and save the two."""
     from sslvit import api
-    from sslvit.evaluation.scores import images_scored
+    from sslvit.evaluation.scores import images_scored, summary
 
     def describe(result: dict[str, Any]) -> str:
         chosen = "{head}, C={c:.2g}" if head == "linear" else "{steps:,} steps"
         return (
             f"{head.capitalize()} probe on {images_scored(result)}, fitted to "
-            f"{result['train_samples']:,} ({chosen.format_map(result)})"
+            f"{result['train_samples']:,} ({chosen.format_map(result)})\n{summary(result)}"
         )
 
-    with _score(json, describe) as result:
-        result |= api.score_probe(
-            model, train, val, head=head, save=save, pictures=pictures,
-            label_fraction=label_fraction, seed=seed, image_size=image_size, pool=pool,
-            bands=bands_of(bands), precision=precision, workers=workers,
-        )  # fmt: skip
-    if result["metric"] == "miou":
+    score = partial(
+        api.score_probe, model, train, val, head=head, save=save, pictures=pictures,
+        label_fraction=label_fraction, seed=seed, image_size=image_size, pool=pool,
+        bands=bands_of(bands), precision=precision, workers=workers,
+    )  # fmt: skip
+    if _report(score, describe, json)["metric"] == "miou":
         say(
             f"Some answers are in {pictures}."
             if pictures
@@ -108,22 +108,6 @@ def probe(
         )
     if save:
         say(f"Saved the model in {save}, for sslvit predict and sslvit export.")
-
-
-@contextmanager
-def _score(json: Path | None, describe: Callable[[Any], str]) -> Iterator[dict[str, Any]]:
-    """Checks the output before the work, and reports the result after it."""
-    from sslvit.evaluation.scores import summary
-    from sslvit.runtime import outputs, storage
-
-    if json:
-        outputs.check_scores(json)
-    result: dict[str, Any] = {}
-    yield result
-    if is_main():
-        print(describe(result), summary(result), sep="\n")
-        if json:
-            storage.write_json(json, result)
 
 
 def compare(
@@ -146,16 +130,25 @@ def compare(
     """Did it help? k-NN and linear probes with few and with all labels, in one table."""
     from sslvit import api
     from sslvit.evaluation.comparison_table import table
-    from sslvit.runtime import outputs, storage
 
-    if json:
-        outputs.check_scores(json)
-    result = api.compare(
-        models, train, val, seed=seed,
+    score = partial(
+        api.compare, models, train, val, seed=seed,
         image_size=image_size, pool=pool, bands=bands_of(bands),
         precision=precision, workers=workers,
     )  # fmt: skip
+    _report(score, table, json)
+
+
+def _report(score: Callable[[], Any], describe: Callable[[Any], str], json: Path | None) -> Any:
+    """The file is checked before the work."""
+    from sslvit.runtime import outputs, storage
+
+    if json:
+        json = json.expanduser()
+        outputs.check_scores(json)
+    result = score()
     if is_main():
-        print(table(result))
+        print(describe(result))
         if json:
             storage.write_json(json, result)
+    return result

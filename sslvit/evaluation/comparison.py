@@ -86,9 +86,10 @@ def compare(
     rows[0] |= {"verdict": None, "scores": _with_room(results[0])}
     for row, own in zip(rows[1:], results[1:], strict=True):
         row |= _against(results[0], own)
-    as_given = len(backbones) - 1
-    for i in range(1, as_given) if with_as_given else ():
-        rows[i]["verdict_at_own_size"] = _against(results[as_given], results[i])["verdict"]
+    if with_as_given:
+        as_given = len(backbones) - 1
+        for i in range(1, as_given):
+            rows[i]["verdict_at_own_size"] = _against(results[as_given], results[i])["verdict"]
     val = pixels.val.labelled
     result = {"duplicates": copies, "precision": extractor.precision, "models": rows}
     return result | val.counts() | pixels.facts()

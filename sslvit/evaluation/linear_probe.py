@@ -36,6 +36,9 @@ class Trial(NamedTuple):
     c: float
     logits: Tensor
 
+    def merit(self) -> tuple[int, float]:
+        return self.right, self.log_likelihood
+
 
 class LinearProbe(NamedTuple):
     task: Task
@@ -45,9 +48,8 @@ class LinearProbe(NamedTuple):
 
     def of_rows(self, features: Tensor, images: Tensor) -> Tensor:
         parts = features[:, self.columns].split(rows_at_once(self.task))
-        return torch.cat([self.task.answers(self.linear.logits(x)).cpu().float() for x in parts])[
-            None
-        ]
+        answers = [self.task.answers(self.linear.logits(x)).cpu().float() for x in parts]
+        return torch.cat(answers)[None]
 
     def answers(self, val: Examples) -> Tensor:
         return val.answers(self.of_rows)
@@ -95,8 +97,8 @@ def fit(
     with Progress("Fitting", len(settings), quiet=quiet) as progress:
         for head, standardize in settings if len(truth) else settings[:1]:
             problem = Problem(bank[:, heads[head]], labels, task, standardize)
-            trial = max(_path(problem, folds, truth), key=lambda trial: trial[:2])
-            if best is None or trial[:2] > best[0][:2]:
+            trial = max(_path(problem, folds, truth), key=Trial.merit)
+            if best is None or trial.merit() > best[0].merit():
                 best = trial, problem, head, standardize
             progress.advance(1)
     assert best
@@ -121,10 +123,8 @@ def _path(problem: Problem, folds: Tensor, truth: Tensor) -> Iterator[Trial]:
     for c in STRENGTHS:
         solution = problem.fit(c, used, solution, _ROUGH)
         logits = problem.held_out(solution, folds)
-        hits, loss = (
-            task.hits(logits, truth),
-            task.loss_and_gradient(logits[:, None], truth)[0].sum(),
-        )
+        hits = task.hits(logits, truth)
+        loss = task.loss_and_gradient(logits[:, None], truth)[0].sum()
         merits.append((0 if hits is None else int(hits.sum()), -float(loss)))
         yield Trial(*merits[-1], c, logits)
         if all(_stalled(measure) for measure in zip(*merits, strict=True)):

@@ -61,7 +61,9 @@ def _file_name(key: str, taken: set[str]) -> str:
     """Inside the folder, whatever a tar calls the image, and unlike any before it."""
     stem = key.rpartition(".")[0] if is_image_name(key) else key
     stem = "/".join(part for part in stem.split("/") if part.strip("."))
-    name = f"{stem}.png" if f"{stem}.png".casefold() not in taken else f"{stem}-{len(taken)}.png"
+    name, number = f"{stem}.png", len(taken)
+    while name.casefold() in taken:
+        name, number = f"{stem}-{number}.png", number + 1
     taken.add(name.casefold())
     return name
 

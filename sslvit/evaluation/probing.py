@@ -41,9 +41,9 @@ def score(
     backbone: Backbone,
     protocol: Protocol,
     extractor: Extractor,
-    head: str = "linear",
-    other_poolings: bool = True,
-    to_save: bool = False,
+    head: str,
+    other_poolings: bool,
+    to_save: bool,
 ) -> Probed:
     device = extractor.world.device
     fit: Any

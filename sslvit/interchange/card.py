@@ -94,22 +94,12 @@ def _onnx_outputs(spec: BackboneSpec) -> str:
 
 
 def prepare(spec: BackboneSpec) -> str:
-    bands = [band - 1 for band in spec.bands or range(1, spec.channels + 1)]
-    ranges = spec.band_ranges or [spec.value_range or (0, 255)] * spec.channels
-    luma = ""
-    if spec.channels == 1 and not spec.bands:
-        luma = "    array = array @ [0.299, 0.587, 0.114] if array.shape[2:] == (3,) else array\n"
-    clip = "0, 1" if spec.value_range else "-16, 16"
+    scaling = "".join(f"    {line}\n" for line in snippet.scaling(spec))
     return (
         "import numpy as np, timm, torch\n\n"
-        f"bands = {bands * (spec.channels // len(bands))}  # counted from 0\n"
-        f"black, white = np.array({json.dumps(ranges)}).T\n"
         f"config = {json.dumps(spec.preprocessing())}\n"
-        "view = timm.data.create_transform(**config)\n\n\n"
-        f"def prepare(array):\n{luma}"
-        '    array = np.atleast_3d(array).take(bands, axis=2, mode="clip")  # grey serves for all\n'
-        f"    x = ((array - black) / (white - black)).clip({clip})\n"
-        '    x = np.where(np.isnan(x), config["mean"], x)\n'
+        'mean, view = config["mean"], timm.data.create_transform(**config)\n\n\n'
+        f"def prepare(array):\n{scaling}"
         "    return view(torch.tensor(x, dtype=torch.float32).permute(2, 0, 1))"
     )
 

@@ -113,25 +113,33 @@ def program(spec: BackboneSpec, file: str) -> str:
     )
 
 
-def _scale(spec: BackboneSpec) -> str:
+def scaling(spec: BackboneSpec) -> list[str]:
+    """The lines from a file's `array` to `x`, where 0 is black and 1 is white. They use `mean`."""
     bands = [band - 1 for band in spec.bands or range(1, spec.channels + 1)]
     bands *= spec.channels // len(bands)
     ranges = list(spec.band_ranges or [spec.value_range or (0, 255)])
     lines = [
-        '"""Takes [height, width, bands] of the file\'s own values, with NaN for nodata."""',
         f"black, white = (0, 255) if array.dtype == np.uint8 else np.array({ranges}, float).T",
     ]
     if spec.channels == 1 and not spec.bands:
         lines += ["array = array @ [0.299, 0.587, 0.114] if array.shape[2:] == (3,) else array"]
-    lines += [
+    return [
+        *lines,
         f'x = np.atleast_3d(array).take({bands}, axis=2, mode="clip")  # grey serves for all',
         f"x = ((x - black) / (white - black)).clip({'0, 1' if spec.value_range else '-16, 16'})",
-        f"x = 255 * np.where(np.isnan(x), {'mean' if spec.band_ranges else 0}, x)",
+        f"x = np.where(np.isnan(x), {'mean' if spec.band_ranges else 0}, x)",
     ]
-    if spec.band_ranges or spec.channels not in (1, 3):
-        lines += ["x = x.astype(np.float32)"]
-    else:
-        lines += ["x = x.clip(0, 255).round().astype(np.uint8)"]
+
+
+def _scale(spec: BackboneSpec) -> str:
+    unrounded = spec.band_ranges or spec.channels not in (1, 3)
+    lines = [
+        '"""Takes [height, width, bands] of the file\'s own values, with NaN for nodata."""',
+        *scaling(spec),
+        "x = (255 * x).astype(np.float32)"
+        if unrounded
+        else "x = (255 * x).clip(0, 255).round().astype(np.uint8)",
+    ]
     return "\n".join(f"    {line}" for line in lines)
 
 

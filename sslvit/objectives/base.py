@@ -64,10 +64,7 @@ class Objective(nn.Module, ABC):
 
     def transform_at(self, size: Size) -> Transform:
         """`transform` with views of a smaller size than the backbone's, for `train.resolutions`."""
-        raise InputError(
-            f"{type(self).__name__} trains at one size. Set train.resolutions=null, or use mae, "
-            "crossmae, simmim, dino or dinov2."
-        )
+        raise InputError(f"{type(self).__name__} trains at one size. Set train.resolutions=null.")
 
     def needed_resolution(self) -> Resolution | None:
         """What `transform` needs of an image, if that may be less than all of its pixels."""

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from sslvit.backbones.base import Backbone, Features
 from sslvit.data.loading.batches import Batch
 from sslvit.objectives.parts.losses import region_loss
+from sslvit.objectives.parts.multiview import by_image
 from sslvit.objectives.parts.self_distillation import (
     SelfDistillation,
     SelfDistillationConfig,
-    by_image,
     target_statistics,
 )
 from sslvit.objectives.parts.targets import Centre

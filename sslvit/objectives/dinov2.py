@@ -16,17 +16,14 @@ from sslvit.errors import require
 from sslvit.objectives.parts.fused import Fused
 from sslvit.objectives.parts.losses import koleo_loss, patch_loss
 from sslvit.objectives.parts.masks import random_blocks, random_cells
+from sslvit.objectives.parts.multiview import by_image
 from sslvit.objectives.parts.self_distillation import (
     SelfDistillation,
     SelfDistillationConfig,
-    by_image,
     target_statistics,
 )
 from sslvit.objectives.parts.targets import Centre, sinkhorn
-from sslvit.runtime.ranges import (
-    FractionInterval,
-    NonNegative,
-)
+from sslvit.runtime.ranges import FractionInterval, NonNegative
 from sslvit.runtime.schedules import Step
 
 

@@ -1,9 +1,10 @@
-"""SimCLR's loss (Chen et al., 2020) on the backbone's own features, to adapt pretrained ones.
+"""SimCLR's loss (Chen et al., 2020) on the backbone's own features.
 
 There is no head to learn first and no teacher to run, so every step goes into the features that
 are scored. Each view of a ViT keeps only some of its patches, as in FLIP (Li et al., 2023).
 """
 
+import math
 from dataclasses import dataclass, field
 
 import torch
@@ -12,12 +13,13 @@ from torch import Tensor
 
 from sslvit.backbones.base import Backbone
 from sslvit.backbones.layers.patches import put_patches, take_patches
+from sslvit.backbones.spec import Size
 from sslvit.data.images.decoder import Pixels
-from sslvit.data.images.formats.base import Resolution
 from sslvit.data.loading.batches import Batch, Transform
-from sslvit.objectives.base import Objective, ObjectiveConfig
-from sslvit.objectives.parts.fused import Fused
-from sslvit.objectives.parts.multicrop import Jitter, MultiCrop, MultiCropConfig
+from sslvit.errors import require
+from sslvit.objectives.base import ObjectiveConfig
+from sslvit.objectives.parts.multicrop import Jitter, MultiCropConfig
+from sslvit.objectives.parts.multiview import MultiView
 from sslvit.runtime.ranges import BelowOne, Fraction, FractionInterval, Positive
 from sslvit.runtime.schedules import Step
 
@@ -33,16 +35,13 @@ class InfoNCEConfig(ObjectiveConfig):
     grey_prob: Fraction[float] = 0.0
 
 
-class InfoNCE(Objective):
+class InfoNCE(MultiView):
     Config = InfoNCEConfig
     config: InfoNCEConfig
-    reads_labels = False
-    takes_tensors = takes_uint8 = True
     couples_images = True
 
     def __init__(self, config: InfoNCEConfig, backbone: Backbone) -> None:
-        super().__init__(config, backbone)
-        views = MultiCropConfig(
+        crops = MultiCropConfig(
             crop_area=config.crop_area,
             local_crops=0,
             flip=config.flip,
@@ -52,38 +51,36 @@ class InfoNCE(Objective):
             blur_prob=[0, 0, 0],
             solarize_prob=[0, 0, 0],
         )
-        self.multicrop = MultiCrop(views, backbone)
-        self.colour = Fused(self.multicrop.colour.apply)
-        self.kept = max(1, round(backbone.num_patches * (1 - config.mask_ratio)))
+        super().__init__(config, backbone, crops)
         self.drops = backbone.drops_patches and config.mask_ratio > 0
 
-    def transform(self) -> Transform:
-        return TwoViews(self.multicrop, self.backbone.num_patches)
-
-    def needed_resolution(self) -> Resolution:
-        return self.multicrop.crops["global"].resolution
+    def transform_at(self, size: Size) -> Transform:
+        require(
+            self.backbone.pretrains or size == self.backbone.image_size,
+            f"{self.backbone.spec.architecture} trains at one size. Set train.resolutions=null.",
+        )
+        return TwoViews(super().transform_at(size), math.prod(self.backbone.grid_at(size)))
 
     def forward(self, batch: Batch, step: Step) -> dict[str, Tensor]:
-        views = self.views(batch)
+        (views,) = self.views(batch)
         if self.drops:
-            keep = batch["shuffles"].flatten(0, 1)[:, : self.kept]
+            keep, _ = self.kept_and_dropped(batch["shuffles"].flatten(0, 1))
             features = self.backbone.pooled_kept(views, keep)
         else:
             features = self.backbone.pooled(views)
         return {"loss": info_nce(features, self.config.temperature)}
 
-    def views(self, batch: Batch) -> Tensor:
-        """[B·2, C, H, W]; an image's two views are adjacent."""
-        (crops,) = self.multicrop.crops_in(batch)
-        return self.backbone.normalize(self.colour(*crops))
+    def kept_and_dropped(self, shuffles: Tensor) -> tuple[Tensor, Tensor]:
+        kept = max(1, round(shuffles.shape[1] * (1 - self.config.mask_ratio)))
+        return shuffles[:, :kept], shuffles[:, kept:]
 
     def pictures(self, batch: Batch) -> dict[str, Tensor]:
-        views = self.views(batch)
-        rows = {"First view": views[0::2], "Second view": views[1::2]}
+        first, second = super().pictures(batch).values()
+        rows = {"First view": first, "Second view": second}
         if self.drops:
-            second, left_out = views[1::2], batch["shuffles"][:, 1, self.kept :]
-            blank = torch.zeros_like(take_patches(second, self.backbone.patch_size, left_out))
-            rows["What the encoder sees of that"] = put_patches(second, left_out, blank)
+            _, dropped = self.kept_and_dropped(batch["shuffles"][:, 1])
+            blank = torch.zeros_like(take_patches(second, self.backbone.patch_size, dropped))
+            rows["What the encoder sees of that"] = put_patches(second, dropped, blank)
         return rows
 
 
@@ -91,7 +88,7 @@ class InfoNCE(Objective):
 class TwoViews:
     """Each with its patches in a random order, of which the first are kept."""
 
-    multicrop: MultiCrop
+    multicrop: Transform
     patches: int
 
     def __call__(self, image: Pixels) -> Batch:

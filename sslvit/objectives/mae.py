@@ -60,9 +60,8 @@ class MAE(Objective):
         self.decoder = self.make_decoder()
         table = sincos_table(backbone.grid, config.decoder_width)
         self.register_buffer("decoder_positions", table, persistent=False)
-        if backbone.pretrained:
-            backbone.fix_position_embeddings(None)
-        else:
+        backbone.fix_position_embeddings()
+        if not backbone.pretrained:
             _init_encoder(backbone)
 
     def make_decoder(self) -> nn.Module:
@@ -174,9 +173,8 @@ class Decoder(nn.Module):
 
 @torch.no_grad()
 def _init_encoder(backbone: Backbone) -> None:
-    require(backbone.dim % 4 == 0, "For MAE, backbone.width must divide by 4.")
     net = backbone.net
-    backbone.fix_position_embeddings(sincos_table(backbone.grid, backbone.dim))
+    backbone.start_positions_as_sincos()
     nn.init.xavier_uniform_(net.patch_embed.proj.weight.view(backbone.dim, -1))
     backbone.init_class_token(std=0.02)
     init_linears(net)

@@ -77,7 +77,7 @@ def build_backbone(
         task or asked.pool != "mean_norm",
         "backbone.pool mean_norm is for fine-tuning. Pretrain with cls or mean.",
     )
-    head: dict[str, Any] = {"classes": (), "attentive": False}
+    head: dict[str, Any] = {"classes": (), "task": "classification", "attentive": False}
     if task:
         head |= {"classes": tuple(task.outputs), "task": task.name}
     # The mean and standard deviation wait until the number of channels is known.
@@ -91,6 +91,8 @@ def build_backbone(
         backbone = with_spec(backbone, _fitted(backbone.spec, config, train))
     else:
         backbone = create(_fitted(replace(shape.spec(), **head), config, train))
+        if asked.sincos_positions:
+            backbone.start_positions_as_sincos()
     backbone.set_drop_path(asked.drop_path, asked.drop_path_rule)
     if asked.trained_blocks is not None:
         backbone.train_only(asked.trained_blocks)

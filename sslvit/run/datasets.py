@@ -5,6 +5,7 @@ from functools import partial
 
 from sslvit.data.loading.stream_order import FIRST_WINDOW
 from sslvit.data.sources import opening, remote
+from sslvit.data.sources.by_folder import with_folder_labels
 from sslvit.data.sources.shards import Shards
 from sslvit.data.sources.source import Source
 from sslvit.data.sources.streamed import StreamedTars
@@ -78,7 +79,8 @@ def _with_labels(config: RunConfig, train: Source, listing: int) -> Datasets:
 def scored_sets(config: RunConfig, data: Datasets) -> tuple[Labelled, Labelled] | None:
     """What a finished run's score is taken on: the labelled images, and val."""
     if isinstance(data.train, StreamedTars) and data.val_to_match:
-        labelled, val = labels.match(data.train.whole(), data.val_to_match, config.seed)
+        whole = with_folder_labels(data.train.whole())
+        labelled, val = labels.match(whole, data.val_to_match, config.seed)
         return labelled.fraction(config.data.label_fraction), val
     return (data.labelled, data.val) if data.labelled and data.val else None
 
@@ -104,7 +106,7 @@ def _open_train(
 
 def _with_labels_to_come(config: RunConfig, train: StreamedTars, val: Source) -> Datasets:
     """Checks make do with the labels of the first tars, and the last score reads them all."""
-    first = train.first(FIRST_WINDOW)
+    first = with_folder_labels(train.first(FIRST_WINDOW))
     labels.require_labels(first)
     labels.require_labels(val)
     if len(first.classes) == 1:

@@ -91,6 +91,25 @@ def over_ranks(tensor: Tensor, how: Literal["sum", "max"]) -> Tensor:
     return tensor
 
 
+def mean_over_ranks(mean: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """From each rank's mean of `count` items: the mean of all, with gradient, and their number."""
+    ours = count * torch.cat([mean.flatten(), mean.new_ones(1)])
+    sums = _Sum.apply(ours)
+    return (sums[:-1] / sums[-1]).view_as(mean), sums[-1].detach()
+
+
+class _Sum(torch.autograd.Function):
+    """Every rank's loss depends on the sum, so each term's gradient is a sum over them too."""
+
+    @staticmethod
+    def forward(context: Any, tensor: Tensor) -> Tensor:
+        return over_ranks(tensor.clone(), "sum")
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        return over_ranks(gradient.clone(), "sum")
+
+
 def sum_each(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Over the ranks, in one message."""
     joined = over_ranks(torch.cat([tensor.flatten() for tensor in tensors.values()]), "sum")

@@ -1,7 +1,6 @@
 """A command's output file may replace an earlier output of its kind, and nothing else."""
 
 import csv
-import itertools
 import json
 import re
 import zipfile
@@ -36,12 +35,13 @@ def check_features(path: Path) -> None:
 def check_predictions(path: Path) -> None:
     def is_ours() -> bool:
         with path.open(encoding="utf-8", newline="") as stream:
-            titles, first = [*itertools.islice(csv.reader(stream), 2), [], []][:2]
-        more = first[len(PREDICTION_COLUMNS) :]  # probabilities, and no column of the user's
-        return titles[: len(PREDICTION_COLUMNS)] == PREDICTION_COLUMNS and (
-            titles == PREDICTION_COLUMNS
-            or all(re.fullmatch(r"[01]\.\d{6}", p) for p in more or [""])
-        )
+            rows, usual = csv.reader(stream), len(PREDICTION_COLUMNS)
+            titles = next(rows, [])
+            if titles[:usual] != PREDICTION_COLUMNS or len(titles) == usual:
+                return titles == PREDICTION_COLUMNS
+            # More columns are probabilities, which an unreadable image lacks, or the user's.
+            more = next((row[usual:] for row in rows if any(row[usual:])), [""])
+        return all(re.fullmatch(r"[01]\.\d{6}", cell) for cell in more)
 
     _check(path, "table of predictions", is_ours)
 

@@ -6,7 +6,6 @@ import shutil
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial, reduce
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -70,10 +69,8 @@ class RunFolder:
         damaged: list[Path] = []
         for folder in reversed(self.saved_checkpoints()):
             if (fault := damage(folder, part)) is None:
-                for newer in damaged if set_aside else ():
-                    aside = newer.with_name(f"damaged-{newer.name}")
-                    shutil.rmtree(aside, ignore_errors=True)
-                    newer.replace(aside)
+                if set_aside:
+                    _set_aside(damaged)
                 return folder
             warn(f"The checkpoint {folder} is damaged: {fault}. Trying the one before it.")
             damaged.append(folder)
@@ -164,13 +161,21 @@ def read_log(path: Path) -> list[dict[str, Any]]:
     return lines
 
 
+def _set_aside(checkpoints: list[Path]) -> None:
+    for folder in checkpoints:
+        aside = folder.with_name(f"damaged-{folder.name}")
+        shutil.rmtree(aside, ignore_errors=True)
+        folder.replace(aside)
+
+
 def checksums(folder: Path, part: str = "") -> dict[str, int]:
     found = {}
     for path in sorted((folder / part).rglob("*")):
         if path.is_file() and path.name != CHECKPOINT_STATE:
+            crc = 0
             with path.open("rb") as stream:
-                chunks = iter(partial(stream.read, 1 << 22), b"")
-                crc = reduce(lambda so_far, chunk: zlib.crc32(chunk, so_far), chunks, 0)
+                while chunk := stream.read(1 << 22):
+                    crc = zlib.crc32(chunk, crc)
             found[path.relative_to(folder).as_posix()] = crc
     return found
 

@@ -36,7 +36,7 @@ class Tags(Task):
 
     @classmethod
     def claims(cls, source: Source) -> bool:
-        return all(tags_of(name) is not None for name in source.classes)
+        return bool(source.classes) and all(tags_of(name) is not None for name in source.classes)
 
     @classmethod
     def of(cls, train: Source, val: Source | None = None) -> Self:

@@ -3,6 +3,7 @@ import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from sslvit import InputError, RunError
@@ -128,7 +129,15 @@ def test_file_names_with_dots_stay_separate_samples(tmp_path, capsys):
         assert re.search(words, said)
 
 
-def test_images_beside_tars_are_ambiguous(foreign):
+def test_a_key_keeps_its_letter_case_after_its_first_dot(tmp_path):
+    members = {"scan.L.JPG": picture(0), "scan.L.cls": b"0", "scan.l.jpg": picture(1)}
+    source = open_data(write_tar(tmp_path / "a.tar", members | {"scan.l.cls": b"1"}))
+    assert contents(source) == {"scan.L": (picture(0), "0"), "scan.l": (picture(1), "1")}
+
+
+def test_images_beside_tars_are_ambiguous_and_an_array_is_not(foreign):
+    np.save(foreign / "labels.npy", np.arange(6))
+    assert len(open_data(foreign)) == 6
     (foreign / "a.png").write_bytes(picture(0))
     with pytest.raises(InputError, match="both images and tars"):
         open_data(foreign)

@@ -19,6 +19,7 @@ from sslvit.objectives.mae import MAE, MaskedView
 from sslvit.run.monitoring import monitor
 from sslvit.runtime.run_folder import RunFolder
 from support import (
+    CLASSES,
     assert_bit_identical,
     checks,
     losses,
@@ -301,3 +302,13 @@ def test_s3_streams_as_http_does(server, tmp_path, monkeypatch):
     with bucket(tmp_path / "www", monkeypatch):
         run = sslvit.train(RECIPE, tiny("s3://data/set", tmp_path / "s3", "data.workers=1"))
     assert_bit_identical(run, whole)
+
+
+def test_a_streams_folders_are_its_classes(val, tmp_path):
+    for tar in range(10):
+        members = {f"{CLASSES[i % 3]}/{tar}-{i}.png": picture([tar, i], i) for i in range(6)}
+        write_tar(tmp_path / "www" / f"{tar}.tar", members)
+    with serve(tmp_path / "www") as running:
+        data = f"{running.url}/{{0..9}}.tar"
+        run = sslvit.train(RECIPE, tiny(data, tmp_path / "run", f"data.val={val}", "train.steps=2"))
+    assert json.loads(RunFolder(run).knn_score.read_text())["train_samples"] == 60

@@ -229,3 +229,17 @@ def test_parquet_images_have_tags_and_groups(tmp_path):
         parquet.write_table(rows.slice(2 * part, 2), tmp_path / "in" / f"{part}.parquet")
     pack(tmp_path / "in", tmp_path / "out", group_column="who", multi_label=True)
     assert read(tmp_path / "out") == (XY, list("ppqq"))
+
+
+@pytest.mark.parametrize("path", ["{}/{}.png", "/data/{}/{}.png", "C:\\set\\{}\\{}.png"])
+def test_rows_of_another_folder_with_the_same_names_are_not_this_ones(packed, path):
+    rows = [("val", "a", "red|big"), ("src", "a", "round"), ("src", "b", "red|small")]
+    rows.append(("val", "c", "big"))
+    text = " / ".join(f"{path.format(folder, name)},{tags}" for folder, name, tags in rows)
+    labels, _ = packed(f"file,tags / {text}", names="abc")
+    assert labels == [["round"], ["red", "small"], None]
+
+
+def test_two_other_folders_with_the_same_name_are_ambiguous(packed):
+    with pytest.raises(InputError, match=r"names val/a\.png, and several files"):
+        packed("file,tags / train/a.png,red|big / val/a.png,round / train/b.png,red")

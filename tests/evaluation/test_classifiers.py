@@ -12,7 +12,9 @@ import sslvit
 from ranks import Ranks
 from sslvit.evaluation import attentive_probe, linear_probe
 from sslvit.evaluation.examples import Examples, PatchExamples
+from sslvit.evaluation.output_files import write_masks
 from sslvit.evaluation.row_file import RowFile
+from sslvit.runtime import outputs
 from sslvit.runtime.run_folder import RunFolder, read_state
 from sslvit.tasks import calibration
 from sslvit.tasks.classification import Classification
@@ -137,3 +139,19 @@ def test_a_timid_classifier_is_calibrated_also_in_its_export(tmp_path, validated
         assert (top1, ece < 0.05) == (100, True)
     raw = timm.create_model(f"local-dir:{run}/checkpoints/last/backbone", pretrained=True).eval()
     assert raw(sslvit.load(run)[1](data / "0/0.png")[None]).softmax(dim=1).max() < 0.8
+
+
+def test_probabilities_are_known_as_ours_when_the_first_image_was_unreadable(tmp_path):
+    table = tmp_path / "out.csv"
+    table.write_text("key,class,confidence,ant\na.png,,0.0000,\nb.png,ant,1.0000,1.000000\n")
+    outputs.check_predictions(table)
+    table.write_text("key,class,confidence,note\na.png,,0.0000,\nb.png,ant,1.0000,checked\n")
+    with pytest.raises(sslvit.InputError, match="not replaced"):
+        outputs.check_predictions(table)
+
+
+def test_no_predicted_mask_replaces_another(tmp_path):
+    keys = ["a.jpg", "a-2.jpg", "a.png"]
+    masks = [(key, np.full((2, 2), i), 1.0) for i, key in enumerate(keys)]
+    write_masks(tmp_path / "masks", masks, ["0", "1", "2"])
+    assert {np.array(Image.open(file)).max() for file in tmp_path.glob("masks/*")} == {0, 1, 2}

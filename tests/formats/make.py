@@ -10,19 +10,23 @@ import sys
 import tarfile
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import tifffile
+from PIL import Image
 
 import sslvit
 from sslvit.data.packing.pack import pack
 from sslvit.data.sources.indexing import write_shareable
 from sslvit.data.sources.opening import open_data
 from sslvit.interchange.export import export
-from support import losses, tiny, train_until, write_images
+from sslvit.run import budget
+from support import losses, timm_folder, tiny, train_until, write_images
 
 VIT = ["backbone.width=8", "backbone.depth=1"]
 SWIN = ["backbone.width=4", "backbone.depth=[1,1]"]
+START = {"img_size": 24, "patch_size": 4, "embed_dim": 8, "depth": 1, "num_heads": 2}
 # Between them: every objective, backbone and optimizer.
 RUNS = {
     "mae": ["mae_vit_b", *VIT, "optim.name=muon"],
@@ -30,9 +34,12 @@ RUNS = {
     "simmim": ["simmim_swin_b", *SWIN],
     "dino": ["dino_swin_t", *SWIN],
     "dinov2": ["dinov2_vit_l", *VIT, "backbone.layer_scale=1"],  # or KoLeo measures only rounding
+    "lejepa": ["cifar/lejepa_vit", *VIT, "optim.name=adamw"],
+    "infonce": ["cifar/infonce_vit", *VIT, "optim.name=adamw"],
     "classify": ["cifar/finetune_vit", *VIT, "optim.name=adamw", "data.val=packed"],
     "lars": ["probe/mae", *VIT],
     "sgd": ["probe/dino", *VIT],
+    "distill": ["eurosat/distill_vit", *VIT, "optim.name=adamw", "objective.teacher=start"],
 }
 SHORT = ["train.steps=4", "train.batch_size=4", "train.checkpoint_every=2", "backbone.drop_path=0"]
 
@@ -52,7 +59,39 @@ def make_bands(expected):
     expected["features of tiles"] = {"bands-timm": features.tolist()}
 
 
+def make_labels(expected):
+    """Packs with tags, groups and masks, and a saved probe of each kind."""
+    files = sorted(path.relative_to("photos") for path in Path("photos").rglob("*.png"))
+    rows = [
+        f"{file},{('red|round', 'red', 'round')[i % 3]},p{i // 2}" for i, file in enumerate(files)
+    ]
+    Path("tags.csv").write_text("\n".join(["file,tags,patient", *rows]))
+    pack(Path("photos"), Path("tagged"), labels=Path("tags.csv"))
+    for file in files:
+        ("masks" / file).parent.mkdir(parents=True, exist_ok=True)
+        red = np.array(Image.open("photos" / file))[..., 0]
+        Image.fromarray((red > 100).astype(np.uint8)).save("masks" / file)
+    pack(Path("photos"), Path("masked"), masks=Path("masks"))
+    shutil.rmtree("masks")
+    expected["confidences"], expected["scores"] = {}, {}
+    for data, head in (("photos", "attentive"), ("tagged", "linear"), ("masked", "linear")):
+        sslvit.score_probe("start", data, head=head, save=f"{data}-probe", precision="fp32")
+        rows = sslvit.predict(f"{data}-probe", "photos", precision="fp32")
+        expected["confidences"][f"{data}-probe"] = [row[2] for row in rows]
+        expected["scores"][data] = sslvit.score_knn("start", data, precision="fp32")["score"]
+
+
+def make_adaptations(expected):
+    expected["jobs"] = {"adapt": {}, "distill": {"student": "start"}}
+    for command, options in expected["jobs"].items():
+        options |= {"start": "start", "minutes": 1, "out": f"{command}-job"}
+        with mock.patch.object(budget, "fit_to_minutes", lambda *_: 3):
+            getattr(sslvit, command)("photos", **options)
+
+
 def make():
+    timm_folder(Path("start"), "vit_tiny_patch16_224", num_classes=0, **START)
+    write_images(Path("photos"), {"ant": 6, "bee": 6})
     pack(write_images(Path("images"), {"ant": 3, "bee": 3}), Path("packed"))
     shutil.rmtree("images")
     write_shareable(open_data("packed/shard-000000.tar"), Path("indexed"))
@@ -70,7 +109,9 @@ def make():
     for folder, (name, library) in exports.items():
         export(name, Path(folder), library)
     make_bands(expected)
-    for model in (*RUNS, *exports):
+    make_labels(expected)
+    make_adaptations(expected)
+    for model in (*RUNS, *exports, "adapt-job/model", "distill-job/model"):
         features = sslvit.embed(model, "packed", precision="fp32", workers=0)["features"]
         expected["features"][model] = features.tolist()
     Path("expected.json").write_text(json.dumps(expected))

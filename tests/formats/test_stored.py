@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 import sslvit
+from sslvit.adapting.folder import ADAPTATION
 from sslvit.data.sources import opening
 from sslvit.data.sources.index import INDEX
 from sslvit.data.sources.opening import open_data
@@ -44,7 +45,7 @@ def test_every_version_of_every_format_has_a_fixture(tmp_path):
         stamp = json.loads(path.read_text())
         stamp = stamp.get("sslvit", stamp)
         found.add((stamp.get("format"), stamp.get("version")))
-    for each in (INDEX, RUN, CHECKPOINT, BACKBONE):
+    for each in (INDEX, RUN, CHECKPOINT, BACKBONE, ADAPTATION):
         assert {(each.name, version + 1) for version in range(each.version)} <= found
 
 
@@ -62,6 +63,26 @@ def test_checkpoints_and_exports_give_the_same_features(expected):
         for model, features in expected.get(key, {}).items():
             found = sslvit.embed(model, data, precision="fp32", workers=0)["features"]
             np.testing.assert_allclose(found, features, atol=2e-3, err_msg=model)
+
+
+def test_tags_groups_and_masks_give_the_same_scores_and_their_probes_the_same_answers(expected):
+    for data, score in expected.get("scores", {}).items():
+        assert sslvit.score_knn("start", data, precision="fp32")["score"] == pytest.approx(
+            score, abs=0.5
+        )
+    for model, confidences in expected.get("confidences", {}).items():
+        found = [row[2] for row in sslvit.predict(model, "photos", precision="fp32")]
+        assert found == pytest.approx(confidences, abs=2e-3), model
+
+
+def test_a_job_gives_its_result_again_and_resumes_by_its_plan(expected):
+    for command, options in expected.get("jobs", {}).items():
+        result = Path(options["out"], "result.json")
+        stored = json.loads(result.read_text())
+        assert getattr(sslvit, command)("photos", **options) == stored
+        result.unlink()
+        again = getattr(sslvit, command)("photos", **options)
+        assert (again["choices"], again["models"]) == (stored["choices"], stored["models"])
 
 
 def test_a_first_version_model_sees_deep_files_in_eight_bits_as_it_did(tmp_path, monkeypatch):

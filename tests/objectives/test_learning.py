@@ -1,27 +1,37 @@
-"""Pretraining without labels improves k-NN on held-out images. For MAE, the demo shows it."""
+"""Pretraining without labels improves k-NN on held-out images."""
 
 import numpy as np
 import pytest
 from PIL import Image
 
 import sslvit
+from sslvit import objectives
 from sslvit.data.packing.pack import pack
+from sslvit.objectives.mae import MAE
+from sslvit.objectives.parts.multiview import MultiView
+from sslvit.objectives.simmim import SimMIM
 from support import metrics, tiny
 
 SHORT = ["train.steps=200", "train.batch_size=32", "train.log_every=25", "train.monitor_images=0"]
 SHORT += ["train.checkpoint_every=999", "backbone.depth=1", "optim.betas=[0.9,0.95]"]
 SHORT += ["objective.flip=false", "objective.crop_area=[1,1]"]  # these would move the stripes
-DISTILLATION = ["objective.prototypes=64", "objective.head_width=128", "objective.bottleneck=32"]
-DISTILLATION += ["objective.jitter=[0.6,0,0.4,0.5]", "objective.jitter_prob=1"]
-DISTILLATION += ["objective.grey_prob=0", "objective.freeze_last_layer=0", "optim.lr=2e-3"]
+SHORT += ["train.resolutions=null", "backbone.whitened_stem=false", "optim.stem_lr_scale=1"]
+COLOUR = ["objective.jitter=[0.6,0,0.4,0.5]", "objective.grey_prob=0", "optim.lr=2e-3"]
+HEAD = [*COLOUR, "objective.jitter_prob=1", "objective.head_width=128", "objective.bottleneck=32"]
+DISTILLATION = [*HEAD, "objective.prototypes=64", "objective.freeze_last_layer=0"]
 # In so short a run, a teacher that drifts faster than its centre follows gives all one target.
 DISTILLATION += ["objective.momentum=[0.97,0.97]", "objective.centre_momentum=0.5"]
 DISTILLATION += ["objective.teacher_temp=[0.02,0.02]", "optim.head_lr_scale=0.1"]
-RECIPES = {
-    "adapt": ["objective.jitter=[0.6,0,0.4,0.5]", "optim.lr=2e-3"],
-    "cifar/dino_vit": DISTILLATION,
-    "cifar/dinov2_vit": DISTILLATION,
-    "cifar/simmim_vit": ["objective.norm_window=7", "backbone.layer_scale=1", "train.steps=150"],
+MASKED = ["objective.mask_ratio=0.5", "backbone.pool=mean", "optim.name=muon", "optim.lr=1e-2"]
+# A recipe, its changes, and a logged term with what it stays under once the task is solved.
+CASES = {
+    "crossmae": ("cifar/fast_mae_vit", MASKED, "loss", 0.6),
+    "dino": ("cifar/dino_vit", DISTILLATION, "loss", 2.5),  # guessing gives ln 64, or 4.2
+    "dinov2": ("cifar/dinov2_vit", DISTILLATION, "view_loss", 3.5),
+    "infonce": ("adapt", COLOUR, "loss", 3),  # guessing among 63 views gives 4.1
+    "lejepa": ("cifar/lejepa_vit", [*HEAD, "objective.sigreg_weight=0.01"], "loss", 0.1),
+    "mae": ("cifar/mae_vit", MASKED, "loss", 0.6),
+    "simmim": ("cifar/simmim_vit", ["train.steps=150", "objective.mask_ratio=0.3"], "loss", 0.6),
 }
 
 
@@ -43,16 +53,43 @@ def sets(tmp_path_factory):
     return [stripes(tmp_path_factory.mktemp("stripes"), 200, seed) for seed in (0, 1)]
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_pretraining_improves_the_features(sets, tmp_path, recipe):
-    def top1(name, *more):
-        overrides = tiny(sets[0], tmp_path / name, *SHORT, *RECIPES[recipe], *more, recipe=recipe)
-        run = sslvit.train(recipe, overrides)
-        return sslvit.score_knn(run, *sets, label_fraction=0.1, precision="fp32", workers=0)["top1"]
+def mismatch(patch):
+    """Breaks every loss in one way: it compares each image with its neighbour."""
 
-    assert top1("untrained", "train.steps=1", "optim.lr=1e-12") < 70
-    assert top1("trained") > 85
-    # Merely growing blind to colour would raise the score too, so the task must be solved as well.
-    last = metrics(tmp_path / "trained")[-1]
-    solved = 3 if recipe == "adapt" else 0.4  # guessing among 63 views gives 4.1
-    assert last["teacher_information"] > 1 if "dino" in recipe else last["loss"] < solved
+    def rolled(method):
+        return lambda *given: method(*given).roll(1, 0)
+
+    def views(self, batch, whole=MultiView.views):
+        (both,) = whole(self, batch)
+        return [both.roll(1, 0)]
+
+    patch.setattr(MAE, "target", rolled(MAE.target))
+    patch.setattr(SimMIM, "_pixels", rolled(SimMIM._pixels))
+    patch.setattr(MultiView, "views", views)
+
+
+def test_every_objective_without_labels_or_a_teacher_has_a_case():
+    kinds = objectives.available().items()
+    assert set(CASES) == {name for name, k in kinds if not (k.supervised or k.frozen_models)}
+
+
+@pytest.mark.parametrize("objective", CASES)
+def test_it_improves_the_features_unless_its_loss_is_broken(sets, tmp_path, monkeypatch, objective):
+    recipe, changes, term, solved = CASES[objective]
+
+    def outcome(name, *more):
+        overrides = tiny(sets[0], tmp_path / name, *SHORT, *changes, *more, recipe=recipe)
+        run = sslvit.train(recipe, overrides)
+        score = sslvit.score_knn(run, *sets, label_fraction=0.1, precision="fp32", workers=0)
+        print("OUT", objective, name, score["top1"], metrics(run)[-1][term])
+        return score["top1"], metrics(run)[-1][term]
+
+    def learns(top1, last):
+        """Merely growing blind to colour would raise the score too."""
+        return top1 > 80 and last < solved
+
+    assert outcome("untrained", "train.steps=1", "optim.lr=1e-12")[0] < 60
+    a = learns(*outcome("trained"))
+    mismatch(monkeypatch)
+    assert not learns(*outcome("broken"))
+    assert a

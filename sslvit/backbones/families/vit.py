@@ -12,7 +12,7 @@ from sslvit.backbones.base import Backbone, Features, Weights
 from sslvit.backbones.fit import check_side
 from sslvit.backbones.layers.block import ALL, LeanBlock, Positions, call, through
 from sslvit.backbones.layers.patches import take_patches
-from sslvit.backbones.layers.positions import resize_table
+from sslvit.backbones.layers.positions import resize_table, sincos_table
 from sslvit.backbones.spec import BackboneSpec, Size
 from sslvit.errors import require
 from sslvit.runtime.console import say
@@ -175,10 +175,13 @@ class ViT(Backbone):
             block.dropped_share = rate if rule == "fixed_count" else 0.0
 
     @torch.no_grad()
-    def fix_position_embeddings(self, table: Tensor | None) -> None:
-        if table is not None:
+    def start_positions_as_sincos(self) -> None:
+        if self.net.pos_embed is not None:
+            require(self.dim % 4 == 0, "For sincos positions, backbone.width must divide by 4.")
             self.net.pos_embed.zero_()  # a class token gets none
-            self.net.pos_embed[0, -self.num_patches :] = table
+            self.net.pos_embed[0, -self.num_patches :] = sincos_table(self.grid, self.dim)
+
+    def fix_position_embeddings(self) -> None:
         self.net.pos_embed.requires_grad_(False)
 
     def blocks(self) -> list[Any]:

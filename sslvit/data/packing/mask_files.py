@@ -57,9 +57,7 @@ def _colours(rgb: NDArray) -> NDArray[np.int64]:
 
 def _is_lossy(image: Image.Image | Raster, data: bytes) -> bool:
     kind = getattr(image, "format", None)
-    return kind in ("JPEG", "MPO", "AVIF", "HEIF") or (
-        kind == "WEBP" and b"VP8L" not in data[:4096]
-    )
+    return kind in ("JPEG", "MPO", "AVIF") or (kind == "WEBP" and b"VP8L" not in data[:4096])
 
 
 def _of_raster(raster: Raster) -> NDArray:

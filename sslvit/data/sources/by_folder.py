@@ -1,7 +1,7 @@
 """Tars without labels, whose members lie in a folder for each class."""
 
+import unicodedata
 from collections.abc import Iterator, Sequence
-from pathlib import PurePosixPath
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,9 +40,9 @@ def with_folder_labels(source: Source) -> Source:
         return source
     if len(source) > _MOST_SAMPLES or not all(shard.version for shard in source.shards):
         return source  # too many, or with an index that has settled their labels
-    paths = [PurePosixPath(key) for key in source.keys()]
-    review(source.name, [], [], sorted({path.parts[0] for path in paths if len(path.parts) > 1}))
-    folders = [path.parent.name for path in paths]
+    parents = [key.removeprefix("./").rpartition("/")[0] for key in source.keys()]
+    review(source.name, [], [], sorted({path.partition("/")[0] for path in parents} - {""}))
+    folders = [unicodedata.normalize("NFC", path.rpartition("/")[2]) for path in parents]
     if not 1 < len(set(folders) - {""}) <= len(folders) / 2:
         return source
     say(f"{source.name} has no labels but its folders, which are taken for the classes.")

@@ -73,7 +73,7 @@ class File:
         if not is_needed(self.location):
             return True
         try:
-            os.utime(self._copy)
+            _use(self._copy).close()
         except FileNotFoundError:
             return False
         return True

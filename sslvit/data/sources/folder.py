@@ -53,8 +53,7 @@ class Folder(Source):
 
     def checksum(self) -> str:
         """The files are read once, and again only when their sizes or dates have changed."""
-        paths = (self.root / file for file in self.files)
-        dates = [path.stat().st_ctime_ns if path.exists() else 0 for path in paths]
+        dates = [state.st_ctime_ns if state else 0 for state in self._states(range(len(self)))]
         state = json.dumps([str(self.root.resolve()), self.fingerprint(), dates])
         stored = cache.home() / "checksums" / hashlib.sha256(state.encode()).hexdigest()
         with suppress(OSError):
@@ -65,9 +64,12 @@ class Folder(Source):
         return checksum
 
     def stamps(self, samples: Sequence[int]) -> NDArray[np.int64]:
+        stamps = [hash((s.st_ino, s.st_ctime_ns)) if s else 0 for s in self._states(samples)]
+        return np.array(stamps, np.int64)
+
+    def _states(self, samples: Sequence[int]) -> Iterator[os.stat_result | None]:
         paths = (self.root / self.files[sample] for sample in samples)
-        states = (path.stat() if path.exists() else None for path in paths)
-        return np.array([hash((s.st_ino, s.st_ctime_ns)) if s else 0 for s in states], np.int64)
+        return (path.stat() if path.exists() else None for path in paths)
 
     def _hash_content(self) -> str:
         digest = hashlib.sha256()
@@ -84,8 +86,7 @@ class Folder(Source):
         return heapq.nsmallest(most, range(len(self)), key=lambda i: pack_order(self.files[i]))
 
     def file_sizes(self) -> list[int]:
-        paths = (self.root / file for file in self.files)
-        return [path.stat().st_size if path.exists() else 0 for path in paths]
+        return [state.st_size if state else 0 for state in self._states(range(len(self)))]
 
     def keys(self) -> list[str]:
         return self.files

@@ -27,22 +27,9 @@ MAX_SHARDS = 1_000_000
 # The version of the rules for what a folder or tar holds. A run keeps the one that it began with.
 LISTING = 2
 _EXTENSIONS_OF_LISTING = {
-    1: {
-        "jpg",
-        "jpeg",
-        "jpe",
-        "jfif",
-        "png",
-        "webp",
-        "tif",
-        "tiff",
-        "bmp",
-        "gif",
-        "ppm",
-        "pgm",
-        "avif",
-    }
-}
+    1: {"jpg", "jpeg", "jpe", "jfif", "png", "webp", "tif", "tiff", "bmp",
+        "gif", "ppm", "pgm", "avif"}
+}  # fmt: skip
 _TARS = (".tar", ".tar.gz", ".tgz")
 
 
@@ -109,7 +96,8 @@ def _open_folder(path: Path, listing: int) -> Source | Tars:
     folder = Folder(path, _EXTENSIONS_OF_LISTING.get(listing))
     tars = [name for name in folder.other_files if name.lower().endswith(_TARS)]
     at_top = [name for name in tars if "/" not in name]
-    if folder.files:
+    # An array beside tars holds their labels or statistics.
+    if folder.files and not (at_top and {*map(extension, folder.files)} == {"npy"}):
         require(
             not at_top,
             f"{path} holds both images and tars ({some_of(at_top)}). Give the tars as "

@@ -93,9 +93,11 @@ class Shards(Source):
     def unique_keys(self) -> list[str]:
         keys = self.keys()
         counts = Counter(keys)
+        if len(counts) == len(keys):
+            return keys
         names = [remote.name_of(shard.tar) for shard in self.shards]
         alike = len(set(names)) < len(names)
-        for number, name in enumerate(names) if len(counts) < len(keys) else ():
+        for number, name in enumerate(names):
             for inside, sample in enumerate(range(*self._starts[number : number + 2])):
                 if counts[keys[sample]] > 1:
                     tar = f"{number}/{name}" if alike else name

@@ -179,7 +179,8 @@ class StreamedTars(Source):
         path = self._entry(number)
         if not path.exists():
             storage.write_json(path, entry)
-            for remark, members in findings.remarks.items() if number >= OPENING else ():
+            unsaid = findings.remarks if number >= OPENING else {}
+            for remark, members in unsaid.items():
                 print(f"Warning: {shard.name} has {remark}: {some_of(members)}.", file=sys.stderr)
         require(
             storage.read_json(path) == entry,

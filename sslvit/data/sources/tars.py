@@ -145,13 +145,15 @@ def _groups(
             if not is_sidecar(name):
                 findings.note("members without an extension, which are left out", name)
             continue
-        repeated = suffix.lower() in latest.get(key, ())
+        middle, dot, last = suffix.rpartition(".")
+        suffix = middle + dot + last.lower()  # the middle may be part of a sample's key
+        repeated = suffix in latest.get(key, ())
         if repeated:
             findings.note("names that come twice, each time as a sample", name)
         if repeated or key not in latest:
             latest[key] = {}
             groups.append((key, latest[key]))
-        latest[key][suffix.lower()] = member
+        latest[key][suffix] = member
     return groups
 
 

@@ -1,32 +1,22 @@
-"""What DINO and its successors share: views, heads, an EMA teacher and their schedules."""
+"""What DINO and its successors share: heads, an EMA teacher and their schedules."""
 
 import math
-import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import reduce
 from typing import Annotated, Any
 
 import torch
 from torch import Tensor, nn
 
 from sslvit.backbones.base import Backbone
-from sslvit.backbones.spec import Size
-from sslvit.data.images.formats.base import Resolution
-from sslvit.data.loading.batches import Batch, Transform
-from sslvit.objectives.base import Objective, ObjectiveConfig
+from sslvit.objectives.base import ObjectiveConfig
 from sslvit.objectives.parts.fused import Fused
 from sslvit.objectives.parts.head import ProjectionHead
 from sslvit.objectives.parts.losses import view_loss
-from sslvit.objectives.parts.multicrop import MultiCrop, MultiCropConfig
+from sslvit.objectives.parts.multicrop import MultiCropConfig
+from sslvit.objectives.parts.multiview import MultiView
 from sslvit.objectives.parts.teacher import EMATeacher
-from sslvit.runtime.ranges import (
-    FIRST_AND_LAST,
-    Count,
-    Fraction,
-    Positive,
-    Range,
-)
+from sslvit.runtime.ranges import FIRST_AND_LAST, Count, Fraction, Positive, Range
 from sslvit.runtime.schedules import Step, cosine, ramp
 
 _LEAST_INFORMATION = 0.05  # nats
@@ -50,38 +40,21 @@ class SelfDistillationConfig(MultiCropConfig, ObjectiveConfig):
     centre_momentum: Fraction[float] = 0.9
 
 
-class SelfDistillation(Objective):
+class SelfDistillation(MultiView):
     config: SelfDistillationConfig
     pretrains = True
-    reads_labels = False
-    takes_tensors = takes_uint8 = True
     loss_should_fall = False
 
     def __init__(
         self, config: SelfDistillationConfig, backbone: Backbone, heads: list[str]
     ) -> None:
-        super().__init__(config, backbone)
-        self.multicrop = MultiCrop(config, backbone)
+        super().__init__(config, backbone, config)
         shape = backbone.dim, config.head_width, config.bottleneck, config.prototypes
         self.heads = nn.ModuleDict(
             {name: ProjectionHead(*shape, config.train_gain) for name in heads}
         )
         self.teacher = EMATeacher(backbone, self.heads)
-        self.colour, self.view_loss = Fused(self.multicrop.colour.apply), Fused(view_loss)
-
-    def transform(self) -> Transform:
-        return self.transform_at(self.backbone.image_size)
-
-    def transform_at(self, size: Size) -> Transform:
-        return MultiCrop(self.config, self.backbone, size)
-
-    def needed_resolution(self) -> Resolution:
-        return reduce(operator.or_, (crop.resolution for crop in self.multicrop.crops.values()))
-
-    def views(self, batch: Batch) -> list[Tensor]:
-        """The global views [B·2, C, H, W], then any local ones; an image's views are adjacent."""
-        coloured = (self.colour(*crops) for crops in self.multicrop.crops_in(batch))
-        return [self.backbone.normalize(views) for views in coloured]
+        self.view_loss = Fused(view_loss)
 
     def teacher_temp(self, step: Step) -> float:
         first, last = self.config.teacher_temp
@@ -113,11 +86,6 @@ class SelfDistillation(Objective):
             "a lower objective.centre_momentum, or a lower optim.lr."
         )
 
-    def pictures(self, batch: Batch) -> dict[str, Tensor]:
-        large, *small = (by_image([views], len(batch["global"])) for views in self.views(batch))
-        rows = {"First global view": large[:, 0], "Second global view": large[:, 1]}
-        return rows | ({"A local view": small[0][:, 0]} if small else {})
-
     def param_options(self, name: str, parameter: nn.Parameter) -> dict[str, Any]:
         frozen = self.config.freeze_last_layer if ".last_layer." in name else 0.0
         return super().param_options(name, parameter) | {"frozen_until": frozen}
@@ -130,8 +98,3 @@ def target_statistics(targets: Tensor) -> dict[str, Tensor]:
     """Of the teacher's [B, 2, K], for `SelfDistillation.after_step`."""
     entropy = -(targets * targets.clamp_min(1e-30).log()).sum(dim=-1).mean()
     return {"targets": targets.mean(dim=(0, 1)), "entropy": entropy[None]}
-
-
-def by_image(parts: list[Tensor], images: int) -> Tensor:
-    """[B·2, ...] of the global views and [B·n, ...] of the local ones as [B, 2 + n, ...]."""
-    return torch.cat([part.unflatten(0, (images, -1)) for part in parts], dim=1)

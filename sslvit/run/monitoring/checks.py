@@ -116,12 +116,11 @@ def _held_out_knn(examples: Examples, extractor: Extractor) -> dict[str, Any]:
     labelled, task = examples.labelled, examples.labelled.task
     (answers,) = weighted_knn.answers(examples, examples, [_K], extractor.world, _MOST_PATCH_VALUES)
     evidence = labelled.evidence(answers)
+    classes = labelled.labels.unique() if isinstance(task, Classification) else task.outputs
     return {
         "knn": evidence.score,
         "metric": task.metric,
-        "classes": len(labelled.labels.unique())
-        if isinstance(task, Classification)
-        else len(task.outputs),
+        "classes": len(classes),
         "chance": task.chance(answers, labelled.labels),
         "evidence": evidence._asdict(),
     }

@@ -150,11 +150,8 @@ class Monitor:
             warn(
                 f"Up to step {done:,}, {skipped} skipped: the loss or gradient was NaN or infinite."
             )
-        loss, speed = (
-            math.nan if values["loss"] is None else values["loss"],
-            values["images_per_second"],
-        )
-        self.status = f"  loss {loss:.4f}  {speed:,.1f} images/s"
+        loss = math.nan if values["loss"] is None else values["loss"]
+        self.status = f"  loss {loss:.4f}  {values['images_per_second']:,.1f} images/s"
 
     def verdict(self) -> Verdict:
         return verdict_of(self.health, self.run.folder.best_checkpoint())
@@ -185,11 +182,10 @@ class Monitor:
         values["sample"] = zlib.crc32(sample.source.fingerprint().encode())
         self.tracker.log_check(done, values)
 
-        knn = (
-            f"{checks.knn_title(values)} {values['knn']:.1f}% among {values['classes']} classes, "
-            if "knn" in values
-            else ""
-        )
+        knn = ""
+        if "knn" in values:
+            title = checks.knn_title(values)
+            knn = f"{title} {values['knn']:.1f}% among {values['classes']} classes, "
         say(f"Step {done:,}: {knn}effective rank {values['effective_rank']:.1f}")
         for warning in self.health.read_check({"step": done, **values}):
             warn(warning)

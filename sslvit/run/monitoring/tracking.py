@@ -44,10 +44,8 @@ class Tracker:
     ) -> None:
         self.run = run
         self.trackers: list[Any] = []
-        self.earlier_checks, self.earlier_metrics = (
-            _cut(run.checks, start),
-            _cut(run.metrics, start),
-        )
+        self.earlier_checks = _cut(run.checks, start)
+        self.earlier_metrics = _cut(run.metrics, start)
         if is_main():
             with self._writing():
                 self.trackers = [_started(n, run, start, settings) for n in dict.fromkeys(names)]
@@ -119,7 +117,8 @@ def _started(name: str, run: RunFolder, start: int, settings: dict[str, Any]) ->
         options = {"run_id": earlier}
 
     kind = LOGGER_TYPE_TO_CLASS[name]
-    tracker = kind(project, *[run.tensorboard] * kind.requires_logging_directory, **options)
+    folder = [run.tensorboard] if kind.requires_logging_directory else []
+    tracker = kind(project, *folder, **options)
     tracker.start()
     if name in _ID_OF:
         RUN.write(run.marker, marker | {"tracker_ids": ids | {name: _ID_OF[name](tracker.tracker)}})

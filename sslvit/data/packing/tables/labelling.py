@@ -17,7 +17,7 @@ from sslvit.runtime.console import say, warn
 
 def from_file(listing: Listing, path: Path, asked: Asked, notes: Notes) -> bool:
     """Returns whether the table has labels. If not, the classes from the subfolders stay."""
-    finder = Finder(listing.in_order())
+    finder = Finder(listing.in_order(), listing.root)
     table = layout.table_of(str(path), reading.read_rows(path, finder), finder, asked.file_column)
     names = table.columns[table.taken[0]]
     if SEVERAL in table.files:

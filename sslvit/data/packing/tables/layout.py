@@ -1,6 +1,5 @@
 """Where a table's header is, and which of its columns names the images."""
 
-import functools
 import itertools
 import re
 from collections.abc import Sequence
@@ -24,7 +23,7 @@ def table_of(name: str, rows: Rows, finder: Finder, file_column: str | None) -> 
     """The first of its `taken` columns is that of the files."""
     lines, cells = list(rows), list(rows.values())
     columns: list[Sequence[str]] = list(itertools.zip_longest(*cells, fillvalue=""))
-    files = [list(map(functools.cache(finder.find), column)) for column in columns]
+    files = [finder.find_all(column) for column in columns]
     ranks = [_rank(column, found) for column, found in zip(columns, files, strict=True)]
     require(
         any(count for _, count in ranks),
@@ -52,8 +51,8 @@ def table_of(name: str, rows: Rows, finder: Finder, file_column: str | None) -> 
     kept = [i for i, cell in enumerate(names) if cell and cells[start + i] != header]
     if found[kept[-1]] == NO_FILE and _TOTAL.fullmatch(key_of(names[kept[-1]])):
         kept.pop()  # its sums would make one-hot columns look like others
-    for i in kept if header else ():
-        if any(cells[start + i][len(header) :]):
+    for i in kept:
+        if header and any(cells[start + i][len(header) :]):
             raise InputError(
                 f"Line {table.lines[i]} of {name} has more cells than the header: "
                 f"{', '.join(cells[start + i])[:200]}. Put quotes around a cell that holds the "

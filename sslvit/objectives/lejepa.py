@@ -1,0 +1,93 @@
+"""LeJEPA (Balestriero and LeCun, 2025): an image's views agree, and all images form a Gaussian.
+
+There is no teacher. The Gaussian, and the projector's BatchNorm, see one micro-batch of every rank.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from sslvit.backbones.base import Backbone
+from sslvit.data.loading.batches import Batch
+from sslvit.objectives.base import ObjectiveConfig
+from sslvit.objectives.parts.fused import Fused
+from sslvit.objectives.parts.multicrop import MultiCropConfig
+from sslvit.objectives.parts.multiview import MultiView, by_image
+from sslvit.runtime.distributed import mean_over_ranks
+from sslvit.runtime.ranges import Count, ProperFraction
+from sslvit.runtime.schedules import Step
+
+_KNOTS, _LAST_KNOT = 17, 3.0  # the values of t at which characteristic functions are compared
+
+
+@dataclass
+class LeJEPAConfig(MultiCropConfig, ObjectiveConfig):
+    sigreg_weight: ProperFraction[float] = 0.05
+    directions: Count[int] = 1024
+    head_width: Count[int] = 2048
+    bottleneck: Count[int] = 128
+
+
+class LeJEPA(MultiView):
+    Config = LeJEPAConfig
+    config: LeJEPAConfig
+    pretrains = True
+    couples_images = True
+
+    def __init__(self, config: LeJEPAConfig, backbone: Backbone) -> None:
+        super().__init__(config, backbone, config)
+        hidden = config.head_width
+        self.projector = nn.Sequential(
+            nn.Linear(backbone.dim, hidden, bias=False),
+            BatchNorm(hidden),
+            nn.ReLU(),
+            nn.Linear(hidden, hidden, bias=False),
+            BatchNorm(hidden),
+            nn.ReLU(),
+            nn.Linear(hidden, config.bottleneck),
+        )
+        self.characteristic = Fused(characteristic)
+
+    def forward(self, batch: Batch, step: Step) -> dict[str, Tensor]:
+        pooled = [self.backbone.pooled(same_size) for same_size in self.views(batch)]
+        z = self.projector(by_image(pooled, len(batch["global"]))).float()  # [B, V, K]
+        invariance = (z - z[:, :2].mean(dim=1, keepdim=True)).square().mean()
+        with torch.autocast(z.device.type, enabled=False):
+            sigreg = self.sigreg(z @ self.directions(step).to(z.device, non_blocking=True))
+        loss = torch.lerp(invariance, sigreg, self.config.sigreg_weight)
+        return {"loss": loss, "invariance_loss": invariance, "sigreg_loss": sigreg}
+
+    def directions(self, step: Step) -> Tensor:  # [K, M]
+        """Unit vectors that are new at each step, and the same on every rank."""
+        shape = self.config.bottleneck, self.config.directions
+        drawn = torch.randn(shape, generator=torch.Generator().manual_seed(step.index))
+        return drawn / drawn.norm(dim=0)
+
+    def sigreg(self, x: Tensor) -> Tensor:
+        """Epps and Pulley's test of [B, V, M] against N(0, 1), for each view and direction."""
+        t = torch.linspace(0, _LAST_KNOT, _KNOTS, device=x.device)
+        (real, imaginary), images = mean_over_ranks(self.characteristic(x, t), len(x))
+        gaussian = (-t.square() / 2).exp()
+        error = (real - gaussian).square() + imaginary.square()  # [V, M, T]
+        return images * 2 * torch.trapezoid(error * gaussian, t).mean()  # twice, for t below 0
+
+
+def characteristic(x: Tensor, t: Tensor) -> Tensor:  # [B, ...] and [T] to [2, ..., T]
+    """The real and imaginary part of the mean of exp(itx)."""
+    angles = x[..., None] * t
+    return torch.stack([angles.cos().mean(dim=0), angles.sin().mean(dim=0)])
+
+
+class BatchNorm(nn.Module):
+    """Over the views of all ranks, which torch's can do only on GPUs. It never runs in eval."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.ones(width)), nn.Parameter(torch.zeros(width))
+
+    def forward(self, x: Tensor) -> Tensor:  # [B, V, D]
+        x = x.float()
+        x = x - mean_over_ranks(x.mean(dim=(0, 1)), len(x))[0]
+        variance, _ = mean_over_ranks(x.square().mean(dim=(0, 1)), len(x))
+        return torch.addcmul(self.bias, x, self.weight * (variance + 1e-5).rsqrt())
