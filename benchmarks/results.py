@@ -1,7 +1,7 @@
 """Measures the tables of docs/results.md on CIFAR-10. A finished run is not trained again."""
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -23,10 +23,11 @@ from sslvit.run.config import load_config
 from sslvit.runtime import distributed, hardware
 from sslvit.runtime.run_folder import RunFolder, read_log
 
-RECIPES = ["mae_vit", "simmim_vit", "simmim_swin", "dino_vit", "dino_swin", "dinov2_vit"]
-PRETRAINING = {"vit": "mae_vit", "swin": "dino_swin"}  # for each fine-tuning recipe
+RECIPES = ["infonce_vit", "lejepa_vit", "dinov2_vit", "dino_vit", "dino_swin", "mae_vit"]
+RECIPES += ["simmim_vit", "simmim_swin"]
+FINE_TUNED = ["mae_vit", "simmim_vit", "dino_swin", "simmim_swin"]
 FEW_LABELS = ["data.label_fraction=0.1", "train.epochs=12"]
-RATES = [1e-3, 3e-3, 1e-2, 3e-2]
+RATES = 1e-3, 3e-3, 1e-2, 3e-2
 
 
 @dataclass
@@ -35,6 +36,7 @@ class Study:
     test: str
     out: Path
     overrides: list[str]
+    rates: Sequence[float] = RATES
 
     def __post_init__(self) -> None:
         world = distributed.start()
@@ -75,27 +77,32 @@ class Study:
         (voted,) = weighted_knn.classify(train, known.labels, test, k, known.task, world)
         return self.unseen.score(voted)["top1"]
 
-    def few_labels(self, family: str, pretrained: bool) -> Iterator[str]:
+    def few_labels(self, recipe: str, pretrained: bool) -> Iterator[str]:
         """The rate is chosen on the tenth of train whose labels would be used last."""
         others = np.setdiff1d(np.arange(len(self.known.labels)), self.known.chosen(labels.Few(0.9)))
         held_out, tried = self.known.part(others), []
-        for rate in RATES:
+        for rate in self.rates:
             run = self.fine_tune(
-                family, pretrained, f"few_{rate:g}", *FEW_LABELS, f"optim.lr={rate}"
+                recipe, pretrained, f"few_{rate:g}", *FEW_LABELS, f"optim.lr={rate}"
             )
             tried.append((self.top1(run, held_out), run))
             yield f"held out {tried[-1][0]:.1f} at a rate of {rate:g}"
         _, best = max(tried)
         yield f"test {self.top1(best, self.unseen):.1f}, {minutes(best):.1f} minutes"
 
-    def all_labels(self, family: str, pretrained: bool) -> Iterator[str]:
-        run = self.fine_tune(family, pretrained, "all")
+    def all_labels(self, recipe: str, pretrained: bool) -> Iterator[str]:
+        run = self.fine_tune(recipe, pretrained, "all")
         yield f"test {self.top1(run, self.unseen):.1f}, {minutes(run):.1f} minutes"
 
-    def fine_tune(self, family: str, pretrained: bool, name: str, *more: str) -> Path:
-        start = PRETRAINING[family] if pretrained else f"scratch_{family}"
-        weights = [f"backbone.weights={self.run(start, start)}"] if pretrained else []
-        return self.run(f"{start}_{name}", f"finetune_{family}", *weights, *more)
+    def fine_tune(self, recipe: str, pretrained: bool, name: str, *more: str) -> Path:
+        """The recipe's weights, or from scratch a network of their shape."""
+        tuning = f"finetune_{recipe.partition('_')[2]}"
+        if pretrained:
+            weights = f"backbone.weights={self.run(recipe, recipe)}"
+            return self.run(f"{recipe}_{name}", tuning, weights, *more)
+        shape = load_config(f"cifar/{recipe}").backbone
+        keys = [f"backbone.{key}={getattr(shape, key)}" for key in ("width", "depth", "heads")]
+        return self.run(f"scratch_{recipe}_{name}", tuning, *keys, *more)
 
     def run(self, name: str, recipe: str, *more: str) -> Path:
         places = [f"data.train={self.train}", f"output_dir={self.out / name}"]
@@ -117,22 +124,22 @@ def minutes(run: Path) -> float:
 def main() -> None:
     rows = {recipe: partial(Study.frozen, recipe=recipe) for recipe in RECIPES}
     rows["pixels"] = partial(Study.pixels)
-    for share, family in (("few", "vit"), ("few", "swin"), ("all", "vit")):
-        for start in ("pretrained", "scratch"):
-            measure = Study.few_labels if share == "few" else Study.all_labels
-            rows[f"{share}_{family}_{start}"] = partial(
-                measure, family=family, pretrained=start == "pretrained"
-            )
+    for start, pretrained in (("pretrained", True), ("scratch", False)):
+        rows[f"all_{start}"] = partial(Study.all_labels, recipe="mae_vit", pretrained=pretrained)
+        for recipe in FINE_TUNED:
+            measure = partial(Study.few_labels, recipe=recipe, pretrained=pretrained)
+            rows[f"few_{recipe}_{start}"] = measure
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("train")
     parser.add_argument("test")
     parser.add_argument("--only", nargs="+", choices=list(rows), default=list(rows))
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="for every run")
+    parser.add_argument("--rates", nargs="+", type=float, default=RATES, help="of fine-tuning")
     parser.add_argument("--out", type=Path, default=Path("runs/results"))
     args = parser.parse_args()
 
-    study = Study(args.train, args.test, args.out, args.set)
+    study = Study(args.train, args.test, args.out, args.set, args.rates)
     results = [f"{name}: {'; '.join(rows[name](study))}" for name in args.only]
     print("", *results, sep="\n")
 

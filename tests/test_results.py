@@ -16,7 +16,7 @@ def test_the_results_script_prints_the_scores_that_the_commands_give(tmp_path, m
     short = ["train.steps=6", "train.batch_size=4", "train.report=false", "train.trackers=[]"]
     short += ["backbone.width=8", "backbone.depth=[1,1]", "backbone.heads=[1,1]", "data.workers=0"]
     short.append("optim.lr_batch_size=1")  # so that six steps change the scores
-    options = ["--out", runs, "--only", "dino_swin", "few_swin_pretrained", "--set", *short]
+    options = ["--out", runs, "--only", "dino_swin", "few_dino_swin_pretrained", "--set", *short]
     script = ROOT / "benchmarks" / "results.py"
     monkeypatch.setattr(sys, "argv", list(map(str, [script, train, test, *options])))
     runpy.run_path(str(script), run_name="__main__")

@@ -1,5 +1,5 @@
 # Fine-tuning a small Swin on 32 px images, sized for a CPU. Without backbone.weights it trains
-# the network of cifar/dino_swin and cifar/simmim_swin from scratch.
+# the network of cifar/dino_swin from scratch.
 #
 #   sslvit finetune --config cifar/finetune_swin backbone.weights=MODEL data.train=DATA data.val=DATA
 

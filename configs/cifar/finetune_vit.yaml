@@ -1,5 +1,5 @@
 # Fine-tuning a small ViT on 32 px images, sized for a CPU. Without backbone.weights it trains
-# the network of cifar/mae_vit from scratch.
+# the network of cifar/mae_vit and cifar/simmim_vit from scratch.
 #
 #   sslvit finetune --config cifar/finetune_vit backbone.weights=MODEL data.train=DATA data.val=DATA
 

@@ -42,6 +42,6 @@ optim:
   clip_norm: 3.0
 
 train:
-  epochs: 10
+  epochs: 4
   batch_size: 64
   checkpoint_every: 400

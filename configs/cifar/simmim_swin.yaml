@@ -1,4 +1,5 @@
 # SimMIM on a small Swin for 32 px images, sized for a CPU. Measured in docs/results.md.
+# It is made for fine-tuning: its frozen features are poor.
 #
 #   sslvit pretrain --config cifar/simmim_swin data.train=DATA
 
@@ -34,6 +35,6 @@ optim:
   clip_norm: 5.0
 
 train:
-  epochs: 4
+  epochs: 3
   batch_size: 64
   checkpoint_every: 400

@@ -11,12 +11,12 @@ from sslvit.adapting.folder import Folder
 from sslvit.adapting.plans.adapt import Adapting
 from sslvit.adapting.plans.distill import Distilling
 from sslvit.adapting.start import Start
-from sslvit.api.opening import ImageSize, preparing
+from sslvit.api.opening import ImageSize, preparing, protocol_of
 from sslvit.backbones.spec import height_and_width
 from sslvit.data.sources.opening import Data, open_data
 from sslvit.data.sources.source import Source
 from sslvit.errors import require
-from sslvit.evaluation import labels, probing
+from sslvit.evaluation import probing
 from sslvit.evaluation.features import SMALLER_JOB
 from sslvit.evaluation.protocol import Protocol
 from sslvit.run.config import RunConfig, load_config
@@ -114,9 +114,6 @@ def _protocol(data: Source, labelled: Data | None, val: Data | None, seed: int) 
         return None
     require(labelled is not None or data.classes, "--val needs labels to learn from: --labelled.")
     known = data if labelled is None else open_data(labelled, "--labelled")
-    if val is None:
-        protocol = Protocol(labels.labelled(known, seed=seed), None)
-    else:
-        protocol = Protocol(*labels.match(known, open_data(val, "--val"), seed))
+    protocol = protocol_of(known, val, seed)
     probing.check(protocol, "linear")
     return protocol

@@ -7,9 +7,12 @@ from pathlib import Path
 from sslvit.backbones.base import Backbone
 from sslvit.backbones.build import adapt, with_spec
 from sslvit.backbones.spec import BackboneSpec, height_and_width
+from sslvit.data.sources.opening import Data, open_data
 from sslvit.data.sources.source import Source
 from sslvit.errors import require
+from sslvit.evaluation import labels
 from sslvit.evaluation.features import SMALLER_JOB, Extractor
+from sslvit.evaluation.protocol import Protocol
 from sslvit.interchange.hints import Hints
 from sslvit.interchange.load import load_backbone
 from sslvit.runtime import distributed, faults, hardware
@@ -49,3 +52,10 @@ def fitted(
 ) -> Backbone:
     spec = backbone.spec.seen_whole() if whole else backbone.spec
     return with_spec(backbone, rule(spec, source, tuple(bands) if bands else None))
+
+
+def protocol_of(known: Source, val: Data | None, seed: int, fraction: float = 1.0) -> Protocol:
+    """Without `val`, it cross-validates."""
+    if val is None:
+        return Protocol(labels.labelled(known, seed=seed), None, fraction)
+    return Protocol(*labels.match(known, open_data(val, "--val"), seed), fraction)

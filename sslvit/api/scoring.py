@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from sslvit.api.opening import ImageSize, backbone_of, fitted, preparing
+from sslvit.api.opening import ImageSize, backbone_of, fitted, preparing, protocol_of
 from sslvit.backbones.base import Backbone
 from sslvit.data.sources.opening import Data, open_data
 from sslvit.errors import require
 from sslvit.evaluation import (
     comparison,
-    labels,
     mask_pictures,
     probing,
     weighted_knn,
@@ -135,10 +134,7 @@ def _with_size(model: str | Path, otherwise: ImageSize) -> tuple[str | Path, Ima
 
 
 def _sets(train: Data, val: Data | None, fraction: float, seed: int) -> Protocol:
-    known = open_data(train, "--train")
-    if val is None:
-        return Protocol(labels.labelled(known, seed=seed), None, fraction)
-    return Protocol(*labels.match(known, open_data(val, "--val"), seed), fraction)
+    return protocol_of(open_data(train, "--train"), val, seed, fraction)
 
 
 def _for_scoring(backbone: Backbone, protocol: Protocol, bands: Sequence[int] | None) -> Backbone:

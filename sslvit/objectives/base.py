@@ -35,6 +35,7 @@ class Objective(nn.Module, ABC):
     takes_tensors: ClassVar[bool] = False  # whether `transform` takes more than 8-bit PIL images
     takes_uint8: ClassVar[bool] = False  # whether it also takes a photo as a uint8 tensor
     loss_should_fall: ClassVar[bool] = True  # false if its targets move, as an EMA teacher's do
+    knn_should_rise: ClassVar[bool] = True  # false if its last block is trained to draw pixels
     pretrains: ClassVar[bool] = False  # whether it masks patches, or crops to other sizes
     shardable: ClassVar[bool] = True  # by FSDP
     # Config keys that name a MODEL. Each reaches the constructor by that name, as a `Frozen`.

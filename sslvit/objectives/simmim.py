@@ -42,7 +42,7 @@ class SimMIM(Objective):
     Config = SimMIMConfig
     config: SimMIMConfig
     pretrains = True
-    reads_labels = False
+    reads_labels = knn_should_rise = False
     takes_tensors = takes_uint8 = True
 
     def __init__(self, config: SimMIMConfig, backbone: Backbone) -> None:

@@ -304,11 +304,13 @@ def test_s3_streams_as_http_does(server, tmp_path, monkeypatch):
     assert_bit_identical(run, whole)
 
 
-def test_a_streams_folders_are_its_classes(val, tmp_path):
+def test_a_streams_folders_are_its_classes(images, tmp_path):
     for tar in range(10):
         members = {f"{CLASSES[i % 3]}/{tar}-{i}.png": picture([tar, i], i) for i in range(6)}
         write_tar(tmp_path / "www" / f"{tar}.tar", members)
     with serve(tmp_path / "www") as running:
         data = f"{running.url}/{{0..9}}.tar"
-        run = sslvit.train(RECIPE, tiny(data, tmp_path / "run", f"data.val={val}", "train.steps=2"))
+        run = sslvit.train(
+            RECIPE, tiny(data, tmp_path / "run", f"data.val={images}", "train.steps=2")
+        )
     assert json.loads(RunFolder(run).knn_score.read_text())["train_samples"] == 60

@@ -81,15 +81,11 @@ def test_it_improves_the_features_unless_its_loss_is_broken(sets, tmp_path, monk
         overrides = tiny(sets[0], tmp_path / name, *SHORT, *changes, *more, recipe=recipe)
         run = sslvit.train(recipe, overrides)
         score = sslvit.score_knn(run, *sets, label_fraction=0.1, precision="fp32", workers=0)
-        print("OUT", objective, name, score["top1"], metrics(run)[-1][term])
         return score["top1"], metrics(run)[-1][term]
 
-    def learns(top1, last):
-        """Merely growing blind to colour would raise the score too."""
-        return top1 > 80 and last < solved
-
     assert outcome("untrained", "train.steps=1", "optim.lr=1e-12")[0] < 60
-    a = learns(*outcome("trained"))
+    top1, last = outcome("trained")
+    assert top1 > 80
+    assert last < solved  # merely growing blind to colour would raise the score too
     mismatch(monkeypatch)
-    assert not learns(*outcome("broken"))
-    assert a
+    assert outcome("broken")[1] > solved

@@ -18,6 +18,7 @@ from sslvit.interchange import timm_folder
 from sslvit.interchange.load import load_backbone
 from sslvit.objectives.classify import Classify
 from sslvit.objectives.parts.self_distillation import target_statistics
+from sslvit.objectives.simmim import SimMIM
 from sslvit.run.monitoring import checks as feature_checks
 from sslvit.run.monitoring import meters
 from sslvit.run.monitoring.health import Health
@@ -121,6 +122,16 @@ def test_the_verdict_is_no_kinder_than_the_logs(lines, mood, words):
     verdict = verdict_of(health)
     assert verdict.mood == mood
     assert words in " ".join([verdict.headline, verdict.detail, *health.warnings.values()])
+
+
+@pytest.mark.parametrize(
+    ("pretrained", "headline"), [(False, "Judge it by fine-tuning."), (True, "Nothing beat")]
+)
+def test_simmims_knn_may_sink_unless_it_began_from_weights(pretrained, headline):
+    health = Health(SimMIM, pretrained, batch_size=8)
+    health.read_logs([], [line_of_checks(0, 40), line_of_checks(100, 24)])
+    assert verdict_of(health).headline.startswith(headline)
+    assert bool(health.warnings) == pretrained
 
 
 @pytest.mark.parametrize(("right", "mood"), [(14, "unclear"), (41, "good")])

@@ -35,7 +35,7 @@ from support import (
 
 RECIPES = [
     *("mae_vit_b", "crossmae_vit_b", "simmim_vit_b", "simmim_swin_b"),
-    *("dino_vit_s", "dino_swin_t", "dinov2_vit_l"),
+    *("dino_vit_s", "dino_swin_t", "dinov2_vit_l", "cifar/lejepa_vit", "cifar/infonce_vit"),
 ]
 GROWING = "backbone.image_size=24", "train.resolutions=[12,16,24]"
 

@@ -117,6 +117,8 @@ class Health:
     def _sinking(self, line: Line) -> str | None:
         if "knn" not in line or len(self.scores) < 2:
             return None
+        if not (self.pretrained or self.objective.knn_should_rise):
+            return None
         start, *later = self.scores
         if significance.judge([paired(check, start) for check in later])[-1] != "worse":
             return None

@@ -29,7 +29,11 @@ def verdict_of(health: Health, best: Best | None = None) -> Verdict:
     if best and health.objective.supervised:
         return _of_a_classifier(best)
     if len(health.scores) > 1:
-        return _from_scratch(health.scores)
+        verdict = _from_scratch(health.scores)
+        if verdict.mood == "good" or health.objective.knn_should_rise:
+            return verdict
+        why = "Its last block draws pixels, so k-NN may sink in a sound run."
+        return Verdict("unclear", "Judge it by fine-tuning.", f"{verdict.detail} {why}")
     if health.first_loss is None:
         return Verdict("unclear", "Too early to tell.", "No step has been logged yet.")
     return _without_a_score(health.first_loss, health.recent[-1], health.objective.supervised)
