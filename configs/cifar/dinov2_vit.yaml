@@ -48,6 +48,6 @@ optim:
   clip_norm: 3.0
 
 train:
-  epochs: 4
+  epochs: 3
   batch_size: 64
   checkpoint_every: 400

@@ -39,6 +39,6 @@ optim:
   clip_norm: 3.0
 
 train:
-  epochs: 12
+  epochs: 10
   batch_size: 128
   checkpoint_every: 400

@@ -15,6 +15,7 @@ from sslvit.runtime import hardware
 from sslvit.runtime.schedules import Step
 
 _TIMED_ON_A_CPU = 16  # images
+_SMALL = 5e6  # parameters, below which so few images would time only the overheads
 
 
 class Cost(NamedTuple):
@@ -43,7 +44,7 @@ def images_per_second(
 ) -> float:
     """Of a forward and backward pass, uncompiled, after one that warms the device up."""
     warm_up = images = micro_batch_size
-    if device.type == "cpu":
+    if device.type == "cpu" and sum(p.numel() for p in objective.parameters()) > _SMALL:
         warm_up, images = min(images, 2), min(images, _TIMED_ON_A_CPU)
     for count in (warm_up, images):
         began = time.perf_counter()
