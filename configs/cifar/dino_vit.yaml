@@ -21,12 +21,12 @@ backbone:
 
 objective:
   name: dino
-  prototypes: 512
+  prototypes: 1024
   head_width: 256
   bottleneck: 64
   freeze_last_layer: 0.02
   teacher_temp: [0.04, 0.04]
-  momentum: [0.97, 1.0]  # of the EMA teacher
+  momentum: [0.96, 1.0]  # of the EMA teacher
   crop_area: [0.4, 1.0]
   local_crops: 0
   blur_prob: [0, 0, 0]
@@ -38,13 +38,13 @@ optim:
   lr_batch_size: 64
   lr_scaling: sqrt
   stem_lr_scale: 0.1  # it starts whitened, which larger steps would undo
-  head_lr_scale: 0.3
+  head_lr_scale: 0.5
   warmup: 0.05
   weight_decay: 0.05
   betas: [0.9, 0.95]
   clip_norm: 3.0
 
 train:
-  epochs: 6
+  epochs: 8
   batch_size: 64
   checkpoint_every: 400
