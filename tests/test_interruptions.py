@@ -52,7 +52,11 @@ def test_pack_ends_its_workers(images, tmp_path, send, number):
 import time
 from sslvit.data.packing import pack
 pack.writing.SHARD_BYTES, pack.hardware.cores = 10_000, lambda: 2
-pack.Progress.__enter__ = lambda _: (print("started", flush=True), time.sleep(999))
+def stall(_):
+    print("started", flush=True)
+    while True:  # one long sleep would miss a signal that came just before it, or to another thread
+        time.sleep(0.05)
+pack.Progress.__enter__ = stall
 """
     ranks = Ranks(1, "pack", images, tmp_path / "out", prelude=prelude)
     ranks.wait_for(lambda: ranks.log.read_text().endswith("\n"))

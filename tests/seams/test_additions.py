@@ -59,6 +59,7 @@ def test_an_objective_whose_frozen_model_is_referred_to_and_never_saved(shards, 
 def test_a_family_pretrains_fine_tunes_and_exports_and_is_refused_what_it_lacks(shards, tmp_path):
     recipe, beit = "cifar/simmim_vit", "backbone.name=beit_base_patch16_224"
     more = [beit, "backbone.pool=cls", "train.report=true", "train.steps=3"]
+    more.append("train.resolutions=null")
     run = sslvit.train(recipe, tiny(shards, tmp_path / "run", *more, recipe=recipe))
     more = [f"backbone.weights={run}", "backbone.pool=cls", "train.steps=3"]
     tuned = sslvit.train(FINETUNE, tiny(shards, tmp_path / "tuned", *more, recipe=FINETUNE))

@@ -18,7 +18,7 @@ from sslvit.training.train_config import OptimConfig
 from support import build, checks, saved_tensors, tiny, train_until
 
 RECIPES = ["mae_vit_b", "crossmae_vit_b", "simmim_swin_b", "dino_vit_s", "adapt_dinov2_s"]
-RECIPES += ["distill_vit_t"]
+RECIPES += ["distill_vit_t", "cifar/lejepa_vit"]
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

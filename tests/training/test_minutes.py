@@ -78,7 +78,7 @@ def test_a_deadline_saves_the_step_that_passed_it(shards, tmp_path, machine):
     assert read_state(RunFolder(run).latest_checkpoint())["step"] == 5
 
 
-@pytest.mark.parametrize("more", [[], ["train.fsdp=true"]])
+@pytest.mark.parametrize("more", [[], ["train.fsdp=true", "optim.name=adamw"]])
 def test_ranks_agree_on_the_steps_and_undo_their_trial(shards, tmp_path, more):
     ticks = "import itertools, sslvit.runtime.clock as c; t = itertools.count(0, 2 + rank)\n"
     ticks += "c.elapsed = lambda: next(t)"
