@@ -37,3 +37,20 @@ def test_the_results_script_prints_the_scores_that_the_commands_give(tmp_path, m
     rows = sslvit.predict(runs / f"dino_swin_few_{rate}", test)
     top1 = 100 * np.mean([key.startswith(name) for key, name, _ in rows])
     assert float(re.search(r"; test ([\d.]+),", tuned)[1]) == pytest.approx(top1, abs=0.05)
+
+
+def test_the_seeds_script_prints_the_knn_of_each_pooling(tmp_path, monkeypatch, capsys):
+    train = write_images(tmp_path / "train", dict.fromkeys(CLASSES, 14))
+    test = write_images(tmp_path / "test", dict.fromkeys(CLASSES, 40), seed=1)
+    short = ["train.steps=2", "train.batch_size=4", "train.report=false", "train.trackers=[]"]
+    short += ["backbone.width=12", "backbone.depth=1", "data.workers=0"]
+    options = ["--out", tmp_path, "--seeds", 1, "--attention", "fp32", "--set", *short]
+    script = ROOT / "benchmarks" / "seeds.py"
+    monkeypatch.syspath_prepend(script.parent)
+    monkeypatch.setattr(sys, "argv", list(map(str, [script, train, test, *options])))
+    runpy.run_path(str(script), run_name="__main__")
+    printed = capsys.readouterr().out.splitlines()[-1]
+
+    run = tmp_path / "fp32_1"
+    cls, mean = (sslvit.score_knn(run, train, test, pool=pool)["top1"] for pool in ("cls", "mean"))
+    assert printed == f"fp32_1: class token {cls:.1f}, mean patch {mean:.1f}"

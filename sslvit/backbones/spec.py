@@ -50,6 +50,8 @@ class BackboneSpec:
 
     def changed(self, **changes: Any) -> "BackboneSpec":
         spec = replace(self, **changes)
+        if not spec.classes:  # the task is the head's, and goes with it
+            spec = replace(spec, task=BackboneSpec.task)
         channels = len(changes.get("band_ranges") or self.mean)
         require(
             len(spec.mean) == len(spec.std) == channels,

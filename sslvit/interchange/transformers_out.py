@@ -36,8 +36,8 @@ def write(backbone: Backbone, folder: Path) -> None:
     spec, weights = backbone.spec, dict(backbone.net.state_dict())
     name = spec.architecture if spec.pool == "own" else backbone.family
     _expressible(backbone.family in _CONFIGS, f"no {name} that sslvit can write")
-    for_masks = spec.classes and spec.task == "masks"
-    _expressible(not (spec.attentive or for_masks), "no attentive head, nor one for masks")
+    plain_head = not spec.attentive and spec.task != "masks"
+    _expressible(plain_head, "no attentive head, nor one for masks")
     _expressible(
         spec.pool != "mean_norm",
         "no ViT with its norm after the mean (backbone.pool=mean or cls would fit)",

@@ -77,7 +77,7 @@ def build_backbone(
         task or asked.pool != "mean_norm",
         "backbone.pool mean_norm is for fine-tuning. Pretrain with cls or mean.",
     )
-    head: dict[str, Any] = {"classes": (), "task": "classification", "attentive": False}
+    head: dict[str, Any] = {"classes": (), "attentive": False}
     if task:
         head |= {"classes": tuple(task.outputs), "task": task.name}
     # The mean and standard deviation wait until the number of channels is known.

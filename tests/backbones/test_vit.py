@@ -8,6 +8,7 @@ from sslvit import InputError
 from sslvit.backbones.backbone_config import BackboneConfig
 from sslvit.backbones.families.vit import ViT
 from sslvit.backbones.layers.positions import resize_table, sincos_table
+from support import build
 
 
 def small(**settings):
@@ -83,6 +84,13 @@ def test_the_sincos_table_has_the_column_first():
     row, column, omega = 1, 2, (1, 0.01)
     expected = [f(at * w) for at in (column, row) for f in (math.sin, math.cos) for w in omega]
     torch.testing.assert_close(sincos_table((2, 3), 8)[row * 3 + column], torch.tensor(expected))
+
+
+def test_a_recipe_starts_its_positions_as_that_table_and_they_still_learn():
+    backbone = build("cifar/lejepa_vit").backbone
+    positions = backbone.net.pos_embed
+    torch.testing.assert_close(positions[0, 1:], sincos_table(backbone.grid, backbone.dim))
+    assert (positions[0, 0].any(), positions.requires_grad) == (False, True)
 
 
 def test_positions_are_resized_in_two_dimensions_and_the_class_row_is_kept():

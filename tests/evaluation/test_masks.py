@@ -10,6 +10,7 @@ from sklearn.metrics import accuracy_score, jaccard_score
 import sslvit
 from ranks import Ranks
 from sslvit.evaluation.comparison_table import table
+from sslvit.interchange.load import load_backbone
 from sslvit.tasks import masks
 from support import checks, tiny
 
@@ -68,6 +69,14 @@ def test_miou_is_scikit_learns_on_the_masks_that_predict_writes(trained, scenes,
     assert result["pixel_accuracy"] == pytest.approx(100 * accuracy_score(truth, answers), abs=0.1)
     assert (result["metric"], result["pixel_accuracy"] > 90) == ("miou", True)
     assert np.asarray(Image.open(tmp_path / "p.png")).std() > 20
+
+
+def test_a_run_from_a_probe_for_masks_leaves_its_task_behind(trained, scenes, tmp_path):
+    sslvit.score_probe(trained, scenes / "train", scenes / "val", save=tmp_path / "probe")
+    start = f"backbone.weights={tmp_path / 'probe'}", "train.steps=1"
+    run = sslvit.train("cifar/mae_vit", tiny(scenes / "train", tmp_path / "run", *start))
+    assert load_backbone(run).spec.task == "classification"
+    sslvit.export(run, tmp_path / "out", format="transformers")
 
 
 def test_knn_compare_and_a_runs_checks_take_masks(trained, scenes, tmp_path):

@@ -31,7 +31,7 @@ CASES = {
     "infonce": ("adapt", COLOUR, "loss", 3),  # guessing among 63 views gives 4.1
     "lejepa": ("cifar/lejepa_vit", [*HEAD, "objective.sigreg_weight=0.01"], "loss", 0.1),
     "mae": ("cifar/mae_vit", MASKED, "loss", 0.6),
-    "simmim": ("cifar/simmim_vit", ["train.steps=150", "objective.mask_ratio=0.3"], "loss", 0.6),
+    "simmim": ("cifar/simmim_vit", ["train.steps=150", "objective.mask_ratio=0.3"], "loss", 0.4),
 }
 
 
@@ -81,11 +81,12 @@ def test_it_improves_the_features_unless_its_loss_is_broken(sets, tmp_path, monk
         overrides = tiny(sets[0], tmp_path / name, *SHORT, *changes, *more, recipe=recipe)
         run = sslvit.train(recipe, overrides)
         score = sslvit.score_knn(run, *sets, label_fraction=0.1, precision="fp32", workers=0)
-        return score["top1"], metrics(run)[-1][term]
+        return score["top1"], metrics(run)[-1]
 
     assert outcome("untrained", "train.steps=1", "optim.lr=1e-12")[0] < 60
     top1, last = outcome("trained")
-    assert top1 > 80
-    assert last < solved  # merely growing blind to colour would raise the score too
+    assert top1 > (80 if objective == "crossmae" else 85)
+    assert last[term] < solved  # merely growing blind to colour would raise the score too
+    assert "dino" not in objective or last["teacher_information"] > 1
     mismatch(monkeypatch)
-    assert outcome("broken")[1] > solved
+    assert outcome("broken")[1][term] > solved

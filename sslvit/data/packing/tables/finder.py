@@ -31,7 +31,9 @@ class Finder:
         """One table may list train/1.jpg and val/1.jpg, of which the folder's own path decides."""
         matches = list(map(functools.cache(self._match), column))
         shared = {above: self._shared(above) for _, above in set(matches) if above}
-        most = max(shared.values(), default=0)
+        if not shared:  # as for nearly every column
+            return [at for at, _ in matches]
+        most = max(shared.values())
         places = [NO_FILE if shared.get(above, most) < most else at for at, above in matches]
         seen: dict[int, tuple[str, ...]] = {}
         for row, (place, (_, above)) in enumerate(zip(places, matches, strict=True)):
