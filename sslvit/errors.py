@@ -1,6 +1,7 @@
 """The two failures that reach users as one message rather than a traceback."""
 
 import difflib
+import importlib.util
 from collections.abc import Iterable, Sequence
 from signal import Signals
 
@@ -32,6 +33,11 @@ class Interrupted(BaseException):
 def require(condition: object, message: str) -> None:
     if not condition:
         raise InputError(message)
+
+
+def require_packages(names: Iterable[str], what: str) -> None:
+    absent = [name for name in names if importlib.util.find_spec(name) is None]
+    require(not absent, f"{what} needs more packages: pip install {' '.join(absent)}")
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

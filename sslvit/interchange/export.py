@@ -1,6 +1,5 @@
 """Hands a model to people who have never heard of sslvit, after proving that it arrives whole."""
 
-import importlib.util
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 
 from sslvit.backbones.base import Backbone
 from sslvit.backbones.spec import BackboneSpec, Size, height_and_width
-from sslvit.errors import InputError, RunError, require
+from sslvit.errors import InputError, RunError, require, require_packages
 from sslvit.interchange import card, hints, onnx_out, proof, timm_folder, transformers_out
 from sslvit.interchange.descent import descent_of, keep_descent
 from sslvit.interchange.load import load_weights
@@ -125,8 +124,7 @@ def _format_for(spec: BackboneSpec, asked: str | None) -> str:
         require(asked is None, f"{asked} cannot express {head}. Use --format onnx.")
         say(f"timm cannot express {head}, so this is written as ONNX.")
     format = asked or ("onnx" if special else "timm")
-    absent = [name for name in TARGETS[format].needs if importlib.util.find_spec(name) is None]
-    require(not absent, f"The format {format} needs more packages: pip install {' '.join(absent)}")
+    require_packages(TARGETS[format].needs, f"The format {format}")
     return format
 
 

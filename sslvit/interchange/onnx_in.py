@@ -1,7 +1,6 @@
 """An ONNX export as a frozen backbone, so that the very file that is shipped can be scored."""
 
 import copy
-import importlib.util
 import json
 from dataclasses import fields
 from pathlib import Path
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 
 from sslvit.backbones.base import Backbone, Features
 from sslvit.backbones.spec import BackboneSpec, Size
-from sslvit.errors import InputError, require
+from sslvit.errors import InputError, require, require_packages
 from sslvit.interchange import timm_folder
 from sslvit.interchange.checksum import digest_of
 from sslvit.interchange.onnx_out import PATCHES
@@ -95,8 +94,7 @@ class Exported(Backbone):
 
 def _session(path: Path) -> tuple[Any, bool]:
     """Also whether it is quantised, where the images of a batch would share one scale."""
-    absent = [name for name in ("onnx", "onnxruntime") if importlib.util.find_spec(name) is None]
-    require(not absent, f"An ONNX export needs more packages: pip install {' '.join(absent)}")
+    require_packages(["onnx", "onnxruntime"], "An ONNX export")
     import onnx
     import onnxruntime
 

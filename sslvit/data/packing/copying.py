@@ -14,8 +14,6 @@ from sslvit.errors import require
 from sslvit.runtime import hardware, storage
 from sslvit.runtime.console import Progress
 
-_KEPT = "value_range", "bands", "eight_bit", "has_masks"
-
 
 def copy_samples(source: Source, samples: Iterable[int], out: Path) -> writing.Packed:
     """The scale is measured on these samples alone. Unreadable ones are left out, with a note."""
@@ -25,8 +23,8 @@ def copy_samples(source: Source, samples: Iterable[int], out: Path) -> writing.P
         listing.add(_staged(source, chosen, listing.scratch))
         found = writing.survey_of(listing, source.value_range)
         writer = ShardWriter(listing.root, source.classes, found.bands, verbatim=True)
-        facts = {key: getattr(source, key) for key in _KEPT}
-        return writing.write(listing, writer, found, Notes(folder), hardware.cores(), **facts)
+        notes = Notes(folder)
+        return writing.write(listing, writer, found, notes, hardware.cores(), **source.facts())
 
 
 def _staged(source: Source, samples: list[int], scratch: Path) -> Iterator[Entry]:

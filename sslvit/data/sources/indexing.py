@@ -79,9 +79,7 @@ def write_shareable(source: Source, out: Path) -> None:
             url = remote.is_url(shard.tar)
             file = shard.tar if url else os.path.relpath(Path(shard.tar).resolve(), out.resolve())
             entries.append(index.entry_of(replace(shard, digest=digest), file))
-        kept = "value_range", "bands", "eight_bit", "has_masks"
-        facts = {key: getattr(source, key) for key in kept}
-        index.write_index(folder, entries, source.classes, **facts)
+        index.write_index(folder, entries, source.classes, **source.facts())
 
 
 def describe(tar: str) -> cache.File:

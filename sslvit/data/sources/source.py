@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +28,11 @@ class Source(ABC):
 
     def __len__(self) -> int:
         return sum(self.shard_sizes)
+
+    def facts(self) -> dict[str, Any]:
+        """How its samples are to be read, which a copy or an index of them must keep."""
+        keys = "value_range", "bands", "eight_bit", "has_masks"
+        return {key: getattr(self, key) for key in keys}
 
     @abstractmethod
     def iterate(self, samples: Sequence[int]) -> Iterator[tuple[bytes, int]]:
