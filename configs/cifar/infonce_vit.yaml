@@ -15,7 +15,7 @@ backbone:
   depth: 4
   heads: 6
   pool: mean
-  crop_pct: 1.0  # evaluate on the whole image, without a centre crop
+  crop_pct: 0.875  # evaluate on a centre crop, which enlarges as the training crops do
   whitened_stem: true
   sincos_positions: true
 
@@ -24,8 +24,8 @@ objective:
   temperature: 0.2
   mask_ratio: 0.75  # a view costs a quarter, so a run takes four times the steps
   crop_area: [0.4, 1.0]
-  jitter: [0.4, 0.4, 0.2, 0.1]
-  grey_prob: 0.2
+  jitter: [0.6, 0.6, 0.6, 0.15]
+  grey_prob: 0.3
 
 optim:
   name: muon
@@ -39,6 +39,6 @@ optim:
   clip_norm: 3.0
 
 train:
-  epochs: 10
+  epochs: 20
   batch_size: 128
   checkpoint_every: 400
