@@ -39,12 +39,10 @@ def _chart(rows: list[dict[str, Any]], method: str) -> str:
         low, high = zip(*(row[method]["interval"] for row in own), strict=True)
         axes.vlines(speeds, low, high, colour)
         axes.plot(speeds, scores, "o-", color=colour, lw=1, ms=5)
-        for row, place in zip(own, zip(speeds, scores, strict=True), strict=True):
-            label, style = (
-                f"{row['model']}, {row['image_size'][1]} px",
-                {"color": colour, "size": 8},
-            )
-            axes.annotate(label, place, (6, 4), textcoords="offset points", **style)  # type: ignore[arg-type]
+        for row, speed, score in zip(own, speeds, scores, strict=True):
+            name = f"{row['model']}, " if speed == min(speeds) else ""  # more would overlap
+            label, place = f"{name}{row['image_size'][1]} px", (speed, score)
+            axes.annotate(label, place, (6, 4), textcoords="offset points", color=colour, size=8)
     axes.set_xscale("log")
     axes.margins(x=0.3, y=0.1)
     axes.set_xlabel("images per second", size=8, color=_GREY)
