@@ -13,18 +13,20 @@ backbone:
   pool: mean
   crop_pct: 1.0  # evaluate on the whole image, without a centre crop
   whitened_stem: true
+  sincos_positions: true
 
 objective:
   name: infonce
+  temperature: 0.2
   mask_ratio: 0.75
-  crop_area: [0.2, 1.0]
+  crop_area: [0.4, 1.0]
   turns: true
-  jitter: [0.1, 0.1, 0.0, 0.0]
+  jitter: [0.4, 0.4, 0.2, 0.05]
 
 optim:
   name: muon
-  lr: 1.0e-2
-  lr_batch_size: 128
+  lr: 3.0e-3
+  lr_batch_size: 64
   lr_scaling: sqrt
   stem_lr_scale: 0.1  # it starts whitened, which larger steps would undo
   warmup: 0.05
@@ -33,5 +35,5 @@ optim:
   clip_norm: 1.0
 
 train:
-  minutes: 20
+  minutes: 14
   batch_size: 64
