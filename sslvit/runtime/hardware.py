@@ -98,6 +98,14 @@ def memory(device: torch.device) -> int:
     return total // (2 * processes_here())
 
 
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copies a host tensor to the device, and on CUDA does not wait for the copy.
+
+    Elsewhere a copy that does not block may read its source after that has been freed.
+    """
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
 def choose_precision(asked: str, device: torch.device) -> str:
     if asked == "auto":
         asked = launcher.precision() or "auto"
