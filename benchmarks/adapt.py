@@ -9,8 +9,8 @@ import sys
 from dataclasses import replace
 from statistics import fmean
 
-from sslvit.adapting import verdict
-from sslvit.adapting.held_out import HeldOut
+from sslvit.jobs import verdict
+from sslvit.jobs.held_out import HeldOut
 from sslvit.api.opening import backbone_of, preparing
 from sslvit.data.sources.opening import open_data
 from sslvit.evaluation import labels, speed

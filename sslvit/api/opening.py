@@ -16,6 +16,8 @@ from sslvit.evaluation.protocol import Protocol
 from sslvit.interchange.hints import Hints
 from sslvit.interchange.load import load_backbone
 from sslvit.runtime import distributed, faults, hardware
+from sslvit.runtime.console import say
+from sslvit.tasks.balanced import Balanced
 
 ImageSize = int | str | tuple[int, int] | None  # 224, "224x320" or (224, 320)
 
@@ -37,9 +39,9 @@ def preparing(precision: str, workers: int | None) -> Iterator[Extractor]:
     require((workers or 0) >= 0, "The number of workers must be 0 or more.")
     with faults.explained(SMALLER_JOB):
         world = distributed.start()
-        yield Extractor(
-            world, hardware.choose_precision(precision, world.device), workers, cached=True
-        )
+        chosen = hardware.choose_precision(precision, world.device)
+        falls_back = hardware.may_fall_back(precision, chosen)
+        yield Extractor(world, chosen, workers, cached=True, falls_back=falls_back)
         distributed.wait_for_data()
 
 
@@ -54,8 +56,14 @@ def fitted(
     return with_spec(backbone, rule(spec, source, tuple(bands) if bands else None))
 
 
-def protocol_of(known: Source, val: Data | None, seed: int, fraction: float = 1.0) -> Protocol:
-    """Without `val`, it cross-validates."""
+def protocol_of(
+    known: Source, val: Data | None, seed: int, metric: str | None, fraction: float = 1.0
+) -> Protocol:
+    """Open the labels of a command. Without `val`, it cross-validates."""
     if val is None:
-        return Protocol(labels.labelled(known, seed=seed), None, fraction)
-    return Protocol(*labels.match(known, open_data(val, "--val"), seed), fraction)
+        protocol = Protocol(labels.labelled(known, seed, metric), None, fraction)
+    else:
+        protocol = Protocol(*labels.match(known, open_data(val, "--val"), seed, metric), fraction)
+    if metric is None and isinstance(protocol.train.task, Balanced):
+        say("Some classes are rare, so each counts alike. For plain accuracy, add --metric top1.")
+    return protocol

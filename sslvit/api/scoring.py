@@ -30,8 +30,11 @@ def score_knn(
     *,
     k: int | Sequence[int] | None = None,
     label_fraction: float = 1.0,
+    metric: str | None = None,
+    keep_leaks: bool = False,
     seed: int = 0,
     image_size: ImageSize = None,
+    crop: bool = False,
     pool: str | None = None,
     bands: Sequence[int] | None = None,
     precision: str = "auto",
@@ -42,9 +45,11 @@ def score_knn(
     require(min(ks, default=1) > 0, "k must be at least 1.")
     with preparing(precision, workers) as extractor:
         backbone = backbone_of(model, image_size, pool)
-        protocol = _sets(train, val, label_fraction, seed)
-        backbone = _for_scoring(backbone, protocol, bands)
-    result = weighted_knn.score(backbone, protocol.with_copies_grouped(extractor), extractor, ks)
+        protocol = protocol_of(open_data(train, "--train"), val, seed, metric, label_fraction)
+        backbone = _for_scoring(backbone, protocol, bands, crop)
+    protocol = protocol.without_leaks(extractor, keep_leaks)
+    extractor = extractor.suited_to([backbone], protocol.train.source)
+    result = weighted_knn.score(backbone, protocol, extractor, ks)
     return result | _conditions(backbone, protocol, extractor)
 
 
@@ -57,8 +62,11 @@ def score_probe(
     save: str | Path | None = None,
     pictures: str | Path | None = None,
     label_fraction: float = 1.0,
+    metric: str | None = None,
+    keep_leaks: bool = False,
     seed: int = 0,
     image_size: ImageSize = None,
+    crop: bool = False,
     pool: str | None = None,
     bands: Sequence[int] | None = None,
     precision: str = "auto",
@@ -68,8 +76,8 @@ def score_probe(
     out, sheet = (Path(path).expanduser() if path else None for path in (save, pictures))
     with preparing(precision, workers) as extractor:
         backbone = backbone_of(model, image_size, pool)
-        protocol = _sets(train, val, label_fraction, seed)
-        backbone = _for_scoring(backbone, protocol, bands)
+        protocol = protocol_of(open_data(train, "--train"), val, seed, metric, label_fraction)
+        backbone = _for_scoring(backbone, protocol, bands, crop)
         probing.check(protocol, head)
         if out:
             saving.check(backbone, out, head == "attentive" or protocol.train.task.dense)
@@ -77,7 +85,8 @@ def score_probe(
         if sheet:
             require(protocol.train.task.dense, "--pictures shows masks, and --train has none.")
             outputs.check_pictures(sheet)
-    protocol = protocol.with_copies_grouped(extractor)
+    protocol = protocol.without_leaks(extractor, keep_leaks)
+    extractor = extractor.suited_to([backbone], protocol.train.source)
     probed = probing.score(backbone, protocol, extractor, head, pool is None, to_save=bool(out))
     result = probed.score | _conditions(backbone, protocol, extractor)
     if result.get("head") == "mean":
@@ -97,8 +106,11 @@ def compare(
     train: Data,
     val: Data | None = None,
     *,
+    metric: str | None = None,
+    keep_leaks: bool = False,
     seed: int = 0,
     image_size: ImageSize = None,
+    crop: bool = False,
     pool: str | None = None,
     bands: Sequence[int] | None = None,
     precision: str = "auto",
@@ -114,12 +126,13 @@ def compare(
             as_given = backbone_of(*sized[0], pool, resize=False)
             if as_given.image_size != backbones[0].image_size:
                 backbones.append(as_given)
-        protocol = _sets(train, val, 1.0, seed)
-        backbones = [_for_scoring(backbone, protocol, bands) for backbone in backbones]
+        protocol = protocol_of(open_data(train, "--train"), val, seed, metric)
+        backbones = [_for_scoring(backbone, protocol, bands, crop) for backbone in backbones]
         probing.check(protocol, "linear")
     names = [*map(str, models), f"{sized[0][0]} at its own size"]
     named = list(zip(names, backbones, strict=False))
-    protocol = protocol.with_copies_grouped(extractor)
+    protocol = protocol.without_leaks(extractor, keep_leaks)
+    extractor = extractor.suited_to(backbones, protocol.train.source)
     return comparison.compare(
         named, len(named) > len(models), protocol, extractor, seed, pool is None
     )
@@ -133,18 +146,21 @@ def _with_size(model: str | Path, otherwise: ImageSize) -> tuple[str | Path, Ima
     return model, otherwise
 
 
-def _sets(train: Data, val: Data | None, fraction: float, seed: int) -> Protocol:
-    return protocol_of(open_data(train, "--train"), val, seed, fraction)
-
-
-def _for_scoring(backbone: Backbone, protocol: Protocol, bands: Sequence[int] | None) -> Backbone:
+def _for_scoring(
+    backbone: Backbone, protocol: Protocol, bands: Sequence[int] | None, crop: bool
+) -> Backbone:
     train = protocol.train
-    return fitted(backbone, fitting.for_scoring, train.source, bands, whole=train.task.dense)
+    require(not (crop and train.task.dense), "A mask covers the whole image, so leave out --crop.")
+    backbone = fitted(backbone, fitting.for_scoring, train.source, bands, whole=not crop)
+    if protocol.val:
+        fitting.check_second_dataset(backbone.spec, train.source, protocol.val.source)
+    return backbone
 
 
 def _conditions(backbone: Backbone, protocol: Protocol, extractor: Extractor) -> dict[str, Any]:
     return {
         "classes": len(protocol.train.task.outputs),
+        "leaks": protocol.leaks.to_json(),
         "pool": backbone.spec.pool,
         "image_size": list(backbone.image_size),
         "precision": extractor.precision,

@@ -1,5 +1,6 @@
 """Splitting a dataset so that val is a fair test of train."""
 
+import csv
 from pathlib import Path
 
 import numpy as np
@@ -9,14 +10,12 @@ from numpy.typing import NDArray
 from sslvit import tasks
 from sslvit.api.opening import preparing
 from sslvit.data.packing.copying import copy_samples
+from sslvit.data.packing.spreadsheet import escape
 from sslvit.data.sources.opening import Data, open_data
 from sslvit.data.sources.source import UNLABELLED, Source
 from sslvit.errors import require, some_of
-from sslvit.evaluation import (
-    duplicates,
-    labels,
-    splits,
-)
+from sslvit.evaluation import labels, splits
+from sslvit.evaluation.leaks import Leaks, group_duplicates
 from sslvit.runtime import storage
 from sslvit.runtime.console import say, warn
 from sslvit.tasks.classification import Classification
@@ -31,24 +30,32 @@ def split(data: Data, out: str | Path, *, val: float = 0.2, seed: int = 0) -> tu
         source = open_data(data)
     strata = _strata(source)
     groups = labels.groups_of(source, labels.draws_of(source, seed))
-    groups = duplicates.with_copies(source, groups, strata, extractor)
-    held = splits.held_out(strata, groups, val)
+    groups, leaks = group_duplicates(source, groups, extractor)
+    one_class_each = tasks.of_dataset(source) is Classification
+    held = splits.held_out(strata, groups, val, whole_strata=not one_class_each)
     require(
         held.any(),
         f"Nothing in {source.name} can be held out. That takes two groups, and two images of a "
         "class that are neither of one group nor the same picture.",
     )
-    if tasks.of_dataset(source) is Classification:
+    if one_class_each:
         absent = np.setdiff1d(source.labels(), [UNLABELLED, *source.labels()[held]])
         if names := [source.classes[label] for label in absent]:
             warn(f"Classes with too few images or groups are not in val: {some_of(names)}.")
     with storage.new_folder(out) as folder:
         for name, side in (("train", ~held), ("val", held)):
             copy_samples(source, np.flatnonzero(side), folder / name)
+        if leaks.pairs:
+            _list_duplicates(leaks, folder / "duplicates.csv")
     for name, side in (("train", ~held), ("val", held)):
         in_groups = f" in {len(np.unique(groups[side])):,} groups" if source.groups() else ""
         say(f"{out / name}: {side.sum():,} images ({side.mean():.0%}){in_groups}")
     return out / "train", out / "val"
+
+
+def _list_duplicates(leaks: Leaks, path: Path) -> None:
+    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as stream:
+        csv.writer(stream).writerows([("key", "other"), *(map(escape, p) for p in leaks.pairs)])
 
 
 def _strata(source: Source) -> NDArray[np.int64]:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from sslvit.cli.options import Bands, Data, bands_of
+from sslvit.cli.options import Bands, Data, KeepLeaks, Metric, bands_of
 from sslvit.runtime.console import say
 
 Labelled = Annotated[
@@ -34,6 +34,8 @@ def adapt(
     image_size: TrainedSize = None,
     out: Out = Path("runs/adapt"),
     bands: Bands = None,
+    metric: Metric = None,
+    keep_leaks: KeepLeaks = False,
     seed: Seed = 0,
 ) -> None:
     """Adapt public weights to your images, and prove the gain. The same command resumes it."""
@@ -41,7 +43,7 @@ def adapt(
 
     result = api.adapt(
         data, labelled, val, start=start, minutes=minutes, image_size=image_size, out=out,
-        bands=bands_of(bands), seed=seed,
+        bands=bands_of(bands), metric=metric, keep_leaks=keep_leaks, seed=seed,
     )  # fmt: skip
     _show(result, out)
 
@@ -58,6 +60,8 @@ def distill(
     image_size: TrainedSize = None,
     out: Out = Path("runs/distill"),
     bands: Bands = None,
+    metric: Metric = None,
+    keep_leaks: KeepLeaks = False,
     seed: Seed = 0,
 ) -> None:
     """Teach a small model on your images, and score it beside its teacher. It resumes too."""
@@ -65,15 +69,15 @@ def distill(
 
     result = api.distill(
         data, labelled, val, start=start, student=student, minutes=minutes, image_size=image_size,
-        out=out, bands=bands_of(bands), seed=seed,
+        out=out, bands=bands_of(bands), metric=metric, keep_leaks=keep_leaks, seed=seed,
     )  # fmt: skip
     _show(result, out)
 
 
 def _show(result: dict[str, Any], out: Path) -> None:
-    from sslvit.adapting import summary
-    from sslvit.adapting.folder import Folder
+    from sslvit.jobs import summary
+    from sslvit.jobs.folder import JobFolder
 
-    folder = Folder(out)
+    folder = JobFolder(out)
     say(summary.text(result))
     say(f"The model (*) is {folder.model}, and the report is {folder.report}.")

@@ -25,6 +25,14 @@ Precision = Annotated[Literal["auto", "fp32", "bf16", "fp16"], Option(help="Of t
 Bands = Annotated[
     str | None, Option(metavar="4,3,2", help="The bands to use, in order, counted from 1.")
 ]
+Metric = Annotated[
+    str | None,
+    Option(metavar="NAME", help="top1 or balanced.  [default: balanced, if some classes are rare]"),
+]
+KeepLeaks = Annotated[
+    bool,
+    Option("--keep-leaks", help="Score val images that copy, or share a group with, train images."),
+]
 Workers = Annotated[int | None, Option(help="Loader processes.  [default: by the cores]")]
 
 

@@ -11,6 +11,8 @@ from sslvit.cli.options import (
     DATA_HELP,
     Bands,
     ImageSize,
+    KeepLeaks,
+    Metric,
     Model,
     Pool,
     Precision,
@@ -25,6 +27,9 @@ Val = Annotated[
 ]
 Json = Annotated[Path | None, Option(metavar="FILE", help="Also write the result here.")]
 LabelFraction = Annotated[float, Option(help="Use only this share of each class of --train.")]
+Crop = Annotated[
+    bool, Option("--crop", help="See the model's centre crop, as papers do, not the whole image.")
+]
 Seed = Annotated[int, Option(help="Decides which labels are used or held out.")]
 
 
@@ -38,8 +43,11 @@ def knn(
     ] = None,
     json: Json = None,
     label_fraction: LabelFraction = 1.0,
+    metric: Metric = None,
+    keep_leaks: KeepLeaks = False,
     seed: Seed = 0,
     image_size: ImageSize = None,
+    crop: Crop = False,
     pool: Pool = None,
     bands: Bands = None,
     precision: Precision = "auto",
@@ -58,6 +66,7 @@ def knn(
         api.score_knn, model, train, val, k=k, label_fraction=label_fraction, seed=seed,
         image_size=image_size, pool=pool, bands=bands_of(bands),
         precision=precision, workers=workers,
+        metric=metric, keep_leaks=keep_leaks, crop=crop,
     )  # fmt: skip
     _report(score, describe, json)
 
@@ -77,8 +86,11 @@ def probe(
     ] = None,
     json: Json = None,
     label_fraction: LabelFraction = 1.0,
+    metric: Metric = None,
+    keep_leaks: KeepLeaks = False,
     seed: Seed = 0,
     image_size: ImageSize = None,
+    crop: Crop = False,
     pool: Pool = None,
     bands: Bands = None,
     precision: Precision = "auto",
@@ -99,6 +111,7 @@ def probe(
         api.score_probe, model, train, val, head=head, save=save, pictures=pictures,
         label_fraction=label_fraction, seed=seed, image_size=image_size, pool=pool,
         bands=bands_of(bands), precision=precision, workers=workers,
+        metric=metric, keep_leaks=keep_leaks, crop=crop,
     )  # fmt: skip
     if _report(score, describe, json)["metric"] == "miou":
         say(
@@ -120,8 +133,11 @@ def compare(
     train: Train,
     val: Val = None,
     json: Json = None,
+    metric: Metric = None,
+    keep_leaks: KeepLeaks = False,
     seed: Seed = 0,
     image_size: ImageSize = None,
+    crop: Crop = False,
     pool: Pool = None,
     bands: Bands = None,
     precision: Precision = "auto",
@@ -135,6 +151,7 @@ def compare(
         api.compare, models, train, val, seed=seed,
         image_size=image_size, pool=pool, bands=bands_of(bands),
         precision=precision, workers=workers,
+        metric=metric, keep_leaks=keep_leaks, crop=crop,
     )  # fmt: skip
     _report(score, table, json)
 

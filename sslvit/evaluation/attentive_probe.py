@@ -94,7 +94,8 @@ def fit(train: PatchExamples, device: torch.device) -> AttentiveProbe:
 def _merit(task: Task, logits: Tensor, truth: Tensor) -> tuple[float, float]:
     """The loss once it is calibrated, and the temperature that does that."""
     temperature = calibration.temperature(task, logits, truth)
-    return task.loss(logits / temperature, task.targets(truth)).item(), temperature
+    losses = task.loss_and_gradient(logits[:, None] / temperature, truth)[0][:, 0]
+    return float(task.weights(truth) @ losses.double()), temperature
 
 
 def _training(train: PatchExamples, stride: int, device: torch.device) -> Iterator[_Head]:
@@ -111,7 +112,7 @@ def _training(train: PatchExamples, stride: int, device: torch.device) -> Iterat
         targets = task.targets(train.labelled.labels[samples]).to(device)
         with torch.enable_grad():
             logits = head(train.patches(samples).to(device))
-            task.loss(logits, task.smoothed(targets, 0.02)).backward()
+            task.training_loss(logits, targets, 0.02).backward()
         optimizer.step()
         optimizer.zero_grad()
         for mean, now in zip(average.parameters(), head.parameters(), strict=True):

@@ -15,14 +15,14 @@ from sslvit.backbones.build import create
 from sslvit.backbones.spec import Size
 from sslvit.errors import require
 from sslvit.evaluation import embedding, linear_probe, weighted_knn
-from sslvit.evaluation.duplicates import SIDE, duplicates
+from sslvit.evaluation.duplicates import SIDE
 from sslvit.evaluation.examples import MOST_VALUES, Examples, PatchExamples, examples_of
 from sslvit.evaluation.features import Extractor, decoder_for
 from sslvit.evaluation.labels import Few, Labelled
 from sslvit.evaluation.protocol import Method, Protocol, Rounds
 from sslvit.evaluation.row_file import RowFile
 from sslvit.runtime import seeds
-from sslvit.runtime.console import say, warn
+from sslvit.runtime.console import say
 from sslvit.tasks import significance
 from sslvit.tasks.classification import Classification
 from sslvit.tasks.significance import Evidence
@@ -60,8 +60,8 @@ def compare(
     """`with_as_given`, the last is the first at its own size, and the others meet that too."""
     first_name, first = backbones[0]
     pixels = protocol.rounds(partial(_thumbnails, first, extractor))
-    copies = _report_duplicates(pixels, extractor) if protocol.val else []
-    protocol = Protocol(pixels.train.labelled, protocol.val and pixels.val.labelled)
+    protocol = replace(protocol, train=pixels.train.labelled)
+    protocol = replace(protocol, val=protocol.val and pixels.val.labelled)
     if len({backbone.image_size for _, backbone in backbones}) > 1:
         say("The models see the images at different sizes. --image-size gives all the same.")
 
@@ -91,24 +91,16 @@ def compare(
         for i in range(1, as_given):
             rows[i]["verdict_at_own_size"] = _against(results[as_given], results[i])["verdict"]
     val = pixels.val.labelled
-    result = {"duplicates": copies, "precision": extractor.precision, "models": rows}
+    copies = [key for key, _ in protocol.leaks.pairs] if protocol.val else []
+    result: dict[str, Any]
+    result = {"duplicates": list(dict.fromkeys(copies)), "leaks": protocol.leaks.to_json()}
+    result |= {"precision": extractor.precision, "models": rows}
     return result | val.counts() | pixels.facts()
 
 
 def _thumbnails(first: Backbone, extractor: Extractor, part: Labelled) -> Examples:
     found = embedding.thumbnails(part.source, decoder_for(first, part.source), SIDE, extractor)
     return Examples(part.part(found.samples), found.values, found.unreadable)
-
-
-def _report_duplicates(pixels: Rounds, extractor: Extractor) -> list[str]:
-    repeated = duplicates(pixels.train.features, pixels.val.features, extractor.world.device)
-    keys = pixels.val.labelled.source.keys()
-    tell = warn if len(repeated) > len(keys) / 100 else say
-    tell(
-        f"{len(repeated):,} of {len(keys):,} val images are duplicates of train images."
-        + (" They flatter every score." if repeated else "")
-    )
-    return [keys[sample] for sample in repeated]
 
 
 def _amounts(rounds: Rounds) -> list[Few]:
@@ -190,12 +182,16 @@ def _with_room(results: list[Result]) -> list[dict[str, Any]]:
 
 
 def _against(reference: list[Result], results: list[Result]) -> dict[str, Any]:
-    """A model's `scores`, each with its paired test, and the `verdict` that they add up to."""
-    pairs = zip(results, reference, strict=True)
-    tests = [significance.pair(ours.evidence, theirs.evidence) for ours, theirs in pairs]
-    judgements = significance.judge(tests)
-    scores = [
-        result.score | {"won": test.won, "lost": test.lost, "p": test.p, "verdict": judgement}
-        for result, test, judgement in zip(results, tests, judgements, strict=True)
-    ]
-    return {"verdict": significance.overall(judgements), "scores": scores}
+    """Return a model's `scores`, each with its paired test, and the `verdict` that they give."""
+    ours, theirs = ({name_of(r.score): r.evidence for r in each} for each in (results, reference))
+    comparison, scores = significance.compare(ours, [theirs]), []
+    for result, test in zip(results, comparison.tests.values(), strict=True):
+        _, p, won, lost = test.paired
+        scores.append(result.score | {"won": won, "lost": lost, "p": p, "verdict": test.judgement})
+    outcome = {"verdict": comparison.verdict, "won": comparison.won, "lost": comparison.lost}
+    return outcome | {"scores": scores}
+
+
+def name_of(score: dict[str, Any]) -> str:
+    """Return the name of one of a model's `scores`, such as "k-NN with 200 labels"."""
+    return f"{METHODS[score['method']]} with {score['train_samples']:,} labels"

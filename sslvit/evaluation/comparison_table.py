@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from sslvit import tasks
-from sslvit.evaluation.comparison import METHODS
+from sslvit.evaluation.comparison import METHODS, name_of
 from sslvit.evaluation.scores import images_scored
 from sslvit.tasks.significance import NEARLY_PERFECT
 
@@ -40,7 +40,7 @@ def table(result: dict[str, Any]) -> str:
 
 
 def _without_room(scores: list[dict[str, Any]], every: bool) -> str:
-    tests = (f"{METHODS[s['method']]} with {s['train_samples']:,} labels" for s in scores)
+    tests = map(name_of, scores)
     which = "any of these tests" if every else f"the test of {', or '.join(tests)}"
     if min(score["score"] for score in scores) < NEARLY_PERFECT:
         return f"Even a perfect model would not pass {which}. Score more images, in more groups."
@@ -61,4 +61,6 @@ def _verdict(row: dict[str, Any]) -> str:
     text = f"  {row['model']}: {row['verdict']}"
     if "verdict_at_own_size" in row:
         text += f" at this size; against it at its own size: {row['verdict_at_own_size']}"
+    if row["verdict"] == "split":
+        text += f"\n    won: {'; '.join(row['won'])}\n    lost: {'; '.join(row['lost'])}"
     return text

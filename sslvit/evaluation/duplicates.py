@@ -1,125 +1,169 @@
-"""Images that show the same picture, by their thumbnails [N, channels·SIDE²] from 0 to 255."""
+"""Finds the images that show the same picture, even if it was saved again or resized.
 
-import math
-import time
-from contextlib import suppress
+Thumbnails propose pairs, and the images themselves confirm them. A pair must also be much closer
+than the image's other look-alikes, so that parts under a fixed camera are not taken for copies.
+"""
+
+import functools
+import hashlib
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
+from PIL import Image
 from torch import Tensor
+from torchvision.transforms.functional import pil_to_tensor
 
 from sslvit.data.images.decoder import Decoder
 from sslvit.data.images.formats.base import Resolution
 from sslvit.data.loading.order import Ints
 from sslvit.data.sources.source import Source
-from sslvit.data.sources.subset import Subset
 from sslvit.errors import InputError
 from sslvit.evaluation import embedding
 from sslvit.evaluation.features import Extractor
-from sslvit.evaluation.neighbours import BANK_CHUNK, QUERY_CHUNK, nearest
+from sslvit.evaluation.neighbours import QUERY_CHUNK, nearest
 from sslvit.runtime import distributed
-from sslvit.runtime.console import say, warn
 
-SIDE = 16  # pixels
-_SAME_PICTURE = 0.995  # correlation of two images' pixels
-_CLOSE = 4  # their mean difference
-_MOST_COPIES = 10  # past that, and half of a class, they are look-alikes
-_FIRST_SEARCHED = 512  # images, before the first look at the clock
-
-
-def duplicates(bank: Tensor, queries: Tensor, device: torch.device) -> list[int]:
-    """The queries whose picture is in the bank, even if saved again or at another size."""
-    similarity, index = nearest(_centred(queries), _centred(bank), 1, device, quiet=True)
-    close = (queries - bank[index[:, 0]]).abs().mean(dim=1) < _CLOSE
-    alike = ((similarity[:, 0] > _SAME_PICTURE) & close).tolist()
-    known = {hash(row.tobytes()) for row in bank.numpy()}  # a blank picture has no correlation
-    return [i for i, row in enumerate(queries.numpy()) if alike[i] or hash(row.tobytes()) in known]
+SIDE, _FINE_SIDE = 16, 128  # pixels: of a thumbnail, and at most of a pair that is confirmed
+_UNSHIFTED = Resolution(0, 4 * _FINE_SIDE)
+_ALIKE = 0.98  # the correlation of two thumbnails that are worth confirming
+_CLOSE, _OTHER_COLOUR = 8, 48  # grey levels between such thumbnails: on average, and at most
+_SAME = 4  # grey levels between two copies, at any place where both are smooth
+_LOOK_ALIKES = 8  # A duplicate is at most half as far away as the last of so many neighbours.
 
 
-def among(
-    queries: Source, bank: Source, extractor: Extractor, seconds: float = math.inf
-) -> tuple[np.ndarray, int]:
-    """Whether each query is in the bank, and how much of that was searched in about that time."""
-    began, extractor = time.monotonic(), replace(extractor, quiet=True, cached=False)
-    decoder = _plain_decoder(queries)  # one scale for both
-    wanted, found = embedding.thumbnails(queries, decoder, SIDE, extractor), []
-    searched, step = 0, _FIRST_SEARCHED
-    while searched < len(bank):
-        part = Subset(bank, np.arange(searched, min(searched + step, len(bank))))
-        with suppress(InputError):  # none of them can be read
-            pixels = embedding.thumbnails(part, decoder, SIDE, extractor).values
-            found += duplicates(pixels, wanted.values, extractor.world.device)
-        searched += len(part)
-        step = min(max(step, searched // 2), BANK_CHUNK)
-        if distributed.slowest(time.monotonic() - began) > seconds:
-            break
-    return np.isin(np.arange(len(queries)), wanted.samples[found]), searched
+def find(source: Source, extractor: Extractor, among: Source | None = None) -> Ints:
+    """Return pairs [P, 2]: a sample of `source`, and one of `among` that shows its picture.
+
+    Without `among`, the pairs are within `source`, and link all the copies of each picture.
+    Every rank must call it.
+    """
+    try:
+        images = _Images([source, among] if among else [source], replace(extractor, quiet=True))
+    except InputError:
+        if among is None:
+            raise
+        return np.empty((0, 2), np.int64)  # one has bands that the other lacks, or is unreadable
+    pairs = distributed.on_main(extractor.world, lambda: _pairs(images, extractor.world.device))
+    return images.samples[pairs]
 
 
-def with_copies(source: Source, groups: Ints, strata: Ints, extractor: Extractor) -> Ints:
-    """`groups`, joined wherever two images are duplicates. Each keeps its lowest number."""
-    found = embedding.thumbnails(source, _plain_decoder(source), SIDE, extractor)
-    pixels, samples = found.values, found.samples
-    same = np.unique([hash(row.tobytes()) for row in pixels.numpy()], return_inverse=True)[1]
-    alike = _alike(pixels, same, extractor.world.device)
-
-    pairs, counts = np.unique(np.stack([alike, strata[samples]]), axis=1, return_counts=True)
-    crowds = pairs[0, counts > np.maximum(_MOST_COPIES, np.bincount(strata)[pairs[1]] / 2)]
-    if (crowded := np.isin(alike, crowds)).any():  # as one part does under a fixed camera
-        warn(
-            f"{crowded.sum():,} images in {source.name} look alike, most of a class, so only exact "
-            "copies of them stay together. If they show the same things, pack with --group-column."
-        )
-        alike = np.where(crowded, len(alike) + same, alike)
-
-    _, first, cluster = np.unique(alike, return_index=True, return_inverse=True)
-    if len(first) < len(alike):
-        say(f"{len(alike) - len(first):,} duplicates in {source.name} stay with their originals.")
-    return _joined(groups, samples, samples[first[cluster]])
-
-
-def _plain_decoder(source: Source) -> Decoder:
-    """No model's, so that every command finds the same."""
-    survey, resolution = source.survey(source.value_range), Resolution(0, 8 * SIDE)
+def plain_decoder(source: Source) -> Decoder:
+    """Return a decoder that depends on no model, so that every command finds the same pairs."""
+    survey, resolution = source.survey(source.value_range), Resolution(0, _FINE_SIDE)
     if not survey.ranges:
         return Decoder(resolution=resolution)
     return Decoder(survey.bands, resolution=resolution, band_ranges=survey.ranges)
 
 
-def _alike(pixels: Tensor, clusters: Ints, device: torch.device) -> Ints:
-    """Only images of about the same brightness can be close, so few pairs are compared."""
-    firsts = torch.from_numpy(np.unique(clusters, return_index=True)[1])
-    brightness, order = pixels.mean(dim=1)[firsts].sort()
-    order = firsts[order]
-    for start in range(0, len(order), QUERY_CHUNK):
-        rows = order[start : start + QUERY_CHUNK]
-        stop = int(torch.searchsorted(brightness, brightness[start + len(rows) - 1] + _CLOSE))
-        for columns in order[start:stop].split(BANK_CHUNK):
-            a, b = (F.normalize(_centred(pixels[each].to(device))) for each in (rows, columns))
-            i, j = (a @ b.T > _SAME_PICTURE).nonzero().cpu().T
-            for these, those in zip(
-                rows[i].split(BANK_CHUNK), columns[j].split(BANK_CHUNK), strict=True
-            ):
-                apart = torch.from_numpy(clusters[these.numpy()] != clusters[those.numpy()])
-                these, those = these[apart], those[apart]
-                close = (pixels[these] - pixels[those]).abs().mean(dim=1) < _CLOSE
-                if close.any():
-                    clusters = _joined(clusters, these[close].numpy(), those[close].numpy())
-    return clusters
+class _Images:
+    """The readable images of one or two sources, as one list."""
+
+    def __init__(self, sources: Sequence[Source], extractor: Extractor) -> None:
+        decoder = plain_decoder(sources[-1])  # one scale for both
+        found = [embedding.thumbnails(each, decoder, SIDE, extractor) for each in sources]
+        # A JPEG that is decoded at a reduced scale is shifted by up to one of those pixels.
+        self.sources, self.decoder = sources, replace(decoder, resolution=_UNSHIFTED)
+        self.thumbnails = torch.cat([each.values for each in found])  # [N, channels·SIDE²]
+        self.samples = np.concatenate([each.samples for each in found])
+        self.side = np.repeat(np.arange(len(found)), [len(each.samples) for each in found])
+        self.pixels = functools.lru_cache(4 * _LOOK_ALIKES)(self._pixels)
+
+    def _pixels(self, image: int) -> Tensor:  # [C, H, W], from 0 to 255
+        ((data, _),) = self.sources[self.side[image]].read([int(self.samples[image])])
+        pixels = self.decoder(data)
+        return pil_to_tensor(pixels) if isinstance(pixels, Image.Image) else pixels
 
 
-def _joined(groups: Ints, these: Ints, those: Ints) -> Ints:
-    size = groups.max() + 1
-    links = coo_array((np.ones(len(these)), (groups[these], groups[those])), (size, size))
-    component = connected_components(links, directed=False)[1]
-    return np.unique(component, return_index=True)[1][component][groups]
+def _pairs(images: _Images, device: torch.device) -> Ints:
+    original = _exact_copies(images)
+    queries = np.flatnonzero(images.side == 0)
+    bank = np.flatnonzero(images.side == images.side[-1])
+    # For each picture, the first image of the bank that shows it.
+    in_bank = dict(zip(original[bank[::-1]].tolist(), bank[::-1].tolist(), strict=True))
+    near: dict[int, list[int]] = {}
+    for query, other, look_alike in _candidates(images.thumbnails, original, queries, device):
+        if other in in_bank and _confirmed(images, query, other, look_alike):
+            near.setdefault(query, []).append(other)
+    pairs = {
+        (max(query, other), min(query, other)) if len(images.sources) == 1 else (query, other)
+        for query, own in zip(queries.tolist(), original[queries].tolist(), strict=True)
+        for other in map(in_bank.get, [own, *near.get(own, ())])
+        if other is not None and other != query
+    }
+    return np.array(sorted(pairs), np.int64).reshape(-1, 2)
 
 
-def _centred(pixels: Tensor) -> Tensor:
-    """Each channel loses its mean, or any two faint pictures of one colour would correlate."""
-    channels = pixels.unflatten(1, (-1, SIDE**2))
+def _exact_copies(images: _Images) -> Ints:
+    """Return, for each image, the first one with the very same pixels."""
+    hashes = [hash(row.tobytes()) for row in images.thumbnails.numpy()]
+    _, kind, counts = np.unique(hashes, return_inverse=True, return_counts=True)
+    original, first = np.arange(len(kind)), dict[tuple[int, bytes], int]()
+    for image in np.flatnonzero(counts[kind] > 1).tolist():
+        digest = hashlib.sha256(images.pixels(image).numpy().tobytes()).digest()
+        original[image] = first.setdefault((kind[image], digest), image)
+    return original
+
+
+def _candidates(
+    thumbnails: Tensor, original: Ints, queries: Ints, device: torch.device
+) -> Iterator[tuple[int, int, int | None]]:
+    """Yield a query, an image whose thumbnail matches, and the query's last look-alike, if any."""
+    distinct = torch.from_numpy(np.unique(original))
+    brightness = thumbnails.mean(dim=1)
+    levels, order = brightness[distinct].sort()
+    distinct = distinct[order]
+    wanted = distinct[np.isin(distinct, original[queries])]
+    for rows in wanted.split(QUERY_CHUNK):
+        # Only images of about the same brightness can be close, so few pairs are compared.
+        ends = brightness[rows[[0, -1]]] + torch.tensor([-_CLOSE, _CLOSE])
+        columns = distinct[slice(*torch.searchsorted(levels, ends))]
+        k, apart = min(_LOOK_ALIKES, len(columns) - 1), (rows, columns)
+        ours, theirs = _centred(thumbnails[rows]), _centred(thumbnails[columns])
+        similarity, index = nearest(ours, theirs, k, device, quiet=True, groups=apart)
+        neighbours, alike = columns[index], similarity > _ALIKE
+        if crowded := k == _LOOK_ALIKES:  # this spares most of a crowd from being decoded
+            alike &= 1 - similarity <= (1 - similarity[:, -1:]) / 2 + 1e-6
+        for row, column in alike.nonzero().tolist():
+            query, other = int(rows[row]), int(neighbours[row, column])
+            difference = (thumbnails[query] - thumbnails[other]).abs()
+            if difference.mean() < _CLOSE and difference.max() < _OTHER_COLOUR:
+                yield query, other, int(neighbours[row, -1]) if crowded else None
+
+
+def _confirmed(images: _Images, query: int, other: int, look_alike: int | None) -> bool:
+    """Tell whether two images differ nowhere by more than saving or resizing would explain."""
+    sides = np.minimum(images.pixels(query).shape[1:], images.pixels(other).shape[1:])
+    size = np.ceil(sides * min(1, _FINE_SIDE / sides.max())).astype(int).tolist()
+
+    def grey(image: int) -> Tensor:  # [1, 1, h, w], without the finest noise
+        mean = images.pixels(image).float().mean(dim=0)[None, None]
+        return _blurred(F.interpolate(mean, size, mode="bicubic", antialias=True), 3)
+
+    a, b = grey(query), grey(other)
+    # Compression and resampling err most at edges, so an edge that both have allows more.
+    allowed = _SAME + torch.minimum(_local_contrast(a), _local_contrast(b)) / 2
+    if ((a - b).abs() > allowed).any():
+        return False
+    return look_alike is None or _detail(a - b) < _detail(a - grey(look_alike)) / 2
+
+
+def _blurred(image: Tensor, side: int) -> Tensor:
+    return F.avg_pool2d(image, side, 1, side // 2, count_include_pad=False)
+
+
+def _local_contrast(image: Tensor) -> Tensor:
+    return (_blurred(image.square(), 5) - _blurred(image, 5).square()).clamp_min(0).sqrt()
+
+
+def _detail(difference: Tensor) -> float:
+    """Return the size of a difference, apart from any change of the lighting."""
+    return float((difference - _blurred(difference, 5)).norm())
+
+
+def _centred(thumbnails: Tensor) -> Tensor:
+    """Take away each channel's mean, or any two faint pictures of one colour would correlate."""
+    channels = thumbnails.unflatten(1, (-1, SIDE**2))
     return (channels - channels.mean(dim=2, keepdim=True)).flatten(1)

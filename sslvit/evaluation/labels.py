@@ -13,13 +13,11 @@ from sslvit import tasks
 from sslvit.data.loading.order import Ints
 from sslvit.data.sources.source import IGNORED, UNLABELLED, Source
 from sslvit.data.sources.subset import Subset
-from sslvit.errors import require, some_of
+from sslvit.errors import require
 from sslvit.runtime import seeds
-from sslvit.runtime.console import warn
+from sslvit.runtime.console import say
 from sslvit.tasks.base import Score, Task
 from sslvit.tasks.significance import Evidence
-
-_LOOKED_FOR, _MOST_ALIKE = 8, 256
 
 
 class Few(NamedTuple):
@@ -91,44 +89,14 @@ class Labelled:
         return self.task.evidence(answers, self.labels, self.groups)
 
 
-def match(train: Source, val: Source, seed: int = 0) -> tuple[Labelled, Labelled]:
+def match(
+    train: Source, val: Source, seed: int = 0, metric: str | None = None
+) -> tuple[Labelled, Labelled]:
+    """Number the classes of both sets alike. Before scoring, `val` must lose its leaks."""
     require_labels(train)
     require_labels(val)
-    kind, other = tasks.of_dataset(train), tasks.of_dataset(val)
-    require(
-        kind is other,
-        f"{train.name} is labelled for {kind.name}, and {val.name} for {other.name}. Pack both "
-        "in the same way: with --multi-label for tags, or --masks.",
-    )
-    task = kind.of(train, val)
-    _warn_if_the_same(train, val)
-    if shared := sorted(set(train.groups() or ()) & set(val.groups() or ()) - {""}):
-        warn(
-            f"Groups are in both {train.name} and {val.name}, which inflates every score: "
-            f"{some_of(shared)}. Pack all images together, and use sslvit split."
-        )
-    return labelled(train, task, seed), labelled(val, task, seed)
-
-
-def _warn_if_the_same(train: Source, val: Source) -> None:
-    """By a few val images, of which each is looked for under its own file name."""
-    if train.is_fetched or val.is_fetched:
-        same = train.fingerprint() == val.fingerprint()
-    else:
-        names = {sample: _name(val.key(sample)) for sample in val.spread(_LOOKED_FOR)}
-        wanted = set(names.values())
-        alike = [i for i, key in enumerate(train.keys()) if _name(key) in wanted]
-        known = {hash(data) for data, _ in train.iterate(alike[:_MOST_ALIKE])}
-        found = [hash(data) in known for data, _ in val.iterate(list(names))]
-        same = sum(found) > len(found) / 2
-    if same:
-        warn(
-            f"The images of {val.name} are in {train.name} too, so every score on them is inflated."
-        )
-
-
-def _name(key: str) -> str:
-    return "/".join(key.split("/")[-2:])
+    task = tasks.create(train, val, metric)
+    return _labelled(train, task, seed), _labelled(val, task, seed)
 
 
 def require_labels(source: Source) -> None:
@@ -139,14 +107,18 @@ def require_labels(source: Source) -> None:
     )
 
 
-def labelled(source: Source, task: Task | None = None, seed: int = 0) -> Labelled:
+def labelled(source: Source, seed: int = 0, metric: str | None = None) -> Labelled:
+    """Return the images of a source that have a label."""
     require_labels(source)
-    task = task or tasks.of_dataset(source).of(source)
+    return _labelled(source, tasks.create(source, metric=metric), seed)
+
+
+def _labelled(source: Source, task: Task, seed: int) -> Labelled:
     labels = source.labels()
     samples = np.flatnonzero(labels != UNLABELLED)
     require(len(samples), f"No readable image in {source.name} has a label.")
     if len(samples) < len(labels):
-        warn(f"{len(labels) - len(samples):,} images in {source.name} have no label: not scored.")
+        say(f"{len(labels) - len(samples):,} images in {source.name} have no label: not scored.")
     numbers, draws = torch.from_numpy(_numbers(source, task)[labels]), draws_of(source, seed)
     return Labelled(source, numbers, task, groups_of(source, draws), draws).part(samples)
 

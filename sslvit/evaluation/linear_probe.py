@@ -16,6 +16,7 @@ from sslvit.evaluation.logistic import Linear, Problem, rows_at_once
 from sslvit.runtime.console import Progress
 from sslvit.tasks import calibration
 from sslvit.tasks.base import Task
+from sslvit.tasks.classification import Classification
 
 MAX_CLASSES = 25_000  # the fit holds some dozens of copies of the weights
 STRENGTHS = [10 ** (power / 2) for power in range(-8, 5)]  # scikit-learn's C, strongest first
@@ -31,12 +32,12 @@ Heads = dict[str, slice]  # the columns of the features that each one sees
 class Trial(NamedTuple):
     """One setting, on the held-out rows."""
 
-    right: int
+    right: float  # weighted as the task counts them
     log_likelihood: float  # which breaks ties, and alone decides for tags and masks
     c: float
     logits: Tensor
 
-    def merit(self) -> tuple[int, float]:
+    def merit(self) -> tuple[float, float]:
         return self.right, self.log_likelihood
 
 
@@ -104,10 +105,11 @@ def fit(
     assert best
     trial, problem, head, standardize = best
 
-    solution = problem.fit(trial.c, torch.ones_like(folds)[:, None], None, _FINE)
+    solution = problem.fit(trial.c, task.weights(labels.cpu())[:, None].to(bank), None, _FINE)
     facts = {"head": head, "standardized": standardize, "c": trial.c}
-    if task.metric == "top1":
-        facts["held_out_top1"] = 100 * trial.right / len(truth) if len(truth) else None
+    if isinstance(task, Classification):
+        hits = task.hits(trial.logits, truth) if len(truth) else None
+        facts["held_out_top1"] = None if hits is None else 100 * int(hits.sum()) / len(hits)
     if len(truth):
         solution /= calibration.temperature(task, trial.logits, truth)
     return LinearProbe(task, problem.on_features(solution), heads[head], facts)
@@ -118,14 +120,19 @@ def _path(problem: Problem, folds: Tensor, truth: Tensor) -> Iterator[Trial]:
     if not len(truth):
         yield Trial(0, 0, _UNTUNED, truth)
         return
-    used = folds[:, None] != torch.arange(int(folds.max()) + 1, device=folds.device)
     task, solution, merits = problem.task, None, []
+    labels, known = problem.labels.cpu(), folds.cpu()[:, None] != torch.arange(int(folds.max()) + 1)
+    used = torch.zeros(known.shape, dtype=torch.float64)
+    for column, rows in zip(used.T, known.T, strict=True):
+        column[rows] = task.weights(labels[rows])
+    used, weights = used.to(problem.x), task.weights(truth.cpu())
     for c in STRENGTHS:
         solution = problem.fit(c, used, solution, _ROUGH)
         logits = problem.held_out(solution, folds)
         hits = task.hits(logits, truth)
-        loss = task.loss_and_gradient(logits[:, None], truth)[0].sum()
-        merits.append((0 if hits is None else int(hits.sum()), -float(loss)))
+        losses = task.loss_and_gradient(logits[:, None], truth)[0][:, 0].cpu().double()
+        right = 0.0 if hits is None else round(float(weights[hits.cpu()].sum()), 6)
+        merits.append((right, -float(weights @ losses)))
         yield Trial(*merits[-1], c, logits)
         if all(_stalled(measure) for measure in zip(*merits, strict=True)):
             return

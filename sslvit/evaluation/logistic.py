@@ -42,7 +42,7 @@ class Problem:
         self.labels = labels
 
     def fit(self, c: float, used: Tensor, start: Tensor | None, tolerance: float) -> Tensor:
-        """Solutions [R + 1, F, C] along the axes, each for the samples that `used` [N, F] marks."""
+        """Solutions [R + 1, F, C] along the axes, each by its own weights `used` [N, F]."""
         count = used.sum(dim=0).to(self.x)
         penalty = F.pad(torch.ones_like(self.spectrum), (0, 1))[:, None, None] / (
             c * count[:, None]
@@ -52,7 +52,7 @@ class Problem:
         stretch = (_CURVATURE * spectrum + penalty).rsqrt().repeat(1, 1, len(self.task.outputs))
         whitened, shares = (
             torch.zeros_like(stretch) if start is None else start / stretch,
-            used / count,
+            used.to(self.x) / count,
         )
 
         def objective() -> Tensor:

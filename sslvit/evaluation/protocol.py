@@ -10,10 +10,11 @@ from torch import Tensor
 
 from sslvit.data.loading.order import Ints
 from sslvit.errors import require
-from sslvit.evaluation import duplicates, splits
+from sslvit.evaluation import splits
 from sslvit.evaluation.examples import Examples
 from sslvit.evaluation.features import Extractor
 from sslvit.evaluation.labels import Few, Labelled
+from sslvit.evaluation.leaks import Leaks, group_duplicates, remove_leaks
 from sslvit.runtime.console import say
 
 Method = Callable[[Any, Any], Tensor]  # from train and val `Examples` to answers [K, N, ...]
@@ -57,20 +58,32 @@ class Protocol:
     train: Labelled
     val: Labelled | None
     fraction: float = 1.0  # of the labels that teach
+    leaks: Leaks = field(default_factory=Leaks)  # that `without_leaks` has found
 
     def __post_init__(self) -> None:
         self.train.chosen(Few(self.fraction))  # which refuses a bad one before the long work
         if self.val is None:
             _require_groups(self.train)
 
-    def with_copies_grouped(self, extractor: Extractor) -> "Protocol":
-        """For cross-validation, so that no picture is on both sides."""
+    def without_leaks(self, extractor: Extractor, keep: bool = False) -> "Protocol":
+        """Drop the val images that leak from train, or for folds, put duplicates in one group.
+
+        With `keep`, val images are only counted. Folds keep groups and duplicates whole anyway.
+        """
+        train = self.train
         if self.val:
-            return self
-        train, whole = self.train, " Groups stay whole." if self.train.is_grouped else ""
+            val, leaks = remove_leaks(train.source, self.val, extractor, keep)
+            require(
+                val,
+                f"Every image of {self.val.source.name} copies one of {train.source.name} or "
+                "shares its group. Leave out --val to cross-validate, or use sslvit split. To "
+                "score them all the same, add --keep-leaks.",
+            )
+            return replace(self, val=val, leaks=leaks)
+        whole = " Groups stay whole." if train.is_grouped else ""
         say(f"Without --val, each fold of {train.source.name} is held out in turn.{whole}")
-        groups = duplicates.with_copies(train.source, train.groups, train.strata, extractor)
-        grouped = replace(self, train=replace(train, groups=groups))
+        groups, leaks = group_duplicates(train.source, train.groups, extractor)
+        grouped = replace(self, train=replace(train, groups=groups), leaks=leaks)
         splits.warn_of_lone_classes(grouped.train)
         return grouped
 

@@ -15,6 +15,7 @@ from sslvit.tasks.tags import Tags
 
 FOLDS = 5
 NEVER = -1  # the fold of an image that is not held out
+_TOLERANCE = 0.1  # of the share that is to be held out
 _MOST_CELLS = 20_000_000  # groups times classes, which the stratified splitter tabulates
 
 
@@ -51,8 +52,12 @@ def for_tuning(train: Labelled, rows_per_image: float = 1, enough: int = 5000) -
     return np.where(np.isin(fold, used), np.searchsorted(used, fold), NEVER)
 
 
-def held_out(strata: Ints, groups: Ints, share: float) -> np.ndarray:
-    """True for about that share of the images, but never for all that there is of a class."""
+def held_out(strata: Ints, groups: Ints, share: float, whole_strata: bool = False) -> np.ndarray:
+    """Return a mask [N] of about that share of the images, in whole groups.
+
+    It never takes all that there is of a stratum, unless `whole_strata` allows that to reach the
+    share. That suits tags, of which an image's stratum is only the rarest.
+    """
     wanted = Fraction(share).limit_denominator(100 if min(share, 1 - share) < 0.1 else 20)
     fold = folds(
         strata, groups, wanted.denominator if 0 < wanted < 1 else round(1 / min(share, 1 - share))
@@ -62,7 +67,35 @@ def held_out(strata: Ints, groups: Ints, share: float) -> np.ndarray:
     val = np.isin(fold, np.arange(taken) * count // max(taken, 1))
     for stratum in np.setdiff1d(strata[val], strata[~val]):
         val[groups == groups[strata == stratum].min()] = False
+    _approach(val, strata, groups, share, whole_strata=False)
+    if whole_strata:
+        _approach(val, strata, groups, share, whole_strata=True)
     return val
+
+
+def _approach(
+    val: np.ndarray, strata: Ints, groups: Ints, share: float, whole_strata: bool
+) -> None:
+    """Move groups in or out of `val` until its size is right: folds of few groups are uneven."""
+    wanted, held = share * len(val), int(val.sum())
+    tolerance = _TOLERANCE * min(wanted, len(val) - wanted)
+    if abs(held - wanted) <= tolerance:
+        return
+    order, left = groups.argsort(kind="stable"), np.bincount(strata, ~val)
+    members = np.split(order, np.flatnonzero(np.diff(groups[order])) + 1)
+
+    def may_go(group: Ints) -> bool:
+        own, counts = np.unique(strata[group], return_counts=True)
+        return len(group) < len(val) - held and (whole_strata or (left[own] > counts).all())
+
+    for group in 2 * members:  # twice, as a large group that leaves makes room for small ones
+        change = -len(group) if val[group[0]] else len(group)
+        closer = abs(held + change - wanted) < abs(held - wanted)
+        if closer and abs(held - wanted) > tolerance and (change < 0 or may_go(group)):
+            val[group], held = change > 0, held + change
+            np.subtract.at(left, strata[group], np.sign(change))
+    if not held and (allowed := [group for group in members if may_go(group)]):
+        val[min(allowed, key=len)] = True
 
 
 def warn_of_lone_classes(train: Labelled) -> None:

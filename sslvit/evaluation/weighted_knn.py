@@ -14,7 +14,7 @@ from sslvit.evaluation.features import Extractor
 from sslvit.evaluation.neighbours import BANK_CHUNK, QUERY_CHUNK, nearest
 from sslvit.evaluation.protocol import Protocol
 from sslvit.runtime import distributed
-from sslvit.runtime.console import warn
+from sslvit.runtime.console import say
 from sslvit.tasks.base import Task
 
 TEMPERATURE = 0.07
@@ -28,7 +28,7 @@ def score(
     voters = min(rounds.train_sizes()) * rounds.train.rows_per_image
     ks = ks or [k for k in DEFAULT_KS if k <= voters or k == DEFAULT_KS[0]]
     if max(ks) > voters:
-        warn(f"Only {voters:,} train images can vote, so k stops there.")
+        say(f"Only {voters:,} train images can vote, so k stops there.")
     ks = list(dict.fromkeys(min(k, voters) for k in ks))
     by_k = rounds.answers(partial(answers, ks=ks, world=extractor.world))
     results = [rounds.val.labelled.score(of_k) for of_k in by_k]
@@ -80,9 +80,11 @@ def classify(
     similarity, index = nearest(queries[mine], bank, max(ks), world.device, quiet, groups)
     width = task.vote(torch.ones(1, 1), labels[None, :1]).shape[1]
     found = torch.zeros(len(ks), len(queries), width)
+    importance = task.weights(labels).log()  # or a rare class would be outvoted in its own region
     for start in range(0, len(mine), QUERY_CHUNK):
         rows = slice(start, start + QUERY_CHUNK)
         for i, k in enumerate(ks):
-            weights = (similarity[rows, :k].double() / TEMPERATURE).softmax(dim=1).nan_to_num()
-            found[i, mine[rows]] = task.vote(weights, labels[index[rows, :k]])
+            voters = index[rows, :k]
+            logits = similarity[rows, :k].double() / TEMPERATURE + importance[voters]
+            found[i, mine[rows]] = task.vote(logits.softmax(dim=1).nan_to_num(), labels[voters])
     return distributed.over_ranks(found.to(world.device), "sum").cpu()

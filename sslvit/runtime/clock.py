@@ -1,15 +1,16 @@
-"""How long a command has run. A time budget covers all of it, from before torch is imported."""
+"""How long a command has run, and the one timer by which all work is priced."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from statistics import fmean
 
 _starts: list[float] = []
 
 
 @contextmanager
 def running() -> Iterator[None]:
-    """Where these nest, the outermost counts."""
+    """Start the command's clock, before torch is imported. The outermost of these counts."""
     _starts.append(time.monotonic())
     try:
         yield
@@ -18,5 +19,30 @@ def running() -> Iterator[None]:
 
 
 def elapsed() -> float:
-    """In seconds."""
+    """Return the seconds since the command began."""
     return time.monotonic() - _starts[0]
+
+
+def seconds_each(
+    action: Callable[[], object],
+    seconds: float = 0.0,
+    warm_up: bool = True,
+    agreed: Callable[[float], float] = float,
+) -> float:
+    """Return the mean duration of an action, which must wait for its device.
+
+    Args:
+        seconds: It is repeated until it has taken so long, and timed at least once.
+        warm_up: Whether a first call, which allocates and compiles, goes untimed.
+        agreed: From this rank's duration to that of all, where they must stop together.
+    """
+    if warm_up:
+        action()
+    times: list[float] = []
+    total = 0.0
+    while not times or total < seconds:
+        began = time.perf_counter()
+        action()
+        times.append(agreed(time.perf_counter() - began))
+        total += times[-1]
+    return fmean(times)

@@ -7,18 +7,33 @@ never looks like a terminal.
 import os
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import Self
 
 import rich.progress
+
+_quiet = ContextVar("quiet", default=False)
 
 
 def is_main() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Drop what `say` would print inside the block. Warnings still appear."""
+    token = _quiet.set(True)
+    try:
+        yield
+    finally:
+        _quiet.reset(token)
+
+
 def say(message: str) -> None:
-    if is_main():
+    if is_main() and not _quiet.get():
         print(message, flush=True)
 
 

@@ -68,6 +68,14 @@ class Task(ABC):
         """The mean over the images of the negative log-likelihood."""
         return F.cross_entropy(logits, targets)
 
+    def training_loss(self, logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
+        """Return what a head minimises when it learns from batches, with that label smoothing."""
+        return self.loss(logits, self.smoothed(targets, smoothing))
+
+    def weights(self, labels: Tensor) -> Tensor:
+        """Return how much each of these labels counts in a fit or a vote: [N], with a mean of 1."""
+        return torch.ones(len(labels), dtype=torch.float64)
+
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.softmax(dim=-1)
 
@@ -130,7 +138,10 @@ class Task(ABC):
             for key in cls.figures[1:]
             if score.get(key) is not None
         )
-        by_class = {name: figures[cls.metric] for name, figures in score["per_class"].items()}
+        by_class = {
+            name: figures.get(cls.metric, figures.get("top1"))
+            for name, figures in score["per_class"].items()
+        }
         weakest = min(by_class, key=by_class.__getitem__)
         return (
             f"  {cls.title} {score['score']:.2f}% (95% interval {low:.1f} to {high:.1f}){others}\n"
@@ -138,4 +149,4 @@ class Task(ABC):
         )
 
 
-_TITLES = {"top5": "top-5", "auroc": "AUROC", "pixel_accuracy": "pixel accuracy"}
+_TITLES = {"top1": "top-1", "top5": "top-5", "auroc": "AUROC", "pixel_accuracy": "pixel accuracy"}

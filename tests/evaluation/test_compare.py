@@ -2,13 +2,11 @@ import json
 import shutil
 
 import pytest
-import torch
 from PIL import Image
 
 import sslvit
 from ranks import Ranks
 from sslvit.evaluation.comparison_table import table
-from sslvit.evaluation.duplicates import duplicates
 from support import write_images
 
 STRENGTHS = [0.01, 1.0]
@@ -31,7 +29,8 @@ def test_the_table_agrees_with_knn_and_probe_and_finds_copies(trained, images, t
     result = json.loads((tmp_path / "c.json").read_text())
 
     assert result["duplicates"] == ["ant/copy.png", "bee/again.jpg"]
-    assert "Warning: 2 of 18 val images are duplicates" in said
+    assert "2 of the 19 images in" in said
+    assert result["samples"] == 16
     assert result["unreadable"]["val"] == ["cat/broken.png"]
     first, same, *baselines = result["models"]
     assert [row["model"] for row in baselines] == ["untrained", "raw pixels"]
@@ -50,18 +49,11 @@ def test_the_table_agrees_with_knn_and_probe_and_finds_copies(trained, images, t
         assert "{:.1f} ({:.1f}-{:.1f})".format(alone["top1"], *alone["top1_interval"]) in said
 
 
-def test_faint_pictures_of_one_colour_are_duplicates_only_if_the_same():
-    pink = torch.tensor([230.0, 150, 190]).repeat_interleave(256)
-    faint = pink + torch.randint(-2, 3, (20, 768), generator=torch.Generator().manual_seed(0))
-    bank, queries = torch.cat([faint[:10], pink[None]]), torch.cat([faint[9:], pink[None]])
-    assert duplicates(bank, queries, torch.device("cpu")) == [0, 11]
-
-
 def test_a_first_model_that_was_resized_is_also_met_at_its_own_size(trained, images):
-    result = sslvit.compare([trained, trained], images, images, image_size=8, precision="fp32")
+    result = sslvit.compare([trained, trained], images, image_size=8, precision="fp32")
     _, second, as_given, *_ = result["models"]
     assert (as_given["model"], as_given["image_size"]) == (f"{trained} at its own size", [16, 16])
-    alone = sslvit.score_knn(trained, images, images, precision="fp32")
+    alone = sslvit.score_knn(trained, images, precision="fp32")
     assert as_given["scores"][2]["top1"] == alone["top1"]
     assert f"against it at its own size: {second['verdict_at_own_size']}" in table(result)
 

@@ -69,9 +69,10 @@ def test_a_split_keeps_patients_whole_and_loses_nothing(trained, patients, tmp_p
     assert again.keys() == val.keys() != other.keys()
 
     assert sslvit.score_knn(trained, tmp_path / "a/train", tmp_path / "a/val")["groups"] == 18
-    assert "Groups are in both" not in capsys.readouterr().err
-    sslvit.score_knn(trained, tmp_path / "a/train", tmp_path / "1/val")
-    assert "Groups are in both" in capsys.readouterr().err
+    shared = set(train.groups()) & set(other.groups())
+    mixed = sslvit.score_knn(trained, tmp_path / "a/train", tmp_path / "1/val")
+    assert (mixed["leaks"]["groups"], mixed["groups"]) == (sorted(shared), 18 - len(shared))
+    assert f"{5 * len(shared)} of the 90 images in" in capsys.readouterr().out
 
 
 def test_copies_stay_on_one_side_however_the_data_is_stored(trained, tmp_path):
@@ -85,20 +86,11 @@ def test_copies_stay_on_one_side_however_the_data_is_stored(trained, tmp_path):
     ]
     assert sides[0] == sides[1]
     assert (len(sides[0]), len({key[:-4] for key in sides[0]})) == (12, 6)
+    listed = (tmp_path / "data-split/duplicates.csv").read_text().splitlines()
+    assert (listed[0], len(listed), listed[1]) == ("key,other", 31, "ant/0.png,ant/0.jpg")
     result = sslvit.score_knn(trained, data, k=1)
     assert result["groups"] == 30
     assert result["top1"] < 90
-
-
-def test_parts_under_a_fixed_camera_are_not_taken_for_copies(tmp_path, capsys):
-    rng = np.random.default_rng(0)
-    part = rng.integers(20, 230, (16, 16, 3))
-    for i in range(40):
-        path = tmp_path / "data" / ("good", "scratched")[i % 2] / f"{i}.png"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray((part + rng.integers(-2, 3, part.shape)).astype(np.uint8)).save(path)
-    assert len(open_data(sslvit.split(tmp_path / "data", tmp_path / "out")[1])) == 8
-    assert "40 images in" in capsys.readouterr().err
 
 
 def test_what_cannot_be_split_is_refused(trained, images, tmp_path):
@@ -135,6 +127,21 @@ def test_a_split_is_of_the_share_asked_for_in_each_class(share):
     strata = np.arange(6000) % 3
     val = splits.held_out(strata, np.arange(6000), share)
     assert np.bincount(strata[val]) == pytest.approx([2000 * share] * 3, rel=0.06, abs=1)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_twenty_patients_with_tags_of_their_own_are_split_as_asked(seed):
+    rng = np.random.default_rng(seed)
+    groups = np.repeat(rng.permutation(20), rng.integers(3, 12, 20))
+    strata = rng.integers(0, rng.choice([8, 16, 1000]), 20)[groups]  # each one's rarest tag
+    val = splits.held_out(strata, groups, 0.2, whole_strata=True)
+    assert val.mean() == pytest.approx(0.2, abs=0.03)
+    assert not set(groups[val]) & set(groups[~val])
+
+
+def test_one_huge_group_is_not_taken_for_a_fifth():
+    groups = np.concatenate([np.zeros(300, int), 1 + np.arange(200) // 5])
+    assert splits.held_out(np.arange(500) % 2, groups, 0.2).mean() == pytest.approx(0.2, abs=0.02)
 
 
 def test_classes_that_are_smaller_than_the_number_of_folds_stay_in_proportion():

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 import sslvit
-from sslvit.adapting.folder import ADAPTATION
+from sslvit.jobs.folder import ADAPTATION
 from sslvit.data.sources import opening
 from sslvit.data.sources.index import INDEX
 from sslvit.data.sources.opening import open_data

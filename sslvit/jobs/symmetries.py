@@ -1,9 +1,7 @@
-"""What the images themselves say: how large they are, and whether they may be turned or flipped."""
+"""Whether a job's images may be turned or flipped, going by the start's features of them."""
 
-import math
-import statistics
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,19 +10,47 @@ from sklearn.model_selection import GroupKFold, cross_val_score
 from torch import Tensor
 
 from sslvit.backbones.base import Backbone
-from sslvit.data.images.reading import UnreadableImage, open_image
 from sslvit.data.sources.source import Source
 from sslvit.data.sources.subset import Subset
 from sslvit.evaluation import weighted_knn
 from sslvit.evaluation.features import Extractor
 from sslvit.evaluation.labels import Labelled
+from sslvit.jobs.planning import TURNED
+from sslvit.jobs.start import Start
 from sslvit.tasks import significance
 
-_LOOKED_AT = 96  # images
-_MEASURED = 16
+_UPRIGHT = 0.7  # if more turns than this are noticed, the images have an up
 _RIDGE = 100.0
 
 Change = Callable[[Tensor], Tensor]  # of [B, C, H, W]
+
+
+class Symmetries(NamedTuple):
+    turns: bool
+    flip: bool
+    reasons: dict[str, str]
+
+
+def find(
+    start: Start, images: Source, selection: Labelled | None, extractor: Extractor
+) -> Symmetries:
+    """Allow turns if the images have no up, and both unless they change the labels."""
+    small = start.at(start.scaled(0.375, square=True) or start.own.image_size)
+    turns, why_turns = False, "no; the model takes no square image to try them on."
+    if small.image_size[0] == small.image_size[1]:
+        noticed = turns_noticed(small, images, extractor)
+        turns = noticed <= _UPRIGHT
+        why_turns = (
+            f"{'yes; the images have no up' if turns else 'no; the images have an up'}. A turn "
+            f"is noticed {noticed:.0%} of the time, where guessing gives 50%."
+        )
+    flip, why_flip = True, "yes; no labels could be spared to try them."
+    if selection:
+        flip, *survive = labels_survive([flipped, *[turned] * turns], small, selection, extractor)
+        why_flip = "yes; the labels survive them." if flip else "no; they change the labels."
+        if survive == [False]:
+            turns, why_turns = False, "no; they change the labels."
+    return Symmetries(turns, flip, {"Quarter turns": why_turns, "Flips": why_flip})
 
 
 def turned(images: Tensor) -> Tensor:
@@ -35,18 +61,9 @@ def flipped(images: Tensor) -> Tensor:
     return images.flip(3)
 
 
-def usual_side(images: Source) -> float:
-    """In pixels, of a square with the median image's area."""
-    sides = []
-    for data, _ in images.iterate(images.spread(_MEASURED)):
-        with suppress(UnreadableImage):
-            sides.append(math.sqrt(math.prod(open_image(data)[0].size)))
-    return statistics.median(sides or [math.inf])
-
-
 def turns_noticed(backbone: Backbone, images: Source, extractor: Extractor) -> float:
     """How often a linear classifier tells a turned image from an upright one. 0.5 is guessing."""
-    some = Subset(images, np.sort(images.spread(_LOOKED_AT)))
+    some = Subset(images, np.sort(images.spread(TURNED)))
     features, _ = _features(backbone, some, [turned], extractor)
     count = features.shape[1]
     if count < 2:

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from sslvit.adapting import verdict
-from sslvit.adapting.held_out import HeldOut
+from sslvit.jobs import scoring
+from sslvit.jobs.held_out import HeldOut
 from sslvit.evaluation.examples import Examples
 from sslvit.evaluation.protocol import Protocol
 from sslvit.runtime import distributed
@@ -25,7 +25,7 @@ def scored(rng, held, signal, by_group=0.0):
         return Examples(part, signal * torch.eye(4)[part.labels] + torch.tensor(noise).float())
 
     rounds, heads = held.protocol.rounds(embed), {"cls": slice(None)}
-    return verdict.score_features(rounds, heads, held, distributed.start())
+    return scoring.score_features(rounds, heads, held, distributed.start())
 
 
 def with_errors(knn, probe=None):
@@ -33,7 +33,7 @@ def with_errors(knn, probe=None):
         method: Evidence(100 * (1 - np.mean(errors)), errors=list(errors))
         for method, errors in (("knn", knn), ("probe", knn if probe is None else probe))
     }
-    return verdict.Scored({}, evidence, {"samples": len(knn)})
+    return scoring.Scored({}, evidence, {"samples": len(knn)})
 
 
 def wrong(first, last, of=200):
@@ -49,28 +49,30 @@ def test_a_model_that_is_no_better_is_called_so_at_most_once_in_twenty(kind):
     rng = np.random.default_rng(0)
     models = [scored(rng, held, 1.5, by_group) for _ in range(count)]
     trials = itertools.permutations(models, 2)
-    verdicts = [verdict.judge(adapted, [start])["verdict"] for adapted, start in trials]
+    verdicts = [scoring.judge(adapted, [start])["verdict"] for adapted, start in trials]
     assert verdicts.count("better") <= len(verdicts) / 20
-    assert verdict.judge(scored(rng, held, 20, by_group), models[:1])["verdict"] == "better"
+    assert scoring.judge(scored(rng, held, 20, by_group), models[:1])["verdict"] == "better"
 
 
 def test_a_win_over_the_small_start_is_no_win():
     adapted, small, large = with_errors(wrong(0, 40)), wrong(0, 100), wrong(0, 10)
-    assert verdict.judge(adapted, [with_errors(small)])["verdict"] == "better"
+    assert scoring.judge(adapted, [with_errors(small)])["verdict"] == "better"
     starts = [with_errors(small), with_errors(large)]
-    assert verdict.judge(adapted, starts)["verdict"] == "worse"
-    assert verdict.best_of(starts) == 1
+    assert scoring.judge(adapted, starts)["verdict"] == "worse"
+    assert scoring.best_of(starts) == 1
 
 
 def test_a_clear_gain_by_one_method_does_not_outweigh_a_loss_by_the_other():
     start = with_errors(wrong(0, 60), wrong(0, 20))
-    assert verdict.judge(with_errors(wrong(0, 30), wrong(0, 20)), [start])["verdict"] == "better"
-    result = verdict.judge(with_errors(wrong(0, 30), wrong(0, 23)), [start])
-    assert (result["verdict"], result["needed"]) == ("cannot tell", None)
+    assert scoring.judge(with_errors(wrong(0, 30), wrong(0, 20)), [start])["verdict"] == "better"
+    result = scoring.judge(with_errors(wrong(0, 30), wrong(0, 23)), [start])
+    assert (result["verdict"], result["won"], result["lost"]) == ("split", ["knn"], ["probe"])
+    slightly = with_errors(wrong(0, 30), wrong(3, 27))  # 3 won and 7 lost: 1.26 standard errors
+    assert scoring.judge(slightly, [start])["verdict"] == "split"
 
 
 def test_the_labels_that_it_asks_for_show_such_a_gain_four_times_in_five():
-    result = verdict.judge(with_errors(wrong(12, 36)), [with_errors(wrong(0, 30))])  # 12 to 6
+    result = scoring.judge(with_errors(wrong(12, 36)), [with_errors(wrong(0, 30))])  # 12 to 6
     assert result["verdict"] == "cannot tell"
     assert result["needed"]["points"] == pytest.approx(3)
     rng, count = np.random.default_rng(0), result["needed"]["images"]
@@ -80,5 +82,5 @@ def test_the_labels_that_it_asks_for_show_such_a_gain_four_times_in_five():
 
 
 def test_no_number_of_labels_is_promised_where_both_are_perfect():
-    result = verdict.judge(with_errors(wrong(0, 0)), [with_errors(wrong(0, 0))])
+    result = scoring.judge(with_errors(wrong(0, 0)), [with_errors(wrong(0, 0))])
     assert (result["verdict"], result["needed"]) == ("cannot tell", None)

@@ -9,9 +9,9 @@ from PIL import Image
 
 import sslvit
 from ranks import Ranks
-from sslvit.adapting import held_out, looking, summary
-from sslvit.adapting.plans import base
-from sslvit.adapting.plans.adapt import Adapting
+from sslvit.jobs import held_out, looking, summary
+from sslvit.jobs.plans import base
+from sslvit.jobs.plans.adapt import Adapting
 from sslvit.data.sources.opening import open_data
 from sslvit.evaluation import labels, speed
 from sslvit.evaluation.features import Extractor

@@ -12,8 +12,8 @@ import sslvit
 from ranks import Ranks
 from servers import serve
 from sslvit import cli
-from sslvit.adapting import summary
-from sslvit.adapting.plans.distill import Distilling
+from sslvit.jobs import summary
+from sslvit.jobs.plans.distill import Distilling
 from sslvit.data.sources.opening import open_data
 from sslvit.evaluation import speed
 from sslvit.interchange.load import load_backbone

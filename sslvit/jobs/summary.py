@@ -13,12 +13,14 @@ _ADAPTED = {
     "better": "Better: the adapted model beats the start at its best size.",
     "cannot tell": "Cannot tell whether adapting helped, so the start is the model.",
     "worse": "Worse: adapting did not help, so the start is the model.",
+    "split": "Split: adapting won by one method and lost by the other, so the start is the model.",
     "not scored": "Not scored: without labels, nothing shows whether adapting helped.",
 }
 _DISTILLED = {
     "better": "Better: the student beats its teacher at the teacher's best size.",
     "cannot tell": "Cannot tell whether the student or its teacher is more accurate.",
     "worse": "Worse: the student is less accurate than its teacher.",
+    "split": "Split: the student wins by one method, and its teacher by the other.",
     "not scored": "Not scored: without labels, nothing shows how good the student is.",
 }
 _COSTS = {  # a column's title, the key that it shows, and how
@@ -38,11 +40,11 @@ def findings(result: Result) -> list[str]:
     given, trained = NAMES[result["command"]]
     smaller = [_how_small(result["models"])] if trained == "student" else []
     if result["verdict"] == "not scored":
-        doubt = (
-            f"{TITLES[trained].capitalize()} is the model, and it may be worse than the {given}. "
-            "To find out, give a few labelled images as --labelled, or use sslvit compare."
-        )
-        return [doubt, *smaller]
+        outcome = f"{TITLES[trained].capitalize()} is the model, and may be worse than the {given}."
+        if result["winner"] == given:
+            outcome = "Adapting can do harm, so the start is the model. The adapted one is in run/."
+        advice = "For a verdict, repeat the command with a few labelled images as --labelled."
+        return [outcome, f"{advice} That trains nothing again.", *smaller]
     gains = [
         f"{METHODS[method]} {test['start']:.1f}% to {test['trained']:.1f}% (p = {test['p']:.2g})"
         for method, test in result["tests"].items()
@@ -53,10 +55,24 @@ def findings(result: Result) -> list[str]:
             f"{result['proof']['samples']:,} scored images are too few to tell. A difference of "
             f"{needed['points']:.1f} points would take about {needed['images']:,}."
         )
+    elif result["verdict"] == "split":
+        won, lost = (" and ".join(map(METHODS.__getitem__, result[key])) for key in ("won", "lost"))
+        lines.append(f"Won: {won}. Lost: {lost}.")
     elif result["verdict"] == "cannot tell":
-        gained = any(test["trained"] > test["start"] for test in result["tests"].values())
-        lines.append("The two methods disagree." if gained else "There is no room to improve.")
+        lines.append("These labels leave no room to tell the two apart.")
     return [*lines, *smaller]
+
+
+def work_done(result: Result) -> str:
+    """Say how much was trained, and in what time."""
+    text = f"{result['steps']:,} steps"
+    if result["steps"] < result["planned_steps"]:
+        text += f" of {result['planned_steps']:,}, when the time was up"
+    if "views" in result:
+        text += f", which saw {result['views']:,} views of {result['images']:,} images"
+    time = f"{result['minutes']:.1f} of {result['budget_minutes']:g} minutes"
+    limit = " More passes over so few images would only learn them by heart."
+    return f"It trained for {text}, and took {time}.{limit if result.get('at_epoch_limit') else ''}"
 
 
 def _how_small(rows: list[dict[str, Any]]) -> str:
@@ -107,7 +123,8 @@ def _overlap(seen: dict[str, Any]) -> str:
 
 
 def name_of(row: dict[str, Any]) -> str:
-    return "{} at {}x{}".format(row["model"], *row["image_size"])
+    bands = f", bands {','.join(map(str, row['bands']))}" if row.get("bands") else ""
+    return "{} at {}x{}".format(row["model"], *row["image_size"]) + bands
 
 
 def table(result: Result) -> dict[str, list[str]]:
@@ -133,4 +150,5 @@ def text(result: Result) -> str:
         left, width = max(map(len, lines)), 2 + max(map(len, [title, *cells]))
         pairs = zip(lines, [title, *cells], strict=True)
         lines = [line.ljust(left) + cell.rjust(width) for line, cell in pairs]
-    return "\n".join(["", *lines, "", *method(result), "", headline(result), *findings(result)])
+    details = [work_done(result), *method(result)]
+    return "\n".join(["", *lines, "", *details, "", headline(result), *findings(result)])

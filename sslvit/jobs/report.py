@@ -1,5 +1,6 @@
 """The page that shows a result: the verdict, each model's score and speed, and the choices."""
 
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -7,8 +8,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullLocator
 
 from sslvit import tasks
-from sslvit.adapting import summary
 from sslvit.evaluation.comparison import METHODS
+from sslvit.jobs import summary
 from sslvit.run.report import curves, page
 
 _MOODS = {"better": "good", "worse": "bad"}
@@ -33,15 +34,16 @@ def _chart(rows: list[dict[str, Any]], method: str) -> str:
     """Score against speed, so that the best place is the top right."""
     figure = Figure(figsize=(5, 2.6))
     axes = figure.add_axes((0.09, 0.18, 0.88, 0.79))
-    for own, colour in ((rows[:-1], _GREY), (rows[-1:], _BLUE)):
+    lines = [list(each) for _, each in groupby(rows[:-1], key=lambda row: row.get("bands"))]
+    for own, colour in (*((line, _GREY) for line in lines), (rows[-1:], _BLUE)):
         speeds = [row["images_per_second"] for row in own]
         scores = [row[method]["score"] for row in own]
         low, high = zip(*(row[method]["interval"] for row in own), strict=True)
         axes.vlines(speeds, low, high, colour)
         axes.plot(speeds, scores, "o-", color=colour, lw=1, ms=5)
         for row, speed, score in zip(own, speeds, scores, strict=True):
-            name = f"{row['model']}, " if speed == min(speeds) else ""  # more would overlap
-            label, place = f"{name}{row['image_size'][1]} px", (speed, score)
+            short = f"{row['image_size'][1]} px"  # more would overlap
+            label, place = summary.name_of(row) if speed == min(speeds) else short, (speed, score)
             axes.annotate(label, place, (6, 4), textcoords="offset points", color=colour, size=8)
     axes.set_xscale("log")
     axes.margins(x=0.3, y=0.1)

@@ -1,1 +1,0 @@
-"""What each command chooses, from the images and the machine."""

@@ -1,0 +1,207 @@
+"""`sslvit distill`: the student's size, the teacher's, and how often the teacher runs."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import timm
+
+from sslvit.backbones.base import Backbone
+from sslvit.backbones.spec import Size
+from sslvit.data.loading.order import Ints
+from sslvit.data.sources.source import Source
+from sslvit.data.sources.subset import Subset
+from sslvit.errors import InputError, require, suggestion
+from sslvit.interchange.locate import locate
+from sslvit.jobs import planning
+from sslvit.jobs.command import Command
+from sslvit.jobs.measuring import Bench
+from sslvit.jobs.planning import Measurements, ModelCost, Plan, Planner
+from sslvit.objectives import distill
+from sslvit.objectives.parts.frozen import Frozen
+from sslvit.run import assembly, teaching
+from sslvit.run.config import RunConfig, load_config
+from sslvit.runtime import seeds, yaml_config
+from sslvit.runtime.console import quiet
+
+_SMALL = {"vit": "eurosat/distill_vit", "swin": "eurosat/distill_swin"}
+_PRETRAINED_LR = 3e-4  # a tenth of a fresh model's
+_SIDES = (224, 128, 64, 32)  # of a student that is built to suit
+_MOST_ENLARGED = 1.15  # times the images' own side
+_ENOUGH_VIEWS = 30_000  # to train on. A smaller student is chosen to allow them.
+_ENOUGH_TARGETS = 5000  # images that the teacher sees. It runs at a smaller size to allow them.
+_FEWEST_TARGETS = 64  # that are worth a cache
+_MOST_EPOCHS = 400
+_TEACHER_SHARE = 0.45  # of the training time, at most, goes into filling the cache
+_FEWEST_SHARDS = 8
+_BATCH = {"cached": 128, "live": 32}
+_FEWEST_STEPS, _SMALLEST_BATCH = 1000, 16  # a short run trades its batch for steps
+
+
+class Student(NamedTuple):
+    """A student at one size."""
+
+    cost: ModelCost
+    family: str
+    patch_size: int | None  # if it is built to suit the images
+    visible: float  # the share of its patches that it sees, with cached targets
+    cacheable: int  # images, for whose targets the cache has room
+
+
+@dataclass(frozen=True, kw_only=True)
+class DistillPlan(Plan):
+    least_steps, steps_at_full_rate = 100, 2000
+
+    patch_size: int | None
+    targets: str
+    images: int | None  # to train on, if not all
+
+    def training_set(self, images: Source) -> Source:
+        return images if self.images is None else Subset(images, _some(images, self.images))
+
+    def _own_settings(self, recipe: RunConfig) -> RunConfig:
+        changes: dict[str, Any] = {"teacher_size": list(self.start.image_size)}
+        if self.targets == "live":  # the student's work is the lesser part, and crops give variety
+            changes |= {"mask_ratio": 0.0, "crop_area": [0.25, 1.0]}
+        objective = replace(recipe.objective, **changes | {"targets": self.targets})
+        backbone = replace(recipe.backbone, patch_size=self.patch_size)
+        return replace(recipe, objective=objective, backbone=backbone)
+
+
+class Distill(Command):
+    name, Plan, trains_the_start = "distill", DistillPlan, False
+    student: str
+
+    def __init__(self, student: str) -> None:
+        self.student = student
+
+    def recipe(self, start: str, settings: list[str]) -> RunConfig:
+        """The student sees all of an image, as the teacher does when its features are cached."""
+        name = self.student.strip().lower()
+        recipe = yaml_config.recipes()[_SMALL.get(name, "distill_vit_t")]
+        settings = [*settings, f"objective.teacher={start}", "backbone.stretch=true"]
+        config = load_config(recipe, settings)
+        if name in _SMALL:
+            return config
+        require(name, "--student is empty. Name vit, swin, one of timm's architectures or a MODEL.")
+        backbone = replace(config.backbone, pool=None, image_size=None)
+        if name in timm.list_models():
+            return replace(config, backbone=replace(backbone, name=name))
+        try:
+            locate(self.student)
+        except InputError as error:
+            raise InputError(
+                f"--student {self.student} is not vit, swin or one of timm's architectures."
+                f"{suggestion(name, [*_SMALL, *timm.list_models()])} Nor is it a MODEL: {error}"
+            ) from None
+        optim = replace(config.optim, lr=_PRETRAINED_LR, freeze_backbone=0.1, head_lr_scale=10)
+        return replace(config, backbone=replace(backbone, weights=self.student), optim=optim)
+
+    def measure(self, bench: Bench, size: Size | None) -> tuple[Measurements, Planner]:
+        # Other students have a size and patches of their own.
+        suited = bool(bench.recipe.backbone.patch_size)
+        masks = bool(bench.protocol and bench.protocol.train.task.dense)
+        sizes: list[Size | None] = [size]
+        if suited and not size:
+            fitting = [side for side in _SIDES if side <= _MOST_ENLARGED * bench.side]
+            sizes = [(side, side) for side in fitting or _SIDES[-1:]]
+        students, config = [], bench.recipe.objective
+        assert isinstance(config, distill.DistillConfig)
+        # For masks, a smaller size would have as fine a grid, and save nothing.
+        for each in sizes[:1] if masks else sizes:
+            patch = _patch_size(min(each), masks) if each and suited else None
+            model = _built(bench, each, patch)
+            objective = distill.Distill(config, model, Frozen(bench.start.own))
+            cost, room = bench.cost_of(model), teaching.room_for(objective)
+            students.append(Student(cost, model.family, patch, objective.visible.share, room))
+        why = "as asked" if size else "to suit the images" if suited else "its own"
+        return bench.measure(), partial(plan, students, why)
+
+
+def plan(students: list[Student], why: str, measured: Measurements, seconds: float) -> DistillPlan:
+    """Take the largest student that gets enough views. `why` says how the first was found."""
+    plans = [_plan_for(student, measured, seconds) for student in students]
+    views = [each.steps * each.batch_size for each in plans]
+    # Where loading or the limit on epochs decides, a smaller student would hardly get more.
+    chosen = next(i for i, n in enumerate(views) if n >= min(_ENOUGH_VIEWS, 0.75 * max(views)))
+    cost, family = students[chosen][:2]
+    words = "a {} of {:.2g}M parameters at {}x{} px; {}.".format(
+        family,
+        (cost.parameters or 0) / 1e6,
+        *cost.image_size,
+        "the largest size that the time allows" if chosen else why,
+    )
+    return replace(plans[chosen], reasons={"Student": words} | plans[chosen].reasons)
+
+
+def _plan_for(student: Student, measured: Measurements, seconds: float) -> DistillPlan:
+    machine, total, decoding = measured.machine, measured.images, measured.decoding
+
+    def time_for(teacher: ModelCost) -> float:
+        return planning.training_seconds(measured, teacher, student.cost, seconds)
+
+    def cached_by(teacher: ModelCost) -> int:
+        affordable = _TEACHER_SHARE * time_for(teacher) / measured.embedding(teacher, decoding)
+        return min(total, int(affordable))
+
+    enough = min(total, _ENOUGH_TARGETS, 0.75 * cached_by(measured.options[-1]))
+    teacher = planning.first_that(measured.options, lambda size: cached_by(size) >= enough)
+    left, forward = time_for(teacher), 1 / student.cost.images_per_second
+
+    def trained_on(images: int, network: float, seconds: float, targets: str) -> DistillPlan:
+        # A small student takes about a third of its time for cropping and for reading targets.
+        loading = decoding + (forward * student.visible if machine.on_cpu else 0)
+        workers = planning.loader_workers(machine, network, loading)
+        each, most = machine.seconds_per_image(network, loading, workers), _MOST_EPOCHS * images
+        views = min(seconds / each, most)
+        least = int(np.clip(views // _FEWEST_STEPS, _SMALLEST_BATCH, _BATCH[targets]))
+        batch = planning.batch_size(machine, views, images, least)
+        return DistillPlan(
+            trained=student.cost,
+            start=teacher,
+            batch_size=batch,
+            steps=planning.steps(views, batch, seconds),
+            most_steps=most // batch,
+            workers=workers,
+            patch_size=student.patch_size,
+            targets=targets,
+            images=images if targets == "cached" else None,
+        )
+
+    best = trained_on(total, 1 / teacher.images_per_second + 3 * forward, left, "live")
+    how = "live, since a cache needs sslvit index" if measured.streamed else "live, for every view"
+    count = min(cached_by(teacher), student.cacheable)
+    if not measured.streamed and count >= min(total, _FEWEST_TARGETS):
+        left -= count * measured.embedding(teacher, decoding)
+        # Besides the visible patches, a step costs about one forward pass.
+        cached = trained_on(count, (3 * student.visible + 1) * forward, left, "cached")
+        if cached.steps * cached.batch_size >= 2 * best.steps * best.batch_size:
+            best, how = cached, f"cached, for {count:,} of the {total:,} images"
+    why = "suits it" if teacher == measured.options[0] else "the time allows"
+    size = "at {}x{} px; the largest that {}.".format(*teacher.image_size, why)
+    return replace(best, reasons={"Teacher": size, "Its features": f"{how}."})
+
+
+def _some(images: Source, count: int) -> Ints:
+    if not images.is_fetched:
+        return np.sort(images.spread(count))
+    # A choice from all over would fetch every shard, and the first ones may hold a single class.
+    sizes = np.array(images.shard_sizes)
+    shards = np.argsort([seeds.derive("distill", shard) >> 1 for shard in range(len(sizes))])
+    enough = max(_FEWEST_SHARDS, np.searchsorted(sizes[shards].cumsum(), count) + 1)
+    pool = np.flatnonzero(np.isin(np.arange(len(sizes)), shards[:enough]).repeat(sizes))
+    return pool[np.arange(count) * len(pool) // count]
+
+
+def _built(bench: Bench, size: Size | None, patch_size: int | None) -> Backbone:
+    backbone = replace(bench.recipe.backbone, image_size=size and list(size), patch_size=patch_size)
+    with quiet():  # the run says all that again
+        config = replace(bench.recipe, backbone=backbone)
+        return assembly.build_backbone(config, bench.data.at_hand())
+
+
+def _patch_size(side: int, masks: bool) -> int:
+    """Return one that gives about eight patches to a side, or for masks sixteen."""
+    wanted = side / (16 if masks else 8)
+    return max(size for size in (4, 8, 16) if size <= max(wanted, 4))

@@ -1,0 +1,209 @@
+"""Shares out a budget: arithmetic on measured rates, with no model, clock or file."""
+
+import math
+from abc import ABC, abstractmethod
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import ClassVar
+
+from sslvit.backbones.spec import Size
+from sslvit.data.sources.source import Source
+from sslvit.evaluation.speed import Machine
+from sslvit.evaluation.splits import FOLDS
+from sslvit.run.config import RunConfig
+
+# Images that decide on turns and flips, at most: unlabelled ones, and labelled ones.
+TURNED, SELECTING = 96, 128
+_SCORING_SHARE, _SEARCH_SHARE = 0.25, 0.04  # of the budget, at most
+_MOST_TRAIN_LABELS = 2000  # past that, fitting the probes would take much of the budget
+_MOST_SEARCHED = 250_000  # images, whose thumbnails are all in memory
+# A run's set-up, checkpoints and report, and writing the job's own: seconds, and images embedded.
+_RUN_SECONDS, _RUN_IMAGES = 8, 200
+_LARGEST_BATCH = 256  # for each process
+_MOST_STEPS = 4000  # past that, the batch grows
+MOST_PASSES = 40  # a second. However small the model, a GPU's kernels take time to launch.
+_CHECKPOINTS = 10
+
+
+@dataclass(frozen=True)
+class ModelCost:
+    """How large a model is at one image size, and how fast on one device."""
+
+    image_size: Size
+    parameters: int | None  # an ONNX file shows none
+    megabytes: float | None
+    latency_ms: float
+    images_per_second: float
+    bands: tuple[int, ...] | None = None  # of the start, where it is scored on several choices
+
+
+@dataclass(frozen=True)
+class LabelCosts:
+    """How many labels there are, and what scoring one model on them costs besides its network."""
+
+    train: int
+    val: int  # 0 to cross-validate
+    least: int  # on each side, for a score to mean anything
+    decoding: float  # seconds for an image, on one core
+    fitting: float  # seconds to fit a probe to `fitted` images
+    fitted: int
+    answering: float  # seconds for each scored image
+
+    def shares(self, images: int) -> tuple[int, int]:
+        """Return how many of so many images are of train, and how many of val."""
+        train = max(images // 2, images - self.val) if self.val else images
+        train = min(train, self.train, max(_MOST_TRAIN_LABELS, self.least))
+        return train, min(images - train, self.val)
+
+    def seconds(self, images: int) -> float:
+        """Return the time to fit and to answer with the features of so many images."""
+        train, val = self.shares(images)
+        fit = self.fitting * max(1, train / self.fitted) ** 0.7  # small fits are mostly overhead
+        return fit * (1 if self.val else FOLDS) + self.answering * (val or train)
+
+
+@dataclass(frozen=True)
+class Measurements:
+    machine: Machine
+    spent: float  # seconds of the budget that have gone
+    images: int
+    streamed: bool
+    decoding: float  # seconds for one of those images, on one core
+    options: list[ModelCost]  # the start at the sizes that it may run at, largest first
+    baselines: list[ModelCost]  # and at those that it is scored at in any case
+    labels: LabelCosts | None
+
+    def embedding(self, model: ModelCost, decoding: float) -> float:
+        """Return the seconds in which all ranks embed one more image."""
+        return self.machine.seconds_per_image(1 / model.images_per_second, decoding, None)
+
+
+@dataclass(frozen=True)
+class ScoringPlan:
+    baselines: list[ModelCost]
+    train: int = 0  # labelled images that are used
+    val: int = 0
+    searched: int = 0  # images of DATA, in which the scored ones are looked for
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan(ABC):
+    """What to train. It is stored, so that a resumed command chooses nothing anew."""
+
+    least_steps: ClassVar[int]  # with fewer, the job is refused
+    steps_at_full_rate: ClassVar[int]  # a longer run learns more slowly
+
+    trained: ModelCost
+    start: ModelCost  # as it runs in training
+    batch_size: int
+    steps: int  # roughly. The run times its real ones.
+    most_steps: int | None = None  # by the limit on epochs
+    workers: int | None = None
+    turns: bool = False
+    flip: bool = True
+    reasons: dict[str, str] = field(default_factory=dict)
+
+    def training_set(self, images: Source) -> Source:
+        return images
+
+    @abstractmethod
+    def _own_settings(self, recipe: RunConfig) -> RunConfig:
+        """Return the recipe with what only this command chooses."""
+
+    def applied_to(self, recipe: RunConfig, minutes: float) -> RunConfig:
+        recipe = self._own_settings(recipe)
+        every = max(50, self.steps // _CHECKPOINTS)
+        slower = math.sqrt(min(1, self.steps_at_full_rate / self.steps))
+        return replace(
+            recipe,
+            data=replace(recipe.data, workers=self.workers),
+            backbone=replace(recipe.backbone, image_size=list(self.trained.image_size)),
+            objective=replace(recipe.objective, turns=self.turns, flip=self.flip),  # type: ignore[call-arg]
+            optim=replace(recipe.optim, lr=recipe.optim.lr * slower),
+            train=replace(
+                recipe.train, minutes=minutes, batch_size=self.batch_size, checkpoint_every=every
+            ),
+        )
+
+
+# From the measurements and a budget in seconds to a plan, which may have too few steps.
+Planner = Callable[[Measurements, float], Plan]
+
+
+def plan_scoring(
+    measured: Measurements, start: ModelCost, trained: ModelCost, seconds: float
+) -> ScoringPlan:
+    """Choose the baselines, which include the `start` as it ran, and how many labels to use."""
+    labels = measured.labels
+    if labels is None:
+        return ScoringPlan(measured.baselines)
+    choices = list(dict.fromkeys(baseline.bands for baseline in measured.baselines))
+    sizes = {model.image_size: model for model in (*measured.baselines, start)}
+    baselines = [
+        replace(sizes[size], bands=bands)
+        for bands in choices
+        for size in sorted(sizes, key=math.prod)
+    ]
+    models = [*baselines, trained]
+    thumbnail = measured.machine.seconds_per_image(0, labels.decoding, None)  # to find leaks
+    per_image = 2 * thumbnail + sum(measured.embedding(model, labels.decoding) for model in models)
+
+    def price(images: int) -> float:
+        return sum(labels.shares(images)) * per_image + len(models) * labels.seconds(images)
+
+    counts = range(labels.train + labels.val + 1)
+    images = max(bisect_right(counts, _SCORING_SHARE * seconds, key=price) - 1, 2 * labels.least)
+    search = measured.machine.seconds_per_image(0, measured.decoding, None)
+    searched = min(measured.images, _MOST_SEARCHED, math.ceil(_SEARCH_SHARE * seconds / search))
+    total = price(images) + searched * search
+    return ScoringPlan(baselines, *labels.shares(images), searched, total)
+
+
+def training_seconds(
+    measured: Measurements, start: ModelCost, trained: ModelCost, seconds: float
+) -> float:
+    """Return what all the other work leaves of a budget, for those two models."""
+    labels, small = measured.labels, measured.options[-1]
+    symmetries = 2 * min(TURNED, measured.images) * measured.embedding(small, measured.decoding)
+    if labels:
+        symmetries += 3 * min(SELECTING, labels.train) * measured.embedding(small, labels.decoding)
+    watched = min(_RUN_IMAGES, 4 * measured.images)
+    run = _RUN_SECONDS + watched * measured.embedding(trained, measured.decoding)
+    scoring = plan_scoring(measured, start, trained, seconds).seconds
+    return max(seconds - measured.spent - symmetries - scoring - run, 0)
+
+
+def loader_workers(machine: Machine, network: float, decoding: float) -> int:
+    """Return how many workers feed a training step, from the seconds that each takes an image."""
+    if not machine.on_cpu:
+        return machine.workers
+    share = decoding / (decoding + network * machine.cores)  # of all the cores' work
+    needed = math.ceil(share * machine.cores) if share > 0.1 else 0
+    return min(machine.cores - 1, max(machine.workers, needed))
+
+
+def batch_size(machine: Machine, views: float, images: int, least: int) -> int:
+    """Return a batch for a run of so many views, in which no image comes twice."""
+    wanted = 2 ** math.ceil(math.log2(max(views / _MOST_STEPS, least)))
+    each = min(math.ceil(wanted / machine.ranks), _LARGEST_BATCH, images // machine.ranks)
+    return machine.ranks * max(2, each)
+
+
+def steps(views: float, batch: int, seconds: float) -> int:
+    return int(min(views / batch, MOST_PASSES * seconds))
+
+
+def least_minutes(planner: Planner, measured: Measurements) -> float:
+    """Return the shortest budget that trains enough, with room for a machine's speed to vary."""
+    seconds = max(measured.spent, 1)
+    while (plan := planner(measured, seconds)).steps < plan.least_steps:
+        seconds *= 1.05
+    minutes = 1.25 * seconds / 60
+    return math.ceil(10 * minutes) / 10 if minutes < 5 else math.ceil(minutes)
+
+
+def first_that(options: Sequence[ModelCost], suffices: Callable[[ModelCost], bool]) -> ModelCost:
+    """Return the first option that suffices, or else the last."""
+    return next(filter(suffices, options), options[-1])

@@ -1,0 +1,133 @@
+"""Plans for real machines and datasets, from their rates alone."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+
+from sslvit.evaluation.speed import Machine
+from sslvit.jobs import adapt, distill, planning
+from sslvit.jobs.planning import LabelCosts, Measurements, ModelCost
+
+# The machine, and the images a second that DINOv2-S embeds on one device at 224 px.
+MACHINES = {
+    "laptop": (Machine(1, 2, True, 0), 4),
+    "two cores": (Machine(1, 2, True, 0), 45),
+    "H100": (Machine(1, 16, False, 15), 9000),
+    "8 H100s": (Machine(8, 14, False, 13), 9000),
+}
+TILE, PHOTO, LARGE_PHOTO = 3e-4, 3e-3, 0.06  # seconds to decode one
+
+
+def cost(side, rate, parameters=22e6):
+    return ModelCost((side, side), parameters, 4e-6 * parameters, 1.0, rate)
+
+
+def measured(machine, images, decoding=TILE, labels=200, val=1000):
+    machine, rate = MACHINES[machine]
+    sizes = [cost(side, rate * (224 / side) ** 2) for side in (224, 168, 112, 84, 56)]
+    costs = labels and LabelCosts(labels, val, 32, decoding, 0.5, 64, 1e-4)
+    scored = [size for size in sizes if size.image_size != (84, 84)]
+    return Measurements(machine, 20, images, False, decoding, sizes, scored, costs or None)
+
+
+def adapting(measurements, seconds):
+    return adapt.plan(adapt.Training(4, "", 5 / 3), measurements, seconds)
+
+
+def distilling(measurements, seconds, sides=(64, 32)):
+    rate = min(65 * measurements.options[0].images_per_second, 100_000)
+    students = [
+        distill.Student(cost(side, rate * min(1, 100 / side), 8e5), "ViT", 8, 0.25, 250_000)
+        for side in sides
+    ]
+    return distill.plan(students, "", measurements, seconds)
+
+
+def epochs(plan, images):
+    return plan.steps * plan.batch_size / (getattr(plan, "images", None) or images)
+
+
+@pytest.mark.parametrize(
+    ("machine", "images", "side", "batch", "steps"),
+    [
+        ("laptop", 200, 168, 32, (80, 130)),
+        ("laptop", 2_000_000, 168, 32, (80, 130)),
+        ("two cores", 200, 224, 32, (625, 625)),  # a hundred epochs, which end a little early
+        ("two cores", 2_000_000, 224, 32, (700, 950)),
+        ("H100", 200, 224, 32, (625, 625)),
+        ("H100", 2_000_000, 224, 256, (5000, 6000)),
+        ("8 H100s", 200, 224, 32, (625, 625)),
+        ("8 H100s", 2_000_000, 224, 2048, (5000, 6000)),
+    ],
+)
+def test_twenty_minutes_of_adapting(machine, images, side, batch, steps):
+    plan = adapting(measured(machine, images), 1200)
+    assert (plan.trained.image_size, plan.batch_size) == ((side, side), batch)
+    assert steps[0] <= plan.steps <= steps[1]
+
+
+@pytest.mark.parametrize(
+    ("machine", "images", "teacher", "targets", "cached", "batch"),
+    [
+        ("laptop", 200, 224, "cached", (200, 200), 128),
+        ("laptop", 2_000_000, 112, "cached", (5000, 7000), 64),
+        ("two cores", 200, 224, "live", None, 32),  # which can afford a new crop for every view
+        ("two cores", 2_000_000, 224, "cached", (15_000, 22_000), 256),
+        ("H100", 200, 224, "live", None, 32),
+        ("H100", 2_000_000, 224, "live", None, 256),
+        ("8 H100s", 200, 224, "live", None, 32),
+        ("8 H100s", 2_000_000, 224, "live", None, 2048),
+    ],
+)
+def test_twenty_minutes_of_distilling(machine, images, teacher, targets, cached, batch):
+    plan = distilling(measured(machine, images), 1200)
+    assert (plan.trained.image_size, plan.start.image_size[0]) == ((64, 64), teacher)
+    assert (plan.targets, plan.batch_size) == (targets, batch)
+    assert cached[0] <= plan.images <= cached[1] if cached else plan.images is None
+    assert plan.steps >= 500
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+@pytest.mark.parametrize("images", [16, 200, 2_000_000])
+@pytest.mark.parametrize("decoding", [TILE, PHOTO, LARGE_PHOTO])
+@pytest.mark.parametrize(("planner", "most_epochs"), [(adapting, 100), (distilling, 400)])
+def test_every_plan_is_sound_and_the_least_budget_is_the_least(
+    machine, images, decoding, planner, most_epochs
+):
+    found = measured(machine, images, decoding)
+    least = 60 * planning.least_minutes(planner, found)
+    too_short = planner(found, least / 1.6)
+    assert too_short.steps < too_short.least_steps
+    for seconds in (least, 2 * least, 1200 + least, 36_000):
+        plan = planner(found, seconds)
+        assert plan.least_steps <= plan.steps <= plan.most_steps
+        assert epochs(plan, images) <= most_epochs
+        assert plan.batch_size <= images
+        assert plan.batch_size % found.machine.ranks == 0
+        assert plan.workers < found.machine.cores
+
+
+def test_slow_decoding_and_fitting_leave_fewer_images_to_score():
+    def scored(found):
+        plan = planning.plan_scoring(found, found.options[0], found.options[0], 300)
+        assert plan.seconds <= 0.29 * 300 + 1
+        return plan.train + plan.val
+
+    tiles = measured("two cores", 5000)
+    slow_fits = replace(tiles, labels=replace(tiles.labels, fitting=5.0))
+    assert scored(tiles) > 1.5 * scored(slow_fits)
+    assert scored(tiles) > 5 * scored(measured("two cores", 5000, LARGE_PHOTO))
+    assert scored(measured("H100", 5000)) == 1200
+
+
+def test_where_loading_is_the_limit_no_model_is_shrunk_for_it():
+    found = measured("H100", 2_000_000, decoding=2.0, labels=0)
+    assert adapting(found, 300).trained.image_size == (224, 224)
+    plan = partial(distilling, sides=(224, 128, 64))(found, 1200)
+    assert (plan.trained.image_size, plan.start.image_size) == ((224, 224), (224, 224))
+
+
+def test_large_photos_get_a_worker_on_a_cpu_and_tiles_do_not():
+    assert adapting(measured("two cores", 500, LARGE_PHOTO), 1200).workers == 1
+    assert adapting(measured("two cores", 500), 1200).workers == 0
