@@ -12,7 +12,6 @@ from sslvit.data.sources.streamed import StreamedTars
 from sslvit.errors import require
 from sslvit.evaluation import embedding, speed
 from sslvit.evaluation.features import ample_resolution
-from sslvit.evaluation.row_file import RowFile
 from sslvit.interchange import fitting
 from sslvit.objectives.distill import Distill
 from sslvit.objectives.parts.frozen import Frozen
@@ -31,7 +30,7 @@ def worth_caching(passes: float) -> bool:
 
 def room_for(objective: Distill) -> int:
     """The images whose features the cache can hold."""
-    return cache.largest_file() // RowFile.size(1, objective.row_width)
+    return cache.largest_file() // embedding.room_needed(1, objective.row_width)
 
 
 def prepare(run: Run) -> None:
@@ -46,7 +45,7 @@ def prepare(run: Run) -> None:
     if not cached:
         say(f"The teacher sees every view live, at {size}.")
         return
-    needed = RowFile.size(len(images), objective.row_width) / 1e9
+    needed = embedding.room_needed(len(images), objective.row_width) / 1e9
     require(
         not isinstance(images, StreamedTars),
         "A stream's features cannot be cached. Set objective.targets=live, or use sslvit index.",

@@ -1,5 +1,6 @@
 """Shards on servers that these tests start on loopback, and gzipped ones."""
 
+import errno
 import gzip
 import json
 import os
@@ -201,6 +202,42 @@ def test_a_bad_copy_does_not_outlive_the_repair_of_its_shard(server, shards, tmp
     open_data(f"{server.url}/packed").shards[0].file.fetch()
     tar.write_bytes(whole)
     assert contents(open_data(f"{server.url}/packed")) == contents(open_data(shards))
+
+
+def test_a_cache_that_cannot_take_a_shard_is_named(server, tmp_path, monkeypatch):
+    source = open_data(f"{server.url}/loose")
+    source.shards[0].file.forget()
+    attempts = []
+
+    def full(*_, **__):
+        attempts.append(1)
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(remote._file_system(server.url), "get_file", full)
+    with pytest.raises(RunError, match=r"No space left.*Set SSLVIT_CACHE"):
+        source.read([0])
+    assert attempts == [1]
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("SSLVIT_CACHE", str(tmp_path / "file" / "cache"))
+    for data in ("packed", "loose"):
+        with pytest.raises(RunError, match="Set SSLVIT_CACHE"):
+            open_data(f"{server.url}/{data}").read([0])
+
+
+def test_a_tar_without_an_etag_or_date_is_not_taken_from_the_cache(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(remote, "_STAMPS", ())
+    for label in "12":  # the size stays the same
+        tar = write_tar(tmp_path / "www" / "a.tar", {"a.png": picture(0), "a.cls": label.encode()})
+        server.sent = 0
+        assert contents(open_data(f"{server.url}/a.tar")) == {"a": (picture(0), label)}
+        assert server.sent == tar.stat().st_size
+
+
+def test_ids_of_a_few_remote_images_need_at_most_their_shard(server, shards):
+    samples = [52, 50]
+    found = open_data(f"{server.url}/packed").sample_ids(samples)
+    assert found.tolist() == open_data(shards).sample_ids(samples).tolist()
+    assert {each for each in server.requests if ".tar" in each} <= {"/packed/shard-000004.tar"}
 
 
 def test_a_remote_shard_that_is_missing_cut_or_changed_is_named(server, tmp_path):

@@ -1,4 +1,7 @@
+import errno
+import gzip
 import json
+import os
 import re
 import shutil
 from pathlib import Path
@@ -6,10 +9,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from sslvit import InputError, RunError
+from sslvit import InputError
 from sslvit.data.packing.pack import pack
-from sslvit.data.sources import index
+from sslvit.data.sources import cache, index
 from sslvit.data.sources.opening import open_data
+from sslvit.runtime import storage
 from support import contents, picture, write_images, write_tar
 
 
@@ -176,9 +180,64 @@ def test_a_set_that_is_packed_anew_under_a_reader_is_noticed(tmp_path):
         source.read([0])
 
 
-def test_a_damaged_cached_index_mends_itself(foreign):
+def test_a_tar_that_is_rewritten_with_the_same_size_and_mtime_is_scanned_again(tmp_path):
+    tar = write_tar(tmp_path / "0.tar", {"a.png": picture(0), "a.cls": b"1"})
+    before = tar.stat()
+    assert open_data(tar).classes == ["1"]
+    while tar.stat().st_ctime_ns == before.st_ctime_ns:
+        write_tar(tar, {"a.png": picture(0), "a.cls": b"2"})
+    os.utime(tar, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert open_data(tar).classes == ["2"]
+
+
+@pytest.mark.parametrize("files", ["index/*.npz", "index/*.json", "*/*"])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: b"",
+        lambda data: b"[1]",
+        lambda data: b"\xff" * len(data),
+        lambda data: (
+            data.replace(b'"7"\n', b'"8"\n').replace(b"IDAT", b"IDAX").replace(b"s0", b"s9")
+        ),
+    ],
+)
+def test_damaged_files_in_the_cache_are_remade_silently(foreign, capsys, files, damage):
+    for tar in foreign.glob("0[01].tar"):
+        tar.with_suffix(".tar.gz").write_bytes(gzip.compress(tar.read_bytes()))
+        tar.unlink()
     source = open_data(foreign)
-    Path(source.shards[0].table).write_bytes(b"cut")
-    with pytest.raises(RunError, match="Run again"):
-        source.read([0])
-    assert len(contents(open_data(foreign))) == 6
+    expected = contents(source), source.identity(), source.sample_ids().tolist()
+    for reopen in (False, True):
+        for path in cache.home().glob(files):
+            path.write_bytes(damage(path.read_bytes()))
+        source = open_data(foreign) if reopen else source
+        assert (contents(source), source.identity(), source.sample_ids().tolist()) == expected
+    assert capsys.readouterr() == ("", "")
+
+
+def test_a_mended_index_is_kept(foreign, monkeypatch):
+    source = open_data(foreign)
+    Path(source.shards[0].table).unlink()
+    expected = contents(source)
+    monkeypatch.setattr(index, "scan", None)
+    assert contents(open_data(foreign)) == expected
+
+
+@pytest.mark.parametrize("fault", ["unwritable", "full"])
+def test_local_tars_need_no_cache(foreign, tmp_path, monkeypatch, fault):
+    expected, flush = contents(open_data(foreign)), storage._flush
+
+    def full(path):
+        if path.is_relative_to(cache.home()):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        flush(path)
+
+    if fault == "full":
+        monkeypatch.setattr(storage, "_flush", full)
+    else:
+        (tmp_path / "other").touch()
+    monkeypatch.setenv("SSLVIT_CACHE", str(tmp_path / "other" / "cache"))
+    source = open_data(foreign)
+    monkeypatch.setattr(index, "scan", None)
+    assert contents(source) == expected

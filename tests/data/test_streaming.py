@@ -14,6 +14,7 @@ from servers import bucket, serve
 from sslvit import InputError
 from sslvit.data.loading.stream_order import WindowOrder, windows
 from sslvit.data.sources import counts, streamed
+from sslvit.data.sources.source import Source
 from sslvit.data.sources.streamed import StreamedTars
 from sslvit.objectives.mae import MAE, MaskedView
 from sslvit.run.monitoring import monitor
@@ -60,6 +61,16 @@ def stream_of(folder, ledger, seed=0):
     source = StreamedTars("tars", sorted(map(str, folder.glob("*.tar"))), seed)
     source.ledger = ledger
     return source
+
+
+def test_a_streams_ids_are_those_of_its_images(tmp_path):
+    write_tars(tmp_path, [2, 3, 2, 4])
+    source = stream_of(tmp_path, tmp_path / "ledger")
+    identity = source.identity()
+    source.count(range(4))
+    samples = [10, 0, source.shard_sizes[0]]
+    assert source.sample_ids(samples).tolist() == Source.sample_ids(source, samples).tolist()
+    assert source.identity() == identity
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -1,7 +1,7 @@
 """Local, uncompressed copies of remote or gzipped shards, shared by a machine's processes.
 
-Features share their room. The least recently used go first. One that is being read stays
-readable, even if it is removed.
+Files of records, such as features, share their room. The least recently used go first. One that
+is being read stays readable, even if it is removed.
 """
 
 import gzip
@@ -10,7 +10,8 @@ import os
 import socket
 import time
 import zlib
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -21,12 +22,31 @@ from sslvit.data.sources import remote
 from sslvit.errors import InputError, RunError, require
 from sslvit.runtime import storage
 
+RECORDS = ".features", ".hashes"  # the suffixes of those files
 _DEFAULT_GB = "50"
 
 
 def home() -> Path:
     general = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "sslvit"
     return Path(os.environ.get("SSLVIT_CACHE") or general).expanduser()
+
+
+def folder() -> Path:
+    """Return the folder of all files that count towards the limit."""
+    return home() / "shards"
+
+
+@contextmanager
+def explained(name: str) -> Iterator[None]:
+    """Turn a failure to keep `name` in the cache into a message that gives the cure."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"Could not put {name} in the cache {home()}: {error.strerror}. Set SSLVIT_CACHE to a "
+            "folder that you can write to. If its disk is full, free some space or lower "
+            "SSLVIT_CACHE_GB."
+        ) from None
 
 
 def limit() -> int:
@@ -53,17 +73,20 @@ class File:
     version: str  # changes with the content
     size: int | None  # as stored, if known
     room: int  # that it takes once unpacked, or a guess; 0 if there is none
+    versioned: bool = True  # false if its server gives no ETag or date for `version`
 
     def open(self) -> IO[bytes]:
         if not is_needed(self.location):
             return Path(self.location).open("rb", buffering=0)
-        with suppress(FileNotFoundError):
+        with suppress(OSError):
             return _use(self._copy)
-        storage.make_folder(self._copy.parent)
-        with storage.locked(self._copy.with_suffix(".lock")):
-            if not self._copy.exists():
+        with explained(remote.redact(self.location)):
+            folder().mkdir(parents=True, exist_ok=True)
+            with storage.locked(self._copy.with_suffix(".lock")):
+                with suppress(OSError):  # another process has fetched it meanwhile
+                    return _use(self._copy)
                 self._fetch()
-            return _use(self._copy)
+                return _use(self._copy)
 
     def fetch(self) -> None:
         self.open().close()
@@ -74,17 +97,20 @@ class File:
             return True
         try:
             _use(self._copy).close()
-        except FileNotFoundError:
+        except OSError:
             return False
         return True
 
     def forget(self) -> None:
-        self._copy.unlink(missing_ok=True)
+        """Remove any copy, so that the next `open` fetches it again."""
+        if is_needed(self.location):
+            with explained(remote.redact(self.location)):
+                self._copy.unlink(missing_ok=True)
 
     @property
     def _copy(self) -> Path:
         identity = os.fsencode(f"{self.location} {self.version}")
-        return home() / "shards" / f"{hashlib.sha256(identity).hexdigest()}.tar"
+        return folder() / f"{hashlib.sha256(identity).hexdigest()}.tar"
 
     def _fetch(self) -> None:
         name = remote.redact(self.location)
@@ -112,38 +138,45 @@ class File:
             with storage.locked(reserved.parent / "room.lock"):
                 fetched.replace(self._copy)
                 reserved.unlink(missing_ok=True)
-        except OSError as error:
-            raise RunError(
-                f"Could not put {name} in the cache {home()}: {error.strerror}. "
-                "Free some space, lower SSLVIT_CACHE_GB or move SSLVIT_CACHE."
-            ) from None
         finally:
             for path in (reserved, download, unpacking):
                 path.unlink(missing_ok=True)
 
 
 def largest_file() -> int:
-    """Of features. The rest is for the shards that they are computed from."""
+    """Return the most bytes for a file of records. The rest is for the shards that they need."""
     return limit() // 2
 
 
-def own_file(name: str, size: int) -> IO[bytes] | None:
-    """A file of that size to read and write, new or as it was left. None if there is no room."""
-    path = home() / "shards" / f"{name}.features"
+def own_file(name: str, size: int, header: bytes) -> IO[bytes] | None:
+    """Open a file of that size to read and write, new or as it was left, and write its header.
+
+    Returns None if it is too large for the cache, and raises OSError if that cannot be written.
+    """
+    path = folder() / name
     if size > largest_file():
         return None
-    with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if path.exists() or _reserve(path, size):
-            os.utime(path)
-            return path.open("r+b", buffering=0)
-    return None
+    folder().mkdir(parents=True, exist_ok=True)
+    with storage.locked(folder() / "room.lock"):
+        if not (path.exists() or _make_room(size)):
+            return None
+        # Never emptied or replaced: without locks, another machine may be filling it already.
+        path.touch()
+        os.truncate(path, size)
+    with path.open("r+b") as stream:
+        stream.write(header)
+    return path.open("r+b", buffering=0)
+
+
+def mark_used(stream: IO[bytes]) -> None:
+    """Make that file the last to be evicted."""
+    with suppress(OSError):  # another user's file, or a read-only disk
+        os.utime(stream.fileno())
 
 
 def _use(copy: Path) -> IO[bytes]:
     stream = copy.open("rb", buffering=0)
-    with suppress(PermissionError):  # another user's copy
-        os.utime(stream.fileno())
+    mark_used(stream)
     return stream
 
 
@@ -156,24 +189,36 @@ def _reserve(reserved: Path, needed: int) -> bool:
     """Makes room, and holds it with a sparse file of that size."""
     with storage.locked(reserved.parent / "room.lock"):
         reserved.unlink(missing_ok=True)  # left by a process that was killed
-        found = {}
-        for path in reserved.parent.iterdir():
-            if path.suffix in (".tar", ".reserved", ".features"):
-                with suppress(FileNotFoundError):
-                    found[path] = path.stat()
-        excess = sum(status.st_size for status in found.values()) + needed - limit()
-        for path in sorted(found, key=lambda path: found[path].st_mtime_ns):
-            if excess <= 0:
-                break
-            lock = path.with_name(f"{path.name.partition('.')[0]}.lock")
-            with suppress(Timeout), storage.locked(lock, patience=0):
-                for stale in (path, path.with_suffix(".download"), path.with_suffix(".unpacking")):
-                    stale.unlink(missing_ok=True)
-                excess -= found[path].st_size
-        if excess <= 0:
+        if has_room := _make_room(needed):
             with reserved.open("wb") as stream:
                 stream.truncate(needed)
-        return excess <= 0
+        return has_room
+
+
+def _make_room(needed: int) -> bool:
+    """Evict files until so many more bytes fit, and return whether they do. Hold `room.lock`."""
+    found = {}
+    for path in folder().iterdir():
+        if path.suffix in (".tar", ".reserved", *RECORDS):
+            with suppress(FileNotFoundError):
+                found[path] = path.stat()
+    excess = sum(status.st_size for status in found.values()) + needed - limit()
+    for path in sorted(found, key=lambda path: found[path].st_mtime_ns):
+        if excess <= 0:
+            break
+        with suppress(Timeout):  # it is being fetched
+            _evict(path)
+            excess -= found[path].st_size
+    return excess <= 0
+
+
+def _evict(path: Path) -> None:
+    if path.suffix in RECORDS:
+        path.unlink(missing_ok=True)
+        return
+    with storage.locked(path.with_name(f"{path.name.partition('.')[0]}.lock"), patience=0):
+        for stale in (path, path.with_suffix(".download"), path.with_suffix(".unpacking")):
+            stale.unlink(missing_ok=True)
 
 
 def _gunzip(source: Path, target: Path, name: str) -> None:

@@ -2,25 +2,26 @@
 
 import hashlib
 import heapq
-import json
 import os
+import time
 import unicodedata
-import zlib
 from collections.abc import Container, Iterator, Sequence
-from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sslvit.data.images.files import extension, is_clutter, is_image_file, is_image_name, read_file
-from sslvit.data.sources import cache, parallel
-from sslvit.data.sources.source import UNLABELLED, Source
-from sslvit.errors import InputError, RunError
-from sslvit.runtime import seeds, storage
-from sslvit.runtime.console import Progress
+from sslvit.data.sources import parallel
+from sslvit.data.sources.hashes import HASHES, Hashes, content_id, hashes_of, remembered, were_read
+from sslvit.data.sources.record_cache import KEY, Keys
+from sslvit.data.sources.source import UNLABELLED, Samples, Source, digest_of
+from sslvit.errors import InputError
+from sslvit.runtime import seeds
 
-_FILES_AT_ONCE = 1024
+# Seconds between two change times that a disk tells apart, with and without fractions.
+_FINE_TICK, _COARSE_TICK = 0.02, 2.0
 
 
 class Folder(Source):
@@ -48,45 +49,57 @@ class Folder(Source):
             return b""
 
     def fingerprint(self) -> str:
-        listing = list(zip(self.files, self.file_sizes(), strict=True))
-        return hashlib.sha256(json.dumps(listing).encode()).hexdigest()
+        sizes = (state.st_size if state else 0 for state in map(self._state, range(len(self))))
+        return digest_of(list(zip(self.files, sizes, strict=True)))
 
     def checksum(self) -> str:
-        """The files are read once, and again only when their sizes or dates have changed."""
-        dates = [state.st_ctime_ns if state else 0 for state in self._states(range(len(self)))]
-        state = json.dumps([str(self.root.resolve()), self.fingerprint(), dates])
-        stored = cache.home() / "checksums" / hashlib.sha256(state.encode()).hexdigest()
-        with suppress(OSError):
-            return stored.read_text()
-        checksum = self._hash_content()
-        with suppress(InputError, RunError, OSError):  # a plain folder needs no cache
-            storage.write_text(stored, checksum)
-        return checksum
+        return hashlib.sha256(self._hashes(self.numbers(None))["crc32"].tobytes()).hexdigest()
 
-    def stamps(self, samples: Sequence[int]) -> NDArray[np.int64]:
-        stamps = [hash((s.st_ino, s.st_ctime_ns)) if s else 0 for s in self._states(samples)]
-        return np.array(stamps, np.int64)
+    def sample_ids(self, samples: Samples | None = None) -> Keys:
+        return self._hashes(self.numbers(samples))["id"].copy()
 
-    def _states(self, samples: Sequence[int]) -> Iterator[os.stat_result | None]:
-        paths = (self.root / self.files[sample] for sample in samples)
-        return (path.stat() if path.exists() else None for path in paths)
+    def _hashes(self, samples: NDArray[np.int64]) -> Hashes:
+        """Return those files' hashes. Only the files that are new or have changed are read."""
+        versions, hashes = self._hashed
+        now = self._versions(samples)
+        stale = (versions[samples] != now) | ~were_read(hashes[samples])
+        if len(changed := samples[stale]):
 
-    def _hash_content(self) -> str:
-        digest = hashlib.sha256()
-        with Progress("Reading", len(self)) as progress:
-            for start in range(0, len(self), _FILES_AT_ONCE):
-                samples = range(len(self))[start : start + _FILES_AT_ONCE]
-                crcs = parallel.in_threads(lambda sample: zlib.crc32(self._bytes(sample)), samples)
-                digest.update(np.fromiter(crcs, "<u4").tobytes())
-                progress.advance(len(samples))
-        return digest.hexdigest()
+            def compute(rows: NDArray[np.int64]) -> list[tuple[bytes, int]]:
+                return parallel.in_threads(lambda i: hashes_of(self._bytes(i)), changed[rows])
+
+            hashes[changed] = remembered(str(self.root.resolve()), now[stale], compute)
+            versions[changed] = now[stale]
+        return hashes[samples]
+
+    @cached_property
+    def _hashed(self) -> tuple[Keys, Hashes]:
+        """Hold each file's version and hashes as last seen, since there may be no cache."""
+        return np.zeros(len(self), KEY), np.zeros(len(self), HASHES)
+
+    def _versions(self, samples: NDArray[np.int64]) -> Keys:
+        """Return for each file a key that changes when it is written, whatever its mtime says."""
+        versions, newest = np.zeros(len(samples), KEY), 0
+        for row, sample in enumerate(samples.tolist()):
+            state = self._state(sample)
+            facts = state and (state.st_ino, state.st_size, state.st_mtime_ns, state.st_ctime_ns)
+            versions[row] = content_id(os.fsencode(f"{self.files[sample]} {facts}"))
+            newest = max(newest, state.st_ctime_ns if state else 0)
+        # A second write within one tick keeps the version, so nothing is read before it has passed.
+        tick = _FINE_TICK if newest % 10**9 else _COARSE_TICK
+        if abs(time.time() - newest / 1e9) < tick:
+            time.sleep(tick)
+        return versions
+
+    def _state(self, sample: int) -> os.stat_result | None:
+        try:
+            return os.stat(f"{self.root}/{self.files[sample]}")  # noqa: PTH116 (a Path is slower)
+        except OSError:
+            return None
 
     def spread(self, most: int) -> list[int]:
         """Those that come first in its pack, so that both get the same scale."""
         return heapq.nsmallest(most, range(len(self)), key=lambda i: pack_order(self.files[i]))
-
-    def file_sizes(self) -> list[int]:
-        return [state.st_size if state else 0 for state in self._states(range(len(self)))]
 
     def keys(self) -> list[str]:
         return self.files

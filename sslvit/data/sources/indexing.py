@@ -1,39 +1,73 @@
 """Indexing other people's tars: one scan each, kept in the cache or in a folder to share."""
 
 import hashlib
+import json
 import os
+import tempfile
+import time
 from collections import defaultdict
-from dataclasses import asdict, replace
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 from joblib import delayed
+from numpy.typing import NDArray
 
 from sslvit.data.sources import cache, index, parallel, remote
 from sslvit.data.sources.by_folder import LabelledByFolder
 from sslvit.data.sources.index import INDEX, Index, Shard
 from sslvit.data.sources.review import warn_if_several_splits
 from sslvit.data.sources.shards import Shards
-from sslvit.data.sources.source import Source
+from sslvit.data.sources.source import Source, digest_of
 from sslvit.data.sources.tars import Findings
-from sslvit.errors import InputError, require, some_of
+from sslvit.errors import InputError, RunError, require, some_of
 from sslvit.runtime import hardware, storage
 from sslvit.runtime.console import Progress, warn
 
 _SCAN_ALONE = 1 << 30  # bytes; for fewer, starting workers takes longer than the scan
 
 
-def index_tars(name: str, tars: list[str]) -> Index:
-    files = parallel.in_threads(describe, tars)
-    _scan_new([file for file in files if not _was_scanned(file)])
+@dataclass(frozen=True)
+class _Scanned(Shard):
+    """A tar that sslvit has scanned, and scans again if the cached table is lost or damaged."""
 
-    shards = []
+    time: float = 0.0  # of the scan
+    held: dict[str, NDArray[Any]] = field(default_factory=dict, compare=False)  # if not cached
+
+    def arrays(self) -> dict[str, NDArray[Any]]:
+        if found := dict(self.held) or self.cached_arrays():
+            return found
+        again, _ = _scan_once(self.file, lambda shard: shard.cached_arrays() is not None)
+        require(
+            again.digest == self.digest,
+            f"{self.name} has changed since it was indexed. Run the command again.",
+        )
+        self.held.update(again.held)
+        return dict(again.held) or Shard.arrays(again)
+
+    def cached_arrays(self) -> dict[str, NDArray[Any]] | None:
+        try:
+            return Shard.arrays(replace(self, version=""))  # which then leaves the file alone
+        except InputError:
+            return None
+
+
+Scan = tuple[_Scanned, Findings]
+
+
+def index_tars(name: str, tars: list[str], opened: float | None = None) -> Index:
+    """Index the tars. `opened` is as for `indexed`, and by default now."""
+    scans = _index_all(parallel.in_threads(describe, tars), opened or time.time())
+
+    shards: list[Shard] = []
     names = []
     remarks: dict[str, list[str]] = defaultdict(list)
     shared: dict[int, str] = {}
     masked = set()  # whether each labelled tar has masks
-    for file in files:
-        shard, findings = indexed(file)
+    for shard, findings in scans:
         own = {int(label): text for label, text in findings.classes.items()}
         if any(shared.get(label, text) != text for label, text in own.items()):
             shared = {}  # from another packed dataset, with its own numbering
@@ -74,6 +108,7 @@ def write_shareable(source: Source, out: Path) -> None:
         for number, shard in enumerate(tars.shards):
             arrays, samples = shard.arrays(), slice(*starts[number : number + 2])
             labels = tars.labels_in(number) if tars is source else source.labels()[samples]
+            arrays["rows"] = arrays["rows"].copy()
             arrays["rows"]["label"] = labels
             digest = index.write_table(Path(index.table_of(str(folder), number)), arrays)
             url = remote.is_url(shard.tar)
@@ -87,8 +122,40 @@ def describe(tar: str) -> cache.File:
         size, stamp = remote.describe(tar)
     else:
         status = Path(tar).stat()
-        size, stamp = status.st_size, f"{Path(tar).resolve()} {status.st_mtime_ns}"
-    return cache.File(tar, f"{size} {stamp}", size, room=size or 0)
+        size = status.st_size
+        stamp = f"{Path(tar).resolve()} {status.st_mtime_ns} {status.st_ctime_ns}"
+    return cache.File(tar, f"{size} {stamp}", size, room=size or 0, versioned=bool(stamp))
+
+
+def indexed(file: cache.File, opened: float) -> Scan:
+    """Return the tar's cached index, or else scan it.
+
+    Args:
+        opened: When the dataset was opened. An earlier scan does not count if the tar's server
+            gives no ETag or date, since nothing would show that the tar has changed.
+    """
+    is_good = _is_current(file, opened)
+    return _cached(file, is_good) or _scan_once(file, is_good)
+
+
+def _index_all(files: list[cache.File], opened: float) -> list[Scan]:
+    found = {file: scan for file in files if (scan := _cached(file, _is_current(file, opened)))}
+    new = [file for file in files if file not in found]
+    # Ranks that share a cache start at different tars, and so share the work.
+    first = len(new) * int(os.environ.get("RANK", "0")) // int(os.environ.get("WORLD_SIZE", "1"))
+    new = new[first:] + new[:first]
+    jobs = (delayed(indexed)(file, opened) for file in new)
+    workers = hardware.cores() if sum(file.room for file in new) > _SCAN_ALONE else 1
+    workers = min(workers, max(len(new), 1))
+    with parallel.in_processes(jobs, workers) as scans, Progress("Indexing", len(new)) as progress:
+        for file, scan in zip(new, scans, strict=True):
+            found[file] = scan
+            progress.advance(1)
+    return [found[file] for file in files]
+
+
+def _is_current(file: cache.File, opened: float) -> Callable[[_Scanned], bool]:
+    return lambda shard: file.versioned or shard.time >= opened
 
 
 def _table(file: cache.File) -> Path:
@@ -97,45 +164,75 @@ def _table(file: cache.File) -> Path:
     return cache.home() / "index" / f"{hashlib.sha256(identity).hexdigest()}.npz"
 
 
-def _was_scanned(file: cache.File) -> bool:
-    return _table(file).exists() and _table(file).with_suffix(".json").exists()
-
-
-def indexed(file: cache.File) -> tuple[Shard, Findings]:
+def _cached(file: cache.File, is_good: Callable[[_Scanned], bool]) -> Scan | None:
+    """Return the cached scan, unless it is absent, damaged or not good."""
     table = _table(file)
-    summary = table.with_suffix(".json")
-    if not _was_scanned(file):
-        storage.make_folder(table.parent)
-        with storage.locked(table.with_suffix(".lock")):
-            if not _was_scanned(file):
-                shard, findings = _scan(file, table)
-                if cache.is_gzipped(file.location):  # the scan saw it unpacked
-                    shard = replace(shard, size=file.size or 0)
-                entry = index.entry_of(shard, shard.name)
-                INDEX.write(summary, entry | {"findings": asdict(findings)})
-    entry = INDEX.read(summary)
-    shard = index.shard_of(entry, file.location, str(table), file.version)
-    return shard, Findings(**entry["findings"])
+    with suppress(OSError, ValueError, TypeError, KeyError):
+        summary = dict(json.loads(table.with_suffix(".json").read_bytes()))
+        if summary.pop("check") == digest_of([table.name, summary]):
+            shard, findings = _scan_of(file, summary)
+            return (shard, findings) if is_good(shard) else None
+    return None
 
 
-def _scan(file: cache.File, table: Path, fetch_again: bool = True) -> tuple[Shard, Findings]:
+def _scan_of(file: cache.File, summary: dict[str, Any]) -> Scan:
+    shard = index.shard_of(summary, file.location, str(_table(file)), file.version)
+    return _Scanned(**asdict(shard), time=summary["time"]), Findings(**summary["findings"])
+
+
+def _scan_once(file: cache.File, is_good: Callable[[_Scanned], bool]) -> Scan:
+    """Scan the tar, unless another process has just done so."""
+    table = _table(file)
+    with ExitStack() as held:
+        with suppress(OSError):  # a cache that cannot be written has nothing to guard
+            table.parent.mkdir(parents=True, exist_ok=True)
+            held.enter_context(storage.locked(table.with_suffix(".lock")))
+        return _cached(file, is_good) or _scan(file)
+
+
+def _scan(file: cache.File, fetch_again: bool = True) -> Scan:
+    file.forget()  # without a table, nothing would reveal that a copy is damaged
     with file.open() as stream:
         try:
-            return index.scan(stream, file.location, table)
+            return _scan_into_cache(file, stream) or _scan_into_memory(file, stream)
         except InputError:
             file.forget()
             if not (fetch_again and remote.is_url(file.location)):
                 raise
     # Without a size, a download that was cut looks whole.
-    return _scan(file, table, fetch_again=False)
+    return _scan(file, fetch_again=False)
 
 
-def _scan_new(new: list[cache.File]) -> None:
-    # Ranks that share a cache start at different tars, and so share the work.
-    first = len(new) * int(os.environ.get("RANK", "0")) // int(os.environ.get("WORLD_SIZE", "1"))
-    jobs = (delayed(indexed)(file) for file in new[first:] + new[:first])
-    workers = hardware.cores() if sum(file.room for file in new) > _SCAN_ALONE else 1
-    workers = min(workers, max(len(new), 1))
-    with parallel.in_processes(jobs, workers) as scans, Progress("Indexing", len(new)) as progress:
-        for _ in scans:
-            progress.advance(1)
+def _scan_into_cache(file: cache.File, stream: IO[bytes]) -> Scan | None:
+    """Return None if the cache is read-only or full."""
+    table = _table(file)
+    if os.access(table.parent, os.W_OK):
+        with suppress(RunError):
+            summary = _summary(file, *index.scan(stream, file.location, table))
+            check = digest_of([table.name, summary])
+            storage.write_json(table.with_suffix(".json"), summary | {"check": check})
+            return _scan_of(file, summary)
+    return None
+
+
+def _scan_into_memory(file: cache.File, stream: IO[bytes]) -> Scan:
+    stream.seek(0)
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            shard, findings = index.scan(stream, file.location, Path(scratch, "table.npz"))
+            scan = _scan_of(file, _summary(file, shard, findings))
+            scan[0].held.update(shard.arrays())
+            return scan
+    except (OSError, RunError):
+        raise RunError(
+            f"Could not write the index of {remote.redact(file.location)} to the cache "
+            f"{cache.home()} or to the temporary folder. Free some space, or set SSLVIT_CACHE to "
+            "a folder that you can write to."
+        ) from None
+
+
+def _summary(file: cache.File, shard: Shard, findings: Findings) -> dict[str, Any]:
+    if cache.is_gzipped(file.location):  # the scan saw it unpacked
+        shard = replace(shard, size=file.size or 0)
+    more = {"findings": asdict(findings), "time": time.time()}
+    return INDEX.stamp() | index.entry_of(shard, shard.name) | more

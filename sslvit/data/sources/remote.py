@@ -3,6 +3,7 @@
 No message quotes a library's error or a whole URL, because either may hold a token.
 """
 
+import errno
 import functools
 import glob
 import json
@@ -39,6 +40,7 @@ _SEPARATOR = re.compile(r"::(?=\w+://|(?![^\[]*\])[^@:]*\.(?:tar|tgz))")
 _PACKAGES = {"http": "aiohttp", "https": "aiohttp", "s3": "s3fs", "gs": "gcsfs", "az": "adlfs"}
 _PACKAGES |= {"hf": "huggingface-hub"}
 _STAMPS = ("ETag", "Last-Modified", "LastModified", "blob_id")
+_OF_OUR_DISK = errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG
 _unsigned: set[str] = set()  # buckets
 
 
@@ -88,10 +90,10 @@ def join(folder: str, name: str) -> str:
 
 
 def describe(url: str) -> tuple[int | None, str]:
-    """The file's size, if the server gives it, and something that changes when it does."""
+    """Return the file's size and a text that changes with it, each if the server gives one."""
     info = _attempt(url, lambda system: system.info(url))
     stamps = [info.get(key) for key in _STAMPS] + ([info["etag"]] if "etag" in info else [])
-    return info.get("size"), repr(stamps)
+    return info.get("size"), repr(stamps) if any(stamps) else ""
 
 
 def read_json(url: str) -> object:
@@ -155,6 +157,8 @@ def _attempt(url: str, action: Callable[[Any], T]) -> T:
     except InputError:
         raise
     except Exception as error:  # each file system has errors of its own
+        if _is_of_our_disk(error):
+            raise  # for the cache to explain
         if _refused(error):
             raise Missing(
                 f"{redact(url)} is missing, or access to it is refused ({_cause(error)}). "
@@ -167,7 +171,12 @@ def _attempt(url: str, action: Callable[[Any], T]) -> T:
 
 
 def _may_pass(error: BaseException) -> bool:
-    return isinstance(error, Exception) and not (isinstance(error, InputError) or _refused(error))
+    lasting = isinstance(error, InputError) or _refused(error) or _is_of_our_disk(error)
+    return isinstance(error, Exception) and not lasting
+
+
+def _is_of_our_disk(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in _OF_OUR_DISK
 
 
 def _wait(state: RetryCallState) -> float:

@@ -1,9 +1,7 @@
 """Random access to the samples of indexed tars, here or elsewhere."""
 
-import hashlib
 import io
 import itertools
-import json
 import os
 import zlib
 from collections import Counter, deque
@@ -16,9 +14,11 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from sslvit.data.sources import cache, parallel, remote
+from sslvit.data.sources.hashes import hashes_of, remembered
 from sslvit.data.sources.index import Index, Shard
 from sslvit.data.sources.prefetch import Prefetcher
-from sslvit.data.sources.source import IGNORED, UNLABELLED, Source
+from sslvit.data.sources.record_cache import KEY, Keys
+from sslvit.data.sources.source import IGNORED, UNLABELLED, Samples, Source, digest_of
 from sslvit.data.sources.tars import Row
 from sslvit.errors import InputError, require
 from sslvit.runtime.console import is_main
@@ -84,8 +84,43 @@ class Shards(Source):
         return None if fits else cache.limit() // max(self._cached)
 
     def fingerprint(self) -> str:
-        content = [self.classes, [shard.digest for shard in self.shards]]
-        return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+        return digest_of([self.classes, [shard.digest for shard in self.shards]])
+
+    def sample_ids(self, samples: Samples | None = None) -> Keys:
+        """Take the ids from the tables. An image whose table has none is read, once."""
+        wanted, order = np.unique(self.numbers(samples), return_inverse=True)
+        parts = [np.zeros(0, KEY)]
+        for number, inside in runs_by_shard(self._starts, wanted):
+            stored = self.shards[number].arrays().get("ids")
+            parts.append(np.zeros(len(inside), KEY) if stored is None else stored[inside])
+        ids = np.concatenate(parts)
+        if (unknown := ids == b"").any():
+            ids[unknown] = self._read_ids(wanted[unknown])
+        return ids[order]
+
+    def _read_ids(self, samples: NDArray[np.int64]) -> Keys:
+        def compute(rows: NDArray[np.int64]) -> Iterator[tuple[bytes, int]]:
+            return (hashes_of(data) for data, _ in self.iterate(samples[rows].tolist()))
+
+        tables = digest_of([shard.digest for shard in self.shards])
+        return remembered(tables, samples.astype(KEY), compute)["id"]  # by each one's number
+
+    def digest(self, samples: Samples | None = None) -> str:
+        """Go by the tables' sizes and CRCs, so that no tar is read.
+
+        They suffice here, since an image is compared only with the one that stood in its place.
+        """
+        if samples is None:
+            return digest_of([shard.digest for shard in self.shards])
+        parts = []
+        for number, inside in runs_by_shard(self._starts, samples):
+            arrays = {name: array[inside] for name, array in self.shards[number].arrays().items()}
+            labels = [self._label(number, stored) for stored in arrays["rows"]["label"].tolist()]
+            tables = [arrays[name] for name in ("rows", "masks") if name in arrays]
+            files = [table[["size", "crc32"]].tolist() for table in tables]
+            texts = [[text.hex() for text in arrays.get(n, ())] for n in ("keys", "groups")]
+            parts.append(digest_of([labels, files, texts]))
+        return digest_of(parts)
 
     def keys(self) -> list[str]:
         return [key for shard in self.shards for key in shard.keys()]
@@ -156,7 +191,7 @@ def _read_while_intact(shard: Shard, unread: deque[Row]) -> Iterator[tuple[bytes
 
 
 def runs_by_shard(
-    starts: NDArray[np.int64], samples: Sequence[int]
+    starts: NDArray[np.int64], samples: Samples
 ) -> Iterator[tuple[int, NDArray[np.int64]]]:
     """For each run of samples from one shard: its number, and their places in it."""
     wanted = np.asarray(samples, dtype=np.int64)

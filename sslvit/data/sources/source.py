@@ -1,5 +1,7 @@
 """What every kind of DATA offers: numbered samples with random access."""
 
+import hashlib
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,10 +11,14 @@ from numpy.typing import NDArray
 
 from sslvit.data.images.raster import ValueRange
 from sslvit.data.images.survey import MOST_IMAGES, Survey, survey
+from sslvit.data.sources.hashes import content_id
+from sslvit.data.sources.record_cache import KEY, Keys
 
 UNLABELLED = -1
 IGNORED = 255  # in a mask: a pixel of no class
 _GOLDEN = 0.6180339887498949
+
+Samples = Sequence[int] | NDArray[np.int64]
 
 
 class Source(ABC):
@@ -40,7 +46,10 @@ class Source(ABC):
 
     @abstractmethod
     def fingerprint(self) -> str:
-        """Changes when the samples do, but not when they move to another place."""
+        """Return the digest that earlier releases stored in runs and jobs. Use `identity`.
+
+        Its value must never change. Of a folder, it covers only the names and sizes.
+        """
 
     @abstractmethod
     def keys(self) -> list[str]:
@@ -58,13 +67,47 @@ class Source(ABC):
         """Of labelled samples: [H, W] that covers the whole image, of `classes` or IGNORED."""
         raise NotImplementedError
 
-    def stamps(self, samples: Sequence[int]) -> NDArray[np.int64]:
-        """For each, a number that changes with any content that `fingerprint` leaves out."""
-        return np.zeros(len(samples), np.int64)
-
     def checksum(self) -> str:
-        """Of any content that `fingerprint` leaves out, which may take a pass over the data."""
+        """Return what earlier releases stored of the content that `fingerprint` leaves out.
+
+        Its value must never change.
+        """
         return ""
+
+    def sample_ids(self, samples: Samples | None = None) -> Keys:
+        """Return a hash of each image's bytes: [N] of dtype S16, by default for all samples.
+
+        It is the same wherever the image lies, under any name, in a folder or in a tar.
+        """
+        images = self.iterate(self.numbers(samples).tolist())
+        return np.array([content_id(data) for data, _ in images], KEY)
+
+    def identity(self) -> str:
+        """Return a digest of the images, keys, labels, groups and masks, in their order.
+
+        Moving the data keeps it. Packing does not, because a pack is read in another order.
+        """
+        sizes = [size for size in self.shard_sizes if size]
+        return digest_of([self.classes, self.facts(), sizes, self.digest()])
+
+    def digest(self, samples: Samples | None = None) -> str:
+        """Return the part of `identity` that stands for those samples, by default for all."""
+        chosen, keys, groups = self.numbers(samples), self.keys(), self.groups()
+        labels = self.labels()[chosen]
+        masks = self.masks(chosen[labels != UNLABELLED].tolist()) if self.has_masks else ()
+        return digest_of(
+            [
+                hashlib.sha256(self.sample_ids(chosen).tobytes()).hexdigest(),
+                [keys[sample] for sample in chosen],
+                labels.tolist(),
+                groups and [groups[sample] for sample in chosen],
+                [(mask.shape, content_id(mask.tobytes()).hex()) for mask in masks],
+            ]
+        )
+
+    def numbers(self, samples: Samples | None) -> NDArray[np.int64]:
+        """Return those samples as an array, or all of them for None."""
+        return np.arange(len(self)) if samples is None else np.asarray(samples, np.int64)
 
     def survey(self, value_range: ValueRange | None = None) -> Survey:
         """`value_range` replaces the one that it would measure."""
@@ -104,3 +147,8 @@ class Source(ABC):
     def shards_at_once(self) -> int | None:
         """How many shards the cache holds, if that is not all of them."""
         return None
+
+
+def digest_of(content: object) -> str:
+    """Return the SHA-256 of its JSON."""
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()

@@ -5,8 +5,6 @@ needs only the counts of the tars before it. The machines of a run each count th
 and tell the others through a folder that all of them see.
 """
 
-import hashlib
-import json
 import math
 import os
 import statistics
@@ -24,8 +22,9 @@ from sslvit.data.images.survey import Survey
 from sslvit.data.sources import cache, indexing, remote
 from sslvit.data.sources.index import Shard
 from sslvit.data.sources.prefetch import Prefetcher
+from sslvit.data.sources.record_cache import Keys
 from sslvit.data.sources.shards import Shards, Tables, runs_by_shard
-from sslvit.data.sources.source import UNLABELLED, Source
+from sslvit.data.sources.source import UNLABELLED, Samples, Source, digest_of
 from sslvit.errors import require, some_of
 from sslvit.runtime import hardware, seeds, storage
 
@@ -46,6 +45,7 @@ class StreamedTars(Source):
         self.classes = []
         self.tars = [tars[place] for place in places]
         self._as_given = tars
+        self._opened = time.time()
         for tar in (tars[0], tars[-1]):  # a wrong range usually shows at one of its ends
             indexing.describe(tar)
         self.opening = self.first(OPENING)
@@ -56,11 +56,11 @@ class StreamedTars(Source):
         self._prefetcher = Prefetcher()
 
     def first(self, tars: int) -> Shards:
-        return Shards(self.name, indexing.index_tars(self.name, self.tars[:tars]))
+        return Shards(self.name, indexing.index_tars(self.name, self.tars[:tars], self._opened))
 
     def whole(self) -> Shards:
         """With their labels, in the order that they were given. It reads every tar."""
-        return Shards(self.name, indexing.index_tars(self.name, self._as_given))
+        return Shards(self.name, indexing.index_tars(self.name, self._as_given, self._opened))
 
     def __len__(self) -> int:
         return self.estimate(OPENING)
@@ -129,9 +129,24 @@ class StreamedTars(Source):
         return None if size * len(self.tars) <= cache.limit() else cache.limit() // size
 
     def fingerprint(self) -> str:
-        """Of the opening tars. Each other one is compared with the ledger when it is read."""
-        content = [len(self.tars), [shard.digest for shard in self.opening.shards]]
-        return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+        return digest_of([len(self.tars), [shard.digest for shard in self.opening.shards]])
+
+    def identity(self) -> str:
+        """Cover the opening tars. Each other one is compared with the ledger when it is read."""
+        return digest_of([len(self.tars), self.opening.identity()])
+
+    def sample_ids(self, samples: Samples | None = None) -> Keys:
+        return self._holding(samples).sample_ids(samples)
+
+    def digest(self, samples: Samples | None = None) -> str:
+        return self._holding(samples).digest(samples)
+
+    def _holding(self, samples: Samples | None) -> Shards:
+        """Index the tars up to the last of those samples."""
+        if samples is None:
+            return self.first(len(self.tars))
+        last = self.numbers(samples).max(initial=0)
+        return self.first(int(np.searchsorted(self._starts(), last, side="right")))
 
     def key(self, sample: int) -> str:
         ((number, (inside,)),) = runs_by_shard(self._starts(), [sample])
@@ -174,7 +189,7 @@ class StreamedTars(Source):
 
     def _indexed(self, number: int) -> Shard:
         """Fetched and scanned if need be, and entered in the ledger. Threads may call it."""
-        shard, findings = indexing.indexed(indexing.describe(self.tars[number]))
+        shard, findings = indexing.indexed(indexing.describe(self.tars[number]), self._opened)
         entry = {"samples": shard.samples, "digest": shard.digest}
         path = self._entry(number)
         if not path.exists():

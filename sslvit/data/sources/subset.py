@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from sslvit.data.images.raster import ValueRange
 from sslvit.data.images.survey import Survey
-from sslvit.data.sources.source import Source
+from sslvit.data.sources.record_cache import Keys
+from sslvit.data.sources.source import Samples, Source
 
 
 class Subset(Source):
@@ -45,8 +46,11 @@ class Subset(Source):
         chosen = self.samples.astype("<i8").tobytes()
         return hashlib.sha256(self.whole.fingerprint().encode() + chosen).hexdigest()
 
-    def stamps(self, samples: Sequence[int]) -> NDArray[np.int64]:
-        return self.whole.stamps(self.samples[list(samples)].tolist())
+    def sample_ids(self, samples: Samples | None = None) -> Keys:
+        return self.whole.sample_ids(self.samples[self.numbers(samples)])
+
+    def digest(self, samples: Samples | None = None) -> str:
+        return self.whole.digest(self.samples[self.numbers(samples)])
 
     def survey(self, value_range: ValueRange | None = None) -> Survey:
         return self.whole.survey(value_range)
