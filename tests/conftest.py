@@ -1,5 +1,7 @@
 import gc
+import multiprocessing
 import os
+import runpy
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run side by side
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # or each probe of the CPU imports torch
@@ -9,7 +11,19 @@ import torch
 
 import sslvit
 from sslvit.data.packing.pack import pack
-from support import tiny, write_images
+from support import ROOT, tiny, write_images
+
+
+def pytest_addoption(parser):
+    parser.addoption("--spawn", action="store_true", help="spawn workers, as macOS does")
+
+
+def pytest_configure(config):
+    if config.getoption("--spawn"):
+        folder = ROOT / "tests" / "spawning"
+        runpy.run_path(folder / "sitecustomize.py")
+        paths = [str(folder), os.environ.get("PYTHONPATH")]  # for the processes that tests start
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
 
 def pytest_collection_finish():
@@ -19,6 +33,31 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def own_index_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("SSLVIT_CACHE", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.getbasetemp() / "state"))
+
+
+def _starting_by(method):
+    before = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method(method, force=True)
+    yield method
+    multiprocessing.set_start_method(before, force=True)
+
+
+@pytest.fixture
+def spawned():
+    """Workers are spawned, whatever the system's default."""
+    yield from _starting_by("spawn")
+
+
+@pytest.fixture
+def forked():
+    """Workers are forked, and so have the test's patches."""
+    yield from _starting_by("fork")
+
+
+@pytest.fixture(params=["fork", "spawn"])
+def start_method(request):
+    yield from _starting_by(request.param)
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ from sslvit.interchange.export import export
 from sslvit.run.config import load_config
 from sslvit.run.resuming import FREE_KEYS
 from sslvit.runtime import yaml_config
-from support import ROOT, tiny, write_images
+from support import ROOT, execute, tiny, write_images
 
 DOCS = ROOT / "docs"
 
@@ -28,20 +28,24 @@ def test_the_config_reference_has_every_key_and_marks_the_free_ones():
     assert free == FREE_KEYS
 
 
-def test_the_python_example_runs_and_covers_the_public_names(tmp_path, monkeypatch):
+def test_the_python_example_runs_as_a_script_with_spawned_workers(tmp_path):
     page = (DOCS / "python.md").read_text()
     assert set(re.findall(r"sslvit\.(\w+)", page)) == set(sslvit.__all__)
 
-    monkeypatch.chdir(tmp_path)
     write_images(tmp_path / "images", {"a": 4, "b": 4})
     (tmp_path / "photo.jpg").write_bytes((tmp_path / "images/a/0.png").read_bytes())
     example = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
-    names = {
-        "a": tiny("data/train", "a"),
-        "b": tiny("data/train", "b", recipe="cifar/finetune_vit"),
-    }
-    exec(example.replace('"train.epochs=1"', "*a").replace('"train.epochs=5"', "*b"), names)
-    assert names["features"].shape == (1, 32)
+    script = f"""
+import multiprocessing
+multiprocessing.set_start_method("spawn")
+print("began", flush=True)
+a = {tiny("data/train", "a", "data.workers=1")}
+b = {tiny("data/train", "b", "data.workers=1", recipe="cifar/finetune_vit")}
+{example.replace('"train.epochs=1"', "*a").replace('"train.epochs=5"', "*b")}
+assert features.shape == (1, 32)
+"""
+    (tmp_path / "example.py").write_text(script)
+    assert execute("example.py", cwd=tmp_path).stdout.count("began\n") == 1
 
 
 @pytest.mark.parametrize("library", ["timm", "transformers"])

@@ -1,11 +1,7 @@
 """Each private name of torch's, against public ones."""
 
-import signal
-
-import psutil
 import pytest
 import torch
-from torch.utils.data import DataLoader
 
 from sslvit.runtime import torch_internals
 
@@ -55,20 +51,6 @@ def test_the_store_and_a_shards_memory():
         assert (type(local), sharded.full_tensor().sum()) == (torch.Tensor, 4)
     finally:
         torch.distributed.destroy_process_group()
-
-
-def deaf(_):
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-
-
-def test_workers_that_ignore_sigterm_are_ended():
-    before = set(psutil.Process().children())
-    batches = iter(DataLoader(range(9), num_workers=1, worker_init_fn=deaf))
-    next(batches)
-    started = set(psutil.Process().children()) - before
-    torch_internals.kill_workers(batches)
-    assert started
-    assert not any(worker.is_running() and worker.status() != "zombie" for worker in started)
 
 
 def test_graphs_are_limited_as_asked_and_a_failing_compiler_is_forgiven(request):

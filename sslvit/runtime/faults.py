@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from sslvit.errors import InputError, RunError
 
 _UNDECODED_BYTE = "[\udc80-\udcff]"  # as Python holds it in a file name
+OUT_OF_FILES = (errno.EMFILE, errno.ENFILE)
 _PATH_CURES = {
     errno.EACCES: "Ask its owner for access, or choose another place.",
     errno.EPERM: "Ask its owner for access, or choose another place.",
@@ -18,11 +19,12 @@ _PATH_CURES = {
 _IN_TRAINING = (
     "Lower train.micro_batch_size, or set train.gradient_checkpointing=true or train.fsdp=true."
 )
+_FEWER_WORKERS = "Lower data.workers or --workers."
 _CAUSES = {
-    r"DataLoader worker \(pid|unable to (allocate|write to file|open) .*(shared memory|torch_)": (
-        "A loader process died, usually for lack of memory or of room in /dev/shm. "
-        "Lower data.workers or --workers."
+    r"worker \d+ ended without an answer": (
+        f"A loader process died, usually for lack of memory. {_FEWER_WORKERS}"
     ),
+    r"can't start new thread": f"The system allows no more threads (ulimit -u). {_FEWER_WORKERS}",
     r"connectFullMesh|Unable to find address for": (
         "The machines of this run cannot reach each other by their host names. Name the network "
         "interface that joins them in GLOO_SOCKET_IFNAME."
@@ -31,6 +33,10 @@ _CAUSES = {
         "Lost contact with another process of this run. Its own output should say why."
     ),
 }
+
+
+class WorkerDied(RuntimeError):
+    """A worker process ended before it had answered."""
 
 
 @contextmanager
@@ -57,6 +63,8 @@ def explained_paths() -> Iterator[None]:
             raise
         raise _not_utf8(error.object[max(error.start - 200, 0) : error.end + 200]) from None
     except OSError as error:
+        if error.errno in OUT_OF_FILES:
+            raise _out_of_files() from None
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise unwritten(error.filename or "a file", error) from None
         if error.errno not in _PATH_CURES or error.filename is None:
@@ -66,9 +74,24 @@ def explained_paths() -> Iterator[None]:
 
 
 def unwritten(path: object, error: OSError) -> RunError:
+    if error.errno in OUT_OF_FILES:
+        return _out_of_files()
     full = error.errno in (errno.ENOSPC, errno.EDQUOT)
     cure = "Free some space" if full else "Mend that"
     return RunError(f"Could not write {path}: {error.strerror or error}. {cure} and run again.")
+
+
+def no_worker(error: OSError) -> RunError:
+    if error.errno in OUT_OF_FILES:
+        return _out_of_files()
+    return RunError(
+        f"Could not start a worker process: {error.strerror}. Free some memory, or raise the "
+        "limit on processes (ulimit -u)."
+    )
+
+
+def _out_of_files() -> RunError:
+    return RunError("Too many files are open. Raise the limit (ulimit -n) and run again.")
 
 
 def check_utf8(path: object) -> None:

@@ -45,13 +45,6 @@ def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 
 
-def kill_workers(batches: Any) -> None:
-    """Ends those of a DataLoader's iterator now, even if they ignore SIGTERM."""
-    batches._shutdown_workers()
-    for worker in batches._workers:
-        worker.kill()
-
-
 def allow_graphs(count: int) -> None:
     """For one compiled function, before torch gives up compiling it."""
     torch._dynamo.config.recompile_limit = count

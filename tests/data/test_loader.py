@@ -1,8 +1,11 @@
 """Large photos, and what the loader holds in memory."""
 
 import io
+import os
 import random
+import signal
 import tracemalloc
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -18,6 +21,7 @@ from sslvit.data.packing.pack import pack
 from sslvit.data.sources.opening import open_data
 from sslvit.data.transforms.crops import RandomCrop
 from sslvit.objectives.mae import MaskedView
+from sslvit.runtime import hardware, messages, workers
 from support import build, picture, tiny
 
 CPU = torch.device("cpu")
@@ -110,6 +114,72 @@ def test_the_bytes_in_flight_are_bounded(recipe, batch_size, workers):
     assert min(batch_size * sample, 256 << 20) <= in_flight <= loader.BYTES_IN_FLIGHT
 
 
+@dataclass
+class Signed:
+    """Its samples are tiny, and hold the id of the process that made them."""
+
+    batch_size: int
+    source: range
+
+    def blank(self):
+        return {"sample": 0, "maker": 0}
+
+    def make(self, piece):
+        samples = piece.of(self.source[piece.batch * self.batch_size :][: self.batch_size])
+        return loader.collate([{"sample": n, "maker": os.getpid()} for n in samples])
+
+
+def shares(samples, batch_size, count):
+    """How many samples each process made."""
+    numbers = range(-(-samples // batch_size))
+    with loader.load(Signed(batch_size, range(samples)), numbers, count, CPU) as loaded:
+        batches = list(loaded)
+    assert torch.cat([batch["sample"] for batch in batches]).tolist() == list(range(samples))
+    makers, counts = torch.cat([batch["maker"] for batch in batches]).unique(return_counts=True)
+    return dict(zip(makers.tolist(), counts.tolist(), strict=True))
+
+
+@pytest.mark.parametrize(("samples", "batch_size"), [(900, 300), (900, 4096), (900, 100)])
+def test_every_worker_gets_a_share_of_a_short_pass_with_small_views(forked, samples, batch_size):
+    made = shares(samples, batch_size, 8).values()
+    assert len(made) == 8
+    assert max(made) < 1.3 * samples / 8
+
+
+def test_no_worker_starts_unasked_for_work_that_would_not_repay_it(start_method, monkeypatch):
+    monkeypatch.setattr(hardware, "default_workers", lambda _: 8)
+    monkeypatch.setattr(workers, "idle", lambda: 0)
+    assert shares(5, 4096, None) == {os.getpid(): 5}
+    assert (os.getpid() in shares(200, 4096, None)) == (start_method == "spawn")
+
+
+@pytest.mark.parametrize(("count", "batch_size"), [(0, 64), (1, 64), (5, 64), (3, 8), (3, 999)])
+def test_the_batches_made_ahead_are_as_many_as_stated(forked, monkeypatch, count, batch_size):
+    maker, begun = Signed(batch_size, range(10**9)), set()
+
+    def submit(worker, piece, then, whole=workers._Worker.submit):
+        begun.add(piece.batch)
+        return whole(worker, piece, then)
+
+    monkeypatch.setattr(workers._Worker, "submit", submit)
+    with loader.load(maker, range(10**6), count, CPU) as loaded:
+        next(loaded)
+    assert len(begun - {0}) == loader.batches_ahead(maker, count, CPU)
+
+
+def test_any_dtype_and_shape_comes_back_from_a_worker(forked):
+    sent = {
+        "half": torch.randn(3, 5).bfloat16().T,
+        "part": torch.arange(9)[2::3],
+        "none": torch.zeros(3, 0),
+        "flag": torch.tensor(True),
+    }
+    maker = Signed(1, range(1))
+    maker.make = lambda _: sent
+    with loader.load(maker, [0], 1, CPU) as loaded:
+        torch.testing.assert_close(next(loaded), sent, rtol=0, atol=0, check_stride=True)
+
+
 @pytest.mark.parametrize("recipe", ["mae_vit_b", "dino_vit_s"])
 def test_pieces_join_to_the_whole_batch_in_the_same_layout(shards, monkeypatch, recipe):
     monkeypatch.setattr(loader, "_PIECE_BYTES", 3000)
@@ -139,15 +209,17 @@ def test_only_a_copy_to_cuda_does_not_block(shards, monkeypatch):
     assert asked == [{"non_blocking": False}] * 2
 
 
-@pytest.mark.parametrize("error", [ConnectionResetError, EOFError])
 def test_a_worker_that_dies_while_it_hands_over_a_batch_is_named(
-    trained, shards, monkeypatch, error
+    forked, trained, shards, monkeypatch
 ):
-    def broken(*_):
-        raise error
+    parent = os.getpid()
 
-    monkeypatch.setattr(
-        "torch.utils.data.dataloader._MultiProcessingDataLoaderIter._get_data", broken
-    )
+    def send(end, message, whole=messages.send):
+        if os.getpid() != parent:
+            end.sendall(b"cut")
+            os.kill(os.getpid(), signal.SIGKILL)
+        whole(end, message)
+
+    monkeypatch.setattr(messages, "send", send)
     with pytest.raises(sslvit.RunError, match="A loader process died"):
         sslvit.embed(trained, shards, workers=1)

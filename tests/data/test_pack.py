@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import shutil
@@ -8,7 +9,7 @@ import pytest
 import webdataset
 from PIL import ExifTags, Image
 
-from sslvit import InputError
+from sslvit import InputError, RunError
 from sslvit.data.images.decoder import Decoder
 from sslvit.data.packing.pack import pack
 from sslvit.data.sources import index
@@ -62,6 +63,15 @@ def test_unreadable_files_are_left_out_by_name(tmp_path, capsys):
     assert sorted(listed) == ["a/cut.png", "a/gone.png", "a/phone.HEIC"]
     warnings = capsys.readouterr().err
     assert all(name in warnings for name in ("a/cut.png", "a/gone.png", "a/phone.HEIC"))
+
+
+def test_a_sound_image_is_not_left_out_for_want_of_an_open_file(images, tmp_path, monkeypatch):
+    def read_file(_):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    monkeypatch.setattr("sslvit.data.packing.shard_writer.read_file", read_file)
+    with pytest.raises(RunError, match="ulimit -n"):
+        pack(images, tmp_path / "out")
 
 
 def test_linked_folders_count_and_accents_have_one_spelling(tmp_path):

@@ -6,24 +6,30 @@ memory in flight grows neither with the batch nor with the number of workers.
 
 import itertools
 import math
-import signal
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import ExitStack, closing
-from dataclasses import dataclass
+import sys
+from collections.abc import Callable, Iterator, Sequence, Sized
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cache, partial
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import default_collate
 
-from sslvit.errors import InputError, RunError
-from sslvit.runtime import hardware, interrupts, torch_internals
+from sslvit.runtime import hardware
+from sslvit.runtime import workers as processes
 
 Batch = dict[str, Tensor]
-Batches = closing[Generator[Batch, None, None]]
+Batches = AbstractContextManager[Iterator[Batch]]
 
 BYTES_IN_FLIGHT = 512 << 20  # for each training or scoring process
 _PIECE_BYTES = 16 << 20
+_PIECE_SAMPLES = 32  # in a long pass, smaller pieces would keep the main process busy
+_TURNS = 4  # pieces for each worker in a short pass, so that all finish at about the same time
+_REPAYS_A_FORK, _REPAYS_A_SPAWN = 8, 256  # samples
 _KEPT_BY_A_WORKER = 128 << 20  # bytes of freed memory
 
 
@@ -39,6 +45,9 @@ class Piece(NamedTuple):
 
 class BatchMaker(Protocol):
     @property
+    def source(self) -> Sized: ...
+
+    @property
     def batch_size(self) -> int: ...
 
     def blank(self) -> dict[str, Any]:
@@ -48,37 +57,41 @@ class BatchMaker(Protocol):
         """Empty if the piece has no samples."""
 
 
+@contextmanager
 def load(
     maker: BatchMaker, numbers: Sequence[int], workers: int | None, device: torch.device
-) -> Batches:
-    """The numbered batches on the device, in order. Leaving the context stops the workers."""
-    workers = hardware.default_workers(device) if workers is None else workers
-    pieces, queued = _pieces_and_queue(maker, workers) if workers else (1, None)
-    # Elsewhere a copy that does not block may read its source after that has been freed.
-    pinned = device.type == "cuda"
+) -> Iterator[Iterator[Batch]]:
+    """Yields the numbered batches on the device, in order.
 
-    def on_device() -> Generator[Batch, None, None]:
-        loader = DataLoader(
-            _ErrorsAsValues(maker),
-            batch_size=None,
-            sampler=(Piece(i, n, pieces) for i in numbers for n in range(pieces)),
-            num_workers=min(workers, len(numbers) * pieces),
-            prefetch_factor=queued if numbers else None,
-            worker_init_fn=_start_worker,
-            pin_memory=pinned,
-            generator=torch.Generator(),  # or starting would draw from the global one
-        )
-        with ExitStack() as cleanup:
-            with interrupts.signals_postponed(blocked_in_children=interrupts.STOP_SIGNALS):
-                running = iter(loader)
-                if loader.num_workers:
-                    cleanup.callback(_end_workers, running)
-            made = _from_workers(running) if loader.num_workers else running
-            arriving = _moved(made, device, non_blocking=pinned)
-            for _ in numbers:
-                yield _joined([piece for piece in itertools.islice(arriving, pieces) if piece])
+    The workers start when the first batch is asked for, and stop when the context is left.
+    """
+    count = _worker_count(maker, len(numbers), workers, device)
+    pieces, queued = _pieces_and_queue(maker, count, len(numbers)) if count else (1, 0)
+    wanted = (Piece(i, n, pieces) for i in numbers for n in range(pieces))
 
-    return closing(on_device())
+    def on_device() -> Iterator[Batch]:
+        if count:
+            pool = processes.pool(
+                partial(_make_in_worker, maker), min(count, len(numbers) * pieces)
+            )
+            receive = cleanup.enter_context(_receiving(device))
+            made = cleanup.enter_context(pool).map(wanted, queued, receive)
+        else:
+            made = map(maker.make, wanted)
+            made = map(_pinned, made) if device.type == "cuda" else made
+        for _ in numbers:
+            filled = filter(None, itertools.islice(made, pieces))
+            yield _joined([_moved(piece, device) for piece in filled])
+
+    with ExitStack() as cleanup:
+        yield on_device()
+
+
+def batches_ahead(maker: BatchMaker, workers: int | None, device: torch.device) -> int:
+    """Returns how many batches a long pass may have made before they are asked for."""
+    count = _worker_count(maker, sys.maxsize, workers, device)
+    pieces, queued = _pieces_and_queue(maker, count) if count else (1, 0)
+    return math.ceil(count * queued / pieces)
 
 
 def collate(samples: list[dict[str, Any]]) -> Batch:
@@ -102,52 +115,85 @@ def _gathered(parts: list[dict[str, Any]], gather: Callable[[list[Any]], Tensor]
     return {name: column([part[name] for part in parts]) for name in parts[0]}
 
 
-def _pieces_and_queue(maker: BatchMaker, workers: int) -> tuple[int, int]:
-    """The pieces in a batch, and how many each worker may have made ahead."""
+def _worker_count(maker: BatchMaker, batches: int, asked: int | None, device: torch.device) -> int:
+    """Returns the number that was asked for, or else as many as the work repays."""
+    samples = batches * maker.batch_size
+    if batches == 1:  # it may be far from full
+        samples = min(samples, len(maker.source))
+    if asked is not None:
+        return min(asked, samples)
+    repaid = samples // _REPAYS_A_FORK
+    if not processes.are_forked():
+        repaid = min(repaid, max(processes.idle(), samples // _REPAYS_A_SPAWN))
+    return min(hardware.default_workers(device), repaid)
+
+
+def _pieces_and_queue(
+    maker: BatchMaker, workers: int, batches: int = sys.maxsize
+) -> tuple[int, int]:
+    """Returns the number of pieces in a batch, and how many each worker may have made ahead."""
     sample_bytes = sum(tensor.nbytes for tensor in collate([maker.blank()]).values())
     piece_bytes = min(_PIECE_BYTES, BYTES_IN_FLIGHT // (2 * workers))
-    piece_size = min(max(piece_bytes // sample_bytes, 1), maker.batch_size)
-    pieces = math.ceil(maker.batch_size / piece_size)
+    by_bytes = math.ceil(maker.batch_size / max(piece_bytes // sample_bytes, 1))
+    # Small views may come from large files, so their bytes say nothing of the time to decode.
+    by_workers = min(workers, maker.batch_size // _PIECE_SAMPLES)
+    by_turns = math.ceil(_TURNS * workers / batches)
+    pieces = min(max(by_bytes, by_workers, by_turns), maker.batch_size)
     wanted = max(2, math.ceil(2 * pieces / workers))  # two batches, so that a step finds its own
-    fitting = BYTES_IN_FLIGHT // (workers * piece_size * sample_bytes)
+    fitting = BYTES_IN_FLIGHT // (workers * math.ceil(maker.batch_size / pieces) * sample_bytes)
     return pieces, max(1, min(wanted, fitting))
 
 
-def _from_workers(pieces: Iterator[Any]) -> Iterator[Any]:
-    try:
-        yield from pieces
-    except (ConnectionError, EOFError) as error:  # torch's own word comes only once it is reaped
-        raise RuntimeError(f"DataLoader worker (pid unknown) broke off: {error!r}") from None
+class _RawTensor(NamedTuple):
+    """A tensor's memory as an array, which travels without the copies that torch's pickle makes."""
+
+    memory: NDArray[np.uint8]
+    dtype: torch.dtype
+    layout: tuple[Any, ...]  # shape, strides and offset
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "_RawTensor":
+        memory = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).numpy()
+        return cls(memory, tensor.dtype, (tensor.shape, tensor.stride(), tensor.storage_offset()))
+
+    def tensor(self) -> Tensor:
+        storage = torch.from_numpy(self.memory).untyped_storage()
+        shape, strides, offset = self.layout
+        return torch.empty(0, dtype=self.dtype).set_(storage, offset, shape, strides)
 
 
-def _moved(pieces: Iterator[Any], device: torch.device, non_blocking: bool) -> Iterator[Batch]:
-    for piece in pieces:
-        if isinstance(piece, Exception):
-            raise piece
-        yield {name: tensor.to(device, non_blocking=non_blocking) for name, tensor in piece.items()}
+def _make_in_worker(maker: BatchMaker, piece: Piece) -> dict[str, _RawTensor]:
+    _tune_worker()
+    return {name: _RawTensor.of(tensor) for name, tensor in maker.make(piece).items()}
 
 
-def _start_worker(_: int) -> None:
+@cache
+def _tune_worker() -> None:
     hardware.keep_freed_memory(_KEPT_BY_A_WORKER)
-    # A signal to the whole job reaches workers too, and their death would break the last save.
-    for number in interrupts.STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
 
 
-def _end_workers(running: Iterator[Any]) -> None:
-    """They ignore SIGTERM, so Python's exit would wait for ever."""
-    with interrupts.signals_postponed():
-        torch_internals.kill_workers(running)
+@contextmanager
+def _receiving(device: torch.device) -> Iterator[Callable[[dict[str, _RawTensor]], Batch]]:
+    """Yields the function that turns a worker's answer into tensors, pinned for a GPU."""
+
+    def restored(raw: dict[str, _RawTensor]) -> Batch:
+        return {name: each.tensor() for name, each in raw.items()}
+
+    def settle() -> None:
+        torch.set_num_threads(1)  # or each copy would take all the cores
+        torch.cuda.set_device(card)  # or pinning would start CUDA on the first card too
+
+    if device.type != "cuda":
+        yield restored
+        return
+    card = torch.cuda.current_device() if device.index is None else device.index
+    with ThreadPoolExecutor(1, "sslvit-pinning", settle) as pinning:
+        yield lambda raw: pinning.submit(_pinned, restored(raw)).result()
 
 
-@dataclass(frozen=True)
-class _ErrorsAsValues(Dataset[Any]):
-    """An error raised in a worker would come back with a traceback pasted into its message."""
+def _pinned(piece: Batch) -> Batch:
+    return {name: tensor.pin_memory() for name, tensor in piece.items()}
 
-    maker: BatchMaker
 
-    def __getitem__(self, piece: Piece) -> Batch | Exception:
-        try:
-            return self.maker.make(piece)
-        except (InputError, RunError) as error:
-            return error
+def _moved(piece: Batch, device: torch.device) -> Batch:
+    return {name: hardware.to_device(tensor, device) for name, tensor in piece.items()}

@@ -22,6 +22,7 @@ from sslvit.data.packing.listing import Entry
 from sslvit.data.sources import index
 from sslvit.data.sources.source import IGNORED
 from sslvit.data.sources.tars import MASK
+from sslvit.runtime import faults
 
 _LOSSY = ("jpg", "webp", "avif", "heic", "heif")
 
@@ -90,6 +91,8 @@ class ShardWriter:
             with unreadable_on_error():
                 samples = self._samples(entry.name, data)
         except (OSError, UnreadableImage) as error:
+            if isinstance(error, OSError) and error.errno in faults.OUT_OF_FILES:
+                raise  # the image is sound, and must not be left out
             written.unreadable[entry.name] = getattr(error, "strerror", None) or str(error)
             return []
         if entry.staged:

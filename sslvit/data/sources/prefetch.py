@@ -12,7 +12,7 @@ _AT_ONCE = 4  # per process
 
 class Prefetcher:
     def __init__(self) -> None:
-        self._running: set[tuple[int, int]] = set()  # with the process, since workers are forks
+        self._running: set[tuple[int, int]] = set()  # with the process, since a worker gets a copy
 
     def start(self, shard: int, fetch: Callable[[], object]) -> None:
         """Does nothing if that shard, or too many, are on their way."""
