@@ -13,7 +13,7 @@ import sslvit
 from ranks import Ranks
 from servers import serve
 from sslvit.errors import Interrupted, Stopped
-from sslvit.runtime import interrupts, storage
+from sslvit.runtime import interrupts, partials, storage
 from sslvit.runtime.run_folder import RunFolder
 from sslvit.training.trainer import Trainer
 from support import tiny
@@ -39,36 +39,62 @@ def stopped(ranks, number):
         time.sleep(0.05)
     for orphan in left:
         orphan.kill()
-    said = ranks.end(128 + number)
+    said = ranks.end(-number if number == signal.SIGKILL else 128 + number)
     assert not left
     return said
+
+
+def stalled_pack(images, out, start_method):
+    """A pack whose two workers are in the middle of a shard."""
+    prelude = f"""
+import multiprocessing, os, time
+from sslvit.data.packing import pack
+multiprocessing.set_start_method({start_method!r})
+pack.writing.SHARD_BYTES, pack.hardware.cores = 10_000, lambda: 2
+def stall(*_):
+    os.write(1, b"started\\n")
+    time.sleep(999)
+stall.bands = 3
+pack.ShardWriter = lambda *_: stall
+"""
+    ranks = Ranks(1, "pack", images, out, prelude=prelude)
+    ranks.wait_for(lambda: ranks.log.read_text().count("\n") == 2)
+    assert len(members(ranks.processes[0].pid)) == 3
+    return ranks
 
 
 @pytest.mark.parametrize(
     ("send", "number"), [(os.kill, signal.SIGTERM), (os.killpg, signal.SIGINT)]
 )
-def test_pack_ends_its_workers(images, tmp_path, send, number):
-    prelude = """
-import time
-from sslvit.data.packing import pack
-pack.writing.SHARD_BYTES, pack.hardware.cores = 10_000, lambda: 2
-def stall(_):
-    print("started", flush=True)
-    while True:  # one long sleep would miss a signal that came just before it, or to another thread
-        time.sleep(0.05)
-pack.Progress.__enter__ = stall
-"""
-    ranks = Ranks(1, "pack", images, tmp_path / "out", prelude=prelude)
-    ranks.wait_for(lambda: ranks.log.read_text().endswith("\n"))
-    assert len(members(ranks.processes[0].pid)) >= 3
+def test_pack_ends_its_workers(images, tmp_path, start_method, send, number):
+    ranks = stalled_pack(images, tmp_path / "out", start_method)
     send(ranks.processes[0].pid, number)
-    assert stopped(ranks, number) == f"started\nStopped by {number.name}.\n"
+    assert stopped(ranks, number) == f"started\nstarted\nStopped by {number.name}.\n"
     assert list(tmp_path.iterdir()) == []
 
 
+def test_a_killed_pack_takes_its_workers_along_and_a_repeat_sweeps_up(
+    images, tmp_path, start_method
+):
+    ranks = stalled_pack(images, tmp_path / "out", start_method)
+    ranks.processes[0].kill()
+    assert stopped(ranks, signal.SIGKILL) == "started\nstarted\n"
+    assert sslvit.pack(images, tmp_path / "out").samples == 53
+    assert list(tmp_path.iterdir()) == [tmp_path / "out"]
+
+
 @pytest.mark.parametrize("command", ["embed", "pretrain"])
-def test_a_signal_while_loader_workers_are_forked(shards, trained, tmp_path, command):
-    prelude = "import os; os.register_at_fork(after_in_parent=lambda: os.killpg(0, 15))"
+def test_a_signal_while_loader_workers_start(shards, trained, tmp_path, command, start_method):
+    prelude = f"""
+import multiprocessing, os
+multiprocessing.set_start_method({start_method!r})
+os.register_at_fork(after_in_parent=lambda: os.killpg(0, 15))
+def spawn(*arguments, whole=os.posix_spawn):
+    pid = whole(*arguments)
+    os.killpg(0, 15)
+    return pid
+os.posix_spawn = spawn
+"""
     words = {
         "embed": [trained, shards, tmp_path / "out.npz", "--workers=2"],
         "pretrain": ["--config", RECIPE, *tiny(shards, tmp_path, "data.workers=2")],
@@ -76,7 +102,7 @@ def test_a_signal_while_loader_workers_are_forked(shards, trained, tmp_path, com
     said = stopped(Ranks(1, command, *words[command], prelude=prelude), signal.SIGTERM)
     assert said.splitlines()[-1].startswith("Stopped by SIGTERM.")
     assert "Traceback" not in said
-    assert not list(tmp_path.rglob(f"*{storage.PARTIAL}"))
+    assert not list(tmp_path.rglob(f"*{partials.SUFFIX}"))
 
 
 def test_a_stalled_server_does_not_hold_up_the_exit(tmp_path):

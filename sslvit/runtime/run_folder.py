@@ -18,7 +18,7 @@ CHECKPOINT = storage.Format("sslvit-checkpoint", 1)
 CHECKPOINT_STATE = "checkpoint.json"
 CHECKPOINT_BACKBONE = "backbone"
 CHECKPOINT_OBJECTIVE = "objective.safetensors"
-# Seconds. The workers of a killed run hold its lock until they notice, within five.
+# Seconds. A killed run holds its lock until the system has freed its memory.
 LOCK_PATIENCE = 8.0
 
 
@@ -127,6 +127,7 @@ class RunFolder:
         with storage.exclusive(self.path / ".lock", busy, LOCK_PATIENCE):
             for part in (self.marker, *self.parts):
                 storage.remove_leftovers(self.path, part.name)
+            storage.remove_leftovers(self.checkpoints)
             if not self.marker.exists():
                 RUN.write(self.marker, {})
             yield

@@ -4,21 +4,19 @@ import errno
 import hashlib
 import json
 import os
-import secrets
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from sslvit.errors import InputError, require
-from sslvit.runtime import faults
+from sslvit.errors import InputError, RunError, require
+from sslvit.runtime import faults, partials
 
-PARTIAL = ".sslvit-partial"
 _UNSUPPORTED = {errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP}  # what some shared disks answer
 
 
@@ -58,7 +56,11 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
-    write_text(path, json.dumps(content, indent=2) + "\n")
+    write_text(path, as_json(content))
+
+
+def as_json(content: dict[str, Any]) -> str:
+    return json.dumps(content, indent=2) + "\n"
 
 
 def write_text(path: Path, text: str) -> None:
@@ -102,7 +104,7 @@ def check_unused(path: Path) -> None:
 def new_file(path: Path) -> Iterator[Path]:
     """Yields a path to write, which replaces `path` once it is whole."""
     check_writable(path)
-    partial = _hidden(path)
+    partial = partials.beside(path)
     try:
         yield partial
         _flush(partial)
@@ -123,29 +125,34 @@ def new_folder(path: Path) -> Iterator[Path]:
         f"{path} cannot be replaced in one step. Name a new folder inside it.",
     )
     make_folder(path.parent)
-    partial = path.with_name(f".{path.name}{PARTIAL}")
-    lock = partial.with_name(f"{partial.name}.lock")
-    with exclusive(lock, f"Another process is writing {path}. Wait for it to finish."):
+    lock = path.with_name(f".{path.name}{partials.SUFFIX}.lock")
+    busy = f"Another process is writing {path}. Wait for it to finish."
+    with exclusive(lock, busy) as on_all_machines, ExitStack() as cleanup:
+        cleanup.callback(partials.remove, partial := partials.beside(path))
         try:
-            shutil.rmtree(partial, ignore_errors=True)  # left by a process that was killed
-            partial.mkdir()
-            yield partial
-            for written in (*partial.rglob("*"), partial):
-                _flush(written)
+            try:
+                if on_all_machines:
+                    partials.remove_all_of(path)
+                partial.mkdir()
+                cleanup.callback(os.close, made := os.open(partial, os.O_RDONLY))
+                yield partial
+                for written in (*partial.rglob("*"), partial):
+                    _flush(written)
+            finally:
+                lock.unlink(missing_ok=True)  # now, for after the rename no repeat would do it
+            # Some disks' locks only seem to keep other machines out.
+            if not os.path.samestat(os.fstat(made), partial.stat()):
+                raise RunError(f"Another process removed the unfinished {path}. Run again.")
             partial.replace(path)
             _flush(path.parent)
         except OSError as error:
             raise faults.unwritten(path, error) from None
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
-            lock.unlink(missing_ok=True)
 
 
 def link(path: Path, name: str, or_copy: bool) -> None:
     """Points `path` at its neighbour `name` in one step, on a disk that has links."""
-    partial = path.with_name(f".{path.name}.link")
+    partial = partials.beside(path)
     try:
-        partial.unlink(missing_ok=True)
         try:
             partial.symlink_to(name)
         except OSError as error:
@@ -153,13 +160,14 @@ def link(path: Path, name: str, or_copy: bool) -> None:
                 raise
             if not or_copy:
                 return
-            partial = _hidden(path)
             shutil.copytree(path.with_name(name), partial, copy_function=shutil.copyfile)
         if path.is_dir() and not path.is_symlink():  # copying a run also turns links into folders
             remove_folder(path)
         partial.replace(path)
     except OSError as error:
         raise faults.unwritten(path, error) from None
+    finally:
+        partials.remove(partial)
 
 
 def remove_folder(path: Path) -> None:
@@ -167,25 +175,24 @@ def remove_folder(path: Path) -> None:
 
     NFS keeps a file for as long as anyone reads it. What stays is for `remove_leftovers`.
     """
-    shutil.rmtree(path.replace(_hidden(path)), ignore_errors=True)
+    partials.remove(path.replace(partials.beside(path)))
 
 
 def remove_leftovers(folder: Path, name: str = "") -> None:
-    """Of killed writers of names that start so. Nobody else may be writing those."""
-    partial = f".{name}*{PARTIAL}"
+    """Removes the partials of all names that start so. Nobody else may be writing those."""
+    partial = f".{name}*{partials.SUFFIX}"
     for leftover in (*folder.glob(partial), *folder.glob(f"{partial}.lock")):
-        shutil.rmtree(leftover, ignore_errors=True)
-        with suppress(OSError):
-            leftover.unlink()
+        partials.remove(leftover)
 
 
 @contextmanager
-def locked(path: Path, patience: float = -1) -> Iterator[None]:
+def locked(path: Path, patience: float = -1) -> Iterator[bool]:
     """Holds a lock that the system frees when the process ends, however it ends.
 
     On a disk without locks, one in the temporary folder serves this machine's processes.
+    It yields whether the lock is the disk's own.
     """
-    lock = FileLock(path, timeout=patience)
+    lock = on_disk = FileLock(path, timeout=patience)
     try:
         lock.acquire()
     except (OSError, NotImplementedError) as error:
@@ -195,24 +202,20 @@ def locked(path: Path, patience: float = -1) -> Iterator[None]:
         lock = FileLock(Path(tempfile.gettempdir(), f"sslvit-{os.getuid()}-{name}.lock"), patience)
         lock.acquire()
     try:
-        yield
+        yield lock is on_disk
     finally:
         lock.release()
 
 
 @contextmanager
-def exclusive(path: Path, refusal: str, patience: float = 0.0) -> Iterator[None]:
+def exclusive(path: Path, refusal: str, patience: float = 0.0) -> Iterator[bool]:
+    """Holds a lock as `locked` does, and refuses if another process keeps it."""
     with ExitStack() as held:
         try:
-            held.enter_context(locked(path, patience))
+            on_disk = held.enter_context(locked(path, patience))
         except Timeout:
             raise InputError(refusal) from None
-        yield
-
-
-def _hidden(path: Path) -> Path:
-    """A name beside `path` that no other process or machine will choose."""
-    return path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL}")
+        yield on_disk
 
 
 def _flush(path: Path) -> None:
