@@ -31,7 +31,8 @@ def test_the_demo_learns_when_run_from_a_wheel_outside_the_checkout(tmp_path):
     execute("-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=ROOT)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
-    there = {"cwd": tmp_path, "env": {"PYTHONPATH": str(tmp_path / "site"), "HF_HUB_OFFLINE": "1"}}
+    paths = os.pathsep.join(filter(None, [str(tmp_path / "site"), os.environ.get("PYTHONPATH")]))
+    there = {"cwd": tmp_path, "env": {"PYTHONPATH": paths, "HF_HUB_OFFLINE": "1"}}
     listing = (
         "from sslvit.runtime.yaml_config import recipes\nfor x in recipes().values(): print(x)"
     )
@@ -114,6 +115,10 @@ def test_an_output_replaces_only_an_earlier_one_of_its_kind(command, shards, tmp
         assert mine.read_bytes() == before
         for _ in range(2):
             command(*words, run / f"output{suffix}")
+    table = run / "output.csv"
+    table.write_bytes(corrected := re.sub(rb",(ant|bee|cat),", b",dog,", table.read_bytes()))
+    assert "has changed since" in command(*commands[".csv"], table, status=2).err
+    assert table.read_bytes() == corrected
     (tmp_path / "link.json").symlink_to(run / "run.json")
     for part in ("run.json", "val.json", "checkpoints/last/checkpoint.json", "../link.json"):
         assert "is part of the run" in command(*commands[".json"], run / part, status=2).err

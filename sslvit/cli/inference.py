@@ -26,7 +26,7 @@ def embed(
     from sslvit.evaluation.output_files import write_npz
     from sslvit.runtime import outputs
 
-    outputs.check_features(out)
+    outputs.check(out, outputs.FEATURES)
     arrays = embedded(model, data, patches, image_size, pool, bands_of(bands), precision, workers)
     if is_main():
         write_npz(out, arrays)
@@ -65,7 +65,7 @@ def predict(
             out.suffix.lower() != ".csv", f"{model} answers with masks. Name a new folder for them."
         )
     else:
-        outputs.check_predictions(out)
+        outputs.check(out, outputs.PREDICTIONS)
     if not is_main():
         next(rows)  # which does this rank's share of the work
     elif spec.task == "masks":

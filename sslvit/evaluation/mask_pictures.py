@@ -11,8 +11,7 @@ from PIL import Image, ImageColor
 from sslvit.data.images.decoder import Decoder
 from sslvit.data.sources.source import IGNORED
 from sslvit.evaluation.examples import Answering, PatchExamples
-from sslvit.runtime import storage
-from sslvit.runtime.outputs import PICTURE_MAKER
+from sslvit.runtime import outputs
 from sslvit.tasks.masks import mask_of
 
 _IMAGES = 6
@@ -61,8 +60,8 @@ def write(path: Path, val: PatchExamples, of_rows: Answering, decoder: Decoder, 
         handles=keys[:_MOST_IN_LEGEND], loc="outside lower center", ncols=2 * max(len(shown), 3)
     )
     figure.suptitle(title)
-    with storage.new_file(path) as partial:
-        figure.savefig(partial, format="png", metadata={"Software": PICTURE_MAKER})
+    with outputs.new_file(path, outputs.PICTURES) as partial:
+        figure.savefig(partial, format="png")
 
 
 def _as_rgb(image: Image.Image | torch.Tensor) -> np.ndarray:

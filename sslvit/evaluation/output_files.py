@@ -16,8 +16,7 @@ from sslvit.data.packing.spreadsheet import escape
 from sslvit.evaluation.mask_pictures import colours
 from sslvit.evaluation.predictions import Prediction
 from sslvit.evaluation.row_file import RowFile
-from sslvit.runtime import storage
-from sslvit.runtime.outputs import PREDICTION_COLUMNS
+from sslvit.runtime import outputs, storage
 
 _VALUES_AT_ONCE = 1 << 22
 
@@ -26,11 +25,11 @@ def write_csv(path: Path, predictions: Iterable[Prediction], titles: Sequence[st
     """`titles` are those of any probabilities. Returns the number of rows."""
     count = 0
     with (
-        storage.new_file(path) as partial,
+        outputs.new_file(path, outputs.PREDICTIONS) as partial,
         partial.open("w", encoding="utf-8", newline="") as stream,
     ):
         writer = csv.writer(stream)
-        writer.writerow([*PREDICTION_COLUMNS, *map(escape, titles)])
+        writer.writerow([*outputs.PREDICTION_COLUMNS, *map(escape, titles)])
         for key, name, confidence, *rest in predictions:
             cells = [f"{rest[0][title]:.6f}" if rest[0] else "" for title in titles]
             writer.writerow([escape(key), escape(name), f"{confidence:.4f}", *cells])
@@ -70,7 +69,10 @@ def _file_name(key: str, taken: set[str]) -> str:
 
 def write_npz(path: Path, arrays: dict[str, Any]) -> None:
     """As `np.savez`, but `patches` pass through memory a few images at a time."""
-    with storage.new_file(path) as partial, zipfile.ZipFile(partial, "w") as archive:
+    with (
+        outputs.new_file(path, outputs.FEATURES) as partial,
+        zipfile.ZipFile(partial, "w") as archive,
+    ):
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as stream:
                 if isinstance(array, Patches):
@@ -94,7 +96,8 @@ class Patches(NamedTuple):
             stream.write(self.rows[start : start + step].read()[:, -width:].numpy().tobytes())
 
     def mapped(self) -> np.ndarray:
-        with tempfile.NamedTemporaryFile() as file:  # the map outlives its name
+        with tempfile.TemporaryFile() as file:  # it has no name for a kill to leave behind
             self.write(file)
             file.flush()
-            return np.load(file.name, mmap_mode="c")
+            header = file.tell() - 4 * math.prod(self.shape)
+            return np.memmap(file, "<f4", "c", header, self.shape)
