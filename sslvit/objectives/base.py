@@ -103,6 +103,7 @@ class Objective(nn.Module, ABC):
 
         `decay`: false exempts it from weight decay. `lr_scale` multiplies its learning rate.
         `frozen_until` leaves it and its moments untouched for that fraction of the run.
+        A key that an override leaves out keeps its default.
         """
         return {"decay": parameter.ndim > 1}
 

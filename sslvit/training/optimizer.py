@@ -23,7 +23,7 @@ _DROP = 0.1  # the factor at each of `optim.lr_drops`
 class Options:
     """See `Objective.param_options`."""
 
-    decay: bool = True
+    decay: bool
     lr_scale: float = 1.0
     frozen_until: float = 0.0
     delay: float = 0.0  # the fraction of the run before its schedule begins
@@ -44,7 +44,8 @@ class Optimizer:
         self.sharded = any(self.slices[name] is not p for name, p in self.parameters.items())
         groups: dict[Options, list[Tensor]] = defaultdict(list)
         for name, parameter in self.parameters.items():
-            options = Options(**objective.param_options(name, parameter))
+            defaults = Objective.param_options(objective, name, parameter)
+            options = Options(**defaults | objective.param_options(name, parameter))
             if objective.backbone.never_decays(name.removeprefix("backbone.net.")):
                 options = replace(options, decay=False)
             scale = options.lr_scale * _layer_scale(config, objective, name)
