@@ -4,6 +4,7 @@ The loss is the mean squared error behind linear heads, as in Proteus (Zhang et 
 student sees only K of its patches, which makes a step cheap, and the teacher has seen them all.
 """
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -93,7 +94,7 @@ class Distill(Objective):
         parts = [features.pooled]
         if "patches" in self.heads:
             grid = features.patches.mT.unflatten(2, self.teacher.backbone.grid)
-            parts.append(F.adaptive_avg_pool2d(grid.float(), self.map_size).flatten(1))
+            parts.append(average_pool(grid.float(), self.map_size).flatten(1))
         return torch.cat(parts, dim=1).float()
 
     def targets(self, batch: Batch) -> dict[str, Tensor]:
@@ -102,9 +103,8 @@ class Distill(Objective):
         dim = self.teacher.backbone.dim
         if "patches" not in self.heads:
             return {"pooled": rows}
-        maps, places = rows[:, dim:].unflatten(1, (-1, *self.map_size)), batch["places"][:, None]
-        under = F.grid_sample(maps, places, padding_mode="border", align_corners=False)
-        return {"pooled": rows[:, :dim], "patches": under[:, :, 0].mT}
+        maps = rows[:, dim:].unflatten(1, (-1, *self.map_size))
+        return {"pooled": rows[:, :dim], "patches": sample_at(maps, batch["places"])}
 
     def initialise(self, batch: Batch) -> None:
         for name, targets in self.targets(batch).items():
@@ -134,6 +134,29 @@ class Distill(Objective):
         seen = take_patches(views, self.backbone.stride, batch["keep"])
         shown = put_patches(torch.zeros_like(views), batch["keep"], seen)
         return {"View": views, "What the student sees of that": shown}
+
+
+def average_pool(maps: Tensor, size: Size) -> Tensor:  # [B, D, H, W] to [B, D, *size]
+    """Compute `adaptive_avg_pool2d`, which MPS refuses for a size that does not divide."""
+    for dim, new in zip((2, 3), size, strict=True):
+        if (old := maps.shape[dim]) != new:
+            spans = ((i * old // new, math.ceil((i + 1) * old / new)) for i in range(new))
+            means = [maps.narrow(dim, start, stop - start).mean(dim) for start, stop in spans]
+            maps = torch.stack(means, dim)
+    return maps
+
+
+def sample_at(maps: Tensor, places: Tensor) -> Tensor:  # [B, D, H, W] and [B, K, 2] to [B, K, D]
+    """Interpolate the maps at places whose x and y run from -1 to 1.
+
+    Places are held within the outermost cells' centres, since MPS may lack border padding.
+    """
+    x, y = (
+        coordinate.clamp(1 / cells - 1, 1 - 1 / cells)
+        for coordinate, cells in zip(places.unbind(-1), maps.shape[:1:-1], strict=True)
+    )
+    inside = torch.stack([x, y], dim=-1)[:, None]
+    return F.grid_sample(maps, inside, align_corners=False)[:, :, 0].mT
 
 
 class Regression(nn.Module):

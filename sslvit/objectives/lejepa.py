@@ -14,6 +14,7 @@ from sslvit.objectives.base import ObjectiveConfig
 from sslvit.objectives.parts.fused import Fused
 from sslvit.objectives.parts.multicrop import MultiCropConfig
 from sslvit.objectives.parts.multiview import MultiView, by_image
+from sslvit.runtime import hardware
 from sslvit.runtime.distributed import mean_over_ranks
 from sslvit.runtime.ranges import Count, ProperFraction
 from sslvit.runtime.schedules import Step
@@ -54,7 +55,7 @@ class LeJEPA(MultiView):
         z = self.projector(by_image(pooled, len(batch["global"]))).float()  # [B, V, K]
         invariance = (z - z[:, :2].mean(dim=1, keepdim=True)).square().mean()
         with torch.autocast(z.device.type, enabled=False):
-            sigreg = self.sigreg(z @ self.directions(step).to(z.device, non_blocking=True))
+            sigreg = self.sigreg(z @ hardware.to_device(self.directions(step), z.device))
         loss = torch.lerp(invariance, sigreg, self.config.sigreg_weight)
         return {"loss": loss, "invariance_loss": invariance, "sigreg_loss": sigreg}
 

@@ -14,7 +14,7 @@ from sslvit.evaluation import linear_probe
 from sslvit.evaluation.examples import examples_of
 from sslvit.evaluation.features import decoder_for
 from sslvit.run.setup import Run
-from sslvit.runtime import seeds
+from sslvit.runtime import hardware, seeds
 from sslvit.runtime.console import say
 
 _WHITENED_ON, _MOST_FOR_A_PROBE = 64, 20_000  # images
@@ -29,7 +29,8 @@ def initialise(run: Run, first: TrainingBatches) -> None:
         for module in (objective, *objective.frozen_backbones()):
             module.to(device)
         with torch.no_grad():
-            objective.initialise({name: tensor.to(device) for name, tensor in first[0].items()})
+            batch = {name: hardware.to_device(each, device) for name, each in first[0].items()}
+            objective.initialise(batch)
     if objective.starts_from_probe:
         _start_from_probe(run)
 

@@ -94,6 +94,7 @@ def _counting_work(objective: Objective) -> Iterator[list[tuple[int, bool]]]:
 def _blank_batch(objective: Objective, device: torch.device, images: int) -> Iterator[Batch]:
     sample = blank_sample(objective.transform(), objective.image_decoder())
     buffers = [buffer.clone() for buffer in objective.buffers()]
-    yield {key: value.to(device) for key, value in collate([sample] * images).items()}
+    batch = collate([sample] * images)
+    yield {name: hardware.to_device(tensor, device) for name, tensor in batch.items()}
     for buffer, before in zip(objective.buffers(), buffers, strict=True):
         buffer.copy_(before)
