@@ -28,3 +28,4 @@ optim:
 train:
   steps: 128
   batch_size: 32
+  loss_batch_size: 32  # images that the loss compares, whatever the batch

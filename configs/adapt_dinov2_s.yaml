@@ -47,4 +47,5 @@ optim:
 train:
   steps: 1200  # whatever the number of images
   batch_size: 32
+  loss_batch_size: 32  # images that KoLeo and Sinkhorn compare
   checkpoint_every: 200

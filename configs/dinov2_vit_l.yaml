@@ -52,3 +52,4 @@ optim:
 train:
   epochs: 200  # on ImageNet, their 125,000 steps
   batch_size: 2048
+  loss_batch_size: 64  # KoLeo compares the images of one of their 32 GPUs

@@ -33,3 +33,4 @@ optim:
 train:
   minutes: 20
   batch_size: 64
+  loss_batch_size: 64  # images that the loss compares

@@ -37,3 +37,4 @@ optim:
 train:
   minutes: 14
   batch_size: 64
+  loss_batch_size: 64  # images that the loss compares

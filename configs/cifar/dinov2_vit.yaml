@@ -50,4 +50,5 @@ optim:
 train:
   epochs: 3
   batch_size: 64
+  loss_batch_size: 64  # images that KoLeo and Sinkhorn compare
   checkpoint_every: 400

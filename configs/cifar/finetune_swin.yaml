@@ -15,7 +15,6 @@ backbone:
   width: 32
   depth: [1, 2, 1, 1]
   heads: [1, 2, 4, 8]
-  crop_pct: 1.0  # evaluate on the whole image, without a centre crop
   drop_path: 0.05
 
 objective:

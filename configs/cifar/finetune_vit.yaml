@@ -15,7 +15,6 @@ backbone:
   width: 128
   depth: 6
   heads: 8
-  crop_pct: 1.0  # evaluate on the whole image, without a centre crop
   pool: mean
   drop_path: 0.05
 

@@ -41,4 +41,5 @@ optim:
 train:
   epochs: 20
   batch_size: 128
+  loss_batch_size: 128  # images that the loss compares
   checkpoint_every: 400

@@ -44,4 +44,5 @@ optim:
 train:
   epochs: 4
   batch_size: 64
+  loss_batch_size: 64  # images that SIGReg and BatchNorm compare
   checkpoint_every: 400

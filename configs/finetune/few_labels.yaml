@@ -1,6 +1,6 @@
 # Fine-tuning good weights on tens of labels for each class, or for each tag.
-# It keeps the weights' own image size and pooling, and starts from a linear probe. With data.val,
-# the probe stays the result unless fine-tuning beats it.
+# It keeps the weights' own image size and pooling, sees all of each image, and starts from a linear
+# probe. With data.val, the probe stays the result unless fine-tuning beats it.
 #
 #   sslvit finetune --config finetune/few_labels \
 #       backbone.weights=MODEL data.train=DATA data.val=DATA

@@ -39,3 +39,4 @@ optim:
 train:
   epochs: 100
   batch_size: 2048
+  loss_batch_size: 128  # Mixup pairs the images of one of their 16 GPUs

@@ -37,3 +37,4 @@ optim:
 train:
   epochs: 100
   batch_size: 1024
+  loss_batch_size: 32  # Mixup pairs the images of one of their 32 GPUs

@@ -11,6 +11,7 @@ data:
 
 backbone:
   name: vit_small_patch16_224
+  crop_pct: 0.875
 
 objective:
   name: linear

@@ -11,6 +11,7 @@ data:
 
 backbone:
   name: vit_base_patch16_224
+  crop_pct: 0.875
 
 objective:
   name: linear
@@ -26,4 +27,5 @@ optim:
 train:
   epochs: 90
   batch_size: 16384
-  micro_batch_size: 512  # the batch size of BatchNorm's statistics
+  loss_batch_size: 512  # BatchNorm sees the images of one of their 32 GPUs
+  micro_batch_size: 512

@@ -14,6 +14,7 @@ from sslvit.data.images.formats.base import Resolution
 from sslvit.data.loading.batches import Batch, Companion, Transform
 from sslvit.errors import InputError, require
 from sslvit.objectives.parts.frozen import Frozen
+from sslvit.objectives.parts.loss_batch import ON_EVERY_RANK
 from sslvit.runtime.schedules import Step
 
 
@@ -42,8 +43,14 @@ class Objective(nn.Module, ABC):
     # A key such as `teacher_size` beside one gives its image size.
     frozen_models: ClassVar[tuple[str, ...]] = ()
     initial_images: ClassVar[int] = 0  # that `initialise` needs
+    # Config keys that a reused decoder brings along, since it was trained for their values.
+    decoder_settings: ClassVar[tuple[str, ...]] = ()
     starts_from_probe = False  # whether a run first fits its head to the frozen features
     couples_images = False  # whether an image's loss depends on the rest of its micro-batch
+    default_loss_batch_size: int | None = 256  # if it couples images. None is the whole batch.
+    mixes_images = False  # whether it blends the images of a micro-batch, as Mixup does
+    gathers: ClassVar[bool] = False  # whether it compares across ranks, through `loss_batch`
+    loss_batch = ON_EVERY_RANK  # which the trainer sets
 
     def __init__(self, config: Any, backbone: Backbone) -> None:
         super().__init__()

@@ -60,7 +60,8 @@ class Classify(Supervised):
             nn.init.normal_(head.weight, std=config.head_std)
             nn.init.zeros_(head.bias)
         self.starts_from_probe = config.head == "probe"
-        mixes = float(bool(config.mixup or config.cutmix))
+        self.mixes_images = bool(config.mixup or config.cutmix)
+        mixes = float(self.mixes_images)
         self.mixup = timm.data.Mixup(config.mixup, config.cutmix, prob=mixes, label_smoothing=0)
 
     def transform(self) -> Transform:

@@ -41,10 +41,13 @@ class DINOv2Config(SelfDistillationConfig):
 class DINOv2(SelfDistillation):
     Config = DINOv2Config
     config: DINOv2Config
+    gathers = True
 
     def __init__(self, config: DINOv2Config, backbone: Backbone) -> None:
         super().__init__(config, backbone, ["view"] if config.shared_head else ["view", "patch"])
         self.couples_images = config.targets == "sinkhorn" or config.koleo_weight > 0
+        # The authors' Sinkhorn sees the whole batch, and their KoLeo the 64 images of one GPU.
+        self.default_loss_batch_size = None if config.targets == "sinkhorn" else 64
         self.patch_head = "view" if config.shared_head else "patch"
         self.mask_token = nn.Parameter(torch.zeros(1, backbone.stem_dim))
         self.view_centre = Centre(config.prototypes, config.centre_momentum)
@@ -88,7 +91,8 @@ class DINOv2(SelfDistillation):
         logits = self.heads[self.patch_head](masked_patches(student))
         # The mean is over both global views, of which the clean one adds nothing.
         patch = self.patch_loss(logits, patch_targets, real, config.student_temp).mean() / 2
-        koleo = koleo_loss(pooled[:, 0]) + koleo_loss(pooled[:, 1])
+        first, second = self.loss_batch.gather(pooled[:, :2]).unbind(1)
+        koleo = koleo_loss(first) + koleo_loss(second)
         return {
             "loss": view + config.patch_weight * patch + config.koleo_weight * koleo,
             "view_loss": view,
@@ -105,7 +109,10 @@ class DINOv2(SelfDistillation):
     ) -> tuple[Tensor, Tensor]:
         temperature = self.teacher_temp(step)
         if self.config.targets == "sinkhorn":
-            return sinkhorn(views, temperature), sinkhorn(patches, temperature, real)
+            return (
+                sinkhorn(views, temperature, loss_batch=self.loss_batch),
+                sinkhorn(patches, temperature, real, loss_batch=self.loss_batch),
+            )
         return self.view_centre(views, temperature), self.patch_centre(patches, temperature)
 
     def after_step(self, step: Step, means: dict[str, Tensor]) -> dict[str, Tensor]:

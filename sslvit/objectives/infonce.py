@@ -38,7 +38,8 @@ class InfoNCEConfig(ObjectiveConfig):
 class InfoNCE(MultiView):
     Config = InfoNCEConfig
     config: InfoNCEConfig
-    couples_images = True
+    couples_images = gathers = True
+    default_loss_batch_size = None
 
     def __init__(self, config: InfoNCEConfig, backbone: Backbone) -> None:
         crops = MultiCropConfig(
@@ -68,6 +69,7 @@ class InfoNCE(MultiView):
             features = self.backbone.pooled_kept(views, keep)
         else:
             features = self.backbone.pooled(views)
+        features = self.loss_batch.gather(features.unflatten(0, (-1, 2))).flatten(0, 1)
         return {"loss": info_nce(features, self.config.temperature)}
 
     def kept_and_dropped(self, shuffles: Tensor) -> tuple[Tensor, Tensor]:

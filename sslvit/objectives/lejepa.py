@@ -1,6 +1,6 @@
 """LeJEPA (Balestriero and LeCun, 2025): an image's views agree, and all images form a Gaussian.
 
-There is no teacher. The Gaussian, and the projector's BatchNorm, see one micro-batch of every rank.
+There is no teacher. The Gaussian, and the projector's BatchNorm, see one loss batch.
 """
 
 from dataclasses import dataclass
@@ -12,10 +12,10 @@ from sslvit.backbones.base import Backbone
 from sslvit.data.loading.batches import Batch
 from sslvit.objectives.base import ObjectiveConfig
 from sslvit.objectives.parts.fused import Fused
+from sslvit.objectives.parts.loss_batch import LossBatch
 from sslvit.objectives.parts.multicrop import MultiCropConfig
 from sslvit.objectives.parts.multiview import MultiView, by_image
 from sslvit.runtime import hardware
-from sslvit.runtime.distributed import mean_over_ranks
 from sslvit.runtime.ranges import Count, ProperFraction
 from sslvit.runtime.schedules import Step
 
@@ -34,7 +34,8 @@ class LeJEPA(MultiView):
     Config = LeJEPAConfig
     config: LeJEPAConfig
     pretrains = True
-    couples_images = True
+    couples_images = gathers = True
+    default_loss_batch_size = None
 
     def __init__(self, config: LeJEPAConfig, backbone: Backbone) -> None:
         super().__init__(config, backbone, config)
@@ -52,12 +53,17 @@ class LeJEPA(MultiView):
 
     def forward(self, batch: Batch, step: Step) -> dict[str, Tensor]:
         pooled = [self.backbone.pooled(same_size) for same_size in self.views(batch)]
-        z = self.projector(by_image(pooled, len(batch["global"]))).float()  # [B, V, K]
+        z = self.project(by_image(pooled, len(batch["global"]))).float()  # [B, V, K]
         invariance = (z - z[:, :2].mean(dim=1, keepdim=True)).square().mean()
         with torch.autocast(z.device.type, enabled=False):
             sigreg = self.sigreg(z @ hardware.to_device(self.directions(step), z.device))
         loss = torch.lerp(invariance, sigreg, self.config.sigreg_weight)
         return {"loss": loss, "invariance_loss": invariance, "sigreg_loss": sigreg}
+
+    def project(self, x: Tensor) -> Tensor:  # [B, V, D] to [B, V, K]
+        for layer in self.projector:
+            x = layer(x, self.loss_batch) if isinstance(layer, BatchNorm) else layer(x)
+        return x
 
     def directions(self, step: Step) -> Tensor:  # [K, M]
         """Unit vectors that are new at each step, and the same on every rank."""
@@ -68,7 +74,7 @@ class LeJEPA(MultiView):
     def sigreg(self, x: Tensor) -> Tensor:
         """Epps and Pulley's test of [B, V, M] against N(0, 1), for each view and direction."""
         t = torch.linspace(0, _LAST_KNOT, _KNOTS, device=x.device)
-        (real, imaginary), images = mean_over_ranks(self.characteristic(x, t), len(x))
+        (real, imaginary), images = self.loss_batch.mean(self.characteristic(x, t), len(x))
         gaussian = (-t.square() / 2).exp()
         error = (real - gaussian).square() + imaginary.square()  # [V, M, T]
         return images * 2 * torch.trapezoid(error * gaussian, t).mean()  # twice, for t below 0
@@ -81,14 +87,14 @@ def characteristic(x: Tensor, t: Tensor) -> Tensor:  # [B, ...] and [T] to [2, .
 
 
 class BatchNorm(nn.Module):
-    """Over the views of all ranks, which torch's can do only on GPUs. It never runs in eval."""
+    """A BatchNorm that can span ranks, as torch's can only on GPUs. It never runs in eval."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
         self.weight, self.bias = nn.Parameter(torch.ones(width)), nn.Parameter(torch.zeros(width))
 
-    def forward(self, x: Tensor) -> Tensor:  # [B, V, D]
+    def forward(self, x: Tensor, loss_batch: LossBatch) -> Tensor:  # [B, V, D]
         x = x.float()
-        x = x - mean_over_ranks(x.mean(dim=(0, 1)), len(x))[0]
-        variance, _ = mean_over_ranks(x.square().mean(dim=(0, 1)), len(x))
+        x = x - loss_batch.mean(x.mean(dim=(0, 1)), len(x))[0]
+        variance, _ = loss_batch.mean(x.square().mean(dim=(0, 1)), len(x))
         return torch.addcmul(self.bias, x, self.weight * (variance + 1e-5).rsqrt())

@@ -39,6 +39,7 @@ class Linear(Supervised):
     Config = LinearConfig
     config: LinearConfig
     shardable = False
+    default_loss_batch_size = 512  # MAE's, for each GPU
     moments: Tensor
 
     def __init__(self, config: LinearConfig, backbone: Backbone, task: Task) -> None:

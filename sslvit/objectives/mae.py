@@ -44,6 +44,7 @@ class MAE(Objective):
     Config = MAEConfig
     config: MAEConfig
     decoder_positions: Tensor
+    decoder_settings = ("decoder_heads", "normalize_pixels")
     pretrains = True
     reads_labels = False
     takes_tensors = takes_uint8 = True

@@ -41,6 +41,7 @@ class SimMIMConfig(ObjectiveConfig):
 class SimMIM(Objective):
     Config = SimMIMConfig
     config: SimMIMConfig
+    decoder_settings = ("norm_window",)
     pretrains = True
     reads_labels = knn_should_rise = False
     takes_tensors = takes_uint8 = True

@@ -1,5 +1,6 @@
 """From a config to the objective that it describes, with its backbone and any frozen models."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,16 +12,20 @@ from sslvit.backbones.spec import BackboneSpec, height_and_width
 from sslvit.data.sources.source import Source
 from sslvit.errors import require
 from sslvit.interchange import fitting
-from sslvit.interchange.heads_in import read_heads
+from sslvit.interchange.heads_in import Heads, read_heads
 from sslvit.interchange.hints import Hints
 from sslvit.interchange.load import load_backbone, load_weights
 from sslvit.objectives.base import Objective
 from sslvit.objectives.parts.frozen import Frozen
 from sslvit.run.config import RunConfig
 from sslvit.runtime import seeds, yaml_config
-from sslvit.runtime.console import say, warn
+from sslvit.runtime.console import say
+from sslvit.runtime.yaml_config import Settings
 from sslvit.tasks.base import Task
+from sslvit.training import plan
 from sslvit.training.checkpoint import restore_weights
+
+_FROZEN_SHARE = 0.1  # of the run
 
 
 def build_objective(
@@ -33,6 +38,35 @@ def build_objective(
 
     Otherwise the backbone's input is fitted to `train`.
     """
+    if checkpoint:
+        backbone, needs = _models(config, task, None, checkpoint)
+        return config.objective_class(config.objective, backbone, **needs)
+    return assemble(config, task, train)[1]
+
+
+def assemble(
+    config: RunConfig, task: Task | None = None, train: Source | None = None
+) -> tuple[RunConfig, Objective]:
+    """Build a new run's objective, and fill in the keys that it and the weights decide."""
+    backbone, needs = _models(config, task, train)
+    objective = config.objective_class(config.objective, backbone, **needs)
+    # A classifier's head starts near zero or as a probe, and the papers freeze nothing for it.
+    if config.backbone.weights and not config.supervised:
+        if heads := _fitting_heads(objective, config):
+            config = _with_decoder_settings(config, heads)
+            if config.objective != objective.config:
+                objective = config.objective_class(config.objective, backbone, **needs)
+            objective.load_state_dict(heads.weights, strict=False)
+        config = _with_freezing(config, objective, heads)
+    if size := plan.loss_batch_size(objective, config.train):
+        config = config.with_settings({"train.loss_batch_size": size})
+    return config, objective
+
+
+def _models(
+    config: RunConfig, task: Task | None, train: Source | None, checkpoint: Path | None = None
+) -> tuple[Backbone, dict[str, Any]]:
+    """Return the backbone, and the further arguments of the objective's constructor."""
     kind, needs = config.objective_class, dict[str, Any]()
     for key in kind.frozen_models:
         model = getattr(config.objective, key)
@@ -44,11 +78,7 @@ def build_objective(
         needs["task"] = task
 
     seeds.seed_all(config.seed, "init")
-    backbone = build_backbone(config, train, needs.get("task"), checkpoint)
-    objective = kind(config.objective, backbone, **needs)
-    if config.backbone.weights and not (checkpoint or kind.supervised):
-        _reuse_heads(objective, config.backbone.weights, config)
-    return objective
+    return build_backbone(config, train, needs.get("task"), checkpoint), needs
 
 
 def restore(config: RunConfig, task: Task | None, checkpoint: Path) -> Objective:
@@ -106,7 +136,7 @@ def _fitted(spec: BackboneSpec, config: RunConfig, train: Source | None) -> Back
     if train is not None:
         bands = tuple(config.data.bands) if config.data.bands else None
         spec = fitting.for_training(
-            spec, train, bool(asked.weights), bands, asked.channels, asked.stretch
+            spec, train, bool(asked.weights), bands, asked.channels, _stretches(config)
         )
     given = {key: tuple(values) for key in ("mean", "std") if (values := getattr(asked, key))}
     if spec.channels != channels and all(len(values) == channels for values in given.values()):
@@ -114,24 +144,55 @@ def _fitted(spec: BackboneSpec, config: RunConfig, train: Source | None) -> Back
     return spec.changed(**given)
 
 
-def _reuse_heads(objective: Objective, model: str, config: RunConfig) -> None:
-    heads, needed = read_heads(model), objective.outside_backbones(objective.state_dict().items())
-    if heads and heads.settings["objective.name"] == config.objective.name:
-        given = objective.outside_backbones(heads.weights.items())
-        if _shapes(given) == _shapes(needed):
-            objective.load_state_dict(given, strict=False)
-            say(f"The decoder or heads of {model} are reused.")
-            settings = yaml_config.flatten(config)
-            for key in ("objective.decoder_heads", "objective.normalize_pixels"):
-                if (was := heads.settings.get(key)) not in (None, settings.get(key)):
-                    warn(f"That decoder learned with {key}={was}. Set that, or it must relearn.")
-            return
-        warn(f"The decoder or heads of {model} have another shape than this recipe's: not reused.")
-    if needed and not config.optim.freeze_backbone:
-        warn(
-            "Fresh heads can wreck pretrained weights. Let them learn first, with "
-            "optim.freeze_backbone=0.1, and use a low optim.lr."
-        )
+def _stretches(config: RunConfig) -> bool | None:
+    """A classifier sees all of an image by default. None leaves it to the images' shape."""
+    asked = config.backbone
+    if asked.stretch is None and asked.crop_pct is None and config.supervised:
+        return True
+    return asked.stretch
+
+
+def _fitting_heads(objective: Objective, config: RunConfig) -> Heads | None:
+    """Return the decoder or heads of `backbone.weights`, if the objective can take them."""
+    model = config.backbone.weights or ""
+    heads = read_heads(model)
+    if not heads or heads.settings["objective.name"] != config.objective.name:
+        return None
+    given = objective.outside_backbones(heads.weights.items())
+    if _shapes(given) != _shapes(objective.outside_backbones(objective.state_dict().items())):
+        say(f"The decoder or heads of {model} have another shape than this recipe's: not reused.")
+        return None
+    say(f"The decoder or heads of {model} are reused.")
+    return Heads(given, heads.settings)
+
+
+def _differences(heads: Heads, config: RunConfig, names: Iterable[str]) -> Settings:
+    """Return those of the named `objective` keys that the heads learned with other values of."""
+    now, keys = yaml_config.flatten(config), {f"objective.{name}" for name in names}
+    return {key: was for key, was in heads.settings.items() if key in keys and was != now[key]}
+
+
+def _with_decoder_settings(config: RunConfig, heads: Heads) -> RunConfig:
+    for key, was in _differences(heads, config, config.objective_class.decoder_settings).items():
+        if config.is_chosen(key):
+            say(f"That decoder learned with {key}={was}, so it must relearn for your value.")
+        else:
+            say(f"That decoder brings its {key}={was}.")
+            config = config.with_settings({key: was})
+    return config
+
+
+def _with_freezing(config: RunConfig, objective: Objective, heads: Heads | None) -> RunConfig:
+    """Freeze the backbone while heads are untrained, since their gradients would wreck it."""
+    if config.optim.freeze_backbone is not None:
+        return config
+    learned_for = (*objective.decoder_settings, *objective.frozen_models)
+    ready = heads and not _differences(heads, config, learned_for)
+    trained = (name for name, tensor in objective.named_parameters() if tensor.requires_grad)
+    if ready or all(objective.network_of(name) == "backbone" for name in trained):
+        return config.with_settings({"optim.freeze_backbone": 0.0})
+    say(f"The heads first learn on a frozen backbone (optim.freeze_backbone={_FROZEN_SHARE}).")
+    return config.with_settings({"optim.freeze_backbone": _FROZEN_SHARE})
 
 
 def _shapes(weights: Weights) -> dict[str, tuple[int, ...]]:

@@ -1,7 +1,7 @@
 """The schema of a whole run, and loading it from a file, overrides and the launcher."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import InitVar, dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -45,8 +45,11 @@ class RunConfig:
     objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
+    # The keys that the user set, where the others come from a recipe or a default. It is no key.
+    chosen: InitVar[frozenset[str]] = frozenset()
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, chosen: frozenset[str]) -> None:
+        self.chosen = chosen  # type: ignore[attr-defined]
         require(self.output_dir, "output_dir is empty. Name a folder for the run.")
         require(
             not self.train.fsdp
@@ -76,6 +79,18 @@ class RunConfig:
             config = replace(config, backbone=replace(self.backbone, value_range=list(value_range)))
         return config
 
+    def is_chosen(self, key: str) -> bool:
+        return key in self.chosen  # type: ignore[attr-defined]
+
+    def with_settings(self, settings: yaml_config.Settings) -> "RunConfig":
+        """Return a copy with other values for those `section.key` names."""
+        config = self
+        for key, value in settings.items():
+            section, _, name = key.partition(".")
+            changed: Any = {section: replace(getattr(config, section), **{name: value})}
+            config = replace(config, **changed)
+        return config
+
     def without_secrets(self) -> "RunConfig":
         """To be written down: a URL may hold a password or a token."""
         places = {key: getattr(self.data, key) for key in ("train", "val", "labelled")}
@@ -93,13 +108,26 @@ def load_config(config: str | Path, overrides: Iterable[str] = ()) -> RunConfig:
         for key, value in launcher.train_settings().items()
         if getattr(own.train, key) == getattr(usual, key)  # a choice in sslvit's own key wins
     }
-    own = _with_heads_of_weights(own, settings)
-    return replace(own, train=replace(own.train, **launched))
-
-
-def _with_heads_of_weights(config: RunConfig, settings: yaml_config.Settings) -> RunConfig:
-    """`backbone.heads` describes a file of bare tensors, unless it came with another model."""
     typed = {key for key, value in settings.items() if isinstance(value, yaml_config.Override)}
+    own = _with_heads_of_weights(own, typed)
+    chosen = typed if _is_shipped(config) else typed | _chosen_in_file(own, settings, typed)
+    return replace(own, train=replace(own.train, **launched), chosen=frozenset(chosen))
+
+
+def _is_shipped(config: str | Path) -> bool:
+    """Whether it is a recipe, or an unchanged copy such as a checkout's beside an installed one."""
+    text = yaml_config.find(config).read_bytes()
+    return any(text == path.read_bytes() for path in yaml_config.recipes().values())
+
+
+def _chosen_in_file(config: RunConfig, settings: yaml_config.Settings, typed: set[str]) -> set[str]:
+    """Return the file's keys. Its decoder settings were not meant for weights typed after it."""
+    decoder = {f"objective.{name}" for name in config.objective_class.decoder_settings}
+    return settings.keys() - (decoder if "backbone.weights" in typed else set())
+
+
+def _with_heads_of_weights(config: RunConfig, typed: set[str]) -> RunConfig:
+    """`backbone.heads` describes a file of bare tensors, unless it came with another model."""
     if not is_bare(Path(hints.split(config.backbone.weights or "")[0]).expanduser()):
         return config
     if "backbone.heads" in typed:

@@ -63,13 +63,16 @@ def _shrunk(real: Run) -> RunConfig:
         say(estimate.partition("\n")[0])
 
     size = planned.split.micro_batch_size
+    spread = real.objective.gathers and real.objective.loss_batch.spread
     train = replace(
         config.train,
         steps=max(steps * planned.split.accumulation, 2),  # as much work, so `auto` compiles
         minutes=None,
         resolutions=None,  # the largest views are those that may not fit
         batch_size=size * world.num_processes,
+        loss_batch_size=size * (world.num_processes if spread else 1),
         micro_batch_size=size,
+        gradient_checkpointing=planned.gradient_checkpointing,
         compile=config.train.compile if planned.compile else False,
         monitor_images=0 if config.train.monitor_images == 0 else _SCORED,
         report=False,

@@ -35,6 +35,28 @@ FREE_KEYS = frozenset(
         "train.trackers",
     }
 )
+# A new run fills these in where they are unset.
+_FILLED_IN = ("optim.freeze_backbone", "train.loss_batch_size")
+
+
+def as_it_began(config: RunConfig, began: yaml_config.Settings) -> RunConfig:
+    """Return the config with the values that the run settled when it began.
+
+    A key that the user has set stays, to be compared. One that comes from a recipe gives way, so
+    that a run still resumes by the name of a recipe that has since gained or lost that key.
+    """
+    keys = [*_FILLED_IN, "backbone.crop_pct"]
+    if config.backbone.weights and began["objective.name"] == config.objective.name:
+        keys += [f"objective.{name}" for name in config.objective_class.decoder_settings]
+    now = yaml_config.flatten(config)
+    kept = {
+        key: began.get(key)
+        for key in keys
+        if not config.is_chosen(key) or (key in _FILLED_IN and now[key] is None)
+    }
+    if config.train.minutes:  # they were turned into steps
+        kept["train.steps"] = began["train.steps"]
+    return config.with_settings(kept)
 
 
 def contents(config: RunConfig, data: Datasets) -> dict[str, str]:
@@ -80,6 +102,8 @@ def _changed_settings(was: Identity, now: Identity, data: Datasets) -> list[str]
         free.update(f"backbone.{key}" for key in ARCHITECTURE_KEYS)
     if {old.get("backbone.channels"), new["backbone.channels"]} == {None, 3}:  # once the default
         free.add("backbone.channels")
+    if not (old.get("optim.freeze_backbone") or new["optim.freeze_backbone"]):  # 0 or unset
+        free.add("optim.freeze_backbone")
     if new["train.steps"] is not None:
         free.add("train.epochs")
     if new["train.precision"] in ("auto", was.precision):

@@ -33,8 +33,6 @@ from sslvit.training import checkpoint
 from sslvit.training.plan import Plan
 from sslvit.training.trainer import Span, Trainer
 
-_SMALL_MICRO_BATCH = 8
-
 
 @clock.running()
 def run(
@@ -223,12 +221,6 @@ def _describe(run: Run, plan: Plan) -> None:
         say(f"Equal shares of the steps see views of {', '.join(map(str, sides))} pixels.")
     if config.train.precision == "auto" and plan.precision != "fp32":
         say(f"Mixed precision is on ({plan.precision}). For fp32, set train.precision=fp32.")
-    if run.objective.couples_images and plan.split.micro_batch_size < _SMALL_MICRO_BATCH:
-        warn(
-            "This objective compares the images of a micro-batch, which has under "
-            f"{_SMALL_MICRO_BATCH}. Raise train.micro_batch_size, with "
-            "train.gradient_checkpointing if need be."
-        )
 
 
 def _score(run: Run) -> None:

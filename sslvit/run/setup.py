@@ -1,5 +1,6 @@
 """Resolves a run, once: its ranks, data, config, identity and objective. The rest only reads it."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 from accelerate import PartialState
 
 from sslvit.backbones.backbone_config import ARCHITECTURE_KEYS
+from sslvit.data.loading.batches import LOSS_BATCHES_PER_STRETCH
 from sslvit.data.loading.lanes import choose_lanes
 from sslvit.data.sources import counts
 from sslvit.data.sources.streamed import StreamedTars
@@ -65,9 +67,10 @@ def resolve(
     distributed.wait_for_data()
 
     resumed = distributed.on_main(world, find_checkpoint)
-    if resumed and config.train.minutes:  # they were turned into steps when the run began
-        steps = read_state(resumed)["settings"]["train.steps"]
-        config = replace(config, train=replace(config.train, steps=steps))
+    if resumed:
+        config = resuming.as_it_began(config, read_state(resumed)["settings"])
+    else:
+        config, objective = assembly.assemble(config, data.task, data.train)
     identity, val_fingerprint = distributed.on_main(
         world, lambda: (_identify(config, data, precision, contents, resumed), val_fingerprint)
     )
@@ -78,10 +81,8 @@ def resolve(
     if isinstance(data.train, StreamedTars):
         data.train.stated = identity.stated_counts or {}
 
-    if resumed:
+    if resumed:  # only now is it known to be the same run
         objective = assembly.restore(config, data.task, resumed)
-    else:
-        objective = assembly.build_objective(config, data.task, train=data.train)
     if config.train.resolutions:  # refused now, if the objective cannot take them
         resolutions.phases_of(objective, config.train.resolutions)
     if config.backbone.weights:
@@ -125,10 +126,13 @@ def _identify(
     if isinstance(source, StreamedTars):
         stated = source.stated = (was.stated_counts or {}) if was else counts.stated(source.tars)
     lanes = was.lanes if was else config.data.lanes
+    nodes = hardware.node()[1]
+    if config.train.loss_batch_size:  # nodes that share a stretch of the batch read the same lanes
+        nodes = math.gcd(nodes, math.ceil(config.train.loss_batches() / LOSS_BATCHES_PER_STRETCH))
     now = Identity(
         settings=yaml_config.flatten(config.without_secrets()),
         precision=precision,
-        lanes=choose_lanes(source, lanes, config.train.batch_size, nodes=hardware.node()[1]),
+        lanes=choose_lanes(source, lanes, config.train.batch_size, nodes),
         data_fingerprint=source.fingerprint(),
         data_samples=len(source),
         stated_counts=stated,

@@ -12,6 +12,11 @@ def statistics_of(backbone: nn.Module) -> list[Tensor]:
     return [buffer for name, buffer in backbone.named_buffers() if name.endswith(_RUNNING)]
 
 
+def couple_images(backbone: nn.Module) -> bool:
+    """Whether the backbone trains with BatchNorms, which make its images depend on each other."""
+    return bool(statistics_of(backbone)) and any(p.requires_grad for p in backbone.parameters())
+
+
 class Snapshot:
     """Taken before a step. After it, every rank has the same statistics, as a checkpoint does."""
 

@@ -49,7 +49,8 @@ class Optimizer:
             if objective.backbone.never_decays(name.removeprefix("backbone.net.")):
                 options = replace(options, decay=False)
             scale = options.lr_scale * _layer_scale(config, objective, name)
-            delay = config.freeze_backbone if objective.network_of(name) == "backbone" else 0.0
+            in_backbone = objective.network_of(name) == "backbone"
+            delay = (config.freeze_backbone or 0.0) if in_backbone else 0.0
             orthogonal = config.name == "muon" and objective.is_hidden_matrix(name, parameter)
             options = replace(options, lr_scale=scale, delay=delay, orthogonal=orthogonal)
             groups[options].append(self.slices[name])

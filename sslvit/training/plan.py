@@ -5,16 +5,18 @@ restarted run makes the same ones and stays bit-identical.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from accelerate import PartialState
 
 from sslvit.backbones.layers.linear import use_onednn
-from sslvit.data.loading.batches import Split
+from sslvit.data.loading.batches import LossBatchSplit, Split, share_of
 from sslvit.errors import require
 from sslvit.objectives.base import Objective
+from sslvit.objectives.parts.loss_batch import ON_EVERY_RANK, LossBatch
 from sslvit.runtime import distributed, hardware
+from sslvit.runtime.console import say
 from sslvit.training import batch_norms, trial
 from sslvit.training.train_config import TrainConfig
 
@@ -31,6 +33,7 @@ _WORTH_COMPILING = {"cpu": 3e12, "cuda": 5e13}
 _MINUTES_WORTH_COMPILING = {"cpu": 180, "cuda": 10}  # under a time budget
 _WORTH_TIMING = 3e10  # likewise: a minute or two on a CPU
 _EVEN_SPLIT = 0.85  # equal micro-batches may be this much of the largest that fit
+_IMAGES_PER_GPU = 32  # for BatchNorm in Goyal et al. (2017), and for Mixup in MAE's fine-tuning
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class Plan:
     precision: str
     compile: bool
     sharded: bool
+    gradient_checkpointing: bool
     passes: float  # the work of training on an image, in forward passes of the encoder
     images_per_second: float | None  # over all ranks, by a trial. No choice depends on it.
 
@@ -47,12 +51,30 @@ class Plan:
         split = self.split
         where = f"{device.type}, {self.precision}" + (", compiled" if self.compile else "")
         where += ", FSDP" if self.sharded else ""
+        where += ", gradient checkpointing" if self.gradient_checkpointing else ""
         if device.type == "cpu":
             where += f", threads: {torch.get_num_threads()}"
         return (
             f"{self.steps:,} steps of {split.batch_size:,} images (processes: {split.ranks}, "
             f"accumulation: {split.accumulation}, micro-batch: {split.micro_batch_size}) on {where}"
         )
+
+
+def loss_batch_size(objective: Objective, config: TrainConfig) -> int | None:
+    """Return how many images a new run's loss compares, or None if it compares none."""
+    if objective.couples_images:
+        default = objective.default_loss_batch_size or config.batch_size
+    elif _needs_loss_batches(objective):
+        default = _IMAGES_PER_GPU
+    else:
+        return None
+    size = config.loss_batch_size or min(default, config.batch_size)
+    require(
+        not objective.couples_images or min(size, config.batch_size) > 1,
+        "This loss compares images with each other, so train.batch_size and "
+        "train.loss_batch_size must be at least 2.",
+    )
+    return size
 
 
 def prepare(
@@ -63,9 +85,8 @@ def prepare(
     objective.to(device).train()
     for frozen in objective.frozen_backbones():
         frozen.to(device)
-    for module in objective.modules():
-        if hasattr(module, "grad_checkpointing"):  # timm's switch
-            module.grad_checkpointing = config.gradient_checkpointing  # type: ignore[assignment]
+    _set_checkpointing(objective, config.gradient_checkpointing)
+    objective.loss_batch = LossBatch(spread=False)  # for the trials, which each rank runs alone
 
     if device.type == "cpu":
         # This stops MKL from choosing its own number, as a first check would in mid-run.
@@ -75,12 +96,18 @@ def prepare(
         use_onednn(objective)
     sharded = config.fsdp and ranks > 1
     per_image, passes = trial.cost(objective, device, precision)
-    fitting = _images_that_fit(objective, device, per_image, ranks if sharded else 1)
-    limit = config.micro_batch_size or -distributed.meet(-fitting)  # the least of any rank
     first = world.process_index - world.local_process_index
     node = range(first, first + hardware.processes_here())
-    accumulation = _accumulation(config, ranks, limit)
-    split = Split(config.batch_size, world.process_index, ranks, accumulation, node)
+    split = Split(config.batch_size, world.process_index, ranks, node=node)
+    checkpointing = config.gradient_checkpointing
+    if config.loss_batch_size and _needs_loss_batches(objective):
+        split, loss_batch = _split_into_loss_batches(objective, config, split)
+        checkpointing |= _make_room(objective, config, split, device, precision, per_image)
+    else:
+        room = _room(objective, device, ranks if sharded else 1)
+        fitting = _images_in(min(room, _useful_room(objective, device)), per_image, checkpointing)
+        accumulation = _accumulation(config, ranks, config.micro_batch_size or fitting)
+        split, loss_batch = replace(split, accumulation=accumulation), ON_EVERY_RANK
 
     share = config.share_of_pixels()
     work, speed = share * per_image * steps * config.batch_size / ranks, None
@@ -91,7 +118,73 @@ def prepare(
     if config.minutes:  # its steps follow from this choice
         pays = config.minutes >= _MINUTES_WORTH_COMPILING.get(device.type, math.inf)
     compiled = pays if config.compile == "auto" else config.compile
-    return Plan(steps, split, precision, compiled, sharded, share * passes, speed)
+    objective.loss_batch = loss_batch
+    return Plan(steps, split, precision, compiled, sharded, checkpointing, share * passes, speed)
+
+
+def _needs_loss_batches(objective: Objective) -> bool:
+    coupled = objective.couples_images or objective.mixes_images
+    return coupled or batch_norms.couple_images(objective.backbone)
+
+
+def _split_into_loss_batches(
+    objective: Objective, config: TrainConfig, whole: Split
+) -> tuple[Split, LossBatch]:
+    """Give each loss batch one forward pass: of all ranks if it is the only one, or else of one."""
+    size, rank, ranks, count = whole.batch_size, whole.rank, whole.ranks, config.loss_batches()
+    gathers = objective.gathers and not batch_norms.couple_images(objective.backbone)
+    if count == 1 and gathers and ranks <= size:
+        ours = share_of(size, rank, ranks)
+        return whole, LossBatch(spread=True, before=ours.start, after=size - ours.stop)
+    if count < ranks:
+        say(
+            f"Only {count} of the {ranks} processes have work, since each takes whole loss "
+            f"batches. To use all, set train.batch_size={ranks * math.ceil(size / count)} or "
+            f"train.loss_batch_size={max(2, size // ranks)}."
+        )
+    split = LossBatchSplit(size, rank, ranks, math.ceil(count / ranks), loss_batches=count)
+    return split, LossBatch(spread=False)
+
+
+def _make_room(
+    objective: Objective,
+    config: TrainConfig,
+    split: Split,
+    device: torch.device,
+    precision: str,
+    per_image: int,
+) -> bool:
+    """Fit a micro-batch that cannot shrink, and return whether that took gradient checkpointing."""
+    needed, asked = split.micro_batch_size, config.micro_batch_size
+    checkpointing = config.gradient_checkpointing
+    room = _room(objective, device, split.ranks if config.fsdp else 1)
+    if needed <= (asked or _images_in(room, per_image, checkpointing)):
+        return False
+    # Recomputing would move the running statistics of BatchNorms a second time.
+    turns_on = not checkpointing and not batch_norms.couple_images(objective.backbone)
+    if turns_on:
+        _set_checkpointing(objective, True)
+        per_image = trial.cost(objective, device, precision).activation_bytes
+    fitting = _images_in(room, per_image, checkpointing or turns_on)
+    require(
+        needed <= fitting,
+        f"A forward pass needs {needed:,} images for its loss to compare, and about {fitting:,} "
+        f"fit in memory. Set train.loss_batch_size={fitting}, which changes the loss, or use a "
+        f"smaller backbone.image_size. To try anyway, set train.micro_batch_size={needed}.",
+    )
+    if asked:
+        say(
+            f"A forward pass needs {needed:,} images for its loss to compare, so "
+            f"train.micro_batch_size={asked} is not followed. For fewer, lower "
+            "train.loss_batch_size, which changes the loss."
+        )
+    return turns_on
+
+
+def _set_checkpointing(objective: Objective, on: bool) -> None:
+    for module in objective.modules():
+        if hasattr(module, "grad_checkpointing"):  # timm's switch
+            module.grad_checkpointing = on  # type: ignore[assignment]
 
 
 def _choose_attention(objective: Objective, precision: str) -> None:
@@ -104,21 +197,29 @@ def _choose_attention(objective: Objective, precision: str) -> None:
             module.fused_attn = precision != "bf16"  # type: ignore[assignment]
 
 
-def _images_that_fit(
-    objective: Objective, device: torch.device, per_image: int, slices: int
-) -> int:
+def _room(objective: Objective, device: torch.device, slices: int) -> float:
+    """Return the bytes that activations may take."""
     per_parameter = _BYTES_PER_PARAMETER / slices + (_GATHERED if slices > 1 else 0)
     weights = per_parameter * sum(tensor.numel() for tensor in objective.parameters())
     weights += sum(p.nbytes for frozen in objective.frozen_backbones() for p in frozen.parameters())
-    room = _ACTIVATION_SHARE * (hardware.memory(device) - weights)
-    if device.type == "cpu":
-        trained = sum(p.numel() for p in objective.parameters() if p.requires_grad)
-        coupled = objective.couples_images or batch_norms.statistics_of(objective.backbone)
-        useful = math.inf if coupled else _CPU_ACTIVATIONS * trained
-        room = min(room, max(useful, _CPU_BOUNDS[0]), _CPU_BOUNDS[1])
-    if any(getattr(module, "grad_checkpointing", False) for module in objective.modules()):
+    return _ACTIVATION_SHARE * (hardware.memory(device) - weights)
+
+
+def _useful_room(objective: Objective, device: torch.device) -> float:
+    """Return the bytes of activations past which a larger micro-batch is no faster."""
+    if device.type != "cpu":
+        return math.inf
+    if objective.couples_images or batch_norms.statistics_of(objective.backbone):
+        return _CPU_BOUNDS[1]  # as runs that began without a `train.loss_batch_size` had it
+    trained = sum(p.numel() for p in objective.parameters() if p.requires_grad)
+    return min(max(_CPU_ACTIVATIONS * trained, _CPU_BOUNDS[0]), _CPU_BOUNDS[1])
+
+
+def _images_in(room: float, per_image: int, checkpointing: bool) -> int:
+    """Count the images whose activations fit on every rank. Every rank must call it."""
+    if checkpointing:
         room /= 2  # one block's activations come back during backward, unseen by the trial
-    return max(2, int(room / per_image))
+    return -distributed.meet(-max(2, int(room / per_image)))
 
 
 def _accumulation(config: TrainConfig, ranks: int, limit: int) -> int:

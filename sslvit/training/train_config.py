@@ -39,7 +39,7 @@ class OptimConfig:
     layer_decay: PositiveFraction[float] = 1.0
     stem_lr_scale: NonNegative[float] = 1.0
     head_lr_scale: Positive[float] = 1.0
-    freeze_backbone: PartOfRun[float] = 0.0
+    freeze_backbone: PartOfRun[float | None] = None
     weight_decay: NonNegative[float] = 0.05
     final_weight_decay: NonNegative[float | None] = None
     betas: Betas = field(default_factory=lambda: [0.9, 0.95])
@@ -58,6 +58,7 @@ class TrainConfig:
     steps: Count[int | None] = None
     minutes: Positive[float | None] = None
     batch_size: Count[int] = 256
+    loss_batch_size: Count[int | None] = None
     resolutions: Sides = None
     precision: Precision = "auto"
     # How it is computed and recorded: these may change when a run resumes.
@@ -77,6 +78,10 @@ class TrainConfig:
 
     def total_steps(self, samples: int) -> int:
         return self.steps or math.ceil(self.epochs * samples / self.batch_size)
+
+    def loss_batches(self) -> int:
+        """Count the nearly equal parts of a batch within which a loss compares images."""
+        return math.ceil(self.batch_size / (self.loss_batch_size or self.batch_size))
 
     def share_of_pixels(self) -> float:
         """Of the average step's views, beside those of the full size."""

@@ -191,9 +191,9 @@ class Trainer:
         split, ddp = self.plan.split, self.model is not self.objective
         sums: dict[str, Tensor] = {}
         for micro, batch in enumerate(micro_batches):
-            seeds.seed_all(self.seed, "step", step.index, split.rank, micro)
+            seeds.seed_all(self.seed, "step", step.index, *split.seed(micro))
             # Micro-batches may differ in size, and gradients are averaged over the ranks.
-            fraction = len(batch["labels"]) / split.batch_size
+            fraction = split.counts(micro) * len(batch["labels"]) / split.batch_size
             # FSDP reduces every time, because unreduced gradients are not sharded.
             with self.model.no_sync() if ddp and micro < split.accumulation - 1 else nullcontext():
                 with hardware.autocast(self.world.device, self.plan.precision):

@@ -4,11 +4,9 @@ import pytest
 import torch
 from scipy import integrate
 
-import sslvit
-from ranks import Ranks
 from sslvit.objectives.lejepa import BatchNorm
 from sslvit.runtime.schedules import Step
-from support import batch_of, build, losses, metrics, tiny
+from support import batch_of, build
 
 RECIPE = "cifar/lejepa_vit"
 SWIN = ["backbone.name=swin_tiny_patch4_window7_224", "backbone.patch_size=2", "backbone.width=16"]
@@ -64,17 +62,3 @@ def test_directions_are_unit_vectors_that_only_the_step_decides():
     torch.testing.assert_close(one.directions(Step(1, 9)).norm(dim=0), torch.ones(16))
     assert torch.equal(one.directions(Step(1, 9)), other.directions(Step(1, 9)))
     assert not torch.equal(one.directions(Step(1, 9)), one.directions(Step(2, 9)))
-
-
-def test_two_ranks_with_unequal_shares_are_one_batch_and_accumulation_is_not(shards, tmp_path):
-    def overrides(name, *more):
-        short = ["train.steps=4", "train.batch_size=11", "optim.lr=3e-4", "optim.name=adamw"]
-        return tiny(shards, tmp_path / name, *short, *more, recipe=RECIPE)
-
-    alone = sslvit.train(RECIPE, overrides("alone"))
-    Ranks(2, "pretrain", "--config", RECIPE, *overrides("two")).end()
-    for key in ("loss", "sigreg_loss", "grad_norm"):
-        one, two = ([line[key] for line in metrics(run)] for run in (alone, tmp_path / "two"))
-        assert two == pytest.approx(one, rel=2e-3)
-    accumulated = sslvit.train(RECIPE, overrides("accumulated", "train.micro_batch_size=4"))
-    assert losses(accumulated)[0] != pytest.approx(losses(alone)[0], rel=0.01)

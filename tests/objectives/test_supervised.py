@@ -13,14 +13,18 @@ from PIL import Image
 
 import sslvit
 from sslvit import InputError
+from sslvit.backbones.preprocessing import evaluation_view
+from sslvit.data.sources.opening import open_data
 from sslvit.evaluation import classifier
 from sslvit.evaluation.output_files import write_csv
 from sslvit.interchange.export import export
 from sslvit.interchange.load import load_backbone
+from sslvit.run.assembly import build_objective
 from sslvit.run.config import load_config
 from sslvit.runtime import seeds
 from sslvit.runtime.run_folder import RunFolder
 from sslvit.runtime.schedules import Step
+from sslvit.tasks.classification import Classification
 from sslvit.training.optimizer import Optimizer
 from support import (
     CLASSES,
@@ -31,6 +35,7 @@ from support import (
     losses,
     metrics,
     picture,
+    shrunk,
     tiny,
     train_until,
 )
@@ -248,3 +253,31 @@ def test_names_stay_text_in_the_csv(tmp_path):
             ['a,"b"\n.png', "-1", "1.0000"],
             ["caf\\udce9.png", "猫", "0.2500"],
         ]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "more", "whole"),
+    [
+        ("finetune/few_labels", [], True),
+        ("cifar/finetune_vit", [], True),
+        ("probe/dino", ["backbone.crop_pct=null"], True),
+        ("finetune/few_labels", ["backbone.stretch=false"], False),
+        ("finetune/few_labels", ["backbone.crop_pct=0.9"], False),
+        ("finetune/vit_b", [], False),
+        ("probe/dino", [], False),
+        ("probe/mae", [], False),
+    ],
+)
+def test_a_classifier_sees_the_whole_image_unless_told_otherwise(tmp_path, recipe, more, whole):
+    pixels = torch.zeros(24, 40, 3, dtype=torch.uint8)
+    pixels[:, :3] = pixels[:, -3:] = 255  # only at the two ends
+    for name in ("a/0.png", "a/1.png", "b/0.png", "b/1.png"):
+        (file := tmp_path / "data" / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels.numpy()).save(file)
+    config = load_config(recipe, [*shrunk(recipe), "objective.crop_area=[1,1]", *more])
+    objective = build_objective(config, Classification(CLASSES), train=open_data(tmp_path / "data"))
+    scored = evaluation_view(objective.encoder().spec)(Image.open(file))
+    assert bool(scored[:, :, [0, -1]].min() > 200) == whole
+    if whole:
+        trained = objective.transform()(objective.image_decoder()(file.read_bytes()))["images"]
+        assert trained[:, :, [0, -1]].min() > 128

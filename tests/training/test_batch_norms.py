@@ -17,7 +17,7 @@ RECIPE = "finetune/vit_b"
 def settings(shards, tmp_path):
     timm_folder(tmp_path / "resnet", "test_resnet")
     more = [f"backbone.weights={tmp_path / 'resnet'}", "backbone.image_size=32", "train.steps=4"]
-    more += ["train.checkpoint_every=2", "train.micro_batch_size=5"]
+    more += ["train.checkpoint_every=2", "train.loss_batch_size=5"]
     return lambda name, *others: tiny(shards, tmp_path / name, *more, *others, recipe=RECIPE)
 
 

@@ -10,12 +10,14 @@ import sslvit
 from sslvit import InputError, objectives
 from sslvit.interchange import timm_folder
 from sslvit.interchange.export import export
+from sslvit.run import assembly
 from sslvit.run.config import load_config
 from sslvit.runtime.run_folder import RunFolder
 from sslvit.runtime.schedules import Step
+from sslvit.tasks.classification import Classification
 from sslvit.training.optimizer import Optimizer
 from sslvit.training.train_config import OptimConfig
-from support import build, checks, saved_tensors, tiny, train_until
+from support import CLASSES, build, checks, losses, saved_tensors, shrunk, tiny, train_until
 
 RECIPES = ["mae_vit_b", "crossmae_vit_b", "simmim_swin_b", "dino_vit_s", "adapt_dinov2_s"]
 RECIPES += ["distill_vit_t", "cifar/lejepa_vit"]
@@ -49,7 +51,64 @@ def test_the_decoder_of_the_authors_file_is_reused_if_it_fits(tmp_path, capsys):
     given = f"backbone.weights={tmp_path / 'mae.pth'}", "seed=1"
     torch.testing.assert_close(build("mae_vit_b", *given).state_dict(), source.state_dict())
     build("mae_vit_b", *given, "objective.decoder_depth=2")
-    assert "not reused" in capsys.readouterr().err
+    assert "not reused" in capsys.readouterr().out
+
+
+def settled(recipe, *overrides):
+    config = load_config(recipe, [*shrunk(recipe), *overrides])
+    return assembly.assemble(config, Classification(CLASSES))[0]
+
+
+def test_fresh_heads_first_learn_on_a_frozen_backbone(shards, trained, tmp_path):
+    more = [f"backbone.weights={trained}", "train.steps=20", "train.checkpoint_every=1"]
+    overrides = tiny(shards, tmp_path, *more, "train.keep_checkpoints=9", recipe="simmim_vit_b")
+    train_until(4, "simmim_vit_b", overrides)
+    run, start = RunFolder(tmp_path), sslvit.load(trained)[0].norm.weight
+    early, late = (sslvit.load(run.checkpoint(step))[0].norm.weight for step in (2, 4))
+    assert (torch.equal(early, start), torch.equal(late, start)) == (True, False)
+    assert load_config(run.config).optim.freeze_backbone == 0.1
+    train_until(5, run.config, [])
+    assert len(losses(sslvit.train("simmim_vit_b", overrides))) == 20
+
+
+@pytest.mark.parametrize(
+    ("recipe", "more", "share"),
+    [
+        ("dino_vit_s", [], 0.1),
+        ("dino_vit_s", ["optim.freeze_backbone=0"], 0),
+        ("dino_vit_s", ["optim.freeze_backbone=0.3"], 0.3),
+        ("cifar/mae_vit", [], 0),  # its decoder is reused
+        ("cifar/mae_vit", ["objective.decoder_depth=2"], 0.1),
+        ("cifar/mae_vit", ["objective.normalize_pixels=false"], 0.1),
+        ("adapt", [], 0),  # it has no head
+        ("finetune/vit_b", [], None),
+    ],
+)
+def test_only_untrained_heads_freeze_the_backbone(trained, recipe, more, share):
+    assert settled(recipe, f"backbone.weights={trained}", *more).optim.freeze_backbone == share
+
+
+def test_a_reused_decoder_brings_its_settings_unless_the_user_set_others(shards, tmp_path):
+    recipe, its = "cifar/mae_vit", ["objective.normalize_pixels=false", "objective.decoder_heads=4"]
+    first = sslvit.train(recipe, tiny(shards, tmp_path / "first", "train.steps=1", *its))
+
+    def overrides(name, *more):
+        untyped = [each for each in tiny(shards, tmp_path / name) if "decoder_heads" not in each]
+        return [*untyped, f"backbone.weights={first}", "train.steps=6", *more]
+
+    told = losses(sslvit.train(recipe, overrides("told", *its)))
+    typed = sslvit.train(recipe, overrides("typed", "objective.normalize_pixels=true"))
+    again = sslvit.train(typed / "config.yaml", [f"output_dir={tmp_path / 'again'}"])
+    assert losses(again) == pytest.approx(losses(typed))
+    assert losses(typed) != pytest.approx(told, rel=0.01)
+
+    train_until(5, recipe, overrides("brought"))
+    shutil.rmtree(first)
+    assert losses(sslvit.train(recipe, overrides("brought"))) == pytest.approx(told)
+    saved = load_config(tmp_path / "brought" / "config.yaml").objective
+    assert (saved.normalize_pixels, saved.decoder_heads) == (False, 4)
+    with pytest.raises(InputError, match="normalize_pixels was False, now True"):
+        sslvit.train(recipe, overrides("brought", "objective.normalize_pixels=true"))
 
 
 def test_the_backbone_waits_for_the_heads_and_then_warms_up_itself():

@@ -127,3 +127,13 @@ def test_a_gradient_that_is_not_finite_changes_nothing(rule):
     (first, before), (second, after) = step(0.1), step(math.nan)
     assert (first, second) == (True, False)
     torch.testing.assert_close(after, before, rtol=0, atol=0)
+
+
+def test_a_key_that_param_options_leaves_out_keeps_its_default():
+    objective = build("mae_vit_b")
+    objective.param_options = lambda name, parameter: {"lr_scale": 0.5}
+    optimizer = Optimizer(load_config("mae_vit_b").optim, objective, 256, "fp32")
+    _, _, groups = step_with_gradients(optimizer, Step(5, 10))
+    for name, parameter in optimizer.parameters.items():
+        assert groups[name]["weight_decay"] == (0.05 if parameter.ndim > 1 else 0), name
+        assert groups[name]["lr"] == pytest.approx(optimizer.lr(Step(5, 10)) / 2)

@@ -25,6 +25,9 @@ Companion = Callable[[int, bytes], Any]  # from a sample's number and file to wh
 
 _STAND_INS = 100  # samples tried in place of an unreadable one
 _NAMED = 20  # unreadable images that one process names
+# So many loss batches mix the lanes of one stretch of the batch, as a node's eight GPUs would.
+# A node that takes whole stretches needs only its part of the shards.
+LOSS_BATCHES_PER_STRETCH = 8
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,53 @@ class Split:
     @property
     def micro_batch_size(self) -> int:
         return math.ceil(self.batch_size / (self.ranks * self.accumulation))
+
+    def counts(self, micro: int) -> bool:
+        """Whether this rank's micro-batch adds to the loss."""
+        return True
+
+    def seed(self, micro: int) -> tuple[int, int]:
+        """Return the numbers that give a micro-batch random draws of its own."""
+        return self.rank, micro
+
+
+@dataclass(frozen=True)
+class LossBatchSplit(Split):
+    """A global batch cut into the same micro-batches for any number of ranks.
+
+    Each is one loss batch. A rank that has run out repeats one, which does not count, so that all
+    ranks take equally many forward passes.
+    """
+
+    loss_batches: int = 1
+
+    def part(self, positions: Ints, micro: int) -> Ints:
+        stretch, turn = divmod(self._number(micro), LOSS_BATCHES_PER_STRETCH)
+        first = stretch * LOSS_BATCHES_PER_STRETCH
+        parts = np.array_split(positions, self.loss_batches)[first:][:LOSS_BATCHES_PER_STRETCH]
+        return np.concatenate(parts)[turn :: len(parts)]
+
+    @property
+    def micro_batch_size(self) -> int:
+        return math.ceil(self.batch_size / self.loss_batches)
+
+    def counts(self, micro: int) -> bool:
+        return micro < len(self._ours())
+
+    def seed(self, micro: int) -> tuple[int, int]:
+        return 0, self._number(micro)
+
+    def _ours(self) -> range:
+        return share_of(self.loss_batches, self.rank, self.ranks)
+
+    def _number(self, micro: int) -> int:
+        return min(self._ours().start + micro, self._ours().stop - 1)
+
+
+def share_of(count: int, rank: int, ranks: int) -> range:
+    """Return a rank's items when `count` are dealt out evenly. The first ranks get any more."""
+    each, rest = divmod(count, ranks)
+    return range(rank * each + min(rank, rest), (rank + 1) * each + min(rank + 1, rest))
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from sslvit.runtime import distributed
+from sslvit.objectives.parts.loss_batch import ON_EVERY_RANK, LossBatch
 
 
 class Centre(nn.Module):
@@ -24,9 +24,13 @@ class Centre(nn.Module):
 
 
 def sinkhorn(
-    logits: Tensor, temperature: float, real: Tensor | None = None, rounds: int = 3
+    logits: Tensor,
+    temperature: float,
+    real: Tensor | None = None,
+    rounds: int = 3,
+    loss_batch: LossBatch = ON_EVERY_RANK,
 ) -> Tensor:  # [..., K]
-    """Distributions that use the prototypes about equally, over this micro-batch on all ranks.
+    """Return distributions that use the prototypes about equally over the loss batch.
 
     Rows where `real` is false are padding and take no part.
     """
@@ -34,8 +38,8 @@ def sinkhorn(
     if real is not None:
         scores.masked_fill_(~real.reshape(-1, 1), torch.finfo(scores.dtype).min)
     # The first round cancels any factor per prototype, so this one only prevents overflow.
-    q = scores.sub_(distributed.over_ranks(scores.amax(dim=0), "max")).exp_()
+    q = scores.sub_(loss_batch.reduce(scores.amax(dim=0), "max")).exp_()
     for _ in range(rounds):
-        q /= distributed.over_ranks(q.sum(dim=0), "sum")
+        q /= loss_batch.reduce(q.sum(dim=0), "sum")
         q /= q.sum(dim=1, keepdim=True).clamp_min(torch.finfo(q.dtype).tiny)
     return q.view(logits.shape)
