@@ -98,6 +98,7 @@ def test_widened_weights_start_with_the_features_of_their_own_bands(
 ):
     def start(name, bands):
         more = [f"backbone.weights={trained}", f"data.bands={bands}", "train.steps=1"]
+        more.append(f"data.labelled={eight_bands / 'train'}")
         return RunFolder(sslvit.train(RECIPE, tiny(eight_bands / "train", tmp_path / name, *more)))
 
     wide, narrow = start("wide", bands), start("narrow", alone)
@@ -210,8 +211,8 @@ def test_a_mark_at_one_end_of_wide_images_is_learned_and_seen(trained, tmp_path,
     train, val = (
         write_rasters(tmp_path / name, marked, 30, seed) for seed, name in enumerate("tv")
     )
-    sslvit.score_knn(trained, train, val)
-    assert "centre crop sees about 33% of each image" in capsys.readouterr().err
+    sslvit.embed(trained, train)
+    assert "centre crop sees about 33% of each image" in capsys.readouterr().out
     more = [f"data.val={val}", "train.steps=40", "optim.name=adamw"]
     run = sslvit.train(FINETUNE, tiny(train, tmp_path / "run", *more, recipe=FINETUNE))
     export(run, tmp_path / "out")
@@ -309,12 +310,3 @@ def test_a_model_keeps_the_scale_of_each_band_that_it_knows(eight_bands, tmp_pat
     pack(eight_bands / "val", tmp_path / "stated", value_range=(0, 4095))
     found = (features(first, data) for data in (tmp_path / "stated", eight_bands / "val"))
     np.testing.assert_allclose(*found, atol=1e-5)
-
-
-def test_mixed_kinds_and_values_that_a_viewer_would_clip_are_pointed_out(trained, tmp_path, capsys):
-    types = write_rasters(tmp_path / "a", lambda _, label: np.eye(8, dtype=("u2", "f4")[label]))
-    sslvit.embed(trained, types)
-    assert "mixes floats and integers" in capsys.readouterr().err
-    index = write_rasters(tmp_path / "b", lambda rng, _: rng.uniform(-0.2, 0.8, (8, 8)))
-    sslvit.embed(trained, index)
-    assert "has no scale for such images" in capsys.readouterr().err

@@ -21,6 +21,7 @@ from sslvit.backbones.preprocessing import evaluation_view
 from sslvit.backbones.spec import BackboneSpec
 from sslvit.data.images.decoder import Decoder
 from sslvit.data.images.raster import Raster
+from sslvit.data.images.reading import open_image
 from sslvit.data.sources.opening import Data, open_data
 from sslvit.data.sources.source import UNLABELLED, Source
 from sslvit.data.sources.tag_sets import tags_in
@@ -37,32 +38,46 @@ from sslvit.tasks.tags import Tags
 
 @faults.explained_paths()
 def load(
-    model: str | Path, *, image_size: ImageSize = None, pool: str | None = None
+    model: str | Path,
+    *,
+    data: Data | None = None,
+    image_size: ImageSize = None,
+    pool: str | None = None,
+    bands: Sequence[int] | None = None,
 ) -> tuple[nn.Module, Callable[..., Tensor]]:
-    """A MODEL as a timm module in eval mode that gives pooled features, and its transform."""
+    """A MODEL as a timm module in eval mode that gives pooled features, and its transform.
+
+    With `data`, the transform has the bands and scale that `embed` takes for that dataset.
+    """
     backbone = adapt(backbone_of(model, image_size, pool), classes=())
-    return backbone.plain(), _Transform(backbone.spec)
+    spec, chosen = backbone.spec, tuple(bands) if bands else None
+    if data is not None:
+        spec = fitting.for_embedding(spec, open_data(data), chosen)
+    return backbone.plain(), _Transform(spec, chosen, is_fitted=data is not None)
 
 
 @dataclass(frozen=True)
 class _Transform:
     spec: BackboneSpec
+    bands: tuple[int, ...] | None
+    is_fitted: bool  # to a dataset, and then not to each image
 
     def __call__(self, image: Image.Image | NDArray[Any] | str | Path) -> Tensor:
         """Takes a PIL image, an array of a file's own values, or a file."""
-        decoder = Decoder(**self.spec.decoding())
-        # Pillow would keep only 8 bits of deeper colours, so an unread file is read by its name.
-        if isinstance(image, ImageFile) and (decoder.band_ranges or decoder.value_range):
-            unread_first_frame = image.tile and image.filename and image.tell() == 0
-            image = os.fsdecode(image.filename) if unread_first_frame else image
-        if isinstance(image, str | Path):
-            pixels = decoder(Path(image).read_bytes())
-        else:
-            pixels = decoder.convert(
-                Raster.of_array(image) if isinstance(image, np.ndarray) else image
-            )
-        view = evaluation_view(self.spec)(pixels)
-        return normalize(view / 255, list(self.spec.mean), list(self.spec.std))
+        read = _opened(image)
+        spec = self.spec if self.is_fitted else fitting.for_image(self.spec, read, self.bands)
+        view = evaluation_view(spec)(Decoder(**spec.decoding()).convert(read))
+        return normalize(view / 255, list(spec.mean), list(spec.std))
+
+
+def _opened(image: Image.Image | NDArray[Any] | str | Path) -> Image.Image | Raster:
+    if isinstance(image, np.ndarray):
+        return Raster.of_array(image).simplified()
+    # Pillow would drop further bands and bits of these, so an unread file is read by its name.
+    if isinstance(image, ImageFile) and image.format in ("PNG", "TIFF", "JPEG2000"):
+        unread_first_frame = image.tile and image.filename and image.tell() == 0
+        image = os.fsdecode(image.filename) if unread_first_frame else image
+    return open_image(Path(image).read_bytes())[0] if isinstance(image, str | Path) else image
 
 
 def embed(
@@ -97,7 +112,7 @@ def embedded(
     """As `embed`, with any patches still in their file."""
     with preparing(precision, workers) as extractor:
         backbone, source = backbone_of(model, image_size, pool), open_data(data)
-        backbone = fitted(backbone, fitting.for_inference, source, bands)
+        backbone = fitted(backbone, fitting.for_embedding, source, bands)
     arrays: dict[str, Any]
     if patches:
         rows, samples, unreadable = embedding.patches(backbone, source, extractor, whole=False)
@@ -160,5 +175,5 @@ def predicting(
             f"{model} answers with masks, which have no columns for --probabilities.",
         )
         source = open_data(data)
-        backbone = fitted(backbone, fitting.for_inference, source, bands)
+        backbone = fitted(backbone, fitting.for_predicting, source, bands)
     return backbone.spec, predictions.predict(backbone, source, extractor, probabilities)

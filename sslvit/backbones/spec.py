@@ -31,6 +31,8 @@ class BackboneSpec:
     value_range: tuple[float, ...] | None = None  # of black and white in files past 8 bits
     bands: tuple[int, ...] | None = None  # of a file, from 1, if not its first
     band_ranges: tuple[tuple[float, ...], ...] | None = None  # black and white of each channel
+    # "red", "green", "blue" or "" for each band of the files that those two were fitted to.
+    band_colours: tuple[str, ...] | None = None
     eight_bit: bool = False  # stored at version 1, when every image was seen in 8 bits
     stretch: bool = False  # whether training images are stretched to the shape of `image_size`
     view_by: Literal["timm", "transformers", "dinov3"] = "timm"  # they round differently
@@ -66,9 +68,8 @@ class BackboneSpec:
 
     def with_scale_of(self, other: "BackboneSpec") -> "BackboneSpec":
         """Reading the same bands of a file as that one, with the same black and white."""
-        return replace(
-            self, value_range=other.value_range, bands=other.bands, band_ranges=other.band_ranges
-        )
+        keys = "value_range", "bands", "band_ranges", "band_colours"
+        return replace(self, **{key: getattr(other, key) for key in keys})
 
     def decoding(self) -> dict[str, Any]:
         """From a file to its pixels, in the words of `data.images.decoder.Decoder`."""

@@ -37,9 +37,9 @@ def warn_if_washed_out(name: str, mean: Sequence[float], std: Sequence[float]) -
     look = "far past black or white" if outside else "almost flat"
     if outside or max(std) < _FLAT:
         warn(
-            f"The images in {name} come out {look} "
-            "on the scale in use. Give their own black and white, such as 0 and 4095 for 12 bits, "
-            "with pack --value-range or backbone.value_range."
+            f"The images in {name} come out {look} on the scale in use. Unless they are really so, "
+            "give their own black and white, such as 0 and 4095 for 12 bits, with pack "
+            "--value-range or backbone.value_range."
         )
 
 

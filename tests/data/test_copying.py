@@ -93,8 +93,6 @@ def test_tiles_and_frames_have_their_file_as_their_group(tmp_path, tile):
     pack(tmp_path / "in", tmp_path / "two", tile=tile)
     two = open_data(tmp_path / "two")
     assert two.groups() == [key.partition("#")[0] for key in two.keys()]
-    pack(tmp_path / "in" / "0.tif", tmp_path / "one", tile=tile)
-    assert open_data(tmp_path / "one").groups() is None
 
 
 def test_an_index_keeps_the_labels_from_a_tars_folders(tmp_path):

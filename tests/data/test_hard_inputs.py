@@ -39,15 +39,18 @@ def spec():
 
 
 @pytest.mark.parametrize(("name", "pixel"), TIFFS.items())
-def test_tiffs_as_an_rgb_model_sees_them(name, pixel, spec, tmp_path, capsys):
+def test_tiffs_as_an_rgb_model_sees_them(name, pixel, spec, tmp_path):
     data = (shared("hard-inputs") / "tiff" / f"{name}.tif").read_bytes()
     (tmp_path / "a.tif").write_bytes(data)
-    image = Decoder(**fitting.for_scoring(spec, open_data(tmp_path)).decoding())(data)
+    source, bands = open_data(tmp_path), None
+    if name in ("bands13_planar_lzw", "bands8_16bit"):  # which name no colours
+        with pytest.raises(sslvit.InputError, match=r"which of their (13|8) bands .* --bands"):
+            fitting.for_scoring(spec, source)
+        bands = 1, 2, 3
+    image = Decoder(**fitting.for_scoring(spec, source, bands).decoding())(data)
     levels = np.asarray(image) if isinstance(image, Image.Image) else image.movedim(0, -1).numpy()
     np.testing.assert_allclose(levels[8, 24], pixel, atol=1)
     assert len(np.unique(levels[8, :, 0])) == 32
-    dropped = name in ("rgb_nir_8bit", "bands13_planar_lzw", "bands8_16bit")
-    assert ("and the model takes 3: 1,2,3" in capsys.readouterr().err) == dropped
 
 
 def test_images_are_found_under_any_name_and_the_rest_is_named(trained, tmp_path, capsys):

@@ -84,6 +84,14 @@ def test_an_ambiguous_file_names_the_cause_and_nothing_is_written(tmp_path, text
     assert sorted(path.name for path in tmp_path.iterdir()) == ["labels.csv", "src"]
 
 
+def test_a_class_for_each_image_is_taken_only_from_a_column_that_is_named(tmp_path):
+    ids = {f"{i}.png": f"id-{i}" for i in range(24)}
+    text = "file,code\n" + "".join(f"{name},{code}\n" for name, code in ids.items())
+    with pytest.raises(InputError, match=r"a class of its own, 24 in all.*--label-column"):
+        packed(tmp_path, text, ids)
+    assert packed(tmp_path, text, ids, label_column="code") == ids
+
+
 AWKWARD = {
     "key.png": "-1",
     "=1+1.png": "@home",

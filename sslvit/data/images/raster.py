@@ -7,6 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from sslvit.data.images.colours import Colours
+
 ValueRange = tuple[float, ...]  # the stored values of black and white
 
 _ABSURD = 1e30  # floats past this mark missing pixels, whether or not the file says so
@@ -19,6 +21,7 @@ class Raster:
     alpha: bool = False  # whether the last of the C is transparency, and no band
     window: ValueRange | None = None  # black and white, if the file itself says
     frames: int = 1  # in its file, of which this is one
+    colours: Colours | None = None  # its red, green and blue band, if the file says
 
     @classmethod
     def of_array(cls, array: NDArray) -> "Raster":

@@ -2,9 +2,9 @@
 
 import statistics
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,11 @@ _MOST_VALUES = 2 << 30  # decoded, after which large images have said enough
 _FRAMES = 8  # of a stack
 _VALUES_KEPT = 1 << 14  # of each image
 _BLACK_AND_WHITE = 0.1, 99.9  # percentiles, which a few hot pixels do not move
+_STANDARD_WHITES = 1, 255, 4095, 65535  # far apart, so that a dark image passes for no other
+_FILLED = 0.75  # of such a range
 _LEAST_STD = 0.05  # of the range, or a band that is nearly constant would drown the others
+
+_Frames = tuple[list[Image.Image | Raster], int]  # some of a file's, and how many it has
 
 
 @dataclass(frozen=True)
@@ -38,8 +42,7 @@ class Survey:
     elongation: float = 1.0  # the median of the longer side over the shorter
     frames: int = 1  # the most in one file
     fits_usual_range: bool = True  # about 0 to 65,535 for integers, and 0 to 1 for floats
-    within_usual_range: bool = True  # likewise, with nothing to clip
-    kinds: tuple[str, ...] = ()  # of images that one scale does not suit, if there are several
+    kinds: tuple[str, ...] = ()  # of images that one scale may not suit, if there are several
     # By band, without nodata. None for photos, which need no scale.
     ranges: tuple[ValueRange, ...] | None = None
     mean: tuple[float, ...] = ()  # with black as 0 and white as 1
@@ -47,7 +50,7 @@ class Survey:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Survey":
-        found = cls(**stored)
+        found = cls(**{key.name: stored[key.name] for key in fields(cls) if key.name in stored})
         ranges = found.ranges and tuple(map(tuple, found.ranges))
         return replace(
             found,
@@ -72,19 +75,51 @@ class Survey:
 
 def survey(files: Iterable[bytes], value_range: ValueRange | None) -> Survey:
     """Any first part of `files` must be spread over the dataset."""
-    sizes, bands, rasters, kinds = [], [], list[Raster](), set()
-    photos, decoded, frames = 0, 0, 1
+    return _survey(_readable(files), value_range)
+
+
+def survey_of_image(image: Image.Image | Raster, value_range: ValueRange | None) -> Survey:
+    return _survey([([image], 1)], value_range)
+
+
+def some_rasters(files: Iterable[bytes]) -> list[Raster]:
+    """Return some pixels [1, N, C] of each file that is no photo, until enough are decoded."""
+    rasters, decoded = [], 0
+    for (image, *_), frames in _readable(files):
+        if isinstance(image, Raster):
+            rasters.append(_thinned(image))
+            decoded += image.values.size * frames
+        if decoded > _MOST_VALUES // 8:
+            break
+    return rasters
+
+
+def standard_range(ranges: Collection[ValueRange]) -> ValueRange | None:
+    """Return 0 to 1, or the range of 8, 12 or 16 bits, if each range fills most of it."""
+    for top in _STANDARD_WHITES:
+        if all(0 <= black <= white - _FILLED * top and white <= top for black, white in ranges):
+            return 0.0, float(top)
+    return None
+
+
+def _readable(files: Iterable[bytes]) -> Iterator[_Frames]:
     for data in files:
         with suppress(UnreadableImage):
-            images, count = _some_frames(data)
-            frames = max(frames, count)
-            sizes.append(images[0].size)
-            deep = [image for image in images if isinstance(image, Raster)]
-            bands.append(deep[0].bands if deep else 1 if images[0].mode in ("1", "L", "LA") else 3)  # type: ignore[union-attr]
-            photos += not deep
-            rasters += map(_thinned, deep)
-            decoded += sum(raster.values.size for raster in deep) * count // len(images)
-            kinds.add(_kind(deep[0]) if deep else "photos")
+            yield _some_frames(data)
+
+
+def _survey(files: Iterable[_Frames], value_range: ValueRange | None) -> Survey:
+    sizes, bands, rasters, kinds = [], [], list[Raster](), set()
+    photos, decoded, frames = 0, 0, 1
+    for images, count in files:
+        frames = max(frames, count)
+        sizes.append(images[0].size)
+        deep = [image for image in images if isinstance(image, Raster)]
+        bands.append(deep[0].bands if deep else 1 if images[0].mode in ("1", "L", "LA") else 3)  # type: ignore[union-attr]
+        photos += not deep
+        rasters += map(_thinned, deep)
+        decoded += sum(raster.values.size for raster in deep) * count // len(images)
+        kinds.add(_kind(deep[0]) if deep else "photos")
         if photos == len(sizes) >= _PHOTOS_THAT_SETTLE_IT or decoded > _MOST_VALUES:
             break
     if not sizes:
@@ -100,22 +135,23 @@ def survey(files: Iterable[bytes], value_range: ValueRange | None) -> Survey:
         elongation=float(np.median(np.maximum(aspects, 1 / aspects))),
         frames=frames,
         fits_usual_range=all(fits_usual_range(*extremes) for extremes in spans),
-        within_usual_range=all(0 <= low <= high <= white for low, high, white in spans),
     )
     rasters = [
         raster for raster in rasters if raster.bands >= count or (raster.bands, count) == (1, 3)
     ]
     # Among photos, a deeper file must look as they do.
     among_photos = 2 * photos >= len(sizes) and count in (1, 3) and found.fits_usual_range
+    wider = any(raster.bands > max(count, 3) for raster in rasters)
     if (among_photos and not value_range) or not rasters:
-        return found
-    kinds -= {"photos"} if count in (1, 3) else set()  # they bring their own scale
+        return replace(found, kinds=tuple(sorted(kinds)) if wider else ())
+    if count in (1, 3) and not wider:
+        kinds -= {"photos"}  # they bring their own scale
     found = replace(found, kinds=tuple(sorted(kinds)) if len(kinds) > 1 else ())
     return _with_scale(found, rasters, value_range)
 
 
-def _some_frames(data: bytes) -> tuple[list[Image.Image | Raster], int]:
-    """And how many the file has. A photo is not decoded."""
+def _some_frames(data: bytes) -> _Frames:
+    """A photo is not decoded."""
     image, reader = open_image(data)
     if isinstance(image, Image.Image):
         return [loaded(image) if is_deep(image) else image], 1
@@ -165,6 +201,7 @@ def _with_scale(found: Survey, rasters: list[Raster], value_range: ValueRange | 
         ranges = (value_range or rasters[0].own_range or (0, 255),) * found.bands
     else:
         ranges = tuple(_range_of(unscaled, band) for band in range(found.bands))
+        ranges = (standard,) * found.bands if (standard := standard_range(ranges)) else ranges
     # With NaN for a mean, missing pixels stay missing.
     decoder = Decoder(found.bands, value_range, band_ranges=ranges, mean=(np.nan,))
     levels = np.concatenate([decoder.levels(raster)[0, : -2 * raster.bands] for raster in rasters])

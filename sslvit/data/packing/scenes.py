@@ -17,6 +17,7 @@ from sslvit.data.images.files import read_file
 from sslvit.data.images.formats import tiff
 from sslvit.data.images.raster import Raster
 from sslvit.data.images.reading import UnreadableImage, loaded, open_image
+from sslvit.data.images.tiff_bands import colours_of
 
 _MOST_SEGMENT_BYTES = 256 << 20
 _PROBES = 8  # along each side
@@ -76,9 +77,10 @@ def _of_series(series: Any, frame: int | None, file: Any) -> Scene:
     )
     probes = [values(slice(y, y + 1), slice(x, x + 1)) for y, x in places]
     alpha = tiff.raster_of(np.concatenate(probes), page).alpha
+    colours = colours_of(file, page, probes[0].shape[2])
 
     def box(rows: slice, columns: slice) -> Raster:
-        return replace(tiff.raster_of(values(rows, columns), page), alpha=alpha)
+        return replace(tiff.raster_of(values(rows, columns), page), alpha=alpha, colours=colours)
 
     return Scene(*lengths, box, frame)
 

@@ -13,6 +13,7 @@ from sslvit.data.images.raster import Raster
 from sslvit.data.images.reading import UnreadableImage, unreadable_on_error
 from sslvit.data.packing.encoding import encode
 from sslvit.data.packing.listing import Entry
+from sslvit.data.packing.neighbours import Place, groups_of_tiles
 from sslvit.data.packing.scenes import Scene, open_scenes
 
 _LEAST_DATA = 0.25  # of a tile's pixels
@@ -23,14 +24,22 @@ _GLASS_LEVEL, _GLASS_STD = 200, 4  # of 255: a slide's background is brighter, a
 class Tiler:
     side: int
     scratch: Path
-    several_files: bool  # then a scene's tiles have it as their group
+    several_files: bool  # then a scene is one group, and otherwise each block of its tiles
     empty: dict[str, int] = field(default_factory=dict)  # tiles dropped, by scene
     unreadable: dict[str, str] = field(default_factory=dict)  # scene: why
     _numbers: Iterator[int] = field(default_factory=itertools.count)
 
     def tiles(self, entry: Entry, path: str) -> Iterator[Entry]:
-        """Each is written to the scratch folder, and has its scene's label and group."""
-        group = entry.group or (entry.name if self.several_files else None)
+        """Write a scene's tiles to the scratch folder, and list them with a label and a group."""
+        if entry.group or self.several_files:
+            return self._cut(entry, path, entry.group or entry.name)
+        tiles = list(self._cut(entry, path, None))  # the blocks depend on which tiles are empty
+        origins = (tile.origin or {} for tile in tiles)
+        places = [Place(origin.get("frame", 1), origin["y"], origin["x"]) for origin in origins]
+        groups = groups_of_tiles(entry.name, places, self.side)
+        return (tile._replace(group=group) for tile, group in zip(tiles, groups, strict=True))
+
+    def _cut(self, entry: Entry, path: str, group: str | None) -> Iterator[Entry]:
         try:
             for origin, tile, mask in self._boxes(entry, path):
                 if is_empty(tile):

@@ -6,10 +6,12 @@ import imagecodecs
 import numpy as np
 from PIL import Image
 
+from sslvit.data.images.colours import IN_ORDER
 from sslvit.data.images.formats.base import ImageFormat, Resolution, check_size
 from sslvit.data.images.raster import Raster, is_mask
 
 _CODESTREAM = b"\xff\x4f\xff\x51"  # its start, and the marker of the size
+_SRGB = b"colr\x01\0\0\0\0\0\x10"  # the header's box that names this colour space
 
 
 class JPEG2000(ImageFormat):
@@ -20,4 +22,6 @@ class JPEG2000(ImageFormat):
         width, height, bands = struct.unpack_from(">8xII24xH", data, data.index(_CODESTREAM))
         check_size(width, height, bands)
         values = np.atleast_3d(imagecodecs.jpeg2k_decode(data))
-        return Raster(values, alpha=values.shape[2] in (2, 4) and is_mask(values)).simplified()
+        alpha = values.shape[2] in (2, 4) and is_mask(values)
+        is_rgb = values.shape[2] >= 3 and _SRGB in data[: data.index(_CODESTREAM)]
+        return Raster(values, alpha=alpha, colours=IN_ORDER if is_rgb else None).simplified()

@@ -14,6 +14,7 @@ from PIL import Image
 
 from sslvit.data.images.formats.base import ImageFormat, Resolution, check_size
 from sslvit.data.images.raster import Raster, is_mask
+from sslvit.data.images.tiff_bands import STORED_COLOURS, colours_of
 
 _GDAL_NODATA, _ORIENTATION = 42113, 274
 _WINDOW = "sslvit_window"
@@ -62,6 +63,7 @@ def encode(raster: Raster) -> bytes:
     """Without loss, and with nothing beside the raster's own fields."""
     stream, bands = io.BytesIO(), raster.values.shape[2]
     extra = ["unspecified"] * (bands - 1 - raster.alpha) + ["unassalpha"] * raster.alpha
+    colours = {STORED_COLOURS: raster.colours} if raster.colours else {}
     tifffile.imwrite(
         stream,
         raster.values if bands > 1 else raster.values[..., 0],
@@ -70,7 +72,7 @@ def encode(raster: Raster) -> bytes:
         extrasamples=extra or None,
         compression="zlib",
         compressionargs={"level": 1},
-        metadata={_WINDOW: raster.window},
+        metadata={_WINDOW: raster.window} | colours,
         extratags=[]
         if raster.nodata is None
         else [(_GDAL_NODATA, "s", 0, f"{raster.nodata:.17g}", True)],
@@ -94,9 +96,10 @@ def _frames(file: Any) -> Iterator[Raster]:
     count = sum(len(stack) for _, stack in stacks)
     window = (file.shaped_metadata or [{}])[0].get(_WINDOW)
     for page, stack in stacks:
+        colours = colours_of(file, page, stack.shape[3])
         for frame in stack:
             raster = raster_of(_upright(frame, int(page.tags.valueof(_ORIENTATION, 1))), page)
-            yield replace(raster, window=window and tuple(window), frames=count)
+            yield replace(raster, window=window and tuple(window), frames=count, colours=colours)
 
 
 def _stack(series: Any) -> NDArray:  # [frames, H, W, C]

@@ -49,6 +49,12 @@ def apply(
             f"Column {table.listed(labels)} of {table.name} is empty for these images. Fill it "
             "in, or name another with --label-column.",
         )
+        classes, meant = len(set(by_file.values())), asked.label_column or table.exact
+        require(
+            are_tags or meant or classes <= max(20, 0.9 * len(by_file)),
+            f"Column {table.listed(labels)} of {table.name} gives nearly every image a class of "
+            f"its own, {classes:,} in all. Name the column of the labels with --label-column.",
+        )
         name_of = {n: tag_sets.name_of(n) if are_tags else n[0] for n in set(by_file.values())}
         listing.fill("class", {file: name_of[names] for file, names in by_file.items()})
         kind = "tags" if are_tags else "classes"
@@ -66,7 +72,7 @@ def apply(
     if read:
         say(f"{table.name}: {', '.join(read)}.")
     if labels:
-        _remark(table, labels, by_file, are_tags)
+        _remark(table, labels, by_file)
     if group is not None:
         notes.files("ungrouped", listing.without("patient"), "Images without a group")
 
@@ -121,9 +127,7 @@ def _by_file(
     return found
 
 
-def _remark(
-    table: Table, labels: list[int], by_file: dict[int, tuple[str, ...]], are_tags: bool
-) -> None:
+def _remark(table: Table, labels: list[int], by_file: dict[int, tuple[str, ...]]) -> None:
     """On readings that may not be what the table's author meant."""
     rows = zip(table.files, table.columns[labels[0]], strict=True)
     unlabelled = Counter(cell for file, cell in rows if file >= 0 and file not in by_file)
@@ -132,6 +136,3 @@ def _remark(
         say(f"{count:,} rows say {some_of(missing)}, which means no label.")
     if bare := sum(not names for names in by_file.values()):
         say(f"{bare:,} images have none of the tags. Write NA for one that is not labelled.")
-    classes = len(set(by_file.values()))
-    if not are_tags and classes > max(20, 0.9 * len(by_file)):
-        warn(f"Nearly every image has a class of its own, {classes:,} in all. Check the column.")
