@@ -20,6 +20,8 @@ _FORMS = {
     "heads": ("[1-9][0-9]*", "a number"),
     "size": (".+", "N or HxW"),
     "network": (".*", "a name"),
+    "pool": ("cls|mean", "cls or mean"),
+    "skip": (r"[^+]+(\+[^+]+)*", "names joined by +"),
     "stats": ("|".join(STATS), " or ".join(STATS)),
     "resize": ("bicubic|offset|antialias|geometric", "bicubic, offset, antialias or geometric"),
 }
@@ -30,6 +32,8 @@ class Hints:
     heads: int | None = None
     size: Size | None = None  # in pixels, of the images that the positions are for
     network: str | None = None
+    pool: str | None = None
+    skip: tuple[str, ...] = ()  # modules that are not loaded
     stats: str | None = None
     resize: PositionResize | None = None
     # From a config or a flag, which may describe another model:
@@ -58,6 +62,8 @@ def parse(suffix: str, known: Hints) -> Hints:
         pattern, form = _FORMS[key]
         require(re.fullmatch(pattern, value), f"After the #, {key} is {form}, not {value!r}.")
         said[key] = height_and_width(value) if key == "size" else value
+    if "skip" in said:
+        said["skip"] = tuple(said["skip"].split("+"))
     if "heads" in said:
         said |= {"heads": int(said["heads"]), "width": None}
     return replace(known, **said)

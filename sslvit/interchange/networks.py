@@ -39,8 +39,7 @@ def _leaves(found: Any, name: str, above: tuple[int, ...]) -> Iterator[tuple[str
 
 def choose(stored: Weights, asked: str | None) -> tuple[str, Weights, list[str]]:
     """A network's name and its tensors in fp32, and the names of the others."""
-    prefixes = [name.removesuffix(STEM) for name in stored if name.endswith(STEM)]
-    networks = {prefix.rstrip("._") or "top": prefix for prefix in prefixes}
+    networks = _prefixes(stored)
     require(
         stored,
         "It holds no state_dict, and sslvit never runs code from a file. If you trust it, load it "
@@ -55,7 +54,7 @@ def choose(stored: Weights, asked: str | None) -> tuple[str, Weights, list[str]]
     if asked is not None:
         part = _WRAPPERS.sub("", f"{asked.strip('.')}.")
         fitting = [asked] if asked in names else [n for n in names if f".{part}" in f".{n}."]
-    elif len({stored[prefix + STEM].shape for prefix in prefixes}) == 1:
+    elif len({stored[prefix + STEM].shape for prefix in networks.values()}) == 1:
         ranks = ([name for name in names if re.match(rule, name)] for rule in _RESULTS)
         fitting = next((rank for rank in ranks if len(rank) == 1), names)
     else:  # a teacher of another size is no result
@@ -73,3 +72,21 @@ def choose(stored: Weights, asked: str | None) -> tuple[str, Weights, list[str]]
         if name.startswith(prefix) and not name.startswith(inside)
     }
     return fitting[0], weights, list(networks)
+
+
+def layers_around(stored: Weights, network: str) -> list[str]:
+    """Return the names of the weights that lie beside a network, in the module that holds it."""
+    prefixes = _prefixes(stored)
+    holder = re.sub(r"[^.]*\.?$", "", prefixes[network], count=1)
+    return [
+        name.removeprefix(holder)
+        for name in stored
+        if name.startswith(holder)
+        and name.endswith(".weight")
+        and not name.startswith(tuple(prefixes.values()))
+    ]
+
+
+def _prefixes(stored: Weights) -> dict[str, str]:
+    prefixes = [name.removesuffix(STEM) for name in stored if name.endswith(STEM)]
+    return {prefix.rstrip("._") or "top": prefix for prefix in prefixes}

@@ -20,19 +20,27 @@ from sslvit.interchange.timm_folder import mlp_ratio, per_channel
 from sslvit.runtime.console import say
 
 _UNUSED = re.compile(r"^decoder|(mask_token|relative_position_index|attn_mask)$")
-# What could change the features must fit the architecture. All else is somebody's head.
-_TRUNK = re.compile(r"(blocks|layers|norm|fc_norm|cls_norm|ln_|rope)|[^.]*(token|pos|embed)")
+# These must fit the architecture.
+_TRUNK = re.compile(
+    r"blocks|layers|norm|fc_norm|cls_norm|ln_|rope|attn_pool\.|[^.]*(token|pos|embed)"
+)
+# What only training uses, and what reads the features. Any other layer may change them.
+_OF_TRAINING = re.compile(r"criterion|loss|metric|optim|sched|scaler|queue|cent(er|re)$|local_cls")
+_HEADS = re.compile(r"head|project|predict|proto|classif|^(fc|linear|mlp)\d*$")
 
 
 def read(path: Path, hints: Hints) -> tuple[Backbone, Size]:
     """The backbone at the size of its positions, and the size that its authors score it at."""
-    network, stored, others = networks.choose(networks.read(path), hints.network)
+    everything = networks.read(path)
+    network, found, others = networks.choose(everything, hints.network)
+    stored = {name: tensor for name, tensor in found.items() if not _is_skipped(name, hints)}
     width, channels = stored[STEM].shape[:2]
-    kept = {name for name in stored if _TRUNK.match(name)}
-    for head in ("head", "head.fc", "head_dist"):
-        if f"{head}.bias" in stored and stored[f"{head}.weight"].shape[1:] == _width(stored):
-            kept |= {f"{head}.weight", f"{head}.bias"}
-    weights = {name: stored[name] for name in kept if not _UNUSED.search(name)}
+    classifier = _classifier(stored)
+    trunk = {name: t for name, t in stored.items() if _TRUNK.match(name)}
+    weights = {name: t for name, t in (trunk | classifier).items() if not _UNUSED.search(name)}
+    unused = [name for name in found.keys() - weights.keys() if not _UNUSED.search(name)]
+    around = networks.layers_around(everything, network) if classifier else []
+    _check_unused([n for n in unused + around if not _is_skipped(n, hints)], bool(classifier))
     if hints.width not in (None, width):
         hints = replace(hints, heads=None)
     file = _File(weights, network, hints)
@@ -50,7 +58,7 @@ def read(path: Path, hints: Hints) -> tuple[Backbone, Size]:
     spec = replace(spec, mean=mean, std=std, classes=tuple(map(str, range(classes))))
     backbone = create(replace(spec, task="tags") if classes == 1 else spec, file.weights)
 
-    heads = {name.split(".")[0] for name in stored.keys() - kept if not _UNUSED.search(name)}
+    heads = set(map(_module, unused))
     lines = [f"{path} holds only tensors. Taken as a {backbone.family}, pooling: {spec.pool}."]
     lines += [f"Left out: {some_of(sorted(heads))}."] if heads else []
     if file.assumed:
@@ -58,6 +66,47 @@ def read(path: Path, hints: Hints) -> tuple[Backbone, Size]:
         lines += [f"  {line}" for line in file.assumed]
     say("\n".join(lines))
     return backbone, (224, 224) if backbone.image_size == (518, 518) else backbone.image_size
+
+
+def _classifier(stored: Weights) -> Weights:
+    """Return the linear layers under timm's names for a head that fit the features."""
+    found = {}
+    for head in ("head", "head.fc", "head_dist"):
+        weight = stored.get(f"{head}.weight")
+        if weight is not None and weight.ndim == 2 and weight.shape[1:] == _width(stored):
+            bias = stored.get(f"{head}.bias", torch.zeros(len(weight)))
+            found |= {f"{head}.weight": weight, f"{head}.bias": bias}
+    return found
+
+
+def _check_unused(names: list[str], classifies: bool) -> None:
+    """Refuse tensors that may lie between the pixels and the features or a classifier's answer."""
+    modules = {_module(name, within_head=classifies) for name in names if not _UNUSED.search(name)}
+    odd = sorted(
+        module
+        for module in modules
+        if not _OF_TRAINING.search(module) and (classifies or not _HEADS.search(module))
+    )
+    skip = f"#skip={'+'.join(odd)}"
+    cure = (
+        f"For the backbone alone, add {skip}+head to the file's name. If the classifier's answers "
+        f"do not pass through that, add {skip}."
+        if classifies
+        else f"For the features without that, add to the file's name {skip}."
+    )
+    require(
+        not odd,
+        f"sslvit cannot run {some_of(odd)}, which may lie between the pixels and the "
+        f"{'answer' if classifies else 'features'}. {cure}",
+    )
+
+
+def _module(name: str, within_head: bool = False) -> str:
+    return ".".join(name.split(".")[: 2 if within_head and name.startswith("head.") else 1])
+
+
+def _is_skipped(name: str, hints: Hints) -> bool:
+    return name != STEM and f"{name}.".startswith(tuple(f"{module}." for module in hints.skip))
 
 
 def _width(stored: Weights) -> tuple[int, ...]:
@@ -121,14 +170,22 @@ class _File:
             rule = (
                 "bicubic" if re.match(r"model(?!.*(teacher|student))", self.network) else "offset"
             )
-        pool: Any = "cls" if has_class_token else "mean"
-        return BackboneSpec(
-            "vit_giant_patch14_dinov2" if gated else "vit_base_patch16_224",
-            args,
-            size,
-            "mean_norm" if "fc_norm.weight" in weights else pool,
-            position_resize=self._resize(rule),
-        )
+        architecture = "vit_giant_patch14_dinov2" if gated else "vit_base_patch16_224"
+        if any(name.startswith("attn_pool.") for name in weights):  # timm's own class runs it
+            args |= {"global_pool": "map", "fc_norm": "fc_norm.weight" in weights}
+            return BackboneSpec(architecture, args, size, "own")
+        pool = self._pool(has_class_token)
+        return BackboneSpec(architecture, args, size, pool, position_resize=self._resize(rule))
+
+    def _pool(self, has_class_token: bool) -> Any:
+        norm_last = "fc_norm.weight" in self.weights
+        usual = "cls" if has_class_token and not norm_last else "mean"
+        pool = self.hints.pool or usual
+        if has_class_token and "head.weight" in self.weights and not self.hints.pool:
+            self.assume("pool", usual, "what its classifier reads")
+        if pool == "cls" and "norm.weight" not in self.weights:
+            self._rename({"^fc_norm": "norm"})  # for one token, the norm is the same after pooling
+        return "mean_norm" if pool == "mean" and norm_last else pool
 
     def rotary(self) -> BackboneSpec:
         """DINOv3. The periods show the width of a head, and the base of their powers."""
@@ -158,7 +215,7 @@ class _File:
         side = 16 * args["patch_size"]
         size = self.hints.size or self.assume("size", (side, side), "unless you ask for another")
         view: Any = {"crop_pct": 1.0, "crop_mode": "squash", "interpolation": "bilinear"}
-        return BackboneSpec("vit_base_patch16_dinov3_qkvb", args, size, "cls", **view)
+        return BackboneSpec("vit_base_patch16_dinov3_qkvb", args, size, self._pool(True), **view)
 
     def swin(self, shift_mask: Any) -> BackboneSpec:
         weights, table = self.weights, "layers.{}.blocks.0.attn.relative_position_bias_table"

@@ -239,3 +239,60 @@ def test_a_suffix_reaches_runs_and_exports_but_the_path_does_not(saved, shards, 
         text = (out / "README.md").read_text() + (out / "config.json").read_text()
         assert "in.pth#heads=4" in text
         assert "private" not in text
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("more", [{"class_token": False}, {"num_heads": 2, "mlp_ratio": 2}])
+def test_attention_pooling_gives_timms_features_and_logits(saved, more, tmp_path):
+    net, images = peer(global_pool="map", num_classes=3, **more), torch.randn(2, 3, 16, 16)
+    model = f"{saved(net.state_dict())}#heads={more.get('num_heads', 1)}"
+    export(model, tmp_path / "out")
+    for each in (model, tmp_path / "out"):
+        torch.testing.assert_close(load_backbone(each).eval().logits(images), net(images))
+    net.reset_classifier(0)
+    assert_same(model, net)
+    assert_same(model.replace("in.pth", saved(net.state_dict(), "bare.pth").name), net)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("prefix", "layer", "named"),
+    [
+        ("", "pre_logits.fc", "pre_logits"),
+        ("", "neck.0", "neck"),
+        ("", "projector.0", "projector"),
+        ("", "head.norm", "head.norm"),
+        ("net.", "classifier", "classifier"),
+    ],
+)
+def test_a_layer_beside_a_classifier_is_refused_by_name(saved, prefix, layer, named):
+    net, images = peer(num_classes=3), torch.randn(2, 3, 16, 16)
+    file = saved(under(prefix, net.state_dict()) | {f"{layer}.weight": torch.ones(64, 64)})
+    with pytest.raises(InputError, match=rf"cannot run {named}\b.*#skip={named}\+head"):
+        load_backbone(file)
+    assert not load_backbone(f"{file}#skip={named}+head").spec.classes
+    found = load_backbone(f"{file}#skip={named}").eval().logits(images)
+    torch.testing.assert_close(found, net(images))
+
+
+def test_a_layer_that_may_change_the_features_is_refused_by_name(saved):
+    net = peer()
+    file = saved(net.state_dict() | {"pre_logits.fc.weight": torch.ones(64, 64)})
+    with pytest.raises(InputError, match=r"cannot run pre_logits.*#skip=pre_logits\."):
+        load_backbone(file)
+    assert_same(f"{file}#skip=pre_logits", net)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("args", "pool"),
+    [({"global_pool": "avg", "fc_norm": False}, "mean"), ({"fc_norm": True}, "cls")],
+)
+def test_a_pooling_that_the_tensors_do_not_show_can_be_corrected(saved, capsys, args, pool):
+    net, images = peer(num_classes=3, **args), torch.randn(2, 3, 16, 16)
+    net.head.bias = None
+    file = saved(net.state_dict())
+    load_backbone(file)
+    assert "pool=" in capsys.readouterr().out
+    found = load_backbone(f"{file}#pool={pool}").eval().logits(images)
+    torch.testing.assert_close(found, net(images))
