@@ -113,6 +113,7 @@ def embedded(
     with preparing(precision, workers) as extractor:
         backbone, source = backbone_of(model, image_size, pool), open_data(data)
         backbone = fitted(backbone, fitting.for_embedding, source, bands)
+    extractor = extractor.suited_to([backbone], source)
     arrays: dict[str, Any]
     if patches:
         rows, samples, unreadable = embedding.patches(backbone, source, extractor, whole=False)
@@ -176,4 +177,5 @@ def predicting(
         )
         source = open_data(data)
         backbone = fitted(backbone, fitting.for_predicting, source, bands)
+    extractor = extractor.suited_to([backbone], source)
     return backbone.spec, predictions.predict(backbone, source, extractor, probabilities)

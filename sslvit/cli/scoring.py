@@ -158,14 +158,14 @@ def compare(
 
 def _report(score: Callable[[], Any], describe: Callable[[Any], str], json: Path | None) -> Any:
     """The file is checked before the work."""
-    from sslvit.runtime import outputs, storage
+    from sslvit.runtime import outputs
 
     if json:
         json = json.expanduser()
-        outputs.check_scores(json)
+        outputs.check(json, outputs.SCORE)
     result = score()
     if is_main():
         print(describe(result))
         if json:
-            storage.write_json(json, result)
+            outputs.write_score(json, result)
     return result

@@ -16,8 +16,6 @@ from sslvit.tasks.base import Score
 Head = Callable[[Tensor], Tensor]  # from normalised images to logits
 
 _LOGITS_AT_ONCE = 1 << 26
-_TRAIN_IMAGES = 1000
-_DOUBT_ON_TRAIN = 0.01  # a model is surer of the images that it has learned than of any others
 
 
 def score(backbone: Backbone, head: Head, val: Labelled, extractor: Extractor) -> Score:
@@ -35,13 +33,3 @@ def score(backbone: Backbone, head: Head, val: Labelled, extractor: Extractor) -
     val, in_order = val.part(np.sort(read)), torch.cat(answers)[read.argsort()]
     facts = {"temperature": temperature, "unreadable": {"val": unreadable}}
     return val.score(in_order) | task.of_a_head(in_order, val.labels) | facts
-
-
-def temperature_on_train(
-    backbone: Backbone, head: Head, train: Labelled, extractor: Extractor
-) -> float:
-    """For want of other images."""
-    some = train.part(train.some(_TRAIN_IMAGES))
-    found = extractor.outputs(backbone, some.source, head)
-    labels = some.labels[found.samples]
-    return calibration.temperature(train.task, found.values, labels, _DOUBT_ON_TRAIN)

@@ -86,7 +86,7 @@ def _approach(
 
     def may_go(group: Ints) -> bool:
         own, counts = np.unique(strata[group], return_counts=True)
-        return len(group) < len(val) - held and (whole_strata or (left[own] > counts).all())
+        return len(group) < len(val) - held and (whole_strata or all(left[own] > counts))
 
     for group in 2 * members:  # twice, as a large group that leaves makes room for small ones
         change = -len(group) if val[group[0]] else len(group)

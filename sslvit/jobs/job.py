@@ -192,7 +192,7 @@ def _for_other_labels(job: Job, stored: StoredPlan) -> tuple[StoredPlan, HeldOut
 
 def _hold_out(job: Job, scored: ScoringPlan) -> HeldOut | None:
     protocol = job.bench.protocol
-    return protocol and hold_out(protocol, scored, job.extractor, job.keep_leaks)
+    return hold_out(protocol, scored, job.extractor, job.keep_leaks) if protocol else None
 
 
 def _carry_out(job: Job, stored: StoredPlan, labels: HeldOut | None) -> summary.Result:

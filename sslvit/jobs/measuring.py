@@ -69,7 +69,7 @@ class Bench:
             decoding=speed.decoding_seconds(own, images, self.extractor),
             options=list(map(self._start_cost, options)),
             baselines=baselines,
-            labels=self.protocol and self._label_costs(self.protocol),
+            labels=self._label_costs(self.protocol) if self.protocol else None,
             spent=distributed.slowest(clock.elapsed()),
         )
 

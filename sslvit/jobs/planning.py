@@ -12,6 +12,7 @@ from sslvit.data.sources.source import Source
 from sslvit.evaluation.speed import Machine
 from sslvit.evaluation.splits import FOLDS
 from sslvit.run.config import RunConfig
+from sslvit.runtime import clock
 
 # Images that decide on turns and flips, at most: unlabelled ones, and labelled ones.
 TURNED, SELECTING = 96, 128
@@ -196,12 +197,11 @@ def steps(views: float, batch: int, seconds: float) -> int:
 
 
 def least_minutes(planner: Planner, measured: Measurements) -> float:
-    """Return the shortest budget that trains enough, with room for a machine's speed to vary."""
+    """Return the shortest budget that trains enough."""
     seconds = max(measured.spent, 1)
     while (plan := planner(measured, seconds)).steps < plan.least_steps:
         seconds *= 1.05
-    minutes = 1.25 * seconds / 60
-    return math.ceil(10 * minutes) / 10 if minutes < 5 else math.ceil(minutes)
+    return clock.ample_minutes(seconds)
 
 
 def first_that(options: Sequence[ModelCost], suffices: Callable[[ModelCost], bool]) -> ModelCost:

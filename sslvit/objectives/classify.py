@@ -90,7 +90,8 @@ class Classify(Supervised):
 
     def forward(self, batch: Batch, step: Step) -> dict[str, Tensor]:
         images, targets = self._mixed(batch)
-        return {"loss": self.task.loss(self.logits(images), targets)}
+        smoothing = self.config.label_smoothing
+        return {"loss": self.task.training_loss(self.logits(images), targets, smoothing)}
 
     def pictures(self, batch: Batch) -> dict[str, Tensor]:
         return {"View": self._mixed(batch)[0]}
@@ -105,7 +106,7 @@ class Classify(Supervised):
         images, shares = self.mixup(images, torch.arange(len(images), device=images.device))
         with torch.autocast(images.device.type, enabled=False):
             targets = shares[:count] @ self.task.targets(labels)
-        return images[:count], self.task.smoothed(targets, self.config.label_smoothing)
+        return images[:count], targets
 
     def logits(self, images: Tensor) -> Tensor:
         return self.backbone.logits(images)

@@ -73,7 +73,7 @@ class Linear(Supervised):
         logits = self._classify(x, mean, variance)
         unbiased = variance * len(x) / max(len(x) - 1, 1)
         return {
-            "loss": self.task.loss(logits.float(), self.task.targets(batch["labels"])),
+            "loss": self.task.training_loss(logits.float(), self.task.targets(batch["labels"])),
             "moments": torch.stack([mean, unbiased]),
         }
 

@@ -1,8 +1,11 @@
 """From a config to the datasets that a run trains and is scored on."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
+import numpy as np
+
+from sslvit import tasks
 from sslvit.data.loading.stream_order import FIRST_WINDOW
 from sslvit.data.sources import opening, remote
 from sslvit.data.sources.by_folder import with_folder_labels
@@ -10,14 +13,24 @@ from sslvit.data.sources.shards import Shards
 from sslvit.data.sources.source import Source
 from sslvit.data.sources.streamed import StreamedTars
 from sslvit.errors import require
-from sslvit.evaluation import labels
+from sslvit.evaluation import labels, splits
+from sslvit.evaluation.features import Extractor
 from sslvit.evaluation.labels import Labelled
+from sslvit.evaluation.leaks import Leaks, group_duplicates, remove_leaks
+from sslvit.evaluation.protocol import Protocol
 from sslvit.run.config import RunConfig
-from sslvit.runtime.console import say, warn
+from sslvit.runtime import distributed
+from sslvit.runtime.console import say
+from sslvit.tasks.balanced import Balanced
 from sslvit.tasks.base import Task
 from sslvit.training import checkpoint
 
+# A resumed run treats its data by the rules that it began with. Under the first, datasets are told
+# apart by `Source.fingerprint`, classes are scored by top-1, leaks are kept, subfolders may choose
+# the best checkpoint, and no image is held out for calibration.
+RULES = 2
 _MOST_LABELS = 5_000_000  # that are listed just to watch a run
+_MOST_TO_CALIBRATE = 1000  # images
 
 
 @dataclass(frozen=True)
@@ -26,63 +39,159 @@ class Datasets:
     labelled: Labelled | None  # whose labels may be used: `data.labelled`, or a part of `train`
     val: Labelled | None
     val_to_match: Source | None = None  # in its place, while the classes of a stream are unknown
+    calibration: Labelled | None = None  # held out from a classifier that has no `val`
+    leaks: Leaks = field(default_factory=Leaks)  # of a classifier's `val`
     listing: int = opening.LISTING
+    rules: int = RULES
 
     @property
     def task(self) -> Task | None:
         return self.labelled.task if self.labelled else None
 
+    def identify(self, source: Source) -> str:
+        """Return the digest by which this run knows a dataset."""
+        return source.identity() if self.rules > 1 else source.fingerprint()
 
-def open_datasets(config: RunConfig) -> Datasets:
-    """A resumed run reads its data as it began to."""
-    bare = open_unlabelled(config, config.data.train, "data.train")
-    return replace(_with_labels(config, bare.train, bare.listing), listing=bare.listing)
+    def checksum(self, source: Source) -> str:
+        """Return a digest of whatever content `identify` leaves out."""
+        return "" if self.rules > 1 else source.checksum()
+
+
+def open_datasets(config: RunConfig, extractor: Extractor) -> Datasets:
+    """Open a run's data, without leaks. A resumed run reads it as it began to."""
+    data = _with_labels(config, open_unlabelled(config, config.data.train, "data.train"))
+    train = data.labelled
+    if not (config.supervised and train):
+        return data
+    if data.val:
+        protocol = _without_leaks(config, data, train, data.val, extractor)
+        require(protocol, _all_leak(train.source, data.val.source))
+        assert protocol
+        return replace(data, val=protocol.val, leaks=protocol.leaks)
+    return _with_calibration(config, data, train, extractor)
 
 
 def open_unlabelled(config: RunConfig, data: opening.Data, given_as: str = "DATA") -> Datasets:
     began = checkpoint.first_identity(config.folder)
-    listing = began.listing if began else opening.LISTING
+    listing, rules = (began.listing, began.data_rules) if began else (opening.LISTING, RULES)
     streamed = began.stated_counts is not None if began else None
     train = _open_train(config, opening.find(data, given_as, listing), streamed, listing)
-    return Datasets(train, None, None, listing=listing)
+    return Datasets(train, None, None, listing=listing, rules=rules)
 
 
-def _with_labels(config: RunConfig, train: Source, listing: int) -> Datasets:
-    open_data = partial(opening.open_data, listing=listing)
-    asked, supervised = config.data, config.supervised
+def final_protocol(config: RunConfig, data: Datasets, extractor: Extractor) -> Protocol | None:
+    """Return the labelled images and the val images that a finished run is scored on."""
+    labelled, val = data.labelled, data.val
+    if isinstance(data.train, StreamedTars) and data.val_to_match:
+        whole = with_folder_labels(data.train.whole())
+        metric = _metric(config, data, whole)
+        labelled, val = labels.match(whole, data.val_to_match, config.seed, metric)
+        labelled = labelled.fraction(config.data.label_fraction)
+    distributed.wait_for_data()
+    if not (labelled and val):
+        return None
+    if config.supervised:
+        return Protocol(labelled, val, leaks=data.leaks)
+    # Only now, since the search reads every labelled image, as the score itself will.
+    if not (protocol := _without_leaks(config, data, labelled, val, extractor)):
+        say(f"The run is not scored. {_all_leak(labelled.source, val.source)}")
+    return protocol
+
+
+def _with_labels(config: RunConfig, data: Datasets) -> Datasets:
+    open_data = partial(opening.open_data, listing=data.listing)
+    asked, supervised, train = config.data, config.supervised, data.train
     require(
         not (supervised and asked.labelled),
         "data.labelled is for pretraining. To train on those labels, give them as data.train.",
     )
     val = None
     if isinstance(train, StreamedTars) and asked.val and not asked.labelled:
-        return _with_labels_to_come(config, train, open_data(asked.val, "data.val"))
+        return _with_labels_to_come(config, data, train, open_data(asked.val, "data.val"))
     known = open_data(asked.labelled, "data.labelled") if asked.labelled else train
     if asked.val:
-        labelled, val = labels.match(known, open_data(asked.val, "data.val"), config.seed)
-    elif supervised or asked.labelled:
-        labelled = labels.labelled(known, seed=config.seed)
-    elif len(train.classes) > 1 and len(train) <= _MOST_LABELS and not train.is_fetched:
-        labelled = labels.labelled(train, seed=config.seed)
+        given, metric = open_data(asked.val, "data.val"), _metric(config, data, known)
+        labelled, val = labels.match(known, given, config.seed, metric)
+        is_same = data.identify(known) == data.identify(given)
+        require(_keeps_leaks(config, data) or not is_same, _all_leak(known, given))
+    elif supervised or asked.labelled or _watches_own_classes(config, data):
+        labelled = labels.labelled(known, config.seed, _metric(config, data, known))
     else:
-        return Datasets(train, None, None)
+        return data
     require(
         not (supervised and labelled.task.dense),
         f"{known.name} has masks, and fine-tuning takes classes or tags. Use sslvit probe --save.",
     )
-    if supervised and not val:
-        warn("Without data.val nothing is validated, and no best checkpoint is kept.")
+    if isinstance(labelled.task, Balanced) and not asked.metric:
+        say(
+            "Some classes are rare, so each counts alike. For plain accuracy, set data.metric=top1."
+        )
     labelled = labelled.fraction(asked.label_fraction)
-    return Datasets(labelled.source if supervised else train, labelled, val)
+    return replace(data, train=labelled.source if supervised else train, labelled=labelled, val=val)
 
 
-def scored_sets(config: RunConfig, data: Datasets) -> tuple[Labelled, Labelled] | None:
-    """What a finished run's score is taken on: the labelled images, and val."""
-    if isinstance(data.train, StreamedTars) and data.val_to_match:
-        whole = with_folder_labels(data.train.whole())
-        labelled, val = labels.match(whole, data.val_to_match, config.seed)
-        return labelled.fraction(config.data.label_fraction), val
-    return (data.labelled, data.val) if data.labelled and data.val else None
+def _watches_own_classes(config: RunConfig, data: Datasets) -> bool:
+    """Subfolders may be dates or cameras, so unnamed they never choose the best checkpoint."""
+    train = data.train
+    if len(train.classes) < 2 or len(train) > _MOST_LABELS or train.is_fetched:
+        return False
+    if config.backbone.weights and data.rules > 1:
+        say(
+            "Without data.labelled, no step is compared with the starting weights. If the classes "
+            "of data.train are real ones, give it as data.labelled too."
+        )
+        return False
+    return True
+
+
+def _metric(config: RunConfig, data: Datasets, known: Source) -> str | None:
+    """Return None to let the labels decide. A classifier keeps the metric that it began with."""
+    if config.data.metric:
+        return config.data.metric
+    if data.rules == 1:
+        return tasks.of_dataset(known).metric
+    began = checkpoint.first_identity(config.folder)
+    return began.settings["data.metric"] if began else None
+
+
+def _keeps_leaks(config: RunConfig, data: Datasets) -> bool:
+    return config.data.keep_leaks or data.rules == 1
+
+
+def _without_leaks(
+    config: RunConfig, data: Datasets, train: Labelled, val: Labelled, extractor: Extractor
+) -> Protocol | None:
+    distributed.wait_for_data()
+    rest, leaks = remove_leaks(train.source, val, extractor, _keeps_leaks(config, data))
+    return Protocol(train, rest, leaks=leaks) if rest else None
+
+
+def _all_leak(train: Source, val: Source) -> str:
+    return (
+        f"Every image of {val.name} copies one of {train.name} or shares its group. Make data.val "
+        "with sslvit split. To score them all the same, set data.keep_leaks=true."
+    )
+
+
+def _with_calibration(
+    config: RunConfig, data: Datasets, labelled: Labelled, extractor: Extractor
+) -> Datasets:
+    """Hold out some images, since a model is surer of those that it has learned than of others."""
+    share = min(config.data.calibration_fraction, _MOST_TO_CALIBRATE / len(labelled))
+    held = np.zeros(len(labelled), bool)
+    if share and data.rules > 1:
+        distributed.wait_for_data()
+        groups = group_duplicates(labelled.source, labelled.groups, extractor)[0]
+        held = splits.held_out(labelled.strata, groups, share)
+    if not held.any():
+        say("No image is held out, so nothing is validated and confidences are not calibrated.")
+        return data
+    say(
+        f"Without data.val, {held.sum():,} of the {len(held):,} images are held out to calibrate "
+        "the confidences. The last checkpoint is the model."
+    )
+    train, calibration = (labelled.part(np.flatnonzero(part)) for part in (~held, held))
+    return replace(data, train=train.source, labelled=train, calibration=calibration)
 
 
 def _open_train(
@@ -104,12 +213,14 @@ def _open_train(
     return stream
 
 
-def _with_labels_to_come(config: RunConfig, train: StreamedTars, val: Source) -> Datasets:
+def _with_labels_to_come(
+    config: RunConfig, data: Datasets, train: StreamedTars, val: Source
+) -> Datasets:
     """Checks make do with the labels of the first tars, and the last score reads them all."""
     first = with_folder_labels(train.first(FIRST_WINDOW))
     labels.require_labels(first)
     labels.require_labels(val)
     if len(first.classes) == 1:
-        return Datasets(train, None, None, val)
-    labelled = labels.labelled(first, seed=config.seed).fraction(config.data.label_fraction)
-    return Datasets(train, labelled, None, val)
+        return replace(data, val_to_match=val)
+    labelled = labels.labelled(first, config.seed, _metric(config, data, first))
+    return replace(data, labelled=labelled.fraction(config.data.label_fraction), val_to_match=val)

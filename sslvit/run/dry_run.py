@@ -30,6 +30,8 @@ _SCORED = 16  # images each of train and val
 def dry_run(config: RunConfig) -> None:
     real = resolve(config, config.folder.latest_checkpoint)
     small, world = _shrunk(real), real.world
+    # So few val images may all leak, and their score is of no interest.
+    small = small.with_settings({"data.keep_leaks": True})
     data = Datasets(real.data.train, _few(real.data.labelled), _few(real.data.val))
     extractor = Extractor(world, real.precision, workers=0)
     del real  # and with it the objective, which takes memory on the device

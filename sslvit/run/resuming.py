@@ -18,6 +18,7 @@ FREE_KEYS = frozenset(
         "data.train",
         "data.val",
         "data.labelled",
+        "data.keep_leaks",
         "data.workers",
         "data.max_unreadable",
         "train.fsdp",
@@ -36,7 +37,7 @@ FREE_KEYS = frozenset(
     }
 )
 # A new run fills these in where they are unset.
-_FILLED_IN = ("optim.freeze_backbone", "train.loss_batch_size")
+_FILLED_IN = ("data.metric", "optim.freeze_backbone", "train.loss_batch_size")
 
 
 def as_it_began(config: RunConfig, began: yaml_config.Settings) -> RunConfig:
@@ -61,10 +62,10 @@ def as_it_began(config: RunConfig, began: yaml_config.Settings) -> RunConfig:
 
 def contents(config: RunConfig, data: Datasets) -> dict[str, str]:
     """Checksums of what could change under the same name, by the key that names it."""
-    found = {"data.train": data.train.checksum()}
+    found = {"data.train": data.checksum(data.train)}
     competes = config.backbone.weights and config.train.monitor_images != 0
     if competes and data.labelled and not config.supervised:
-        found["data.labelled"] = data.labelled.source.checksum()  # which picks the best checkpoint
+        found["data.labelled"] = data.checksum(data.labelled.source)  # it picks the best
     frozen = config.objective_class.frozen_models
     models = {f"objective.{key}": getattr(config.objective, key) for key in frozen}
     for key, model in (models | {"backbone.weights": config.backbone.weights}).items():

@@ -14,12 +14,12 @@ from sslvit.data.sources.streamed import StreamedTars
 from sslvit.errors import InputError, RunError, Stopped, require
 from sslvit.evaluation import classifier, scores, weighted_knn
 from sslvit.evaluation.labels import Labelled
-from sslvit.evaluation.protocol import Protocol
 from sslvit.objectives.base import Objective
 from sslvit.objectives.parts.supervised import Supervised
 from sslvit.run import assembly, budget, resolutions, starting, teaching
+from sslvit.run.budget import Limits
 from sslvit.run.config import RunConfig
-from sslvit.run.datasets import Datasets, scored_sets
+from sslvit.run.datasets import Datasets, final_protocol
 from sslvit.run.forecast import forecast
 from sslvit.run.monitoring.monitor import Monitor
 from sslvit.run.monitoring.tracking import Tracker, check_trackers
@@ -39,11 +39,11 @@ def run(
     config: RunConfig,
     data: Datasets | None = None,
     until: int | None = None,
-    deadline: float | None = None,
+    limits: Limits | None = None,
 ) -> Path:
     """Trains, or resumes, the run in `config.output_dir`.
 
-    As part of another job, it stops at the step `until` or at the `deadline`, in seconds.
+    As part of another job, it stops at the step `until`, or keeps to that job's `limits`.
     """
     check_trackers(config.train.trackers)
     with faults.explained(), ExitStack() as held:
@@ -55,7 +55,7 @@ def run(
         resolved = resolve(config, claim_folder, data)
         _prepare_folder(resolved)
         try:
-            resolved = _train(resolved, until, deadline)
+            resolved = _train(resolved, until, limits)
         except RunError as error:
             with suppress(InputError, RunError, OSError):  # such as the same full disk
                 if isinstance(error, Stopped):
@@ -84,15 +84,15 @@ def _prepare_folder(run: Run) -> None:
 
 def _rescore(run: Run) -> None:
     """After `data.val` has changed, a classifier's checkpoints compete on the new images."""
-    if not (run.data.val and run.val_fingerprint):
+    if not (run.data.val and run.val_identity):
         return
-    find_stale = partial(checkpoint.scored_on_other_data, run.folder, run.val_fingerprint)
+    find_stale = partial(checkpoint.scored_on_other_data, run.folder, run.val_identity)
     for saved in distributed.on_main(run.world, find_stale):
         objective = assembly.restore(run.config, run.data.task, saved).to(run.world.device)
         score = _validate(objective, run.data.val, run)
         say(f"On data.val as it is now, {saved.name} scores {score['score']:.2f}%.")
         distributed.on_main(
-            run.world, partial(checkpoint.replace_score, saved, score, run.val_fingerprint)
+            run.world, partial(checkpoint.replace_score, saved, score, run.val_identity)
         )
 
 
@@ -101,10 +101,11 @@ def _validate(objective: Objective, val: Labelled, run: Run) -> Score:
     return classifier.score(objective.encoder(), objective.logits, val, run.extractor)
 
 
-def _train(run: Run, until: int | None, deadline: float | None) -> Run:
+def _train(run: Run, until: int | None, limits: Limits | None) -> Run:
     """Returns the run with any time budget turned into steps."""
     config, objective, source, start = run.config, run.objective, run.data.train, run.start
-    length, on_its_own = _length(run), until is None and deadline is None
+    length, on_its_own = _length(run), until is None and limits is None
+    limits = limits or Limits()
     if start == length.steps(start):
         say(f"The run in {run.folder.path} has already taken its {start:,} steps.")
         return run
@@ -119,7 +120,7 @@ def _train(run: Run, until: int | None, deadline: float | None) -> Run:
     trainer = _make_trainer(run, length, with_forecast=on_its_own and not config.train.minutes)
     if config.train.minutes and not run.resumed:
         endless = _batches(run, trainer.plan.split)
-        run = budget.with_steps(run, budget.fit_to_minutes(run, trainer, endless))
+        run = budget.with_steps(run, budget.fit_to_minutes(run, trainer, endless, limits))
         length = _length(run)
         trainer.plan = replace(trainer.plan, steps=length.steps(0))
         _save_config(run)
@@ -132,7 +133,7 @@ def _train(run: Run, until: int | None, deadline: float | None) -> Run:
             run.folder,
             run.identity,
             config.train.keep_checkpoints,
-            monitor.scored_fingerprint,
+            monitor.scored_identity,
             run.world,
         )
         if config.train.report and monitor.sample:
@@ -142,7 +143,8 @@ def _train(run: Run, until: int | None, deadline: float | None) -> Run:
         # A stream's length is known only as it is read.
         stop = until if isinstance(source, StreamedTars) else until or length.steps(start)
         with batches.steps(start, stop, config.data.workers, run.world.device) as loaded:
-            trainer.fit(loaded, Span(start, length.steps, until, deadline), monitor, checkpoints)
+            span = Span(start, length.steps, until, limits.deadline, limits.least_steps)
+            trainer.fit(loaded, span, monitor, checkpoints)
     if on_its_own:
         verdict = monitor.verdict()
         say(f"Done. The model is in {run.folder.path}.\n{verdict.headline} {verdict.detail}")
@@ -224,11 +226,9 @@ def _describe(run: Run, plan: Plan) -> None:
 
 
 def _score(run: Run) -> None:
-    sets = scored_sets(run.config, run.data)
-    distributed.wait_for_data()
-    if sets is None:
+    protocol = final_protocol(run.config, run.data, replace(run.extractor, cached=True))
+    if not (protocol and (val := protocol.val)):
         return
-    labelled, val = sets
     last = distributed.on_main(run.world, run.folder.saved_checkpoints)[-1]
     objective = run.objective
     if run.config.train.fsdp:  # each rank holds only a slice of the one that trained
@@ -236,11 +236,12 @@ def _score(run: Run) -> None:
     backbone = objective.to(run.world.device).encoder()
     if run.config.supervised:
         title, path, state = "The last checkpoint", run.folder.val_score, read_state(last)
-        stored = state["score"] if state["val_data"] == run.val_fingerprint else None
+        stored = state["score"] if state["val_data"] == run.val_identity else None
         result = stored or _validate(objective, val, run)
     else:
         title, path = "The last checkpoint's k-NN", run.folder.knn_score
-        result = weighted_knn.score(backbone, Protocol(labelled, val), run.extractor)
+        result = weighted_knn.score(backbone, protocol, run.extractor)
+    result = result | {"leaks": protocol.leaks.to_json()}
     distributed.on_main(run.world, partial(storage.write_json, path, result))
     say(f"{title} on {val.source.name}:\n{scores.summary(result)}")
     if run.config.supervised and (best := run.folder.best_checkpoint()):

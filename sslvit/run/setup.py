@@ -14,6 +14,7 @@ from sslvit.data.sources import counts
 from sslvit.data.sources.streamed import StreamedTars
 from sslvit.errors import require
 from sslvit.evaluation.features import Extractor
+from sslvit.interchange import fitting
 from sslvit.interchange.descent import UNTRAINED, descent_of
 from sslvit.objectives.base import Objective
 from sslvit.run import assembly, resolutions, resuming
@@ -35,7 +36,7 @@ class Run:
     identity: Identity
     objective: Objective
     resumed: Path | None  # the checkpoint that it goes on from
-    val_fingerprint: str | None  # tells whether a classifier's stored score is of these val images
+    val_identity: str | None  # tells whether a classifier's stored score is of these val images
 
     @property
     def folder(self) -> RunFolder:
@@ -48,7 +49,10 @@ class Run:
 
     @property
     def extractor(self) -> Extractor:
-        return Extractor(self.world, self.precision, self.config.data.workers)
+        falls_back = hardware.may_fall_back(self.config.train.precision, self.precision)
+        return Extractor(
+            self.world, self.precision, self.config.data.workers, falls_back=falls_back
+        )
 
 
 def resolve(
@@ -57,25 +61,37 @@ def resolve(
     """Every rank must call it. The main one calls `find_checkpoint` once the input has passed."""
     world, precision = _connect(config)
     distributed.on_main(world, config.folder.check_ours)
-    data = data or open_datasets(config)
+    data = data or open_datasets(
+        config, Extractor(world, precision, config.data.workers, cached=True)
+    )
     config = _resolve_config(config, data)
-    contents, val_fingerprint = {}, None
+    contents, val_identity = {}, None
     if world.is_main_process:  # it may read the data once, so the others wait with patience
+        data.identify(data.train)
         contents = resuming.contents(config, data)
         if config.supervised and data.val:
-            val_fingerprint = data.val.source.fingerprint() + data.val.source.checksum()
+            val_identity = data.identify(data.val.source) + data.checksum(data.val.source)
+    distributed.wait_for_data()
+    train_identity = data.identify(data.train)  # other machines may have to read theirs
     distributed.wait_for_data()
 
+    falls_back = hardware.may_fall_back(config.train.precision, precision)
     resumed = distributed.on_main(world, find_checkpoint)
     if resumed:
-        config = resuming.as_it_began(config, read_state(resumed)["settings"])
+        began = read_state(resumed)
+        config = resuming.as_it_began(config, began["settings"])
+        precision = "fp32" if falls_back and began["precision"] == "fp32" else precision
     else:
+        if config.supervised and data.task:
+            config = config.with_settings({"data.metric": data.task.metric})
         config, objective = assembly.assemble(config, data.task, data.train)
-    identity, val_fingerprint = distributed.on_main(
-        world, lambda: (_identify(config, data, precision, contents, resumed), val_fingerprint)
+        if falls_back:
+            precision = _without_overflow(objective, data, world)
+    identity, val_identity = distributed.on_main(
+        world, lambda: (_identify(config, data, precision, contents, resumed), val_identity)
     )
     require(
-        identity.data_fingerprint == data.train.fingerprint(),
+        identity.data_fingerprint == train_identity,
         "data.train holds other data on this machine than on the first. Copy it again.",
     )
     if isinstance(data.train, StreamedTars):
@@ -83,12 +99,14 @@ def resolve(
 
     if resumed:  # only now is it known to be the same run
         objective = assembly.restore(config, data.task, resumed)
+    for scored in filter(None, (data.labelled, data.val)):
+        fitting.check_second_dataset(objective.encoder().spec, data.train.at_hand(), scored.source)
     if config.train.resolutions:  # refused now, if the objective cannot take them
         resolutions.phases_of(objective, config.train.resolutions)
     if config.backbone.weights:
         config = _with_given_architecture(config, objective)
         identity = replace(identity, settings=yaml_config.flatten(config.without_secrets()))
-    return Run(config, world, precision, data, identity, objective, resumed, val_fingerprint)
+    return Run(config, world, precision, data, identity, objective, resumed, val_identity)
 
 
 def _connect(config: RunConfig) -> tuple[PartialState, str]:
@@ -100,6 +118,15 @@ def _connect(config: RunConfig) -> tuple[PartialState, str]:
         "FSDP needs bf16 or fp32: with fp16, the ranks' loss scales would drift apart.",
     )
     return world, precision
+
+
+def _without_overflow(objective: Objective, data: Datasets, world: PartialState) -> str:
+    """Return fp16, or fp32 if the starting weights or a frozen model overflow in that."""
+    models = [objective.encoder(), *objective.frozen_backbones()]
+    half = Extractor(world, "fp16", falls_back=True)
+    precision = half.suited_to(models, data.train.at_hand()).precision
+    objective.train()
+    return precision
 
 
 def _resolve_config(config: RunConfig, data: Datasets) -> RunConfig:
@@ -133,11 +160,12 @@ def _identify(
         settings=yaml_config.flatten(config.without_secrets()),
         precision=precision,
         lanes=choose_lanes(source, lanes, config.train.batch_size, nodes),
-        data_fingerprint=source.fingerprint(),
+        data_fingerprint=data.identify(source),
         data_samples=len(source),
         stated_counts=stated,
         contents=contents,
         listing=data.listing,
+        data_rules=data.rules,
     )
     if was is None:
         return replace(now, descent=_descent(config))

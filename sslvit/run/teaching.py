@@ -64,7 +64,8 @@ def prepare(run: Run) -> None:
 
 def _fit_teacher(run: Run, objective: Distill) -> None:
     teacher, images = objective.teacher.backbone, run.data.train.at_hand()
-    bands = fitting.bands_of_teacher(teacher.spec, images, run.config.data.bands)
+    student = objective.backbone.spec if run.resumed else None
+    bands = fitting.bands_of_teacher(teacher.spec, images, run.config.data.bands, student)
     spec = fitting.for_scoring(teacher.spec.seen_whole(), images, bands)
     objective.teacher = Frozen(with_spec(teacher, spec))
 

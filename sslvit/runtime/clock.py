@@ -1,5 +1,6 @@
 """How long a command has run, and the one timer by which all work is priced."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,6 +22,12 @@ def running() -> Iterator[None]:
 def elapsed() -> float:
     """Return the seconds since the command began."""
     return time.monotonic() - _starts[0]
+
+
+def ample_minutes(seconds: float) -> float:
+    """Return a round budget for so much work, with room for a machine's speed to vary."""
+    minutes = 1.25 * seconds / 60
+    return math.ceil(10 * minutes) / 10 if minutes < 5 else math.ceil(minutes)
 
 
 def seconds_each(

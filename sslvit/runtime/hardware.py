@@ -125,6 +125,11 @@ def choose_precision(asked: str, device: torch.device) -> str:
     return "bf16" if device.type == "cpu" and cpu_has_bf16() else "fp32"
 
 
+def may_fall_back(asked: str, chosen: str) -> bool:
+    """Return whether nobody asked for fp16, so that fp32 may replace it where it overflows."""
+    return chosen == "fp16" and asked == "auto" and not launcher.precision()
+
+
 def cpu_has_bf16() -> bool:
     """Emulated, it runs at half the speed of fp32."""
     features = torch.cpu.get_capabilities()

@@ -5,7 +5,6 @@ or in the user's state folder where the system or the disk has none.
 """
 
 import hashlib
-import json
 import os
 import sys
 from collections.abc import Iterator
@@ -37,15 +36,6 @@ def check(path: Path, kind: str) -> None:
 def check_pictures(path: Path) -> None:
     require(path.suffix.lower() == ".png", f"The pictures are a PNG file, so end {path} in .png.")
     check(path, PICTURES)
-
-
-def check_scores(path: Path) -> None:
-    _check_place(path)
-    replaceable = not path.exists()
-    with suppress(OSError, ValueError, TypeError):
-        empty = path.stat().st_size == 0
-        replaceable = empty or {"samples", "precision"} <= set(json.loads(path.read_bytes()))
-    require(replaceable, f"{path} exists and is no score from sslvit, so it is not replaced.")
 
 
 @contextmanager

@@ -11,12 +11,12 @@ from sslvit.tasks.base import Task
 _BINS = 15
 
 
-def temperature(task: Task, logits: Tensor, labels: Tensor, least_doubt: float = 0.0) -> float:
+def temperature(task: Task, logits: Tensor, labels: Tensor) -> float:
     """What to divide the logits by (Guo et al., 2017), fitted on images that did not train them.
 
     As in Platt's scaling, N labels never prove more certainty than (N + 1) / (N + 2).
     """
-    doubt = max(1 / (len(labels) + 2), least_doubt)
+    doubt = 1 / (len(labels) + 2)
     logits, targets = logits.float(), task.smoothed(task.targets(labels).float(), doubt)
     found = minimize_scalar(
         lambda power: task.loss(logits / math.exp(power), targets).item(),

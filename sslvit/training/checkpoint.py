@@ -39,12 +39,13 @@ class Identity:
     settings: dict[str, Any]  # by dotted key
     precision: str  # what `auto` came to
     lanes: int  # likewise
-    data_fingerprint: str
+    data_fingerprint: str  # see `Datasets.identify`
     data_samples: int
     stated_counts: dict[str, int] | None = None  # of streamed tars, by their place in the stream
     descent: list[str] | None = None  # of the starting weights
     contents: dict[str, str] | None = None  # checksums of what the config names, by its key
     listing: int = 1  # see `opening.LISTING`
+    data_rules: int = 1  # see `datasets.RULES`
 
 
 class Checkpoints:
@@ -55,12 +56,12 @@ class Checkpoints:
         run: RunFolder,
         identity: Identity,
         keep: int,
-        val_fingerprint: str | None,
+        val_identity: str | None,
         world: PartialState,
     ) -> None:
-        """`val_fingerprint` is of what scores are taken on: only the same data compare."""
+        """`val_identity` is of what scores are taken on: only the same data compare."""
         self.run, self.identity, self.keep = run, identity, keep
-        self.val_fingerprint, self.world = val_fingerprint, world
+        self.val_identity, self.world = val_identity, world
         self.saved_step = 0
         self._best = distributed.on_main(world, self._score_to_beat)
 
@@ -74,7 +75,7 @@ class Checkpoints:
         weights = sharding.whole(objective.state_dict(), self.world.is_main_process)
         moments = sharding.whole(optimizer.tensors(), self.world.is_main_process)
         state = {"step": step, "loss_scale": optimizer.scaler.state_dict(), **asdict(self.identity)}
-        state |= {"val_data": self.val_fingerprint, "score": score}
+        state |= {"val_data": self.val_identity, "score": score}
         distributed.on_main(self.world, lambda: self._write(objective, weights, moments, state))
         self.saved_step = step
         self._best = max(self._best, score["score"] if score else -math.inf)
@@ -110,18 +111,18 @@ class Checkpoints:
 
     def _score_to_beat(self) -> float:
         best = self.run.best_checkpoint()
-        comparable = best and read_state(best.folder)["val_data"] == self.val_fingerprint
+        comparable = best and read_state(best.folder)["val_data"] == self.val_identity
         return best.score["score"] if best and comparable else -math.inf
 
 
-def scored_on_other_data(run: RunFolder, val_fingerprint: str) -> list[Path]:
+def scored_on_other_data(run: RunFolder, val_identity: str) -> list[Path]:
     states = run.scored_checkpoints()
-    stale = (folder for folder, state in states.items() if state["val_data"] != val_fingerprint)
+    stale = (folder for folder, state in states.items() if state["val_data"] != val_identity)
     return [folder for folder in stale if damage(folder) is None]
 
 
-def replace_score(folder: Path, score: Score, val_fingerprint: str) -> None:
-    changes = {"val_data": val_fingerprint, "score": score}
+def replace_score(folder: Path, score: Score, val_identity: str) -> None:
+    changes = {"val_data": val_identity, "score": score}
     CHECKPOINT.write(folder / CHECKPOINT_STATE, read_state(folder) | changes)
 
 

@@ -42,9 +42,16 @@ class Span(NamedTuple):
     total: Callable[[int], int]  # the run's, as known when so many are done
     until: int | None = None  # to stop before the end
     deadline: float | None = None  # likewise, in seconds of `clock`
+    least: int = 0  # steps, which no deadline cuts short
 
     def stop(self, done: int) -> int:
         return self.until or self.total(done)
+
+    def is_late(self, done: int) -> bool:
+        """Every rank must ask, and all get one answer."""
+        if self.deadline is None or done < self.least:
+            return False
+        return bool(distributed.meet(clock.elapsed() > self.deadline))
 
 
 class Observer(Protocol):
@@ -131,7 +138,7 @@ class Trainer:
                     self._give_up(step, error, monitor, checkpoints)
                 monitor.record(outcome, self.optimizer.lr(step))
                 done += 1
-                if span.deadline and distributed.meet(clock.elapsed() > span.deadline):
+                if span.is_late(done):
                     span = span._replace(until=done)
                 progress.total = span.stop(done) * accumulation
                 self._log_and_save(done, span, monitor, checkpoints)

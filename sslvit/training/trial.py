@@ -1,6 +1,5 @@
 """What an objective costs, found by running it on blank images. They leave no trace in it."""
 
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from sslvit.data.loading.batches import blank_sample
 from sslvit.data.loading.loader import Batch, collate
 from sslvit.objectives.base import Objective
-from sslvit.runtime import hardware
+from sslvit.runtime import clock, hardware
 from sslvit.runtime.schedules import Step
 
 _TIMED_ON_A_CPU = 16  # images
@@ -46,16 +45,17 @@ def images_per_second(
     warm_up = images = micro_batch_size
     if device.type == "cpu" and sum(p.numel() for p in objective.parameters()) > _SMALL:
         warm_up, images = min(images, 2), min(images, _TIMED_ON_A_CPU)
-    for count in (warm_up, images):
-        began = time.perf_counter()
+
+    def train_on(count: int) -> None:
         with _blank_batch(objective, device, count) as batch:
             with hardware.autocast(device, precision):
                 loss = objective(batch, Step(0, 1))["loss"]
             loss.backward()
             loss.item()  # waits for the device
-        seconds = time.perf_counter() - began
         objective.zero_grad()
-    return images / seconds
+
+    train_on(warm_up)
+    return images / clock.seconds_each(lambda: train_on(images), warm_up=False)
 
 
 def _activation_bytes(

@@ -29,7 +29,9 @@ def test_the_probe_is_scikit_learns_with_balanced_class_weights():
     train = examples(Balanced("abc"), 0)
     probe = linear_probe.fit(train, {"cls": slice(None)}, torch.device("cpu"))
     x = train.features.double().numpy()
-    x = (x - x.mean(axis=0)) / (x.std(axis=0) if probe.facts["standardized"] else x.var(0).mean() ** 0.5)
+    x = (x - x.mean(axis=0)) / (
+        x.std(axis=0) if probe.facts["standardized"] else x.var(0).mean() ** 0.5
+    )
     theirs = LogisticRegression(C=probe.facts["c"], class_weight="balanced", tol=1e-8).fit(x, TRUTH)
     ours = probe.linear.logits(train.features).argmax(dim=1).numpy()
     assert (ours == theirs.predict(x)).mean() > 0.99

@@ -25,5 +25,7 @@ def test_a_mark_at_the_very_edge_is_seen_by_a_probe_and_by_its_saved_model(tmp_p
     if shape[0] > shape[1]:
         return  # whose long edge a centre crop nearly reaches
     assert sslvit.score_probe(start, *sets, crop=True)["top1"] < 100
-    cropped, whole = (sslvit.embed(each, sets[1])["features"] for each in (start, tmp_path / "saved"))
+    cropped, whole = (
+        sslvit.embed(each, sets[1])["features"] for each in (start, tmp_path / "saved")
+    )
     assert not np.allclose(cropped, whole, atol=1e-3)

@@ -10,7 +10,6 @@ import pytest
 from PIL import Image
 
 import sslvit
-from sslvit.jobs.folder import ADAPTATION
 from sslvit.data.sources import opening
 from sslvit.data.sources.index import INDEX
 from sslvit.data.sources.opening import open_data
@@ -18,6 +17,7 @@ from sslvit.interchange import fitting
 from sslvit.interchange.export import export
 from sslvit.interchange.load import load_backbone
 from sslvit.interchange.timm_folder import BACKBONE
+from sslvit.jobs.folder import ADAPTATION
 from sslvit.run.report import page
 from sslvit.runtime.run_folder import CHECKPOINT, RUN, RunFolder, read_state
 from support import contents, losses, on_cpu_only, tiny, train_until

@@ -6,17 +6,17 @@ import pytest
 import tifffile
 import torch
 from PIL import Image
+from sslvit.jobs.plans import base
+from sslvit.jobs.plans.adapt import Adapting
 
 import sslvit
 from ranks import Ranks
-from sslvit.jobs import held_out, looking, summary
-from sslvit.jobs.plans import base
-from sslvit.jobs.plans.adapt import Adapting
 from sslvit.data.sources.opening import open_data
 from sslvit.evaluation import labels, speed
 from sslvit.evaluation.features import Extractor
 from sslvit.evaluation.protocol import Protocol
 from sslvit.interchange.load import load_backbone
+from sslvit.jobs import held_out, looking, summary
 from sslvit.run import budget
 from sslvit.run.config import load_config
 from sslvit.runtime import distributed, hardware

@@ -7,16 +7,16 @@ import onnx
 import pytest
 import tifffile
 from PIL import Image
+from sslvit.jobs.plans.distill import Distilling
 
 import sslvit
 from ranks import Ranks
 from servers import serve
 from sslvit import cli
-from sslvit.jobs import summary
-from sslvit.jobs.plans.distill import Distilling
 from sslvit.data.sources.opening import open_data
 from sslvit.evaluation import speed
 from sslvit.interchange.load import load_backbone
+from sslvit.jobs import summary
 from sslvit.run import budget
 from sslvit.run.config import load_config
 from sslvit.runtime import hardware

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from sslvit.jobs import scoring
-from sslvit.jobs.held_out import HeldOut
 from sslvit.evaluation.examples import Examples
 from sslvit.evaluation.protocol import Protocol
+from sslvit.jobs import scoring
+from sslvit.jobs.held_out import HeldOut
 from sslvit.runtime import distributed
 from sslvit.tasks import significance
 from sslvit.tasks.significance import Evidence

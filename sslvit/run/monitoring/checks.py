@@ -37,11 +37,10 @@ class Sample:
 
 
 def choose(
-    train: Source, labelled: Labelled | None, size: int, seed: int, store: Path
+    train: Source, labelled: Labelled | None, identity: str, size: int, seed: int, store: Path
 ) -> NDArray[np.int64]:
     """What `draw` gave the first time. It is stored, because a later NumPy may draw others."""
-    pool = labelled.source if labelled else train
-    request = f"{size} {'labelled' if labelled else 'images'} of {pool.fingerprint()}, seed {seed}"
+    request = f"{size} {'labelled' if labelled else 'images'} of {identity}, seed {seed}"
     stored = storage.read_json(store) if store.exists() else {}
     if request not in stored:
         stored[request] = draw(train, labelled, size, seed).tolist()

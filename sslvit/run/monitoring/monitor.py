@@ -14,6 +14,7 @@ from sslvit.data.loading.loader import Batch
 from sslvit.errors import require
 from sslvit.evaluation import classifier
 from sslvit.evaluation.labels import Labelled
+from sslvit.evaluation.leaks import group_duplicates
 from sslvit.objectives.parts.supervised import Supervised
 from sslvit.run.assembly import load_start
 from sslvit.run.monitoring import checks
@@ -77,13 +78,13 @@ class Monitor:
         self.check_every = _check_every(run, plan, len(self.sample.source) if self.sample else 1)
         self.validate_every = train.steps_between_validations(len(run.data.train))
 
-        # A fingerprint of what checkpoints compete on.
-        self.scored_fingerprint = run.val_fingerprint
+        # The identity of what checkpoints compete on.
+        self.scored_identity = run.val_identity
         if pretrained and self.sample and self.sample.labelled:
-            self.scored_fingerprint = self.sample.source.fingerprint()
+            self.scored_identity = run.data.identify(self.sample.source)
         if run.resumed and not run.config.supervised:
             require(
-                read_state(run.resumed)["val_data"] == self.scored_fingerprint,
+                read_state(run.resumed)["val_data"] == self.scored_identity,
                 "This run compares its steps with its starting weights, so it must score the same "
                 "images throughout. Put data.labelled, data.val, data.label_fraction and "
                 "train.monitor_images back as in its config.yaml, or choose another output_dir.",
@@ -98,8 +99,13 @@ class Monitor:
         if not size:
             return None
         pool = data.train.at_hand()
-        choose = partial(checks.choose, pool, labelled, size, config.seed, self.run.folder.sample)
+        identity = data.identify(labelled.source if labelled else pool)
+        store = self.run.folder.sample
+        choose = partial(checks.choose, pool, labelled, identity, size, config.seed, store)
         sample = checks.sample_of(pool, labelled, distributed.on_main(self.run.world, choose))
+        if sample.labelled and data.rules > 1:  # an image is held out together with its copies
+            groups = group_duplicates(sample.source, sample.labelled.groups, self.extractor)[0]
+            sample = replace(sample, labelled=replace(sample.labelled, groups=groups))
         if labelled:
             count, name = len(sample.source), labelled.source.name
             say(f"Checks score {count:,} images of {name}. Their labels are never trained on.")
@@ -130,8 +136,8 @@ class Monitor:
             if self.run.config.supervised and val and is_due(self.validate_every):
                 competes = done or self.run.objective.starts_from_probe
                 score = self._validate(val, done) if competes else None
-            elif self.run.config.supervised and done == total and self.run.data.labelled:
-                self._calibrate_on(self.run.data.labelled)
+            elif self.run.config.supervised and done == total and self.run.data.calibration:
+                self._validate(self.run.data.calibration, done)  # too few to choose the best
         return score
 
     def log(self, done: int, total: int, score: Score | None = None) -> None:
@@ -163,10 +169,6 @@ class Monitor:
         say(f"{stage}: validation {val.task.title} {score['score']:.2f}%")
         return score
 
-    def _calibrate_on(self, train: Labelled) -> None:
-        temperature = classifier.temperature_on_train(*self._classifier(), train, self.extractor)
-        self.run.objective.train().encoder().temperature = temperature
-
     def _classifier(self) -> tuple[Backbone, classifier.Head]:
         backbone, objective = self._encoder(), cast(Supervised, self.run.objective)
         return backbone, backbone.logits if self.plan.sharded else objective.logits
@@ -179,7 +181,7 @@ class Monitor:
         if competes and not done:
             values["as_given"] = self._check_start_as_given(sample, values)
         values |= {"progress": done / total, "seconds": time.perf_counter() - began}
-        values["sample"] = zlib.crc32(sample.source.fingerprint().encode())
+        values["sample"] = zlib.crc32(self.run.data.identify(sample.source).encode())
         self.tracker.log_check(done, values)
 
         knn = ""

@@ -13,6 +13,7 @@ from sslvit.run.monitoring.health import Line
 _MOST_POINTS = 400
 # In the order shown. An objective's other terms follow the loss.
 _ABOUT = {
+    "val_balanced": ("Validation balanced accuracy, %", "The mean over the classes of data.val."),
     "val_top1": ("Validation top-1, %", "On data.val."),
     "val_map": ("Validation mAP, %", "On data.val."),
     "knn": ("k-NN, %", "Each image of a labelled sample, by the vote of the others."),
@@ -29,7 +30,7 @@ _ABOUT = {
 }
 _BOOKKEEPING = {"step", "progress", "seconds", "images", "sample", "classes", "chance"}
 _BOOKKEEPING |= {"hits", "evidence", "metric", "as_given"}
-_BOOKKEEPING |= {"val_top5", "val_balanced", "val_auroc", "val_above_chance"}
+_BOOKKEEPING |= {"val_top5", "val_auroc", "val_above_chance"}
 
 
 @dataclass(frozen=True)
