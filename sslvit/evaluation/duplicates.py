@@ -115,7 +115,7 @@ def _candidates(
     brightness = thumbnails.mean(dim=1)
     levels, order = brightness[distinct].sort()
     distinct = distinct[order]
-    wanted = distinct[np.isin(distinct, original[queries])]
+    wanted = distinct[torch.isin(distinct, torch.from_numpy(original[queries]))]
     for rows in wanted.split(QUERY_CHUNK):
         # Only images of about the same brightness can be close, so few pairs are compared.
         ends = brightness[rows[[0, -1]]] + torch.tensor([-_CLOSE, _CLOSE])

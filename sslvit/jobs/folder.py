@@ -75,7 +75,8 @@ class JobFolder:
 
 
 def _cost(stored: dict[str, Any]) -> ModelCost:
-    tuples = {key: tuple(value) for key, value in stored.items() if isinstance(value, list)}
+    bands = stored.get("bands")
+    tuples = {"image_size": tuple(stored["image_size"]), "bands": bands and tuple(bands)}
     return ModelCost(**stored | tuples)
 
 
