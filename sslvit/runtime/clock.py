@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from statistics import fmean
 
+now = time.perf_counter
 _starts: list[float] = []
 
 
 @contextmanager
 def running() -> Iterator[None]:
     """Start the command's clock, before torch is imported. The outermost of these counts."""
-    _starts.append(time.monotonic())
+    _starts.append(now())
     try:
         yield
     finally:
@@ -21,7 +22,7 @@ def running() -> Iterator[None]:
 
 def elapsed() -> float:
     """Return the seconds since the command began."""
-    return time.monotonic() - _starts[0]
+    return now() - _starts[0]
 
 
 def ample_minutes(seconds: float) -> float:
@@ -48,8 +49,8 @@ def seconds_each(
     times: list[float] = []
     total = 0.0
     while not times or total < seconds:
-        began = time.perf_counter()
+        began = now()
         action()
-        times.append(agreed(time.perf_counter() - began))
+        times.append(agreed(now() - began))
         total += times[-1]
     return fmean(times)

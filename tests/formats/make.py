@@ -36,7 +36,7 @@ RUNS = {
     "dinov2": ["dinov2_vit_l", *VIT, "backbone.layer_scale=1"],  # or KoLeo measures only rounding
     "lejepa": ["cifar/lejepa_vit", *VIT, "optim.name=adamw"],
     "infonce": ["cifar/infonce_vit", *VIT, "optim.name=adamw"],
-    "classify": ["cifar/finetune_vit", *VIT, "optim.name=adamw", "data.val=packed"],
+    "classify": ["cifar/finetune_vit", *VIT, "optim.name=adamw", "data.val=photos"],
     "lars": ["probe/mae", *VIT],
     "sgd": ["probe/dino", *VIT],
     "distill": ["eurosat/distill_vit", *VIT, "optim.name=adamw", "objective.teacher=start"],
@@ -78,7 +78,8 @@ def make_labels(expected):
         sslvit.score_probe("start", data, head=head, save=f"{data}-probe", precision="fp32")
         rows = sslvit.predict(f"{data}-probe", "photos", precision="fp32")
         expected["confidences"][f"{data}-probe"] = [row[2] for row in rows]
-        expected["scores"][data] = sslvit.score_knn("start", data, precision="fp32")["score"]
+        score = sslvit.score_knn("start", data, crop=True, precision="fp32")
+        expected["scores"][data] = score["score"]
 
 
 def make_adaptations(expected):
@@ -91,7 +92,7 @@ def make_adaptations(expected):
 
 def make():
     timm_folder(Path("start"), "vit_tiny_patch16_224", num_classes=0, **START)
-    write_images(Path("photos"), {"ant": 6, "bee": 6})
+    write_images(Path("photos"), {"ant": 6, "bee": 6}, seed=1)
     pack(write_images(Path("images"), {"ant": 3, "bee": 3}), Path("packed"))
     shutil.rmtree("images")
     write_shareable(open_data("packed/shard-000000.tar"), Path("indexed"))

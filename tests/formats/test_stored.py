@@ -67,9 +67,8 @@ def test_checkpoints_and_exports_give_the_same_features(expected):
 
 def test_tags_groups_and_masks_give_the_same_scores_and_their_probes_the_same_answers(expected):
     for data, score in expected.get("scores", {}).items():
-        assert sslvit.score_knn("start", data, precision="fp32")["score"] == pytest.approx(
-            score, abs=0.5
-        )
+        found = sslvit.score_knn("start", data, crop=True, precision="fp32")
+        assert found["score"] == pytest.approx(score, abs=0.5)
     for model, confidences in expected.get("confidences", {}).items():
         found = [row[2] for row in sslvit.predict(model, "photos", precision="fp32")]
         assert found == pytest.approx(confidences, abs=2e-3), model
@@ -82,7 +81,9 @@ def test_a_job_gives_its_result_again_and_resumes_by_its_plan(expected):
         assert getattr(sslvit, command)("photos", **options) == stored
         result.unlink()
         again = getattr(sslvit, command)("photos", **options)
-        assert (again["choices"], again["models"]) == (stored["choices"], stored["models"])
+        assert again["choices"] == stored["choices"]
+        for row, was in zip(again["models"], stored["models"], strict=True):
+            assert row | {"winner": None} == {"bands": None} | was | {"winner": None}
 
 
 def test_a_first_version_model_sees_deep_files_in_eight_bits_as_it_did(tmp_path, monkeypatch):

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import numpy as np
@@ -6,8 +7,6 @@ import pytest
 import tifffile
 import torch
 from PIL import Image
-from sslvit.jobs.plans import base
-from sslvit.jobs.plans.adapt import Adapting
 
 import sslvit
 from ranks import Ranks
@@ -16,7 +15,8 @@ from sslvit.evaluation import labels, speed
 from sslvit.evaluation.features import Extractor
 from sslvit.evaluation.protocol import Protocol
 from sslvit.interchange.load import load_backbone
-from sslvit.jobs import held_out, looking, summary
+from sslvit.jobs import held_out, measuring, planning, scoring, summary, symmetries
+from sslvit.jobs.adapt import Adapt, AdaptPlan
 from sslvit.run import budget
 from sslvit.run.config import load_config
 from sslvit.runtime import distributed, hardware
@@ -32,6 +32,8 @@ def untimed(monkeypatch):
     """A machine that embeds 100 images a second at 32 px, and a run of three steps."""
     monkeypatch.setattr(budget, "fit_to_minutes", lambda *_: 3)
     monkeypatch.setattr(speed, "images_per_second", lambda net, *_: 6400 / net.num_patches)
+    monkeypatch.setattr(speed, "decoding_seconds", lambda *_: 1e-4)
+    monkeypatch.setattr(scoring, "time_methods", lambda *_: (0.1, 1e-4))
 
 
 @pytest.fixture(scope="module")
@@ -84,6 +86,16 @@ def features(model, data, **options):
     return sslvit.embed(model, data, precision="fp32", workers=0, **options)["features"]
 
 
+def assert_is_the_start(model, start, size):
+    ours, given = load_backbone(model), load_backbone(start, image_size=(size, size))
+    assert ours.spec.preprocessing() == given.spec.seen_whole().preprocessing()
+    torch.testing.assert_close(ours.net.state_dict(), given.net.state_dict())
+
+
+def all_of(protocol):
+    return planning.ScoringPlan([], len(protocol.train), len(protocol.val or ()))
+
+
 def test_a_start_that_is_not_beaten_is_the_model_at_its_best_size(start, images, tmp_path):
     val = write_images(tmp_path / "val", {"ant": 9, "bee": 9, "cat": 9}, seed=1)
     result = sslvit.adapt(images, images, val, start=start, out=tmp_path / "out")
@@ -92,12 +104,11 @@ def test_a_start_that_is_not_beaten_is_the_model_at_its_best_size(start, images,
     assert result["needed"]["images"] > result["proof"]["samples"] == 27
 
     starts = [row for row in result["models"] if row["model"] == "start"]
-    assert [row["image_size"] for row in starts] == [[8, 8], [16, 16], [32, 32]]
+    assert [row["image_size"] for row in starts] == [[8, 8], [16, 16], [24, 24], [32, 32]]
     best = max(starts, key=lambda row: row["knn"]["score"] + row["probe"]["score"])
     assert [row for row in result["models"] if row["winner"]] == [best]
     size = best["image_size"][0]
-    expected = features(start, val, image_size=size)
-    np.testing.assert_allclose(features(tmp_path / "out/model", val), expected, atol=1e-6)
+    assert_is_the_start(tmp_path / "out/model", start, size)
 
     for row, model in ((best, start), (result["models"][-1], tmp_path / "out/run")):
         size = row["image_size"][0]
@@ -114,7 +125,7 @@ def test_a_model_that_learns_is_called_better_and_kept(start, tmp_path, monkeypa
         """The paper's brightness, which the two views do not share, swamps its tint."""
         return rng.uniform(70, 190) * (1 + 0.04 * np.eye(3)[kind])
 
-    recipe = Adapting.applied_to
+    recipe = AdaptPlan.applied_to
 
     def faster(*arguments):
         config = recipe(*arguments)
@@ -123,7 +134,7 @@ def test_a_model_that_learns_is_called_better_and_kept(start, tmp_path, monkeypa
 
     # From twelve labels, rounding decides whether the start's own probe finds the tint.
     monkeypatch.setattr(hardware, "cpu_has_bf16", lambda: False)
-    monkeypatch.setattr(Adapting, "applied_to", faster)
+    monkeypatch.setattr(AdaptPlan, "applied_to", faster)
     monkeypatch.setattr(budget, "fit_to_minutes", lambda *_: 100)
     data, few, val = (drawn(tmp_path / f"{n}", faint, n, seed=n) for n in (200, 12, 100))
     result = sslvit.adapt(data, few, val, start=start, image_size=16, out=tmp_path / "out")
@@ -139,13 +150,46 @@ def test_a_model_that_learns_is_called_better_and_kept(start, tmp_path, monkeypa
     assert "Better" in (tmp_path / "export/README.md").read_text()
 
 
-def test_without_labels_it_says_that_nothing_was_scored(start, images, tmp_path):
-    files = sorted(images.rglob("*.png"))
-    result = sslvit.adapt(files, start=start, out=tmp_path)
-    assert (result["verdict"], result["winner"], result["proof"]) == ("not scored", "adapted", None)
+def test_without_labels_the_start_stays_the_model_until_labels_score_the_other(
+    start, images, tmp_path, monkeypatch
+):
+    result = sslvit.adapt(images, start=start, out=tmp_path)
+    assert (result["verdict"], result["winner"], result["proof"]) == ("not scored", "start", None)
     assert "Not scored" in summary.text(result)
     assert "Not scored" in (tmp_path / "report.html").read_text()
-    assert not np.allclose(features(tmp_path / "model", files), features(start, files))
+    assert_is_the_start(tmp_path / "model", start, 32)
+    adapted = features(tmp_path / "run", images)
+    assert not np.allclose(adapted, features(tmp_path / "model", images))
+
+    monkeypatch.setattr(Trainer, "step", None)
+    assert sslvit.adapt(images, images, start=start, out=tmp_path)["verdict"] == "cannot tell"
+    np.testing.assert_array_equal(features(tmp_path / "run", images), adapted)
+
+
+def test_a_finished_job_refuses_other_content_and_rebuilds_what_is_missing(start, images, tmp_path):
+    data, out = tmp_path / "data", tmp_path / "out"
+    for i in range(10):
+        save(data / f"{i}.bmp", np.random.default_rng(i).uniform(0, 255, (16, 16, 3)))
+    result = sslvit.adapt(data, start=start, out=out)
+    shutil.rmtree(out / "model")
+    (out / "report.html").unlink()
+    assert sslvit.adapt(shutil.copytree(data, tmp_path / "moved"), start=start, out=out) == result
+    assert_is_the_start(out / "model", start, 32)
+    assert (out / "report.html").exists()
+
+    save(data / "0.bmp", np.zeros((16, 16, 3)))  # of the same name and size
+    with pytest.raises(sslvit.InputError, match="differs in DATA"):
+        sslvit.adapt(data, start=start, out=out)
+
+
+def test_too_short_a_budget_is_refused_and_names_one_that_works(start, images, tmp_path):
+    with pytest.raises(sslvit.InputError, match="leaves no time to train") as refusal:
+        sslvit.adapt(images, images, start=start, minutes=0.05, out=tmp_path)
+    assert not list(tmp_path.glob("[!.]*"))
+    least = float(re.search(r"Give --minutes (\S+) or more", str(refusal.value))[1])
+    result = sslvit.adapt(images, images, start=start, minutes=least, out=tmp_path)
+    assert least < 2
+    assert result["views"] == result["steps"] * 32 == 96
 
 
 @on_cpu_only
@@ -154,7 +198,7 @@ def test_it_resumes_exactly_and_refuses_another_request(start, images, tmp_path,
         return sslvit.adapt(images, images, **{"start": start, "out": tmp_path / out} | changes)
 
     monkeypatch.setattr(budget, "fit_to_minutes", lambda *_: 54)
-    monkeypatch.setattr(base, "_CHECKPOINTS", 1e9)
+    monkeypatch.setattr(planning, "_CHECKPOINTS", 1e9)
     whole, step = adapt("whole", image_size=8), Trainer.step
 
     def killed(self, batches, at, *rest):
@@ -166,7 +210,7 @@ def test_it_resumes_exactly_and_refuses_another_request(start, images, tmp_path,
         patch.setattr(Trainer, "step", killed)
         adapt("broken", image_size=8)
     monkeypatch.setattr(budget, "fit_to_minutes", None)
-    monkeypatch.setattr(Adapting, "make", None)
+    monkeypatch.setattr(Adapt, "measure", None)
     with pytest.raises(sslvit.InputError, match="differs in --minutes, --image-size"):
         adapt("broken", minutes=5)
     assert adapt("broken", image_size=8) | {"minutes": 0} == whole | {"minutes": 0}
@@ -196,30 +240,33 @@ def test_it_counts_val_images_that_it_pretrained_on_or_has_labels_of(start, imag
     assert "5 of the 17 held-out images are also in the pretraining" in summary.text(result)
 
 
-def test_no_group_both_chooses_and_proves(tmp_path, extractor):
+def test_no_group_both_selects_and_is_tested(tmp_path, extractor):
     data = patients(drawn(tmp_path / "images", tints), tmp_path, per_patient=4)
-    held = held_out.hold_out(Protocol(labels.labelled(open_data(data)), None), extractor, 1)
-    for within in (held, held.within(40)):
-        proving = within.scored.part(within.proves(within.scored))
-        choosing, proving = (set(part.source.groups()) for part in (held.choosing, proving))
-        assert len(choosing) >= 4 <= len(proving)
-        assert not choosing & proving
+    protocol = Protocol(labels.labelled(open_data(data)), None)
+    for afforded in (80, 60):
+        held = held_out.hold_out(protocol, planning.ScoringPlan([], afforded), extractor)
+        tested = held.scored.part(held.tested(held.scored))
+        selecting, tested = (set(part.source.groups()) for part in (held.selection, tested))
+        assert len(selecting) >= 4 <= len(tested)
+        assert not selecting & tested
 
 
-def test_val_images_of_a_labelled_patient_do_not_prove(tmp_path, extractor):
+def test_val_images_of_a_labelled_patient_are_not_scored(tmp_path, extractor):
     every = labels.labelled(open_data(patients(drawn(tmp_path / "images", tints), tmp_path, 4)))
     groups = np.array(every.source.groups())
     known = np.isin(groups, ["p0", "p19"])
     known[np.flatnonzero(groups == "p5")[0]] = True
     sides = (every.part(np.flatnonzero(side)) for side in (known, ~known))
-    held = held_out.hold_out(Protocol(*sides), extractor, 1)
-    assert (held.left_out, len(held.scored)) == (3, 68)
+    protocol = Protocol(*sides)
+    held = held_out.hold_out(protocol, all_of(protocol), extractor)
+    assert (held.protocol.leaks.left_out, len(held.scored)) == (3, 68)
 
 
 def test_val_that_is_the_labelled_set_gives_way_to_cross_validation(images, extractor, capsys):
     both = labels.labelled(open_data(images))
-    assert held_out.hold_out(Protocol(both, both), extractor, 1).protocol.val is None
-    assert "none can prove" in capsys.readouterr().err
+    protocol = Protocol(both, both)
+    assert held_out.hold_out(protocol, all_of(protocol), extractor).protocol.val is None
+    assert "cross-validated instead" in "".join(capsys.readouterr())
 
 
 @pytest.mark.parametrize(
@@ -230,7 +277,7 @@ def test_turns_and_flips_follow_from_images_and_labels(
     start, tmp_path, monkeypatch, draw, turns, flip
 ):
     if draw is stripes:  # so regular that an off-centre crop alone would give a turn away
-        monkeypatch.setattr(looking, "turns_noticed", lambda *_: 0.5)
+        monkeypatch.setattr(symmetries, "turns_noticed", lambda *_: 0.5)
     data, val = (drawn(tmp_path / str(seed), draw, seed=seed) for seed in (0, 1))
     choices = sslvit.adapt(data, data, val, start=start, out=tmp_path / "out")["choices"]
     assert choices["Quarter turns"].startswith(turns)
@@ -239,28 +286,48 @@ def test_turns_and_flips_follow_from_images_and_labels(
     assert (objective.turns, objective.flip) == (turns == "yes", flip == "yes")
 
 
-@pytest.mark.parametrize(("side", "minutes", "size"), [(8, 20, 32), (32, 0.5, 16), (99, 20, 48)])
+@pytest.mark.parametrize(("side", "minutes", "size"), [(8, 20, 32), (32, 0.6, 16), (99, 20, 48)])
 def test_the_size_follows_from_the_images_and_the_budget(
     start, images, tmp_path, monkeypatch, side, minutes, size
 ):
-    monkeypatch.setattr(looking, "usual_side", lambda _: side)
+    monkeypatch.setattr(measuring, "usual_side", lambda _: side)
     result = sslvit.adapt(images, start=start, minutes=minutes, out=tmp_path)
     assert result["models"][-1]["image_size"] == [size, size]
 
 
-def test_further_bands_reach_the_features(start, tmp_path):
+def five_bands(folder):
+    """The fifth is brighter in one class."""
     rng = np.random.default_rng(0)
     for i in range(24):
-        (folder := tmp_path / "tiles" / str(i % 2)).mkdir(parents=True, exist_ok=True)
+        (folder / str(i % 2)).mkdir(parents=True, exist_ok=True)
         tile = rng.integers(0, 3000, (16, 16, 5), np.uint16)
-        tifffile.imwrite(folder / f"{i}.tif", tile, photometric="minisblack", planarconfig="contig")
-    tiles = tmp_path / "tiles"
-    result = sslvit.adapt(tiles, tiles, start=start, out=tmp_path / "out")
+        tile[..., 4] //= 1 + 3 * (i % 2)
+        path = folder / str(i % 2) / f"{i}.tif"
+        tifffile.imwrite(path, tile, photometric="minisblack", planarconfig="contig")
+    return folder
+
+
+def test_further_bands_reach_the_features_and_the_start_gets_its_best_three(start, tmp_path):
+    tiles = five_bands(tmp_path / "tiles")
+    with pytest.raises(sslvit.InputError, match="--bands"):
+        sslvit.adapt(tiles, tiles, start=start, out=tmp_path / "out")
+    result = sslvit.adapt(tiles, tiles, start=start, bands=[3, 2, 1, 4, 5], out=tmp_path / "out")
     assert "5 bands" in result["choices"]["Trained"]
     filters = load_backbone(tmp_path / "out/run").net.patch_embed.proj.weight
     assert filters[:, 3:].abs().sum(dim=(0, 2, 3)).all()
+    colours, best = dict.fromkeys(tuple(row["bands"]) for row in result["models"][:-1])
+    assert (colours, best[0]) == ((3, 2, 1), 5)
+    assert result["verdict"] != "better"
+
     sslvit.adapt(tiles, tiles, start=start, bands=[5, 3, 2], out=tmp_path / "three")
     assert load_backbone(tmp_path / "three/model").spec.bands == (5, 3, 2)
+
+
+def test_labelled_images_of_other_bands_are_refused_at_the_start(start, images, tmp_path):
+    tiles = five_bands(tmp_path / "tiles")
+    with pytest.raises(sslvit.InputError, match=r"have 5 bands, and those in .* 3"):
+        sslvit.adapt(tiles, images, start=start, bands=[3, 2, 1, 4, 5], out=tmp_path / "out")
+    assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize("metric", ["map", "miou"])

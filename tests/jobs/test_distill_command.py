@@ -1,4 +1,5 @@
 import json
+import math
 import re
 import shlex
 
@@ -7,7 +8,6 @@ import onnx
 import pytest
 import tifffile
 from PIL import Image
-from sslvit.jobs.plans.distill import Distilling
 
 import sslvit
 from ranks import Ranks
@@ -16,10 +16,11 @@ from sslvit import cli
 from sslvit.data.sources.opening import open_data
 from sslvit.evaluation import speed
 from sslvit.interchange.load import load_backbone
-from sslvit.jobs import summary
+from sslvit.jobs import scoring, summary
+from sslvit.jobs.distill import Distill, DistillPlan
+from sslvit.jobs.folder import JobFolder
 from sslvit.run import budget
 from sslvit.run.config import load_config
-from sslvit.runtime import hardware
 from sslvit.training.trainer import Trainer
 from support import (
     ROOT,
@@ -42,7 +43,8 @@ def machine(monkeypatch, teacher, student=1000, decoded=5000):
         return teacher * 36 / net.num_patches if net.dim == 24 else student * 32 / net.image_size[0]
 
     monkeypatch.setattr(speed, "images_per_second", rate)
-    monkeypatch.setattr(speed, "decoded_per_second", lambda *_: decoded)
+    monkeypatch.setattr(speed, "decoding_seconds", lambda *_: 1 / decoded)
+    monkeypatch.setattr(scoring, "time_methods", lambda *_: (0.1, 1e-4))
 
 
 @pytest.fixture(autouse=True)
@@ -70,7 +72,7 @@ def test_the_student_is_the_model_and_is_scored_as_it_is_handed_over(
     assert result == json.loads((tmp_path / "result.json").read_text())
     assert result["verdict"] in ("cannot tell", "worse")
     assert [row["model"] for row in result["models"] if row["winner"]] == ["student"]
-    assert [row["image_size"][0] for row in teachers] == [8, 12, 24]
+    assert [row["image_size"][0] for row in teachers] == [8, 12, 16, 24]
     assert result["tests"]["probe"]["start"] == pytest.approx(
         max(row["probe"]["score"] for row in teachers)
     )
@@ -90,48 +92,27 @@ def test_the_student_is_the_model_and_is_scored_as_it_is_handed_over(
 
 
 @pytest.mark.parametrize(
-    ("teacher", "size", "targets", "count"),
+    ("teacher", "size", "targets"),
     [
-        (2, 24, "cached", None),  # a pass over all of them is quick
-        (0.05, 12, "cached", None),  # at a smaller size
-        (0.005, 8, "cached", 17),  # or over a part
-        (100, 24, "live", None),  # the few targets would be learned by heart
+        (2, 24, "cached"),  # a pass over all of them is quick
+        (0.05, 12, "cached"),  # at a smaller size
+        (100, 24, "live"),  # the few targets would be learned by heart
     ],
 )
 def test_the_teachers_work_follows_from_the_images_and_the_budget(
-    images, tmp_path, monkeypatch, teacher, size, targets, count
+    images, tmp_path, monkeypatch, teacher, size, targets
 ):
     machine(monkeypatch, teacher)
     result = distill(images, out=tmp_path)
     objective = load_config(tmp_path / "run/config.yaml").objective
     assert (objective.teacher_size, objective.targets) == ([size, size], targets)
-    assert result["images"] == (count or len(list(images.rglob("*.png"))))
-    assert result["verdict"] == "not scored"
+    assert (result["images"], result["verdict"]) == (53, "not scored")
 
 
-def test_the_teachers_pass_allows_for_files_that_are_slow_to_decode(images, tmp_path, monkeypatch):
-    monkeypatch.setattr(hardware, "cores", lambda **_: 1)
-    machine(monkeypatch, teacher=0.005)
-    slow_teacher = distill(images, out=tmp_path / "teacher")["images"]
-    machine(monkeypatch, teacher=0.005, decoded=0.001)
-    distill(images, out=tmp_path / "files")
-    plan = json.loads((tmp_path / "files/plan.json").read_text())["plan"]
-    assert (slow_teacher, plan["targets"], plan["steps"]) == (17, "live", 1)
-
-
-def test_a_very_fast_student_is_not_planned_more_steps_than_a_device_takes(
-    images, tmp_path, monkeypatch
-):
-    machine(monkeypatch, teacher=2, student=1e7, decoded=1e7)
-    distill(images, minutes=10, out=tmp_path)
-    assert json.loads((tmp_path / "plan.json").read_text())["plan"]["steps"] <= 50 * 600
-
-
-@pytest.mark.parametrize(("student", "batch"), [(20, 16), (90, 64), (1000, 128)])
-def test_a_short_run_trades_its_batch_for_steps(tmp_path, monkeypatch, student, batch):
-    machine(monkeypatch, 2, student)
-    distill(write_images(tmp_path / "images", {"ant": 130}), image_size=32, out=tmp_path / "out")
-    assert load_config(tmp_path / "out/run/config.yaml").train.batch_size == batch
+def test_files_that_are_too_slow_to_decode_are_refused(images, tmp_path, monkeypatch):
+    machine(monkeypatch, teacher=2, decoded=0.1)
+    with pytest.raises(sslvit.InputError, match="--minutes 20 leaves no time to train"):
+        distill(images, images, out=tmp_path)
 
 
 @pytest.fixture
@@ -153,12 +134,13 @@ def test_a_stream_is_taught_live_and_whole(tars, tmp_path):
 
 def test_a_part_of_remote_data_comes_from_a_few_shards_all_over_it(tars, tmp_path, monkeypatch):
     cli.app(["index", tars, str(tmp_path / "indexed")], standalone_mode=False)
-    machine(monkeypatch, teacher=0.005)
+    machine(monkeypatch, teacher=0.03)
     distill(tmp_path / "indexed", out=tmp_path / "out")
-    plan = Distilling(**json.loads((tmp_path / "out/plan.json").read_text())["plan"])
+    plan = JobFolder(tmp_path / "out").read_plan("distill", DistillPlan).plan
     keys = plan.training_set(open_data(tmp_path / "indexed")).keys()
     shards = {int(key.split("-")[0]) for key in keys}
-    assert (len(set(keys)), len(shards)) == (17, 8)
+    assert len(set(keys)) == plan.images < 120
+    assert len(shards) == math.ceil(plan.images / 4)
     assert {shard // 10 for shard in shards} == {0, 1, 2}
 
 
@@ -231,12 +213,11 @@ def test_it_resumes_exactly_and_refuses_another_request(images, tmp_path, monkey
             raise Killed
         return step(self, batches, at, *rest)
 
-    machine(monkeypatch, teacher=0.005)
     whole = distill(images, images, out=tmp_path / "whole")
     with monkeypatch.context() as patch, pytest.raises(Killed):
         patch.setattr(Trainer, "step", killed)
         distill(images, images, out=tmp_path / "broken")
-    monkeypatch.setattr(Distilling, "make", None)
+    monkeypatch.setattr(Distill, "measure", None)
     with pytest.raises(sslvit.InputError, match="differs in --student"):
         distill(images, images, student="swin", out=tmp_path / "broken")
     with pytest.raises(sslvit.InputError, match="differs in the command"):

@@ -20,7 +20,7 @@ SETS = [name_of(tags) for n in range(4) for tags in itertools.combinations("abc"
     [
         ([(12, 1), (3, 3)], "better"),
         ([(1, 12), (3, 3)], "worse"),
-        ([(12, 1), (1, 12)], "cannot tell"),
+        ([(12, 1), (1, 12)], "split"),
         ([(6, 0)], "better"),
         ([(6, 0), (0, 0)], "cannot tell"),  # p = 0.031 is not enough for one of two tests
     ],
@@ -29,12 +29,14 @@ def test_only_images_that_changed_count(changes, verdict):
     def errors(first, second):
         return Evidence(0, [0] * first + [1] * second + [0] * 500)
 
-    tests = [
-        significance.pair(errors(won, lost), Evidence(0, [1] * won + [0] * (lost + 500)))
-        for won, lost in changes
-    ]
+    ours = {str(i): errors(won, lost) for i, (won, lost) in enumerate(changes)}
+    theirs = {
+        str(i): Evidence(0, [1] * won + [0] * (lost + 500)) for i, (won, lost) in enumerate(changes)
+    }
+    comparison = significance.compare(ours, [theirs])
+    tests = [test.paired for test in comparison.tests.values()]
     assert [(test.won, test.lost) for test in tests] == changes
-    assert significance.overall(significance.judge(tests)) == verdict
+    assert comparison.verdict == verdict
     for test, (won, lost) in zip(tests, changes, strict=True):
         assert test.p == pytest.approx(min(1, 2 * binom.cdf(min(won, lost), won + lost, 0.5)))
 
