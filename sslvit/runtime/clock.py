@@ -1,17 +1,19 @@
 """How long a command has run, and the one timer by which all work is priced."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from statistics import fmean
 
+now = time.perf_counter
 _starts: list[float] = []
 
 
 @contextmanager
 def running() -> Iterator[None]:
     """Start the command's clock, before torch is imported. The outermost of these counts."""
-    _starts.append(time.monotonic())
+    _starts.append(now())
     try:
         yield
     finally:
@@ -20,7 +22,13 @@ def running() -> Iterator[None]:
 
 def elapsed() -> float:
     """Return the seconds since the command began."""
-    return time.monotonic() - _starts[0]
+    return now() - _starts[0]
+
+
+def ample_minutes(seconds: float) -> float:
+    """Return a round budget for so much work, with room for a machine's speed to vary."""
+    minutes = 1.25 * seconds / 60
+    return math.ceil(10 * minutes) / 10 if minutes < 5 else math.ceil(minutes)
 
 
 def seconds_each(
@@ -41,8 +49,8 @@ def seconds_each(
     times: list[float] = []
     total = 0.0
     while not times or total < seconds:
-        began = time.perf_counter()
+        began = now()
         action()
-        times.append(agreed(time.perf_counter() - began))
+        times.append(agreed(now() - began))
         total += times[-1]
     return fmean(times)
