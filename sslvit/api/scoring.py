@@ -17,7 +17,7 @@ from sslvit.evaluation import (
 )
 from sslvit.evaluation.features import Extractor, decoder_for
 from sslvit.evaluation.protocol import Protocol
-from sslvit.interchange import fitting, saving
+from sslvit.interchange import fitted_on, fitting, saving
 from sslvit.interchange.descent import descent_of
 from sslvit.runtime import outputs
 from sslvit.runtime.console import is_main
@@ -92,7 +92,9 @@ def score_probe(
     if result.get("head") == "mean":
         result["pool"] = "mean"
     if out and is_main():
-        saving.save_probe(probed.model(backbone), out, descent, probed.labels_used, result)
+        headed = probed.model(backbone)
+        saving.save_probe(headed, out, descent, probed.labels_used, result)
+        fitted_on.remember(headed, train, val)
     if sheet and is_main():
         probe, unseen = probed.last_round
         decoder = decoder_for(backbone, unseen.labelled.source)

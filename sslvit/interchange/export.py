@@ -1,6 +1,5 @@
 """Hands a model to people who have never heard of sslvit, after proving that it arrives whole."""
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -13,20 +12,30 @@ from torch import Tensor, nn
 
 from sslvit.backbones.base import Backbone
 from sslvit.backbones.spec import BackboneSpec, Size, height_and_width
+from sslvit.data.sources.opening import Data
 from sslvit.errors import InputError, RunError, require, require_packages
-from sslvit.interchange import card, hints, onnx_out, proof, timm_folder, transformers_out
+from sslvit.interchange import (
+    card,
+    check_images,
+    hints,
+    onnx_out,
+    proof,
+    timm_folder,
+    transformers_out,
+)
+from sslvit.interchange.agreement import Reference
 from sslvit.interchange.descent import descent_of, keep_descent
 from sslvit.interchange.load import load_weights
 from sslvit.interchange.locate import locate
 from sslvit.interchange.onnx_in import Exported
-from sslvit.runtime import faults, storage
+from sslvit.runtime import clock, faults, storage
 from sslvit.runtime.console import say, warn
 from sslvit.runtime.run_folder import CHECKPOINT_STATE
 
 
 @dataclass(frozen=True)
 class Target:
-    write: Callable[[Backbone, Path], None]
+    write: Callable[[Backbone, Path], object]
     run: Callable[[Path, BackboneSpec, Tensor], list[Tensor]]  # features, and any logits
     needs: tuple[str, ...] = ()
 
@@ -71,13 +80,16 @@ def export(
     *,
     image_size: int | str | Size | None = None,
     int8: bool = False,
+    data: Data | None = None,
 ) -> float:
     """Writes a MODEL to the new folder `out`, for timm, transformers or onnx.
 
+    With `int8`, it is calibrated and checked on `data`: by default, what its head was fitted to.
     Returns how far the reloaded export's outputs are from ours, as a share of the largest.
     """
     out = Path(out).expanduser()
     _check_request(out, format, int8)
+    require(int8 or data is None, "--data is only for --int8. Other exports are exact.")
     found = locate(model)  # once: a live run may save another checkpoint meanwhile
     given = model if hints.split(model)[1] else found
     descent = descent_of(found if (found / CHECKPOINT_STATE).is_file() else model)
@@ -86,13 +98,17 @@ def export(
     format = _format_for(backbone.spec, "onnx" if int8 else format)
     weights = sum(tensor.nbytes for tensor in backbone.parameters())
     require(not int8 or weights < 2e9, "--int8 takes models of up to 2 GB. Leave it out.")
-    images = proof.pictures(backbone, 16 if int8 else 3)  # more than the two that ONNX traces
+    images = proof.pictures(backbone, 3)  # more than the two that ONNX traces
+    proof.check_finite(backbone, images)
+    reference = Reference(backbone, check_images.choose(backbone, found, data)) if int8 else None
     with storage.new_folder(out) as folder:
-        write = partial(onnx_out.write, int8=True) if int8 else TARGETS[format].write
-        write(backbone, folder)
+        if reference:
+            proved = onnx_out.write(backbone, folder, reference)
+        else:
+            TARGETS[format].write(backbone, folder)
         keep_descent(folder, descent)
         ours, theirs = proof.outputs(backbone, images), _reloaded(format, folder, backbone, images)
-        proved = proof.close(ours, theirs) if int8 else proof.exact(ours, theirs, format)
+        proved = proved if reference else proof.exact(ours, theirs, format)
         text = card.model_card(backbone, descent, found, format, proved, bool(changes) or int8)
         storage.write_text(folder / "README.md", text)
     megabytes = sum(file.stat().st_size for file in out.iterdir()) / 1e6
@@ -138,10 +154,5 @@ def _reloaded(format: str, folder: Path, backbone: Backbone, images: Tensor) -> 
 
 
 def _latency(backbone: Backbone, images: Tensor) -> float:
-    """In milliseconds: the best of a few, as other programs can only add to it."""
-    seconds: list[float] = []
-    while len(seconds) < 2 or (len(seconds) < 10 and sum(seconds) < 0.5):
-        start = time.perf_counter()
-        backbone(images[:1])
-        seconds.append(time.perf_counter() - start)
-    return 1000 * min(seconds)
+    """Return the milliseconds that one image takes."""
+    return 1000 * clock.seconds_each(lambda: backbone(images[:1]), seconds=0.2)

@@ -20,6 +20,7 @@ from sslvit.runtime import storage
 
 # What happens to a file before the graph sees it may change.
 _OUTSIDE = {"value_range", "bands", "band_ranges", "eight_bit", "crop_mode", "crop_pct", "stretch"}
+_ROUNDING = ("MatMulNBits", "DynamicQuantizeLinear")  # the second in earlier releases' files
 FROZEN = (
     "An ONNX export can be scored and applied, but not trained, exported, resized or pooled in "
     "another way. Give the MODEL that it was exported from."
@@ -93,7 +94,7 @@ class Exported(Backbone):
 
 
 def _session(path: Path) -> tuple[Any, bool]:
-    """Also whether it is quantised, where the images of a batch would share one scale."""
+    """Also whether it rounds activations, whose values could then depend on the batch."""
     require_packages(["onnx", "onnxruntime"], "An ONNX export")
     import onnx
     import onnxruntime
@@ -113,7 +114,7 @@ def _session(path: Path) -> tuple[Any, bool]:
         )
     except Exception as error:  # a damaged file fails in many ways
         raise InputError(f"Cannot read {path} as ONNX ({error}). Export it again.") from None
-    return session, any(node.op_type == "DynamicQuantizeLinear" for node in model.graph.node)
+    return session, any(node.op_type in _ROUNDING for node in model.graph.node)
 
 
 def _spec(metadata: dict[str, str], path: Path) -> BackboneSpec:

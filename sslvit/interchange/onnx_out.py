@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from sslvit.backbones.base import Backbone
 from sslvit.backbones.layers import last_map
-from sslvit.interchange import proof, timm_folder
+from sslvit.interchange import timm_folder
+from sslvit.interchange.agreement import Reference
 from sslvit.runtime import storage
 
 MODEL = "model.onnx"
@@ -42,8 +43,9 @@ class _Outputs(nn.Module):
         return [pooled, F.linear(seen, self.head.weight.flatten(1), self.head.bias), patches]
 
 
-def write(backbone: Backbone, folder: Path, int8: bool = False) -> None:
-    spec = backbone.spec
+def write(backbone: Backbone, folder: Path, int8: Reference | None = None) -> str:
+    """Write the model, in int8 if given what to compare that with, and return how it compares."""
+    spec, proved = backbone.spec, ""
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # from torch's insides
         program: Any = torch.onnx.export(
@@ -60,10 +62,11 @@ def write(backbone: Backbone, folder: Path, int8: bool = False) -> None:
     if int8:
         from sslvit.interchange.quantise import quantised
 
-        program.model = quantised(program.model, proof.pictures(backbone, 2), folder)
+        program.model, proved = quantised(program.model, int8)
     program.model.graph.outputs.pop()
     own = timm_folder.stamp(spec) | {"architecture": spec.architecture, "args": spec.args}
     about = {"preprocessing": spec.preprocessing(), "classes": spec.classes, "sslvit": own}
     program.model.metadata_props.update({key: json.dumps(value) for key, value in about.items()})
     program.save(folder / MODEL)  # past 2 GB, the weights go in a file beside it
     storage.write_json(folder / timm_folder.CONFIG, about)
+    return proved

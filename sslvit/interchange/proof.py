@@ -5,16 +5,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sslvit.backbones.base import Backbone
-from sslvit.errors import RunError
+from sslvit.errors import RunError, require, some_of
 
 TOLERANCE = 1e-4  # of the largest output
-LEAST_COSINE = 0.98  # for int8: of the features, on average over the pictures
-MOST_LOGIT_ERROR = 0.15  # for int8: root mean square, as a share of the logits' own
 
 
-def pictures(backbone: Backbone, count: int) -> Tensor:
+def pictures(backbone: Backbone, count: int, seed: int = 0) -> Tensor:
     """Normalised, with what photos have: shapes of many sizes, sharp edges, shading and grain."""
-    spec, generator = backbone.spec, torch.Generator().manual_seed(0)
+    spec, generator = backbone.spec, torch.Generator().manual_seed(seed)
 
     def noise(channels: int, cells: int) -> Tensor:
         coarse = torch.randn(count, channels, cells, cells, generator=generator)
@@ -51,16 +49,13 @@ def exact(ours: list[Tensor], theirs: list[Tensor], library: str) -> str:
     return f"Reloaded in {library}, its outputs differ by {error:.1e} of the largest."
 
 
-def close(ours: list[Tensor], theirs: list[Tensor]) -> str:
-    """Likewise, for int8."""
-    cosine = torch.cosine_similarity(ours[0], theirs[0]).mean().item()
-    found = f"its features have a mean cosine of {cosine:.4f} to fp32's (bound {LEAST_COSINE})"
-    error = 0.0
-    if len(ours) > 1:
-        size = ours[1].square().mean().sqrt().clamp_min(1)
-        error = ((ours[1] - theirs[1]).square().mean().sqrt() / size).item()
-        found += f", and its logits differ by {error:.1%} (bound {MOST_LOGIT_ERROR:.0%})"
-    found = f"In int8, on {len(ours[0])} made-up pictures, {found}."
-    if not (cosine >= LEAST_COSINE and error <= MOST_LOGIT_ERROR):
-        raise RunError(f"{found} So nothing was written. Export this model without --int8.")
-    return found
+def check_finite(backbone: Backbone, images: Tensor) -> None:
+    """Refuse a model with a NaN or an infinity in its weights, or in its outputs for `images`."""
+    tensors = backbone.net.state_dict() | backbone.pooling_weights()
+    bad = [name for name, tensor in tensors.items() if not tensor.isfinite().all()]
+    cure = "If its training diverged, export an earlier checkpoint."
+    require(not bad, f"The model has NaN or infinite values in {some_of(bad)}. {cure}")
+    require(
+        all(each.isfinite().all() for each in outputs(backbone, images)),
+        f"The model's weights are finite, but its outputs in fp32 are not. {cure}",
+    )

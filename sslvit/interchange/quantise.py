@@ -1,77 +1,93 @@
-"""An ONNX model with its weights in 8 bits, and a scale for each output channel.
+"""Puts as many of a model's layers in 8 bits as leave its answers unchanged."""
 
-No range is calibrated, so the file suits any images. Linear layers compute in 8 bits. Convolutions,
-which would be slower for it, and layers that would lose too much, are widened again on loading.
-The convolution that reads the pixels stays in fp32.
-"""
-
-import logging
-import tempfile
-from pathlib import Path
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import onnx
-import onnxruntime
-from onnx import helper, numpy_helper
-from onnxruntime.quantization import quantize_dynamic
+import torch
 from onnxscript import ir
 from torch import Tensor
 
-_MOST_SPREAD = 255  # an input's range over its mean size. Past that, most values round to zero.
+from sslvit.errors import RunError
+from sslvit.interchange import snippet
+from sslvit.interchange.agreement import Agreement, Reference
+from sslvit.interchange.int8_graph import Int8Graph, Precision, session_of
+from sslvit.runtime.console import Progress
+
+Precisions = dict[str, Precision]  # by layer
+_SHARES = (0.125, 0.25, 0.5, 0.75)  # of the weights, that are tried in a higher precision
+_RANKING_IMAGES = 4
 
 
-def quantised(model: ir.Model, images: Tensor, scratch: Path) -> ir.Model:
+def quantised(model: ir.Model, reference: Reference) -> tuple[ir.Model, str]:
+    """Return the model in int8, and in a few sentences how it agrees with the one in fp32."""
     proto = ir.to_proto(model)
-    del proto.graph.value_info[:]  # onnxruntime transposes weights, and trips over their old shapes
-    spared = _with_outliers(proto, images)
-    logging.disable(logging.WARNING)  # its advice on preprocessing, which the exporter has done
-    try:
-        with tempfile.TemporaryDirectory(dir=scratch) as folder:
-            quantize_dynamic(
-                proto,
-                f"{folder}/int8.onnx",
-                ["MatMul"],
-                per_channel=True,
-                reduce_range=True,  # or sums overflow on x86 processors that lack VNNI
-                nodes_to_exclude=spared,
-            )
-            proto = onnx.load(f"{folder}/int8.onnx")
-    finally:
-        logging.disable(logging.NOTSET)
-    _shrink_the_rest(proto.graph)
-    return ir.from_proto(proto)
-
-
-def _with_outliers(model: onnx.ModelProto, images: Tensor) -> list[str]:
-    """The linear layers whose input has a few huge values, as some in most trained ViTs do."""
-    graph, own = model.graph, len(model.graph.output)
-    stored = {tensor.name for tensor in graph.initializer}
-    layers = [n for n in graph.node if n.op_type == "MatMul" and n.input[1] in stored]
-    inputs = sorted({node.input[0] for node in layers} - {output.name for output in graph.output})
-    graph.output.extend(onnx.ValueInfoProto(name=name) for name in inputs)
-    session = onnxruntime.InferenceSession(
-        model.SerializeToString(), providers=["CPUExecutionProvider"]
+    graph = Int8Graph(proto, reference.images.calibration())
+    precisions, found = _search(graph, reference)
+    if not found.passes:
+        raise RunError(
+            f"This model cannot keep its answers in int8. With {_float_share(graph, precisions)} "
+            f"of its weights left in float, {found.summary} So nothing was written. "
+            f"{reference.images.advice}Export it without --int8."
+        )
+    fast = sum(precision == "int8" for precision in precisions.values())
+    return ir.from_proto(graph.built(precisions)), (
+        f"In int8, {found.summary} Of its {len(precisions)} layers, {fast} compute in 8 bits, and "
+        f"{_float_share(graph, precisions)} of their weights stay in float."
     )
-    del graph.output[own:]
-    wild = set()
-    for image in images.split(1):
-        found = zip(inputs, session.run(None, {"images": image.numpy()})[own:], strict=True)
-        wild |= {name for name, x in found if np.ptp(x) > _MOST_SPREAD * np.abs(x).mean()}
-    return [node.name for node in layers if node.input[0] in wild]
 
 
-def _shrink_the_rest(graph: onnx.GraphProto) -> None:
-    users = {node.input[1]: node for node in graph.node if node.op_type in ("Conv", "MatMul")}
-    for tensor in [tensor for tensor in graph.initializer if tensor.name in users]:
-        name, values = tensor.name, numpy_helper.to_array(tensor)
-        if values.shape[1] == 1:  # depthwise filters are few, and sensitive
-            continue
-        if users[name].input[0] == graph.input[0].name:  # rounded, it mixes brightness into texture
-            continue
-        inputs = 0 if users[name].op_type == "MatMul" else tuple(range(1, values.ndim))
-        scale = np.maximum(np.abs(values).max(inputs, keepdims=True) / 127, 1e-12).astype("f4")
-        tensor.CopyFrom(numpy_helper.from_array((values / scale).round().astype("i1"), f"{name}.8"))
-        graph.initializer.append(numpy_helper.from_array(scale, f"{name}.scale"))
-        widen = helper.make_node("Cast", [f"{name}.8"], [f"{name}.32"], to=onnx.TensorProto.FLOAT)
-        graph.node.insert(0, helper.make_node("Mul", [f"{name}.32", f"{name}.scale"], [name]))
-        graph.node.insert(0, widen)
+def _search(graph: Int8Graph, reference: Reference) -> tuple[Precisions, Agreement]:
+    """Return the first that passes, from fast through small to neither, or else the last."""
+
+    def tried(precisions: Precisions) -> tuple[Precisions, Agreement]:
+        return precisions, reference.compare(_runner(graph.built(precisions), reference))
+
+    small: Precisions = dict.fromkeys(graph.nodes, "int8 weights")
+    # Rounded activations magnify the least difference between the card's pixels and ours.
+    linear = graph.linear if snippet.is_exact(reference.backbone.spec) else []
+    fast: Precisions = small | dict.fromkeys(linear, "int8")
+    if linear and (first := tried(fast))[1].passes:
+        return first
+    last = tried(small)
+    if last[1].passes:
+        for layers in _most_sensitive(graph, reference, linear, "int8"):
+            if (mixed := tried(fast | dict.fromkeys(layers, "int8 weights")))[1].passes:
+                return mixed
+        return last
+    for layers in _most_sensitive(graph, reference, list(small), "int8 weights"):
+        if (last := tried(small | dict.fromkeys(layers, "fp16 weights")))[1].passes:
+            break
+    return last
+
+
+def _most_sensitive(
+    graph: Int8Graph, reference: Reference, layers: list[str], precision: Precision
+) -> list[list[str]]:
+    """Return ever more of the layers whose weights do the most harm each in that precision."""
+    if not layers:
+        return []
+    images = torch.cat([reference.images[i] for i in range(_RANKING_IMAGES)])
+    right = _runner(graph.model, reference)(images)
+    harm = {}
+    with Progress("Finding sensitive layers", len(layers)) as progress:
+        for name in layers:
+            found = _runner(graph.built({name: precision}), reference)(images)
+            harm[name] = float((found - right).square().mean()) / graph.size(name)
+            progress.advance(1)
+    ranked = sorted(layers, key=lambda name: -harm[name])
+    ends = np.cumsum([graph.size(name) for name in ranked])
+    counts = {int(np.sum(ends <= share * ends[-1])) for share in _SHARES} - {0}
+    return [ranked[:count] for count in sorted(counts)]
+
+
+def _runner(model: onnx.ModelProto, reference: Reference) -> Callable[[Tensor], Tensor]:
+    """Return a function from images to the logits, or without a head to the features."""
+    run = partial(session_of(model).run, ["logits" if reference.has_head else "features"])
+    return lambda images: torch.from_numpy(run({"images": images.numpy()})[0])
+
+
+def _float_share(graph: Int8Graph, precisions: Precisions) -> str:
+    kept = sum(graph.size(name) for name, its in precisions.items() if its == "fp16 weights")
+    return f"{kept / max(sum(map(graph.size, precisions)), 1):.0%}"

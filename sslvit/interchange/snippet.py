@@ -13,21 +13,23 @@ from PIL import Image, ImageOps
 
 session = onnxruntime.InferenceSession({file!r})
 classes = json.loads(session.get_modelmeta().custom_metadata_map["classes"])
-mean, std = np.array({mean}), np.array({std})
+mean, std = np.float32({mean}), np.float32({std})
 height, width = {height}, {width}
 
 
 {read}
 
 
+{resize}
+
+
 def prepare(array):
 {scale}
     h, w = x.shape[:2]
     h, w = {size}
-    planes = [Image.fromarray(plane) for plane in x.transpose(2, 0, 1)]
-    x = np.dstack([plane.resize((w, h), Image.Resampling.{interpolation}) for plane in planes])
+    x = resize(x, h, w)
 {crop}
-    return ((x / 255 - mean) / std).transpose(2, 0, 1).astype(np.float32)
+    return (x.astype(np.float32) * (1 / (255 * std)) - mean / std).transpose(2, 0, 1)
 
 
 def answer(path):
@@ -50,6 +52,39 @@ def read(path):
     if image.mode[0] in "IF"{or_fourth_band}:
         return np.asarray(image)
 {on_white}"""
+
+_RESIZE_BY_PILLOW = """\
+def resize(x, h, w):
+    planes = [Image.fromarray(plane) for plane in x.transpose(2, 0, 1)]
+    return np.dstack([plane.resize((w, h), Image.Resampling.{}) for plane in planes])"""
+
+_RESIZE_IN_FIXED_POINT = """\
+def resize(x, h, w):
+    \"""In the model's own fixed-point arithmetic. Pillow's would be a grey level off.\"""
+    for new in (w, h):
+        x = x.swapaxes(0, 1).copy()
+        step = len(x) / new
+        d = abs(np.arange(len(x)) + 0.5 - step * (np.arange(new)[:, None] + 0.5)) / max(step, 1)
+        taps = {}
+        taps /= taps.sum(axis=1, keepdims=True)
+        unit = max(2**bits for bits in range(23) if taps.max() * 2**bits + 0.5 < 2**15)
+        taps = np.trunc(taps * unit + np.sign(taps) / 2)
+        x = np.stack([np.tensordot(row[row != 0], x[row != 0], 1) for row in taps])
+        x = np.floor(x / unit + 0.5).clip(0, 255).astype(np.uint8)
+    return x"""
+
+_FILTERS = {  # of the distance d
+    "bilinear": "(1 - d).clip(0)",
+    "bicubic": "np.where(d < 1, (1.5 * d - 2.5) * d * d + 1, (d < 2) * (1 - d) * (d - 2) ** 2 / 2)",
+    "lanczos": "(d < 3) * np.sinc(d) * np.sinc(d / 3)",
+}
+
+_RESIZE_BY_NEAREST = """\
+def resize(x, h, w):
+    for new in (w, h):
+        step = np.float32(x.shape[1] / new)
+        x = x.swapaxes(0, 1)[(np.arange(new, dtype=np.float32) * step).astype(int)]
+    return x"""
 
 _ON_WHITE = """\
     page = Image.new("RGBA", image.size, "white")
@@ -106,11 +141,30 @@ def program(spec: BackboneSpec, file: str) -> str:
         read=read,
         scale=_scale(spec) if scaled else f"    x = np.atleast_3d(array){unrounded}",
         size=_size(spec),
-        interpolation=spec.interpolation.upper(),
+        resize=_resize(spec),
         crop=(_BORDER if spec.crop_mode == "border" else "") + _CROP.format(halves),
         output="logits" if spec.classes else "features",
         answer=_ANSWERS[spec.task if spec.classes else "features"],
     )
+
+
+def is_exact(spec: BackboneSpec) -> bool:
+    """Return whether the program's pixels are ours to the last bit, as only 8-bit ones can be."""
+    return not (_is_unrounded(spec) or spec.view_by == "dinov3")
+
+
+def _is_unrounded(spec: BackboneSpec) -> bool:
+    return bool(spec.band_ranges) or spec.channels not in (1, 3)
+
+
+def _resize(spec: BackboneSpec) -> str:
+    """Return the function that resizes `x` [H, W, C] as torchvision does a tensor or an image."""
+    by_pillow = spec.view_by == "timm" and not _is_unrounded(spec)
+    if not by_pillow and spec.interpolation == "nearest":
+        return _RESIZE_BY_NEAREST
+    if not by_pillow and is_exact(spec) and spec.interpolation in _FILTERS:
+        return _RESIZE_IN_FIXED_POINT.format(_FILTERS[spec.interpolation])
+    return _RESIZE_BY_PILLOW.format(spec.interpolation.upper())
 
 
 def scaling(spec: BackboneSpec) -> list[str]:
@@ -132,12 +186,11 @@ def scaling(spec: BackboneSpec) -> list[str]:
 
 
 def _scale(spec: BackboneSpec) -> str:
-    unrounded = spec.band_ranges or spec.channels not in (1, 3)
     lines = [
         '"""Takes [height, width, bands] of the file\'s own values, with NaN for nodata."""',
         *scaling(spec),
         "x = (255 * x).astype(np.float32)"
-        if unrounded
+        if _is_unrounded(spec)
         else "x = (255 * x).clip(0, 255).round().astype(np.uint8)",
     ]
     return "\n".join(f"    {line}" for line in lines)
