@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from sslvit.backbones.base import Backbone
+from sslvit.backbones.build import with_spec
 from sslvit.backbones.spec import BackboneSpec, Size, height_and_width
 from sslvit.data.sources.opening import Data
 from sslvit.errors import InputError, RunError, require, require_packages
@@ -22,6 +23,7 @@ from sslvit.interchange import (
     proof,
     timm_folder,
     transformers_out,
+    transformers_processor,
 )
 from sslvit.interchange.agreement import Reference
 from sslvit.interchange.descent import descent_of, keep_descent
@@ -96,6 +98,8 @@ def export(
     changes: Any = {} if image_size is None else {"image_size": height_and_width(image_size)}
     backbone = load_weights(given, **changes).eval()
     format = _format_for(backbone.spec, "onnx" if int8 else format)
+    if format == "transformers" and not transformers_processor.can_describe(backbone.spec):
+        backbone = _stretching(backbone)
     weights = sum(tensor.nbytes for tensor in backbone.parameters())
     require(not int8 or weights < 2e9, "--int8 takes models of up to 2 GB. Leave it out.")
     images = proof.pictures(backbone, 3)  # more than the two that ONNX traces
@@ -142,6 +146,14 @@ def _format_for(spec: BackboneSpec, asked: str | None) -> str:
     format = asked or ("onnx" if special else "timm")
     require_packages(TARGETS[format].needs, f"The format {format}")
     return format
+
+
+def _stretching(backbone: Backbone) -> Backbone:
+    """Return it with the view that transformers can give, unless a head depends on its own."""
+    lack = "transformers' processors cannot crop or pad images as this model does"
+    require(not backbone.spec.classes, f"{lack}, so its answers would change. Use timm or onnx.")
+    say(f"{lack}, so the export sees them whole, stretched to its size.")
+    return with_spec(backbone, backbone.spec.seen_whole())
 
 
 def _reloaded(format: str, folder: Path, backbone: Backbone, images: Tensor) -> list[Tensor]:

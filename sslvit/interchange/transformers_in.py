@@ -61,6 +61,11 @@ def read(folder: Path, config: dict[str, Any]) -> tuple[Backbone, Size]:
         warn("Its head is for regression, which sslvit lacks, so only the backbone is loaded.")
         del stored["classifier.weight"]
     if head := _head(stored, spec, two_halves=kind.startswith("dinov2")):
+        require(
+            (folder / PREPROCESSOR).is_file(),
+            f"It has no {PREPROCESSOR}, and with other preprocessing its classifier would answer "
+            "wrongly. Save the processor that it was trained with there, by save_pretrained.",
+        )
         spec = class_names.with_classes(spec, config, len(stored["classifier.weight"]))
     return create(spec, weights | head), size
 

@@ -91,6 +91,13 @@ def _sides(size: Any) -> Size:
     return (size["height"], size["width"]) if isinstance(size, dict) else height_and_width(size)
 
 
+def can_describe(spec: BackboneSpec) -> bool:
+    """Return whether a processor shows the model the same part of an image."""
+    square = spec.image_size[0] == spec.image_size[1]
+    stretches = spec.crop_mode == "squash" or spec.view_by != "timm"
+    return stretches or (spec.crop_mode == "center" and square)
+
+
 def describe(spec: BackboneSpec) -> dict[str, Any]:
     height, width = spec.image_size
     full = {
@@ -98,11 +105,6 @@ def describe(spec: BackboneSpec) -> dict[str, Any]:
         "width": math.floor(width / spec.crop_pct),
     }
     by_short_side = spec.crop_mode != "squash" and height == width
-    if spec.crop_mode != "squash" and not by_short_side:
-        warn(
-            f"transformers' processor will stretch images to {height}x{width}, where this model "
-            "expects them cropped to that shape. Crop them first."
-        )
     kind = "DINOv3ViT" if spec.view_by == "dinov3" else "Bit"  # both can resize, then crop
     return {
         "image_processor_type": f"{kind}ImageProcessor",

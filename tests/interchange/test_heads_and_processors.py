@@ -8,6 +8,9 @@ from PIL import Image
 
 import sslvit
 from sslvit import InputError
+from sslvit.backbones.build import create
+from sslvit.backbones.spec import BackboneSpec
+from sslvit.interchange import saving
 from sslvit.interchange.export import export
 from sslvit.interchange.load import load_backbone
 from support import assert_same_features, shared, timm_folder
@@ -28,6 +31,7 @@ def classifier(tmp_path):
     shape = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "patch_size": 8}
     config = transformers.ViTConfig(num_hidden_layers=1, image_size=16, num_labels=3, **shape)
     transformers.ViTForImageClassification(config).save_pretrained(tmp_path)
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps({"size": 16}))
     return tmp_path
 
 
@@ -116,3 +120,24 @@ def test_timms_class_names(tmp_path):
     ):
         path.write_text(json.dumps(given))
         assert list(load_backbone(tmp_path).spec.classes) == expected
+
+
+def test_a_classifier_without_its_processor_is_refused(classifier):
+    (classifier / "preprocessor_config.json").unlink()
+    with pytest.raises(InputError, match=r"no preprocessor_config\.json"):
+        load_backbone(classifier)
+
+
+@pytest.mark.parametrize("view", [{"image_size": (16, 24)}, {"crop_mode": "border"}])
+def test_a_view_that_transformers_lacks_is_refused_or_replaced(view, images, tmp_path):
+    spec = BackboneSpec("vit_base_patch16_224", VIT | {"patch_size": 8}, (16, 16), "cls")
+    for name, classes in (("headed", ("a", "b")), ("bare", ())):
+        saving.save(create(spec.changed(classes=classes, **view)), tmp_path / name, [])
+    with pytest.raises(InputError, match="its answers would change"):
+        export(tmp_path / "headed", tmp_path / "out", "transformers")
+    export(tmp_path / "bare", tmp_path / "out", "transformers")
+    photo = Image.open(next(images.rglob("*.png"))).resize((45, 30))
+    theirs = transformers.AutoImageProcessor.from_pretrained(tmp_path / "out")(photo)
+    ours = sslvit.load(tmp_path / "out")[1](photo)
+    torch.testing.assert_close(ours, theirs["pixel_values"][0], rtol=0, atol=0.04)  # two levels
+    assert '"crop_mode": "squash"' in (tmp_path / "out" / "README.md").read_text()

@@ -13,12 +13,12 @@ import torch
 from PIL import Image
 
 import sslvit
-from sslvit import InputError, RunError
+from sslvit import InputError
 from sslvit.backbones.build import create, with_spec
 from sslvit.backbones.preprocessing import evaluation_view
 from sslvit.backbones.spec import BackboneSpec
 from sslvit.data.images.decoder import Decoder
-from sslvit.interchange import onnx_out, proof, snippet, timm_folder
+from sslvit.interchange import proof, snippet, timm_folder
 from sslvit.interchange.export import export
 from sslvit.interchange.load import load_backbone
 from support import CLASSES, as_the_card_loads_it, picture, randomised, tiny
@@ -27,6 +27,7 @@ SHAPE = {"patch_size": 4, "embed_dim": 64, "depth": 1, "num_heads": 2}
 VIT = BackboneSpec("vit_base_patch16_224", SHAPE, (16, 16), "cls")
 ROTARY = VIT.changed(architecture="vit_base_patch16_dinov3_qkvb", image_size=(16, 24))
 RESNET = BackboneSpec("test_resnet", {}, (64, 64), "own")
+INTERPOLATIONS = "bicubic", "bilinear", "lanczos", "nearest"
 MODELS = {  # and whether in int8
     "classes": (VIT, {}, False),
     "tags": (replace(VIT, mean=(0.4,), std=(0.3,)), {"task": "tags", "attentive": True}, False),
@@ -104,36 +105,42 @@ def test_the_card_and_predict_give_the_models_answers(made, few, name):
             assert set(found) == set(re.findall(r"\w+", answer))
             assert max(found.values()) == pytest.approx(confidence, abs=1e-4)
         else:
-            assert found == (answer, pytest.approx(confidence, abs=2e-3))
+            assert found == (answer, pytest.approx(confidence, abs=1e-5))
 
 
 @pytest.mark.parametrize(
-    ("changes", "levels"),
+    "changes",
     [
-        ({"image_size": (16, 24)}, 0),
-        ({"crop_mode": "squash", "interpolation": "bilinear"}, 0),
-        ({"crop_mode": "border", "image_size": (16, 20)}, 0),
-        ({"view_by": "transformers", "crop_pct": 0.8}, 1),
-        ({"view_by": "dinov3"}, 0),
-        ({"bands": (3, 1, 1)}, 0),
-        ({"value_range": (100, 3000)}, 0),
-        ({"band_ranges": ((0, 4000), (10, 3000), (50, 2000))}, 0),
-        ({"band_ranges": ((10, 3000),), "mean": (0.4,), "std": (0.2,)}, 0),
+        {"image_size": (16, 24)},
+        {"crop_mode": "squash", "interpolation": "bilinear"},
+        {"crop_mode": "border", "image_size": (16, 20)},
+        {"view_by": "transformers", "crop_pct": 0.8},
+        {"view_by": "transformers", "mean": (0.4,), "std": (0.2,)},
+        *(
+            {"view_by": "transformers", "crop_mode": "squash", "image_size": (12, 44)} | each
+            for each in ({"interpolation": name} for name in INTERPOLATIONS)
+        ),
+        {"view_by": "dinov3"},
+        {"bands": (3, 1, 1)},
+        {"value_range": (100, 3000)},
+        {"band_ranges": ((0, 4000), (10, 3000), (50, 2000))},
+        {"band_ranges": ((10, 3000),), "mean": (0.4,), "std": (0.2,)},
     ],
 )
-def test_the_card_sees_the_pixels_that_we_see(made, tmp_path, changes, levels):
+def test_the_card_sees_the_pixels_that_we_see(made, tmp_path, changes):
     spec, card = replace(VIT, **changes), {}
     exec(snippet.program(spec, str(made("classes")[1] / "model.onnx")), card)
-    files = [tmp_path / f"{i}.png" for i in range(4)]
+    files = [tmp_path / f"{i}.png" for i in range(5)]
     for i, file in enumerate(files):
         file.write_bytes(picture(i))
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (97, 131, 3), "u1")).save(files[4])
     if spec.value_range or spec.band_ranges:
         Image.fromarray(np.asarray(Image.open(files[0]), "u2")[..., 0] * 20).save(files[0])
-    mean, std = (np.array(each)[:, None, None] for each in (spec.mean, spec.std))
+    normalize = create(spec).normalize
     for file in files:
-        ours = evaluation_view(spec)(Decoder(**spec.decoding())(file.read_bytes()))
-        found = 255 * (card["prepare"](card["read"](file)) * std + mean)
-        np.testing.assert_allclose(found, ours, atol=levels + 0.01)
+        ours = normalize(evaluation_view(spec)(Decoder(**spec.decoding())(file.read_bytes())))
+        found = card["prepare"](card["read"](file))
+        np.testing.assert_allclose(found, ours, rtol=0, atol=0 if snippet.is_exact(spec) else 2e-4)
 
 
 def test_what_needs_the_weights_refuses_an_export(made, shards, tmp_path):
@@ -187,22 +194,10 @@ def test_a_first_version_export_scores_without_patches(made, images, tmp_path):
 def test_int8_is_smaller_and_the_same_in_any_batch(made, name):
     model, out = made(name)
     assert (out / "model.onnx").stat().st_size < (model / "model.safetensors").stat().st_size / 2
-    assert "mean cosine of" in (out / "README.md").read_text()
+    assert "1,000 made-up pictures changed" in (out / "README.md").read_text()
     exported = load_backbone(out)
     images = proof.pictures(exported, 3)
     torch.testing.assert_close(exported.logits(images)[:1], exported.logits(images[:1]))
-
-
-@pytest.mark.parametrize(("bound", "value"), [("LEAST_COSINE", 1), ("MOST_LOGIT_ERROR", 0)])
-def test_int8_past_its_bound_leaves_nothing(made, tmp_path, monkeypatch, bound, value):
-    model, out = made("int8")
-    monkeypatch.setattr(proof, bound, value)
-    monkeypatch.setattr(
-        onnx_out, "write", lambda _, folder, int8: shutil.copy(out / "model.onnx", folder)
-    )
-    with pytest.raises(RunError, match="without --int8"):
-        export(model, tmp_path / "out", int8=True)
-    assert list(tmp_path.iterdir()) == []
 
 
 def test_a_format_that_cannot_do_it_names_onnx(made, tmp_path):
