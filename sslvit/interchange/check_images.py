@@ -63,10 +63,6 @@ class CheckImages:
             return f"{len(self):,} {self.origin}"
         return f"{len(self):,} views of {len(self.checked):,} {self.origin}"
 
-    @property
-    def advice(self) -> str:
-        return "A check on its own images, with --data, may pass. Or: " if self.made_up else ""
-
 
 def choose(backbone: Backbone, found: Path, data: Data | None) -> CheckImages:
     """Take `data`, or else the images that the model's head was fitted to, or else make some up."""

@@ -16,20 +16,20 @@ from sslvit.interchange.int8_graph import Int8Graph, Precision, session_of
 from sslvit.runtime.console import Progress
 
 Precisions = dict[str, Precision]  # by layer
-_SHARES = (0.125, 0.25, 0.5, 0.75)  # of the weights, that are tried in a higher precision
+_SHARES = (0.125, 0.25, 0.5, 0.75, 0.9)  # of the weights, that are tried in a higher precision
 _RANKING_IMAGES = 4
 
 
 def quantised(model: ir.Model, reference: Reference) -> tuple[ir.Model, str]:
     """Return the model in int8, and in a few sentences how it agrees with the one in fp32."""
-    proto = ir.to_proto(model)
-    graph = Int8Graph(proto, reference.images.calibration())
+    graph = Int8Graph(ir.to_proto(model), reference.images.calibration())
     precisions, found = _search(graph, reference)
     if not found.passes:
+        made_up = reference.images.made_up
         raise RunError(
             f"This model cannot keep its answers in int8. With {_float_share(graph, precisions)} "
             f"of its weights left in float, {found.summary} So nothing was written. "
-            f"{reference.images.advice}Export it without --int8."
+            f"Export it without --int8{', or give its images with --data' * made_up}."
         )
     fast = sum(precision == "int8" for precision in precisions.values())
     return ir.from_proto(graph.built(precisions)), (

@@ -78,7 +78,7 @@ def test_an_export_embeds_and_scores_like_its_model(made, images):
     )
     for key in ("features", "patches"):
         np.testing.assert_allclose(shipped[key], ours[key], atol=1e-4)
-    rows = sslvit.compare([out, model], images, images, precision="fp32", workers=0)["models"]
+    rows = sslvit.compare([out, model], images, precision="fp32", workers=0)["models"]
     assert [row["model"] for row in rows] == [str(out), str(model), "untrained", "raw pixels"]
     assert rows[0]["scores"][2]["score"] == rows[1]["scores"][2]["score"]
 
@@ -177,7 +177,7 @@ def test_a_first_version_export_scores_without_patches(made, images, tmp_path):
     config["sslvit"] = {key: config["sslvit"][key] for key in ("format", "pool")} | {"version": 1}
     (old / "config.json").write_text(json.dumps(config))
 
-    rows = sslvit.compare([old, model], images, images, precision="fp32", workers=0)["models"]
+    rows = sslvit.compare([old, model], images, precision="fp32", workers=0)["models"]
     assert [row["model"] for row in rows[2:]] == ["raw pixels"]
     assert rows[0]["scores"][2]["score"] == rows[1]["scores"][2]["score"]
     with pytest.raises(InputError, match="no patch features"):
