@@ -30,7 +30,7 @@ def places(model: Backbone, found: Path) -> list[tuple[Data, bool]]:
     elif note:
         with suppress(InputError):
             known = storage.read_json(note)
-    return [(known[key], key == "train") for key in ("val", "train") if known.get(key)]
+    return [(place, key == "train") for key in ("val", "train") if (place := known.get(key))]
 
 
 def _note(model: Backbone) -> Path | None:

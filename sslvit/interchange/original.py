@@ -70,7 +70,7 @@ def read(path: Path, hints: Hints) -> tuple[Backbone, Size]:
 
 def _classifier(stored: Weights) -> Weights:
     """Return the linear layers under timm's names for a head that fit the features."""
-    found = {}
+    found: Weights = {}
     for head in ("head", "head.fc", "head_dist"):
         weight = stored.get(f"{head}.weight")
         if weight is not None and weight.ndim == 2 and weight.shape[1:] == _width(stored):
