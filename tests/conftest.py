@@ -84,6 +84,13 @@ def shards(images, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def unseen(tmp_path_factory):
+    """53 other images of the same classes, to score on."""
+    counts = {"ant": 20, "bee": 17, "cat": 16}
+    return write_images(tmp_path_factory.mktemp("unseen"), counts, seed=7)
+
+
+@pytest.fixture(scope="session")
 def trained(shards, tmp_path_factory):
     """A finished tiny run. Do not write into it."""
     return sslvit.train("cifar/mae_vit", tiny(shards, tmp_path_factory.mktemp("trained")))

@@ -79,7 +79,9 @@ def test_from_a_folder_to_features_a_score_and_an_export(command, images, tmp_pa
 
     command("export", run, tmp_path / "out", "--format", "timm")
     flags = ["--train", data, "--val", images, "--k", 1, "--k", 3, "--json", tmp_path / "knn.json"]
-    assert "k=3" in command("knn", tmp_path / "out", *flags, "--precision", "fp32").out
+    assert (
+        "k=3" in command("knn", tmp_path / "out", *flags, "--keep-leaks", "--precision", "fp32").out
+    )
     result = json.loads((tmp_path / "knn.json").read_text())
     assert (result["top1"], result["samples"]) == (100, 53)  # each image finds itself
 
@@ -107,7 +109,7 @@ def test_an_output_replaces_only_an_earlier_one_of_its_kind(command, shards, tmp
     commands = {
         ".npz": ["embed", run, shards],
         ".csv": ["predict", run, shards],
-        ".json": ["knn", run, "--train", shards, "--val", shards, "--json"],
+        ".json": ["knn", run, "--train", shards, "--json"],
     }
     for suffix, words in commands.items():
         before = (mine := tmp_path / f"mine{suffix}").read_bytes()

@@ -40,7 +40,7 @@ ERROR = {"fp32": 2e-3, "bf16": 0.03, "fp16": 0.01}  # of a loss, relative
 
 def settings(recipe, data, out, *more):
     short = ["train.steps=5", "train.checkpoint_every=3", "optim.lr=3e-4", "backbone.drop_path=0"]
-    short.append(f"data.val={data}")
+    short += [f"data.val={data}", "data.keep_leaks=true"]
     return tiny(data, out, *short, *RECIPES[recipe], *more, recipe=recipe)
 
 
@@ -166,7 +166,7 @@ def test_two_ranks_train_resume_and_score(shards, reference, tmp_path, recipe, p
 
 def test_two_ranks_adapt_within_a_budget(shards, reference, tmp_path):
     words = [shards, "--labelled", shards, "--from", reference(MAE), "--out", tmp_path]
-    said = on_two_gpus("adapt", *words, "--minutes", "0.05")
+    said = on_two_gpus("adapt", *words, "--minutes", "30")  # which the limit on epochs ends early
     assert "processes: 2" in said
     result = json.loads((tmp_path / "result.json").read_text())
     assert (result["device"], result["winner"]) == ("cuda", "start")

@@ -202,9 +202,9 @@ def test_flags_win_over_the_file_and_sslvits_keys_over_both(launched):
     assert train().compile is False
 
 
-def test_scoring_follows_the_precision(launched, trained, shards):
+def test_scoring_follows_the_precision(launched, trained, shards, unseen):
     launched({"mixed_precision": "bf16"})
-    assert sslvit.score_knn(trained, shards, shards, workers=0)["precision"] == "bf16"
+    assert sslvit.score_knn(trained, shards, unseen, workers=0)["precision"] == "bf16"
 
 
 def test_pinned_ranks_share_all_the_cores_and_need_nvml(launched, monkeypatch):
@@ -245,9 +245,9 @@ def test_a_real_launch_with_fsdp_and_dynamo_follows_one_process(shards, trained,
 
 
 @pytest.mark.parametrize("first", ["sslvit", "theirs"])
-def test_a_users_own_accelerator_keeps_its_precision(trained, shards, first):
+def test_a_users_own_accelerator_keeps_its_precision(trained, shards, first, unseen):
     def ours():
-        assert sslvit.score_knn(trained, shards, shards, precision="fp32")["precision"] == "fp32"
+        assert sslvit.score_knn(trained, shards, unseen, precision="fp32")["precision"] == "fp32"
 
     def theirs():
         assert Accelerator(mixed_precision="bf16").mixed_precision == "bf16"

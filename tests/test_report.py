@@ -45,10 +45,10 @@ def reported(data, out, *more, recipe="cifar/mae_vit"):
     ],
 )
 def test_a_run_ends_with_a_page_that_needs_nothing_else(
-    shards, tmp_path, recipe, setting, expected
+    shards, tmp_path, recipe, setting, expected, unseen
 ):
     run = sslvit.train(
-        recipe, reported(shards, tmp_path, f"data.val={shards}", setting, recipe=recipe)
+        recipe, reported(shards, tmp_path, f"data.val={unseen}", setting, recipe=recipe)
     )
     found = Page(run)
     for words in (*expected, "Nearest neighbours", "Images per second", "optim.lr", "finished"):
@@ -63,7 +63,8 @@ def test_names_stay_text_and_the_command_needs_no_data(tmp_path):
     name = '<b onclick="x">{{7*7}} & $é$'
     data = write_images(tmp_path / "data", {name: 12, "plain": 12})
     recipe = "cifar/finetune_vit"
-    run = sslvit.train(recipe, reported(data, tmp_path / "run", f"data.val={data}", recipe=recipe))
+    more = f"data.val={data}", "data.keep_leaks=true"
+    run = sslvit.train(recipe, reported(data, tmp_path / "run", *more, recipe=recipe))
     first = (run / "report.html").read_text()
     shutil.rmtree(data)
     (run / "report.html").unlink()
@@ -119,8 +120,10 @@ def test_a_perfect_prediction_is_shown_as_the_image_itself(normalized):
     assert hidden.tolist() == [[False] * 4 + [True] * 12] * 3
 
 
-def test_a_short_classifiers_page_is_about_its_best_step_and_enough_images(shards, tmp_path):
-    recipe, more = "cifar/finetune_vit", [f"data.val={shards}", "train.validate_every=2"]
+def test_a_short_classifiers_page_is_about_its_best_step_and_enough_images(
+    shards, tmp_path, unseen
+):
+    recipe, more = "cifar/finetune_vit", [f"data.val={unseen}", "train.validate_every=2"]
     run = RunFolder(sslvit.train(recipe, reported(shards, tmp_path, *more, recipe=recipe)))
     text, step = Page(run.path).text, run.best_checkpoint().step
     assert f"checkpoints/best, step {step}." in text

@@ -23,7 +23,8 @@ def test_the_results_script_prints_the_scores_that_the_commands_give(tmp_path, m
     frozen, tuned = capsys.readouterr().out.splitlines()[-2:]
 
     def scores(model):
-        knn, probe = (score(model, train, test) for score in (sslvit.score_knn, sslvit.score_probe))
+        methods = sslvit.score_knn, sslvit.score_probe
+        knn, probe = (score(model, train, test, crop=True) for score in methods)
         return f"k-NN {knn['top1']:.1f}, probe {probe['top1']:.1f}"
 
     still = [f"data.train={train}", f"output_dir={tmp_path / 'still'}", "train.steps=1"]
@@ -52,5 +53,7 @@ def test_the_seeds_script_prints_the_knn_of_each_pooling(tmp_path, monkeypatch, 
     printed = capsys.readouterr().out.splitlines()[-1]
 
     run = tmp_path / "fp32_1"
-    cls, mean = (sslvit.score_knn(run, train, test, pool=pool)["top1"] for pool in ("cls", "mean"))
+    cls, mean = (
+        sslvit.score_knn(run, train, test, pool=pool, crop=True)["top1"] for pool in ("cls", "mean")
+    )
     assert printed == f"fp32_1: class token {cls:.1f}, mean patch {mean:.1f}"

@@ -43,8 +43,9 @@ def split(data: Data, out: str | Path, *, val: float = 0.2, seed: int = 0) -> tu
         if names := [source.classes[label] for label in absent]:
             warn(f"Classes with too few images or groups are not in val: {some_of(names)}.")
     with storage.new_folder(out) as folder:
-        for name, side in (("train", ~held), ("val", held)):
-            copy_samples(source, np.flatnonzero(side), folder / name)
+        copy_samples(source, np.flatnonzero(~held), folder / "train")
+        scale = open_data(folder / "train").survey(source.value_range)
+        copy_samples(source, np.flatnonzero(held), folder / "val", scale)
         if leaks.pairs:
             _list_duplicates(leaks, folder / "duplicates.csv")
     for name, side in (("train", ~held), ("val", held)):

@@ -63,7 +63,9 @@ def decoder_for(
     """A packed dataset's own value range serves a model that has no scale by band."""
     decoder = Decoder(**backbone.spec.decoding(), resolution=resolution)
     if source.value_range and not decoder.band_ranges:
-        return replace(decoder, value_range=source.value_range)
+        as_stored = source.eight_bit or backbone.spec.eight_bit
+        ranges = None if as_stored else (source.value_range,) * decoder.channels
+        return replace(decoder, value_range=source.value_range, band_ranges=ranges)
     return decoder
 
 

@@ -19,7 +19,16 @@ from sslvit.interchange.onnx_out import PATCHES
 from sslvit.runtime import storage
 
 # What happens to a file before the graph sees it may change.
-_OUTSIDE = {"value_range", "bands", "band_ranges", "eight_bit", "crop_mode", "crop_pct", "stretch"}
+_OUTSIDE = {
+    "value_range",
+    "bands",
+    "band_ranges",
+    "band_colours",
+    "eight_bit",
+    "crop_mode",
+    "crop_pct",
+    "stretch",
+}
 _ROUNDING = ("MatMulNBits", "DynamicQuantizeLinear")  # the second in earlier releases' files
 FROZEN = (
     "An ONNX export can be scored and applied, but not trained, exported, resized or pooled in "

@@ -76,7 +76,10 @@ class JobFolder:
 
 def _cost(stored: dict[str, Any]) -> ModelCost:
     bands = stored.get("bands")
-    tuples = {"image_size": tuple(stored["image_size"]), "bands": bands and tuple(bands)}
+    tuples: dict[str, Any] = {
+        "image_size": tuple(stored["image_size"]),
+        "bands": bands and tuple(bands),
+    }
     return ModelCost(**stored | tuples)
 
 

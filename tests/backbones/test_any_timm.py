@@ -81,10 +81,10 @@ def test_exports(resnet, tmp_path):
         export(resnet, tmp_path / "other", "transformers")
 
 
-def test_it_is_probed_saved_and_consulted(resnet, images, tmp_path):
+def test_it_is_probed_saved_and_consulted(resnet, images, tmp_path, unseen):
     options = {"image_size": 64, "precision": "fp32", "workers": 0}
-    score = sslvit.score_probe(resnet, images, images, save=tmp_path / "probe", **options)
-    answers = sslvit.predict(tmp_path / "probe", images, **options)
+    score = sslvit.score_probe(resnet, images, unseen, save=tmp_path / "probe", **options)
+    answers = sslvit.predict(tmp_path / "probe", unseen, **options)
     right = [key.startswith(name) for key, name, _ in answers]
     assert 100 * sum(right) / len(right) == pytest.approx(score["top1"])
     teacher = Frozen(load_backbone(resnet))

@@ -78,10 +78,9 @@ def test_splits_masks_and_one_dataset_given_twice_are_noticed(
     assert "If they are splits" in capsys.readouterr().err
     open_data(write_images(tmp_path / "defects", {"images": 2, "masks": 2}))
     assert "named like masks, and are used like the others: masks/0.png" in capsys.readouterr().err
-    other = write_images(tmp_path / "other", {"ant": 20, "bee": 17}, seed=1)
-    for val, warned in ((images, True), (shards, True), (other, False)):
-        sslvit.score_knn(trained, images, val)
-        assert ("every score on them is inflated" in capsys.readouterr().err) == warned
+    for val in (images, shards):
+        with pytest.raises(sslvit.InputError, match="--keep-leaks"):
+            sslvit.score_knn(trained, images, val)
 
 
 @pytest.mark.parametrize(

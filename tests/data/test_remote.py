@@ -260,7 +260,7 @@ def test_a_remote_shard_that_is_missing_cut_or_changed_is_named(server, tmp_path
 def test_no_token_reaches_the_output_or_the_run_folder(server, tmp_path, capfd):
     host = server.url.replace("//", f"//me:{SECRET}@")
     url = f"{host}/loose/shard-{{000000..000001}}.tar?key={SECRET}"
-    more = [f"data.val={url}", "train.trackers=[tensorboard]"]
+    more = [f"data.val={url}", "data.keep_leaks=true", "train.trackers=[tensorboard]"]
     run = sslvit.train("cifar/mae_vit", tiny(url, tmp_path / "run", *more))
     assert all(SECRET in request for request in server.requests)
     assert SECRET not in "".join(capfd.readouterr())

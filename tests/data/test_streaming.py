@@ -261,6 +261,7 @@ def test_a_missing_tar_stops_the_run_which_goes_on_once_it_is_back(server, tmp_p
 
 def test_with_val_the_labels_are_read_at_the_end(server, tmp_path):
     overrides = tiny(server.data, tmp_path / "run", f"data.val={tmp_path}/www/set/00001.tar")
+    overrides.append("data.keep_leaks=true")
     train_until(1, RECIPE, overrides)
     assert len({request for request in server.requests if ".tar" in request}) <= 12
     result = json.loads((sslvit.train(RECIPE, overrides) / "knn.json").read_text())

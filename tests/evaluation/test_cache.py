@@ -135,7 +135,7 @@ def test_folders_of_the_same_names_and_sizes_keep_their_own_features(
             for i in range(6):
                 pixels = rng.integers(0, 50, (16, 16, 3), np.uint8) + shade
                 Image.fromarray(pixels).save(side / name / f"{i}.bmp")
-    for count in (24, 0):
+    for count in (48, 0):  # a thumbnail of each, and its patches
         result = sslvit.score_probe(trained, *sides, head="attentive")
         assert (result["top1"], embedded()) == (0, count)  # val has the classes the other way round
 

@@ -50,7 +50,7 @@ def test_the_score_equals_scikit_learns_with_classes_matched_by_name(trained, sh
         tmp_path, {"bee": 21, "cat": 20}, seed=1
     )  # numbered 0, 1 here; 1, 2 in train
     bank, queries = (sslvit.embed(trained, data, pool="mean") for data in (shards, val))
-    result = sslvit.score_knn(trained, shards, val, k=[5, 1], pool="mean")
+    result = sslvit.score_knn(trained, shards, val, k=[5, 1], crop=True, pool="mean")
     for k in (1, 5):
         fitted = scikit_learn(bank["features"], bank["classes"][bank["labels"]], k)
         expected = 100 * fitted.score(queries["features"], queries["classes"][queries["labels"]])
@@ -71,7 +71,7 @@ def test_two_ranks_score_each_sample_once(trained, shards, tmp_path):
 
 def test_unlabelled_images_do_not_vote_and_k_stops_at_the_bank(trained, tmp_path, capsys):
     (write_images(tmp_path, {"a": 2, "b": 2}) / "loose.png").write_bytes(picture(0))
-    result = sslvit.score_knn(trained, tmp_path, tmp_path)
+    result = sslvit.score_knn(trained, tmp_path, tmp_path, keep_leaks=True)
     assert (result["k"], result["samples"], result["train_samples"]) == (4, 4, 4)
     assert "have no label" in capsys.readouterr().err
 

@@ -68,7 +68,7 @@ def test_parts_under_a_fixed_camera_are_told_from_their_copies(tmp_path, side, d
         if differs_by == "lighting":
             shot += rng.uniform(-3, 3)
         if differs_by == "a flaw":
-            top, left = rng.integers(0, side - 3, 2)
+            top, left = 4 * np.array(divmod(i, 7))
             shot[top : top + 3, left : left + 3] += 50
         save(tmp_path / ("train" if i < 20 else "val") / f"{i}.png", shot)
     Image.open(tmp_path / "train/3.png").save(tmp_path / "val/copy.bmp")

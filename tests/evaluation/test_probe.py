@@ -82,20 +82,22 @@ def test_a_probe_that_never_errs_is_sure_but_not_certain():
     assert 0.95 < confidence.mean() < 0.999
 
 
-def test_two_ranks_give_the_same_score_and_val_never_decides(trained, shards, tmp_path):
+def test_two_ranks_give_the_same_score_and_val_never_decides(trained, shards, tmp_path, unseen):
     val = write_images(tmp_path / "val", {"ant": 21, "cat": 20}, seed=1)
     flags = ["--image-size", 128, "--precision", "fp32", "--json", tmp_path / "probe.json"]
     launch(2, "sslvit.probe", trained, "--train", shards, "--val", val, *flags)
     alone, other = (
         sslvit.score_probe(trained, shards, each, image_size=128, precision="fp32")
-        for each in (val, shards)
+        for each in (val, unseen)
     )
     assert json.loads((tmp_path / "probe.json").read_text()) == alone
     assert alone["samples"] == 41
     assert all(alone[key] == other[key] for key in ("head", "standardized", "c", "held_out_top1"))
 
 
-def test_a_label_fraction_is_stratified_nested_and_the_same_however_stored(trained, images, shards):
+def test_a_label_fraction_is_stratified_nested_and_the_same_however_stored(
+    trained, images, shards, unseen
+):
     def chosen(data, fraction, seed=0):
         return set(labels.labelled(open_data(data), seed=seed).fraction(fraction).source.keys())
 
@@ -104,9 +106,9 @@ def test_a_label_fraction_is_stratified_nested_and_the_same_however_stored(train
     assert chosen(shards, 0.5) == half != chosen(images, 0.5, seed=1)
     assert len(chosen(images, 0.001)) == 3
     assert chosen(images, 0.2) < half
-    assert sslvit.score_knn(trained, shards, images, label_fraction=0.5)["train_samples"] == 26
+    assert sslvit.score_knn(trained, shards, unseen, label_fraction=0.5)["train_samples"] == 26
     with pytest.raises(sslvit.InputError, match="above 0 and at most 1"):
-        sslvit.score_probe(trained, shards, images, label_fraction=10)
+        sslvit.score_probe(trained, shards, unseen, label_fraction=10)
 
 
 def test_accuracies_equal_scikit_learns_and_wilsons_formula():

@@ -168,7 +168,7 @@ def test_every_command_gives_a_model_the_same_unrounded_pixels(
 def test_a_measured_scale_is_the_datasets_and_never_a_single_images(public, tmp_path):
     files = write(tmp_path / "files", low=29_000, high=31_000)
     file, probe = files / "a/00.tif", tmp_path / "probe"
-    sslvit.score_probe(public, files, save=probe, pool="cls")
+    sslvit.score_probe(public, files, save=probe, pool="cls", crop=True)
     expected = features(public, files)
     np.testing.assert_allclose(features(probe, [file]), expected[:1], atol=1e-5)
     net, transform = sslvit.load(public, data=files)

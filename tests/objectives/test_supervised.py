@@ -46,6 +46,7 @@ VIT, SWIN = "cifar/finetune_vit", "cifar/finetune_swin"
 @pytest.fixture(scope="module", params=[VIT, SWIN])
 def finetuned(request, shards, images, trained, tmp_path_factory):
     more = [f"data.val={images}", "train.steps=60", "train.checkpoint_every=99"]
+    more.append("data.keep_leaks=true")
     more += [f"backbone.weights={trained}"] if request.param == VIT else []
     out = tmp_path_factory.mktemp("finetuned")
     more += ["backbone.image_size=24", "objective.crop_area=[1,1]"]
@@ -98,10 +99,10 @@ def test_an_exported_classifier_names_the_same_classes(finetuned, images, tmp_pa
         assert [row[:2] for row in again] == [row[:2] for row in rows]
 
 
-def test_the_best_checkpoint_outlives_pruning_and_a_resume(shards, images, tmp_path, monkeypatch):
+def test_the_best_checkpoint_outlives_pruning_and_a_resume(shards, tmp_path, monkeypatch, unseen):
     top1s, score = iter([10, 30, 20, 20, 30, 25, 5]), classifier.score
     monkeypatch.setattr(classifier, "score", lambda *given: score(*given) | {"score": next(top1s)})
-    more = [f"data.val={images}", "train.validate_every=2", "train.keep_checkpoints=1"]
+    more = [f"data.val={unseen}", "train.validate_every=2", "train.keep_checkpoints=1"]
     overrides = tiny(shards, tmp_path, *more, "train.checkpoint_every=5", recipe=VIT)
     train_until(7, VIT, overrides)
     folder = RunFolder(sslvit.train(VIT, overrides))
@@ -113,7 +114,8 @@ def test_the_best_checkpoint_outlives_pruning_and_a_resume(shards, images, tmp_p
 def test_only_the_chosen_labelled_images_are_trained_on(images, tmp_path, capsys):
     data = shutil.copytree(images, tmp_path / "data")
     (data / "loose.png").write_bytes(picture(0))
-    sslvit.train(VIT, tiny(data, tmp_path / "run", "data.label_fraction=0.5", recipe=VIT))
+    more = "data.label_fraction=0.5", "data.calibration_fraction=0"
+    sslvit.train(VIT, tiny(data, tmp_path / "run", *more, recipe=VIT))
     assert re.search("26 images from.*\nStarting from scratch", capsys.readouterr().out)
     with pytest.raises(InputError, match="has no labels"):
         sslvit.train(VIT, tiny(data / "ant", tmp_path / "other", recipe=VIT))

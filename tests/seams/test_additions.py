@@ -91,7 +91,7 @@ def test_a_task_is_scored_and_chooses_the_best_checkpoint(trained, tmp_path):
     bank, queries = (sslvit.embed(trained, data, precision="fp32") for data in (train, val))
     vote = KNeighborsClassifier(1, metric="cosine").fit(bank["features"], bank["labels"])
     expected = 100 * np.mean(abs(vote.predict(queries["features"]) - queries["labels"]) <= 1)
-    result = sslvit.score_knn(trained, train, val, k=1, precision="fp32")
+    result = sslvit.score_knn(trained, train, val, k=1, crop=True, precision="fp32")
     assert (result["metric"], result["score"]) == ("near", pytest.approx(expected))
 
     more = [f"data.val={val}", f"backbone.weights={trained}", "train.steps=3"]

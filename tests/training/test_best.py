@@ -37,10 +37,10 @@ def scores(monkeypatch):
 
 
 def test_a_run_means_its_best_checkpoint_whatever_became_of_the_links(
-    shards, tmp_path, scores, capsys
+    shards, tmp_path, scores, capsys, unseen
 ):
     scores += [10, 90, 20, 90, 30, 40]
-    overrides = fine_tuning(shards, tmp_path, shards)
+    overrides = fine_tuning(shards, tmp_path, unseen)
     run = RunFolder(sslvit.train(RECIPE, overrides))
     best, last = run.checkpoint(4), run.checkpoint(12)
     assert (run.best.resolve(), run.last.resolve()) == (best, last)
@@ -67,11 +67,11 @@ def test_a_run_without_scores_means_its_last_and_has_no_best(trained):
 def test_after_val_changes_the_best_is_scored_again_and_kept_unless_beaten(
     shards, tmp_path, scores, capsys, later, step, top1
 ):
-    val = write_images(tmp_path / "val", {"ant": 4, "bee": 4})
+    val = write_images(tmp_path / "val", {"ant": 4, "bee": 4}, seed=1)
     overrides = fine_tuning(shards, tmp_path / "run", val)
     scores += [10, 90, 20, 30]
     train_until(9, RECIPE, overrides)
-    write_images(val, {"cat": 4})
+    write_images(val, {"cat": 4}, seed=1)
     scores += [60, 15, later, 5]  # steps 4 and 8 again, then 10 and 12
     run = RunFolder(sslvit.train(RECIPE, overrides))
     assert run.best.resolve() == run.checkpoint(step)
@@ -81,9 +81,9 @@ def test_after_val_changes_the_best_is_scored_again_and_kept_unless_beaten(
         assert f"checkpoints/best, step {step}." in text
 
 
-def test_the_best_outlives_the_loss_of_val(shards, tmp_path, scores):
+def test_the_best_outlives_the_loss_of_val(shards, tmp_path, scores, unseen):
     scores += [10, 90, 20, 30]
-    overrides = fine_tuning(shards, tmp_path, shards)
+    overrides = fine_tuning(shards, tmp_path, unseen)
     train_until(9, RECIPE, overrides)
     run = RunFolder(sslvit.train(RECIPE, [*overrides, "data.val=null"]))
     assert run.best.resolve() == run.checkpoint(4)
@@ -99,13 +99,13 @@ def test_a_dry_run_from_weights_with_labels_passes_also_beside_another(shards, t
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_card_tells_the_whole_descent_and_no_path(shards, trained, tmp_path, monkeypatch):
+def test_a_card_tells_the_whole_descent_and_no_path(shards, trained, tmp_path, monkeypatch, unseen):
     monkeypatch.chdir(tmp_path)
     start = shutil.copytree(trained, tmp_path / "private" / "first")
     second = sslvit.train("cifar/mae_vit", tiny(shards, "second", "backbone.weights=private/first"))
     export(RunFolder(second).last, tmp_path / "private" / "export")
     assert "top1" not in (tmp_path / "private/export/README.md").read_text()  # a check's k-NN
-    more = [*fine_tuning(shards, "third", shards), "backbone.weights=private/export"]
+    more = [*fine_tuning(shards, "third", unseen), "backbone.weights=private/export"]
     third = sslvit.train(RECIPE, more)
     shutil.rmtree(start.parent)
     export(third, tmp_path / "out")
@@ -135,6 +135,7 @@ def test_a_released_checkpoint_names_a_public_start_but_no_path(trained, tmp_pat
 def test_a_report_holds_no_path(shards, trained, tmp_path):
     data = shutil.copytree(shards, tmp_path / "private folder" / "scans")
     more = [f"backbone.weights={trained}", f"data.val={data}/*.tar", "train.report=true"]
+    more.append("data.keep_leaks=true")
     run = RunFolder(sslvit.train("cifar/mae_vit", tiny(data, tmp_path / "run", *more)))
     texts = [run.report.read_text()]
     shutil.rmtree(run.checkpoints)

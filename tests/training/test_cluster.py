@@ -23,9 +23,9 @@ from support import ON_CPU, ROOT, losses, metrics, saved_tensors, tiny, write_im
 
 
 @pytest.mark.parametrize("recipe", ["dinov2_vit_l", "dino_swin_t", "finetune/vit_b"])
-def test_fsdp_follows_ddp_and_each_resumes_the_other(shards, tmp_path, recipe):
+def test_fsdp_follows_ddp_and_each_resumes_the_other(shards, tmp_path, recipe, unseen):
     def train(name, fsdp):
-        more = ["train.steps=8", "train.micro_batch_size=3", "optim.lr=3e-4", f"data.val={shards}"]
+        more = ["train.steps=8", "train.micro_batch_size=3", "optim.lr=3e-4", f"data.val={unseen}"]
         if "v2" in recipe:  # among images this alike, rounding would pick KoLeo's neighbours
             more += ["objective.koleo_weight=0", "objective.targets=sinkhorn"]
         overrides = tiny(shards, tmp_path / name, *more, f"train.fsdp={fsdp}", recipe=recipe)
@@ -48,9 +48,11 @@ def test_fsdp_follows_ddp_and_each_resumes_the_other(shards, tmp_path, recipe):
 
 
 @pytest.mark.parametrize(("count", "recipe"), [(1, "finetune/vit_b"), (2, "dino_vit_s")])
-def test_a_dry_run_goes_through_every_stage_and_keeps_nothing(shards, tmp_path, count, recipe):
+def test_a_dry_run_goes_through_every_stage_and_keeps_nothing(
+    shards, tmp_path, count, recipe, unseen
+):
     more = ["train.steps=5000", "train.batch_size=40", "train.micro_batch_size=4"]
-    more += [f"data.val={shards}"] if count == 1 else []
+    more += [f"data.val={unseen}"] if count == 1 else []
     command = "finetune" if "finetune" in recipe else "pretrain"
     overrides = tiny(shards, tmp_path / "run", *more, recipe=recipe)
     said = Ranks(count, command, "--config", recipe, "--dry-run", *overrides).end()
@@ -112,10 +114,10 @@ def test_ranks_wait_for_one_that_indexes_for_longer_than_any_other_wait(shards, 
 import datetime, time
 from sslvit.run import setup as run
 from sslvit.runtime import distributed
-def open_datasets(config, whole=run.open_datasets):
+def open_datasets(*arguments, whole=run.open_datasets):
     distributed.meet.__defaults__ = 0, datetime.timedelta(seconds=1)
     time.sleep(3 * rank)
-    return whole(config)
+    return whole(*arguments)
 def wait_for_data(whole=distributed.wait_for_data, usual=distributed.meet.__defaults__):
     whole()
     distributed.meet.__defaults__ = usual

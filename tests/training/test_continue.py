@@ -164,7 +164,9 @@ def test_other_weights_or_pixels_under_the_same_name_are_refused(images, trained
     assert sslvit.train("cifar/mae_vit", [*overrides, moved]) == run
 
     timm_folder.write(build("cifar/mae_vit").backbone, start)
+    with pytest.raises(InputError, match="weights holds another model"):
+        sslvit.train("cifar/mae_vit", overrides)
     image = data / "ant" / "0.png"
     image.write_bytes(image.read_bytes()[:-1] + b"!")
-    with pytest.raises(InputError, match=r"(?s)weights holds another model.*train holds other im"):
+    with pytest.raises(InputError, match="train holds other data"):
         sslvit.train("cifar/mae_vit", overrides)

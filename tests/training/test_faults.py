@@ -54,7 +54,7 @@ def test_scores_report_an_unreadable_image(trained, images, tmp_path, capsys):
     data = shutil.copytree(images, tmp_path / "data")
     (data / "bee" / "00.png").write_bytes(b"")
     for score in (sslvit.score_knn, sslvit.score_probe):
-        result, clean = score(trained, data, data), score(trained, images, images)
+        result, clean = (score(trained, each, each, keep_leaks=True) for each in (data, images))
         assert result == clean | {"unreadable": {"train": ["bee/00.png"], "val": ["bee/00.png"]}}
     arrays = sslvit.embed(trained, data)
     assert [len(arrays[name]) for name in ("features", "keys", "labels")] == [53] * 3

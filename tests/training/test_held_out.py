@@ -76,7 +76,11 @@ def test_a_classifier_of_rare_classes_keeps_its_metric_when_val_changes(images, 
     train_until(5, TUNE, tuning(images, tmp_path / "run", f"data.val={lopsided}"))
     run = sslvit.train(TUNE, tuning(images, tmp_path / "run", f"data.val={even}"))
     score = json.loads((run / "val.json").read_text())
-    assert (score["metric"], score["score"], score["samples"]) == ("balanced", score["balanced"], 12)
+    assert (score["metric"], score["score"], score["samples"]) == (
+        "balanced",
+        score["balanced"],
+        12,
+    )
 
 
 def test_subfolders_choose_the_best_checkpoint_only_if_they_are_named(images, trained, tmp_path):

@@ -15,7 +15,7 @@ from sslvit.run.config import load_config
 from sslvit.runtime import clock
 from sslvit.runtime.run_folder import RunFolder, read_state
 from sslvit.training.trainer import Trainer
-from support import assert_bit_identical, losses, on_cpu_only, tiny, train_until, write_images
+from support import assert_bit_identical, losses, on_cpu_only, tiny, train_until
 
 RECIPE = "cifar/dino_vit"  # whose teacher and centre the trial steps move too
 
@@ -51,9 +51,10 @@ def steps_of(run):
 
 
 @pytest.mark.parametrize("recipe", [RECIPE, "cifar/finetune_vit"])
-def test_the_budget_covers_starting_up_checks_and_scoring(shards, tmp_path, machine, recipe):
-    val = write_images(tmp_path / "val", {"ant": 18, "bee": 18, "cat": 17}, seed=1)
-    settings = tiny(shards, tmp_path / "run", "train.minutes=5", f"data.val={val}", recipe=recipe)
+def test_the_budget_covers_starting_up_checks_and_scoring(
+    shards, tmp_path, machine, recipe, unseen
+):
+    settings = tiny(shards, tmp_path, "train.minutes=5", f"data.val={unseen}", recipe=recipe)
     run = sslvit.train(recipe, settings)
     assert 0.9 * 300 < machine.now <= 300
     assert len(losses(run)) == steps_of(run) != 12

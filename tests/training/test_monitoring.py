@@ -177,7 +177,7 @@ def test_a_gain_counts_only_over_the_start_as_it_was_given(as_given, best, mood,
 
 def test_a_run_at_a_smaller_size_scores_its_start_at_both(digits, good, tmp_path):
     def start(name, *more):
-        more = [f"backbone.weights={good}", "train.steps=1", *more]
+        more = [f"backbone.weights={good}", f"data.labelled={digits}", "train.steps=1", *more]
         return checks(sslvit.train(MAE, tiny(digits, tmp_path / name, *more)))[0]
 
     whole, shrunk = start("whole"), start("shrunk", "backbone.image_size=8")
@@ -187,7 +187,7 @@ def test_a_run_at_a_smaller_size_scores_its_start_at_both(digits, good, tmp_path
 
 
 def test_even_a_short_run_scores_its_start_and_keeps_its_sample(digits, good, tmp_path):
-    overrides = tiny(digits, tmp_path, f"backbone.weights={good}")
+    overrides = tiny(digits, tmp_path, f"backbone.weights={good}", f"data.labelled={digits}")
     train_until(6, MAE, overrides)
     with pytest.raises(sslvit.InputError, match="must score the same images"):
         sslvit.train(MAE, [*overrides, "train.monitor_images=100"])
@@ -197,7 +197,12 @@ def test_even_a_short_run_scores_its_start_and_keeps_its_sample(digits, good, tm
 
 
 def test_weights_that_only_get_worse_are_kept_as_they_were(capsys, digits, good, tmp_path):
-    more = [f"backbone.weights={good}", "optim.lr=0.1", "train.monitor_every=20"]
+    more = [
+        f"backbone.weights={good}",
+        f"data.labelled={digits}",
+        "optim.lr=0.1",
+        "train.monitor_every=20",
+    ]
     found = warnings_of(capsys, MAE, digits, tmp_path, *more, "train.checkpoint_every=10")
     assert sum("has sunk" in warning for warning in found) == 1
     assert sum("optim.freeze_backbone=0.1" in warning for warning in found) == 1
@@ -213,7 +218,12 @@ def test_a_gain_over_the_start_is_kept_as_the_best(capsys, digits, trained, tmp_
     blind, start = load_backbone(trained), tmp_path_factory.mktemp("weights") / "blind"
     torch.nn.init.zeros_(blind.net.patch_embed.proj.weight)
     timm_folder.write(blind, start)
-    more = [f"backbone.weights={start}", "train.monitor_every=40", "backbone.pool=mean"]
+    more = [
+        f"backbone.weights={start}",
+        f"data.labelled={digits}",
+        "train.monitor_every=40",
+        "backbone.pool=mean",
+    ]
     sslvit.train(MAE, tiny(digits, tmp_path, *LONGER, *UPRIGHT, *more))
     best = max(checks(tmp_path), key=lambda line: line["knn"])
     assert best["step"] > 0
@@ -249,7 +259,7 @@ def test_a_sample_of_many_classes_keeps_a_few_whole(digits, tmp_path):
     source = open_data(digits)
     sets = source, labels.labelled(source)
     sample = feature_checks.sample_of(
-        *sets, feature_checks.choose(*sets, 60, 0, tmp_path / "sample.json")
+        *sets, feature_checks.choose(*sets, "digits", 60, 0, tmp_path / "sample.json")
     )
     assert (len(sample.source), len(sample.labelled.labels.unique())) == (60, 3)
 

@@ -1,5 +1,6 @@
 """`train.resolutions`."""
 
+import itertools
 import random
 from collections import Counter
 
@@ -135,7 +136,8 @@ def test_a_time_budget_counts_the_cheap_steps_as_cheap(shards, tmp_path, monkeyp
         now[0] += batch["images"].shape[-1] ** 2 / 100
         return gradients(self, [batch], *rest)
 
-    monkeypatch.setattr(clock, "elapsed", lambda: now[0])
+    ticks = itertools.count(0, 1e-4)  # so that other work takes some time too
+    monkeypatch.setattr(clock, "now", lambda: now[0] + next(ticks))
     monkeypatch.setattr(Trainer, "_gradients", by_area)
     run = sslvit.train("cifar/mae_vit", tiny(shards, tmp_path, *GROWING, "train.minutes=4"))
     assert 0.95 * 240 < now[0] < 1.02 * 240

@@ -59,8 +59,10 @@ Trainer.step = step
     assert [line["step"] for line in metrics(tmp_path / "killed")] == list(range(1, 41))
 
 
-def test_two_ranks_give_the_same_curve_and_resume_as_two_or_as_one(shards, trained, tmp_path):
-    more = ["train.micro_batch_size=3", "train.keep_checkpoints=3", f"data.val={shards}"]
+def test_two_ranks_give_the_same_curve_and_resume_as_two_or_as_one(
+    shards, trained, tmp_path, unseen
+):
+    more = ["train.micro_batch_size=3", "train.keep_checkpoints=3", f"data.val={unseen}"]
     overrides = tiny(shards, tmp_path, *more)
     said = Ranks(2, "pretrain", "--config", RECIPE, *overrides).end()
     assert said.count("processes: 2, accumulation: 2") == 1

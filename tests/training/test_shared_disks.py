@@ -60,9 +60,9 @@ def test_a_disk_without_locks_holds_the_run_and_the_cache(shards, trained, tmp_p
         storage.exclusive(lock, "busy").__enter__()
 
 
-def test_without_links_the_best_checkpoint_is_a_copy(shards, tmp_path, monkeypatch):
+def test_without_links_the_best_checkpoint_is_a_copy(shards, tmp_path, monkeypatch, unseen):
     monkeypatch.setattr(Path, "symlink_to", failing(errno.EPERM))
-    more = [f"data.val={shards}", "train.validate_every=2", "train.keep_checkpoints=1"]
+    more = [f"data.val={unseen}", "train.validate_every=2", "train.keep_checkpoints=1"]
     recipe = "cifar/finetune_vit"
     folder = RunFolder(sslvit.train(recipe, tiny(shards, tmp_path, *more, recipe=recipe)))
     lines = map(json.loads, folder.metrics.read_text().splitlines())

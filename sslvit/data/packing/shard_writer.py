@@ -19,6 +19,7 @@ from sslvit.data.images.raster import Raster
 from sslvit.data.images.reading import UnreadableImage, loaded, open_image, unreadable_on_error
 from sslvit.data.packing.encoding import encode, shrink
 from sslvit.data.packing.listing import Entry
+from sslvit.data.packing.neighbours import group_of_frame
 from sslvit.data.sources import index
 from sslvit.data.sources.source import IGNORED
 from sslvit.data.sources.tars import MASK
@@ -48,7 +49,7 @@ class ShardWriter:
     classes: list[str]
     bands: int  # that most images have
     max_side: int | None = None
-    several_files: bool = False  # then a stack's frames have it as their group
+    several_files: bool = False  # then a stack is one group, and otherwise each run of its frames
     verbatim: bool = False  # a file keeps its bytes, unless they may name a patient
 
     def __call__(self, tar: Path, first: int, files: list[Entry]) -> tuple[index.Shard, Written]:
@@ -62,7 +63,8 @@ class ShardWriter:
                     key, name, label, group = f"{number:09d}", entry.name, entry.label, entry.group
                     if len(samples) > 1:
                         key, name = f"{key}-{frame}", f"{name}#frame={frame}"
-                        group = group or (entry.name if self.several_files else None)
+                        run = group_of_frame(entry.name, frame, len(samples))
+                        group = group or (entry.name if self.several_files else run)
                     members = {"__key__": key, sample.suffix: sample.data}
                     more: dict[str, Any] = {"group": group} if group else {}
                     if entry.mask:
