@@ -1,5 +1,6 @@
 """`sslvit distill`: the student's size, the teacher's, and how often the teacher runs."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -141,12 +142,19 @@ def _plan_for(student: Student, measured: Measurements, seconds: float) -> Disti
     def time_for(teacher: ModelCost) -> float:
         return planning.training_seconds(measured, teacher, student.cost, seconds)
 
-    def cached_by(teacher: ModelCost) -> int:
-        affordable = _TEACHER_SHARE * time_for(teacher) / measured.embedding(teacher, decoding)
-        return min(total, int(affordable))
+    cacheable = 0 if measured.streamed else min(total, student.cacheable)
+    may_cache = cacheable >= min(total, _FEWEST_TARGETS)
 
-    enough = min(total, _ENOUGH_TARGETS, 0.75 * cached_by(measured.options[-1]))
-    teacher = planning.first_that(measured.options, lambda size: cached_by(size) >= enough)
+    def seen_by(teacher: ModelCost) -> int:
+        """Return the images that it has time for. A live one has nearly all of the time."""
+        share = _TEACHER_SHARE if may_cache else 1
+        return int(share * time_for(teacher) / measured.embedding(teacher, decoding))
+
+    # Where loading is the limit, a smaller size would hardly allow more.
+    most_seen = seen_by(measured.options[-1])
+    enough = max(0.75 * most_seen, min(most_seen, _FEWEST_TARGETS))
+    enough = min(enough, _ENOUGH_TARGETS, cacheable if may_cache else math.inf)
+    teacher = planning.first_that(measured.options, lambda size: seen_by(size) >= enough)
     left, forward = time_for(teacher), 1 / student.cost.images_per_second
 
     def trained_on(images: int, network: float, seconds: float, targets: str) -> DistillPlan:
@@ -171,8 +179,8 @@ def _plan_for(student: Student, measured: Measurements, seconds: float) -> Disti
 
     best = trained_on(total, 1 / teacher.images_per_second + 3 * forward, left, "live")
     how = "live, since a cache needs sslvit index" if measured.streamed else "live, for every view"
-    count = min(cached_by(teacher), student.cacheable)
-    if not measured.streamed and count >= min(total, _FEWEST_TARGETS):
+    count = min(seen_by(teacher), cacheable)
+    if count >= min(total, _FEWEST_TARGETS):
         left -= count * measured.embedding(teacher, decoding)
         # Besides the visible patches, a step costs about one forward pass.
         cached = trained_on(count, (3 * student.visible + 1) * forward, left, "cached")

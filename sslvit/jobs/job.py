@@ -166,10 +166,10 @@ def _affordable_plan(job: Job, planner: Planner, measured: Measurements) -> Plan
     def plan() -> Plan:
         if (found := planner(measured, job.seconds)).steps >= found.least_steps:
             return found
+        least = planning.least_minutes(planner, measured, job.seconds)
         raise InputError(
             f"--minutes {job.minutes:g} leaves no time to train on this machine, once the models "
-            f"are loaded and scored. Give --minutes {planning.least_minutes(planner, measured):g} "
-            "or more."
+            f"are loaded and scored. Give --minutes {least:g} or more."
         )
 
     return job.on_main(plan)

@@ -196,9 +196,8 @@ def steps(views: float, batch: int, seconds: float) -> int:
     return int(min(views / batch, MOST_PASSES * seconds))
 
 
-def least_minutes(planner: Planner, measured: Measurements) -> float:
-    """Return the shortest budget that trains enough."""
-    seconds = max(measured.spent, 1)
+def least_minutes(planner: Planner, measured: Measurements, seconds: float) -> float:
+    """Return the shortest budget that trains enough, where so many `seconds` do not."""
     while (plan := planner(measured, seconds)).steps < plan.least_steps:
         seconds *= 1.05
     return clock.ample_minutes(seconds)

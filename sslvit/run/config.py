@@ -36,7 +36,7 @@ class DataConfig:
     label_fraction: PositiveFraction[float] = 1.0
     metric: str | None = None
     keep_leaks: bool = False
-    calibration_fraction: Fraction[float] = 0.2
+    calibration_fraction: Fraction[float | None] = None
 
 
 @dataclass
@@ -53,7 +53,7 @@ class RunConfig:
 
     def __post_init__(self, chosen: frozenset[str]) -> None:
         self.chosen = chosen  # type: ignore[attr-defined]
-        require(self.data.calibration_fraction < 1, "data.calibration_fraction must be below 1.")
+        require(self.data.calibration_fraction != 1, "data.calibration_fraction must be below 1.")
         require(self.output_dir, "output_dir is empty. Name a folder for the run.")
         require(
             not self.train.fsdp

@@ -30,7 +30,7 @@ from sslvit.training import checkpoint
 # the best checkpoint, and no image is held out for calibration.
 RULES = 2
 _MOST_LABELS = 5_000_000  # that are listed just to watch a run
-_MOST_TO_CALIBRATE = 1000  # images
+_CALIBRATION_FRACTION, _MOST_TO_CALIBRATE = 0.2, 1000  # of the images, and their number
 
 
 @dataclass(frozen=True)
@@ -60,15 +60,22 @@ class Datasets:
 def open_datasets(config: RunConfig, extractor: Extractor) -> Datasets:
     """Open a run's data, without leaks. A resumed run reads it as it began to."""
     data = _with_labels(config, open_unlabelled(config, config.data.train, "data.train"))
-    train = data.labelled
-    if not (config.supervised and train):
+    if not (config.supervised and data.labelled):
         return data
     if data.val:
-        protocol = _without_leaks(config, data, train, data.val, extractor)
-        require(protocol, _all_leak(train.source, data.val.source))
+        protocol = _without_leaks(config, data, data.labelled, data.val, extractor)
+        require(protocol, _all_leak(data.train, data.val.source))
         assert protocol
-        return replace(data, val=protocol.val, leaks=protocol.leaks)
-    return _with_calibration(config, data, train, extractor)
+        data = replace(data, val=protocol.val, leaks=protocol.leaks)
+    return _with_calibration(config, data, extractor)
+
+
+def settled_keys(config: RunConfig, data: Datasets) -> dict[str, str | float]:
+    """Return what a new classifier's run fills in, so that another data.val cannot change it."""
+    if not (config.supervised and data.task):
+        return {}
+    fraction = _calibration_fraction(config, data)
+    return {"data.metric": data.task.metric, "data.calibration_fraction": fraction}
 
 
 def open_unlabelled(config: RunConfig, data: opening.Data, given_as: str = "DATA") -> Datasets:
@@ -173,23 +180,29 @@ def _all_leak(train: Source, val: Source) -> str:
     )
 
 
-def _with_calibration(
-    config: RunConfig, data: Datasets, labelled: Labelled, extractor: Extractor
-) -> Datasets:
+def _calibration_fraction(config: RunConfig, data: Datasets) -> float:
+    if config.data.calibration_fraction is not None:
+        return config.data.calibration_fraction
+    if began := checkpoint.first_identity(config.folder):
+        return began.settings.get("data.calibration_fraction") or 0.0
+    return 0.0 if data.val or data.rules == 1 else _CALIBRATION_FRACTION
+
+
+def _with_calibration(config: RunConfig, data: Datasets, extractor: Extractor) -> Datasets:
     """Hold out some images, since a model is surer of those that it has learned than of others."""
-    share = min(config.data.calibration_fraction, _MOST_TO_CALIBRATE / len(labelled))
+    labelled = data.labelled
+    assert labelled
+    share = min(_calibration_fraction(config, data), _MOST_TO_CALIBRATE / len(labelled))
     held = np.zeros(len(labelled), bool)
-    if share and data.rules > 1:
+    if share:
         distributed.wait_for_data()
         groups = group_duplicates(labelled.source, labelled.groups, extractor)[0]
         held = splits.held_out(labelled.strata, groups, share)
     if not held.any():
-        say("No image is held out, so nothing is validated and confidences are not calibrated.")
+        if not data.val:
+            say("No image is held out, so nothing is validated and no confidence is calibrated.")
         return data
-    say(
-        f"Without data.val, {held.sum():,} of the {len(held):,} images are held out to calibrate "
-        "the confidences. The last checkpoint is the model."
-    )
+    say(f"{held.sum():,} of the {len(held):,} images are held out to calibrate the confidences.")
     train, calibration = (labelled.part(np.flatnonzero(part)) for part in (~held, held))
     return replace(data, train=train.source, labelled=train, calibration=calibration)
 

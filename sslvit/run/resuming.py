@@ -37,7 +37,12 @@ FREE_KEYS = frozenset(
     }
 )
 # A new run fills these in where they are unset.
-_FILLED_IN = ("data.metric", "optim.freeze_backbone", "train.loss_batch_size")
+_FILLED_IN = (
+    "data.metric",
+    "data.calibration_fraction",
+    "optim.freeze_backbone",
+    "train.loss_batch_size",
+)
 
 
 def as_it_began(config: RunConfig, began: yaml_config.Settings) -> RunConfig:

@@ -19,7 +19,7 @@ from sslvit.interchange.descent import UNTRAINED, descent_of
 from sslvit.objectives.base import Objective
 from sslvit.run import assembly, resolutions, resuming
 from sslvit.run.config import RunConfig
-from sslvit.run.datasets import Datasets, open_datasets
+from sslvit.run.datasets import Datasets, open_datasets, settled_keys
 from sslvit.runtime import distributed, hardware, yaml_config
 from sslvit.runtime.console import say
 from sslvit.runtime.run_folder import RunFolder, read_state
@@ -82,8 +82,7 @@ def resolve(
         config = resuming.as_it_began(config, began["settings"])
         precision = "fp32" if falls_back and began["precision"] == "fp32" else precision
     else:
-        if config.supervised and data.task:
-            config = config.with_settings({"data.metric": data.task.metric})
+        config = config.with_settings(settled_keys(config, data))
         config, objective = assembly.assemble(config, data.task, data.train)
         if falls_back:
             precision = _without_overflow(objective, data, world)

@@ -73,7 +73,7 @@ def test_unlabelled_images_do_not_vote_and_k_stops_at_the_bank(trained, tmp_path
     (write_images(tmp_path, {"a": 2, "b": 2}) / "loose.png").write_bytes(picture(0))
     result = sslvit.score_knn(trained, tmp_path, tmp_path, keep_leaks=True)
     assert (result["k"], result["samples"], result["train_samples"]) == (4, 4, 4)
-    assert "have no label" in capsys.readouterr().err
+    assert "have no label" in capsys.readouterr().out
 
 
 def test_sets_that_cannot_be_scored_are_refused(trained, images, tmp_path):

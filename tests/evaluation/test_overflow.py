@@ -40,9 +40,9 @@ def test_auto_gives_the_features_of_fp32_and_a_named_fp16_is_refused(overflowing
 
 def test_single_images_that_overflow_are_computed_again(images):
     def loud(images):
-        """It overflows in fp16 for the brighter half."""
-        level = images.mean(dim=(1, 2, 3))[:, None]
-        return torch.nn.functional.linear(1 + (level > -0.3).float(), torch.full((1, 1), 4e4))
+        """It overflows in fp16 for about half of them."""
+        redder = images[:, 0].mean(dim=(1, 2)) > images[:, 1].mean(dim=(1, 2))
+        return torch.nn.functional.linear(1.0 + redder[:, None], torch.full((1, 1), 4e4))
 
     model, source, world = load_backbone(tiny_teacher()), open_data(images), distributed.start()
     exact = Extractor(world, "fp32").outputs(model, source, loud).values

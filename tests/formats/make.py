@@ -78,7 +78,7 @@ def make_labels(expected):
         sslvit.score_probe("start", data, head=head, save=f"{data}-probe", precision="fp32")
         rows = sslvit.predict(f"{data}-probe", "photos", precision="fp32")
         expected["confidences"][f"{data}-probe"] = [row[2] for row in rows]
-        score = sslvit.score_knn("start", data, crop=True, precision="fp32")
+        score = sslvit.score_knn("start", data, crop=data != "masked", precision="fp32")
         expected["scores"][data] = score["score"]
 
 

@@ -67,7 +67,7 @@ def test_checkpoints_and_exports_give_the_same_features(expected):
 
 def test_tags_groups_and_masks_give_the_same_scores_and_their_probes_the_same_answers(expected):
     for data, score in expected.get("scores", {}).items():
-        found = sslvit.score_knn("start", data, crop=True, precision="fp32")
+        found = sslvit.score_knn("start", data, crop=data != "masked", precision="fp32")
         assert found["score"] == pytest.approx(score, abs=0.5)
     for model, confidences in expected.get("confidences", {}).items():
         found = [row[2] for row in sslvit.predict(model, "photos", precision="fp32")]

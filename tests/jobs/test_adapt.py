@@ -140,7 +140,7 @@ def test_a_model_that_learns_is_called_better_and_kept(start, tmp_path, monkeypa
     result = sslvit.adapt(data, few, val, start=start, image_size=16, out=tmp_path / "out")
     assert (result["verdict"], result["winner"]) == ("better", "adapted"), summary.text(result)
     kept, trained, given = (tmp_path / "out/model", tmp_path / "out/run", start)
-    np.testing.assert_array_equal(features(kept, val), features(trained, val))
+    torch.testing.assert_close(*(load_backbone(model).state_dict() for model in (kept, trained)))
     ours, theirs = (load_backbone(model).net.blocks for model in (kept, given))
     same = [
         torch.equal(a.mlp.fc1.weight, b.mlp.fc1.weight) for a, b in zip(ours, theirs, strict=True)

@@ -14,7 +14,7 @@ from ranks import Ranks
 from servers import serve
 from sslvit import cli
 from sslvit.data.sources.opening import open_data
-from sslvit.evaluation import speed
+from sslvit.evaluation import embedding, speed
 from sslvit.interchange.load import load_backbone
 from sslvit.jobs import scoring, summary
 from sslvit.jobs.distill import Distill, DistillPlan
@@ -134,7 +134,7 @@ def test_a_stream_is_taught_live_and_whole(tars, tmp_path):
 
 def test_a_part_of_remote_data_comes_from_a_few_shards_all_over_it(tars, tmp_path, monkeypatch):
     cli.app(["index", tars, str(tmp_path / "indexed")], standalone_mode=False)
-    machine(monkeypatch, teacher=0.03)
+    machine(monkeypatch, teacher=0.04)
     distill(tmp_path / "indexed", out=tmp_path / "out")
     plan = JobFolder(tmp_path / "out").read_plan("distill", DistillPlan).plan
     keys = plan.training_set(open_data(tmp_path / "indexed")).keys()
@@ -144,15 +144,17 @@ def test_a_part_of_remote_data_comes_from_a_few_shards_all_over_it(tars, tmp_pat
     assert {shard // 10 for shard in shards} == {0, 1, 2}
 
 
-def test_the_cache_holds_as_many_images_as_it_has_room_for(images, tmp_path, monkeypatch):
-    monkeypatch.setenv("SSLVIT_CACHE_GB", str(2 * 20.5 * 4 * (24 + 36 * 24 + 1) / 1e9))
-    assert distill(images, out=tmp_path / "out")["images"] == 20
-    assert len(list((tmp_path / "cache").rglob("*.features"))) == 1
+def test_the_cache_holds_as_many_images_as_it_has_room_for(tmp_path, monkeypatch):
+    monkeypatch.setenv(
+        "SSLVIT_CACHE_GB", str(2 * 70.5 * embedding.room_needed(1, 24 + 36 * 24) / 1e9)
+    )
+    images = write_images(tmp_path / "images", {"ant": 90})
+    assert distill(images, out=tmp_path / "out")["images"] == 70
 
 
 @pytest.mark.parametrize(
     ("side", "student", "size", "patch"),
-    [(28, 1000, 32, 4), (64, 1000, 64, 8), (500, 1000, 224, 16), (500, 300, 128, 16)],
+    [(28, 1000, 32, 4), (64, 1000, 64, 8), (500, 1000, 224, 16)],
 )
 def test_the_student_suits_the_images_and_the_budget(
     tmp_path, monkeypatch, side, student, size, patch

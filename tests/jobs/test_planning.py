@@ -96,10 +96,10 @@ def test_every_plan_is_sound_and_the_least_budget_is_the_least(
     machine, images, decoding, planner, most_epochs
 ):
     found = measured(machine, images, decoding)
-    least = 60 * planning.least_minutes(planner, found)
+    least = 60 * planning.least_minutes(planner, found, 1)
     too_short = planner(found, least / 1.6)
     assert too_short.steps < too_short.least_steps
-    for seconds in (least, 2 * least, 1200 + least, 36_000):
+    for seconds in (*(least * 1.3**n for n in range(12)), 36_000):
         plan = planner(found, seconds)
         assert plan.least_steps <= plan.steps <= plan.most_steps
         assert epochs(plan, images) <= most_epochs

@@ -85,8 +85,8 @@ def test_it_steps_resumes_bit_identically_and_exports(shards, tmp_path, recipe):
     early, late = (weights(RunFolder(whole).checkpoint(step)) for step in (2, 5))
     assert not torch.equal(early, late)
     asked = load_config(recipe, overrides("whole")).resolved(None)
-    metric = {"data.metric": "top1"} if asked.supervised else {}
-    assert load_config(RunFolder(whole).config) == asked.with_settings(metric)
+    settled = {"data.metric": "top1", "data.calibration_fraction": 0.2} if asked.supervised else {}
+    assert load_config(RunFolder(whole).config) == asked.with_settings(settled)
     train_until(3, recipe, overrides("broken"))
     assert_bit_identical(sslvit.train(recipe, overrides("broken")), whole)
     assert export(whole, tmp_path / "export") < 1e-5

@@ -63,6 +63,7 @@ def digits(tmp_path_factory):
 @pytest.fixture(scope="module")
 def good(digits, tmp_path_factory):
     recipe, more = "cifar/finetune_vit", [*LONGER, *UPRIGHT, "train.steps=300"]
+    more += ["backbone.crop_pct=1", "data.calibration_fraction=0"]
     return sslvit.train(recipe, tiny(digits, tmp_path_factory.mktemp("good"), *more, recipe=recipe))
 
 
@@ -205,7 +206,7 @@ def test_weights_that_only_get_worse_are_kept_as_they_were(capsys, digits, good,
     ]
     found = warnings_of(capsys, MAE, digits, tmp_path, *more, "train.checkpoint_every=10")
     assert sum("has sunk" in warning for warning in found) == 1
-    assert sum("optim.freeze_backbone=0.1" in warning for warning in found) == 1
+    assert sum("a longer optim.freeze_backbone" in warning for warning in found) == 1
     kept, start = (sslvit.load(each)[0].state_dict() for each in (RunFolder(tmp_path).best, good))
     torch.testing.assert_close(kept, start, rtol=0, atol=0)
 

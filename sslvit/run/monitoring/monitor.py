@@ -41,7 +41,8 @@ _FEWEST_CHECKS, _MOST_CHECKS = 4, 20  # after the first. The sample shrinks to a
 def images_in_checks(run: Run, plan: Plan) -> int:
     """How many all of a run's checks embed."""
     size = min(_sample_size(run, plan), len(_checked_labels(run) or run.data.train))
-    return size and size * (1 + math.ceil(plan.steps / _check_every(run, plan, size)))
+    before = 2 if _checked_labels(run) else 1  # the first check, and the search for duplicates
+    return size and size * (before + math.ceil(plan.steps / _check_every(run, plan, size)))
 
 
 def _checked_labels(run: Run) -> Labelled | None:
@@ -136,7 +137,7 @@ class Monitor:
             if self.run.config.supervised and val and is_due(self.validate_every):
                 competes = done or self.run.objective.starts_from_probe
                 score = self._validate(val, done) if competes else None
-            elif self.run.config.supervised and done == total and self.run.data.calibration:
+            elif done == total and self.run.data.calibration:
                 self._validate(self.run.data.calibration, done)  # too few to choose the best
         return score
 
