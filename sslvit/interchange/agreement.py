@@ -14,8 +14,8 @@ from sslvit.runtime.console import Progress
 # Half of the 1% that is promised, so that the promise also holds for images that were not checked.
 MOST_CHANGED = 0.005
 # Made-up pictures do not show how close a model's real calls are. If a tenth of those lie within
-# 0.1 of a tie, as in a weak classifier, then margins that shift by this much change 1% of them.
-MOST_SHIFT = 0.02
+# 0.1 of a tie, as in a weak classifier, then margins that shift by this much change 0.5% of them.
+MOST_SHIFT = 0.01
 LEAST_COSINE = 0.99  # without a head: of the features, on average
 _BATCH = 8
 

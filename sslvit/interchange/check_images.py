@@ -77,7 +77,7 @@ def choose(backbone: Backbone, found: Path, data: Data | None) -> CheckImages:
     if backbone.spec.classes:
         say(
             "This model's images are not known, so it is checked on made-up pictures, with a "
-            "stricter bound. With --data, the file may be smaller and faster."
+            "stricter bound. With --data, the file is often half the size."
         )
     count = min(_count(backbone) + FOR_CALIBRATION, _MOST_BYTES // _values(backbone))
     made = (proof.pictures(backbone, 1, seed)[0] for seed in range(count))

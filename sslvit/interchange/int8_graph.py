@@ -23,14 +23,19 @@ _INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy_level, with a scale for each bloc
 class Int8Graph:
     """A model in fp32, and the rounded weights of its layers, which go by their weights' names."""
 
-    def __init__(self, model: onnx.ModelProto, calibration: Iterable[Tensor]) -> None:
+    def __init__(
+        self, model: onnx.ModelProto, calibration: Iterable[Tensor], typical: bool
+    ) -> None:
+        """Rounding makes up for its errors only if the `calibration` images are `typical` ones."""
         self.model, graph = model, model.graph
         self.stored = {tensor.name: tensor for tensor in graph.initializer}
         self.nodes = {node.input[1]: node for node in graph.node if self._is_layer(node)}
         hessians = self._hessians(calibration)
-        self.rounded = {
-            name: gptq.rounded(self._matrix(name), hessians.pop(name)) for name in self.nodes
-        }
+        self.rounded: dict[str, gptq.Rounded] = {}
+        for name in self.nodes:
+            hessian = hessians.pop(name)
+            hessian = hessian if typical else hessian.diag().diag()
+            self.rounded[name] = gptq.rounded(self._matrix(name), hessian)
         uses = Counter(name for node in graph.node for name in node.input)
         # Those that can compute in 8 bits. A convolution would be slower for it.
         self.linear = [

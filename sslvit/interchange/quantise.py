@@ -22,10 +22,11 @@ _RANKING_IMAGES = 4
 
 def quantised(model: ir.Model, reference: Reference) -> tuple[ir.Model, str]:
     """Return the model in int8, and in a few sentences how it agrees with the one in fp32."""
-    graph = Int8Graph(ir.to_proto(model), reference.images.calibration())
+    # Rounding that suits made-up pictures would pass the check, and fail on real ones.
+    made_up = reference.images.made_up
+    graph = Int8Graph(ir.to_proto(model), reference.images.calibration(), typical=not made_up)
     precisions, found = _search(graph, reference)
     if not found.passes:
-        made_up = reference.images.made_up
         raise RunError(
             f"This model cannot keep its answers in int8. With {_float_share(graph, precisions)} "
             f"of its weights left in float, {found.summary} So nothing was written. "
@@ -58,8 +59,9 @@ def _search(graph: Int8Graph, reference: Reference) -> tuple[Precisions, Agreeme
         return last
     for layers in _most_sensitive(graph, reference, list(small), "int8 weights"):
         if (last := tried(small | dict.fromkeys(layers, "fp16 weights")))[1].passes:
-            break
-    return last
+            return last
+    # Made-up pictures cannot show that int8 is unfit, only fail to show that it is safe.
+    return tried(dict.fromkeys(small, "fp16 weights")) if reference.images.made_up else last
 
 
 def _most_sensitive(

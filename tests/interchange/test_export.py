@@ -46,6 +46,7 @@ def test_plain_timm_gives_our_features_from_the_image_files(images, tmp_path, se
 
 def test_the_card_says_where_the_head_of_a_kept_probe_came_from(trained, images, tmp_path):
     more = [f"backbone.weights={trained}", f"data.val={images}", "train.steps=1", "optim.lr=1e-9"]
+    more += ["data.keep_leaks=true"]
     recipe = "finetune/few_labels"
     settings = [s for s in tiny(images, tmp_path / "run", recipe=recipe) if "backbone." not in s]
     export(sslvit.train(recipe, [*settings, *more]), tmp_path / "out")

@@ -209,6 +209,9 @@ def test_a_head_added_to_our_export_in_transformers_reads_what_it_read_there(tra
     export(tmp_path / "in", tmp_path / "out", "transformers")
     peer = transformers.AutoModelForImageClassification.from_pretrained(tmp_path / "out")
     peer.save_pretrained(tmp_path / "tuned")
+    transformers.AutoImageProcessor.from_pretrained(tmp_path / "out").save_pretrained(
+        tmp_path / "tuned"
+    )
     images = torch.randn(2, 3, 16, 16)
     torch.testing.assert_close(
         load_backbone(tmp_path / "tuned").logits(images), peer(images).logits

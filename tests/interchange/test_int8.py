@@ -72,6 +72,16 @@ def test_only_the_sensitive_layers_stay_in_float(touchy, images, tmp_path, monke
     assert len(halves) <= 3
 
 
+def test_without_images_a_sensitive_classifier_stays_in_float(unseen, tmp_path):
+    torch.manual_seed(0)
+    backbone = randomised(create(VIT.changed(classes=CLASSES)))
+    backbone.set_head(torch.randn(3, 64), torch.zeros(3))
+    export(saved(backbone, tmp_path / "model"), tmp_path / "out", int8=True)
+    assert "made-up pictures changed" in (tmp_path / "out" / "README.md").read_text()
+    x = proof.pictures(backbone, 64, seed=10**6)
+    assert (load_backbone(tmp_path / "out").logits(x) - backbone.logits(x)).abs().mean() < 0.01
+
+
 def test_a_model_of_close_calls_is_refused(images, tmp_path):
     torch.manual_seed(0)
     backbone = randomised(create(VIT.changed(classes=CLASSES)))

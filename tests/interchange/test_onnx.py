@@ -38,7 +38,7 @@ MODELS = {  # and whether in int8
 
 
 @pytest.fixture(scope="module")
-def made(tmp_path_factory):
+def made(tmp_path_factory, images):
     """By name, a model's folder and its export."""
     root = tmp_path_factory.mktemp("onnx")
 
@@ -51,7 +51,8 @@ def made(tmp_path_factory):
             if name == "tags":  # so that some are likely
                 backbone.set_head(torch.randn(3, 64) / 64, torch.tensor([1.0, 1, -1]))
             timm_folder.write(backbone, model)
-            export(str(model), str(out), None if head or int8 else "onnx", int8=int8)
+            options = {"int8": True, "data": images} if int8 else {}
+            export(str(model), str(out), None if head or int8 else "onnx", **options)
         return model, out
 
     return make
@@ -194,7 +195,7 @@ def test_a_first_version_export_scores_without_patches(made, images, tmp_path):
 def test_int8_is_smaller_and_the_same_in_any_batch(made, name):
     model, out = made(name)
     assert (out / "model.onnx").stat().st_size < (model / "model.safetensors").stat().st_size / 2
-    assert "1,000 made-up pictures changed" in (out / "README.md").read_text()
+    assert "real images changed" in (out / "README.md").read_text()
     exported = load_backbone(out)
     images = proof.pictures(exported, 3)
     torch.testing.assert_close(exported.logits(images)[:1], exported.logits(images[:1]))
