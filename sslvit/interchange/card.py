@@ -88,8 +88,7 @@ def _onnx_outputs(spec: BackboneSpec) -> str:
     grid = "rows, columns, " if spec.task == "masks" else ""
     logits = f", then `logits` [batch, {grid}classes]" if spec.classes else ""
     return (
-        "It needs onnxruntime 1.22 or later. Call `answer` with an image file. "
-        "The model itself takes normalised `images` "
+        "Call `answer` with an image file. The model itself takes normalised `images` "
         f"[batch, {', '.join(map(str, spec.input_size))}], and gives `features`{logits}."
     )
 

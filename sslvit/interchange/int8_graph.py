@@ -1,10 +1,10 @@
 """Rewrites an ONNX graph with each layer in the precision that is chosen for it."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
-import numpy as np
 import onnx
 import onnxruntime
 import torch
@@ -16,8 +16,8 @@ from sslvit.interchange import gptq
 
 # `int8` computes in 8 bits. The others are how weights are stored that loading widens to fp32.
 Precision = Literal["int8", "int8 weights", "fp16 weights"]
-_DOMAIN = "com.microsoft"
-_INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy_level, with a scale for each block of each token
+_BLOCK = 32  # inputs that share a scale, in weights that are widened
+_SEVEN_BITS = 63  # for weights that are not, or sums overflow on x86 processors that lack VNNI
 
 
 class Int8Graph:
@@ -31,23 +31,20 @@ class Int8Graph:
         self.stored = {tensor.name: tensor for tensor in graph.initializer}
         self.nodes = {node.input[1]: node for node in graph.node if self._is_layer(node)}
         hessians = self._hessians(calibration)
-        self.rounded: dict[str, gptq.Rounded] = {}
-        for name in self.nodes:
-            hessian = hessians.pop(name)
-            hessian = hessian if typical else hessian.diag().diag()
-            self.rounded[name] = gptq.rounded(self._matrix(name), hessian)
+        if not typical:
+            hessians = {name: hessian.diag().diag() for name, hessian in hessians.items()}
+        self.hessians = hessians
+        self._roundings: dict[tuple[str, Precision], gptq.Rounded] = {}
         uses = Counter(name for node in graph.node for name in node.input)
         # Those that can compute in 8 bits. A convolution would be slower for it.
         self.linear = [
             name
             for name, node in self.nodes.items()
-            if node.op_type == "MatMul"
-            and uses[name] == 1
-            and self.rounded[name].levels.shape[1] == gptq.BLOCK
+            if node.op_type == "MatMul" and uses[name] == 1
         ]
 
     def size(self, name: str) -> int:
-        return self.rounded[name].levels.numel()
+        return math.prod(self.stored[name].dims)
 
     def built(self, precisions: Mapping[str, Precision]) -> onnx.ModelProto:
         """Return the model with those layers in those precisions, and any others in fp32."""
@@ -66,8 +63,6 @@ class Int8Graph:
                 self._add_int8(graph, node)
             else:
                 graph.node.append(node)
-        if "int8" in precisions.values():
-            model.opset_import.append(helper.make_opsetid(_DOMAIN, 1))
         return model
 
     def _is_layer(self, node: onnx.NodeProto) -> bool:
@@ -78,6 +73,13 @@ class Int8Graph:
             return len(shape) == 2
         # Depthwise filters are few and sensitive. Rounded, the first mix brightness into texture.
         return len(shape) == 4 and shape[1] > 1 and node.input[0] != self.model.graph.input[0].name
+
+    def _rounded(self, name: str, precision: Precision) -> gptq.Rounded:
+        if (name, precision) not in self._roundings:
+            weights = self._matrix(name)
+            grid = (len(weights), _SEVEN_BITS) if precision == "int8" else (_BLOCK,)
+            self._roundings[name, precision] = gptq.rounded(weights, self.hessians[name], *grid)
+        return self._roundings[name, precision]
 
     def _matrix(self, name: str) -> Tensor:  # [K, N]
         weights = torch.tensor(numpy_helper.to_array(self.stored[name]))
@@ -110,16 +112,26 @@ class Int8Graph:
         return windows.transpose(1, 2).flatten(0, 1)
 
     def _add_int8(self, graph: onnx.GraphProto, node: onnx.NodeProto) -> None:
+        """Give each token a scale of its own, so that no other token or image can coarsen it."""
         x, name = node.input
-        levels, scales, smoothing = self.rounded[name]
-        inputs = [
-            _node(graph, "Mul", [x, _stored(graph, f"{name}.smoothing", smoothing)], f"{name}.x"),
-            _stored(graph, f"{name}.8", (levels.permute(2, 0, 1).int() + 128).byte()),
-            _stored(graph, f"{name}.scales", scales[:, 0].T),
-        ]
-        shape = {"K": len(smoothing), "N": levels.shape[2], "block_size": gptq.BLOCK, "bits": 8}
-        options = shape | {"domain": _DOMAIN, "accuracy_level": _INT8_ACTIVATIONS}
-        _node(graph, "MatMulNBits", inputs, node.output[0], **options)
+        levels, scales, smoothing = self._rounded(name, "int8")
+
+        def constant(key: str, values: Tensor) -> str:
+            return _stored(graph, f"{name}.{key}", values)
+
+        def apply(op: str, *inputs: str, **options: Any) -> str:
+            return _node(graph, op, list(inputs), f"{name}.{op}.{len(graph.node)}", **options)
+
+        x = apply("Mul", x, constant("smoothing", smoothing))
+        largest = apply("ReduceMax", apply("Abs", x), constant("axes", torch.tensor([-1])))
+        largest = apply("Max", largest, constant("least", torch.tensor(1e-20)))  # [..., 1]
+        step = constant("step", torch.tensor(1 / 127))
+        zero = constant("zero", torch.tensor(128, dtype=torch.uint8))
+        x = apply("QuantizeLinear", apply("Div", x, largest), step, zero)
+        x = apply("MatMulInteger", x, constant("8", levels[0]), zero)
+        x = apply("Cast", x, to=onnx.TensorProto.FLOAT)
+        x = apply("Mul", x, constant("scales", scales.flatten() / 127))
+        _node(graph, "Mul", [x, largest], node.output[0])
 
     def _add_widened(self, graph: onnx.GraphProto, name: str, precision: Precision) -> None:
         original, fp32 = self.stored[name], onnx.TensorProto.FLOAT
@@ -127,7 +139,7 @@ class Int8Graph:
             half = torch.tensor(numpy_helper.to_array(original)).half()
             _node(graph, "Cast", [_stored(graph, f"{name}.16", half)], name, to=fp32)
             return
-        levels, scales, smoothing = self.rounded[name]
+        levels, scales, smoothing = self._rounded(name, precision)
         factors = {"scales": scales, "smoothing": smoothing.view(*levels.shape[:2], 1)}
         x = _node(graph, "Cast", [_stored(graph, f"{name}.8", levels)], f"{name}.32", to=fp32)
         for key, factor in factors.items():
@@ -148,7 +160,7 @@ def session_of(model: onnx.ModelProto) -> Any:
 
 
 def _stored(graph: onnx.GraphProto, name: str, values: Tensor) -> str:
-    graph.initializer.append(numpy_helper.from_array(np.ascontiguousarray(values.numpy()), name))
+    graph.initializer.append(numpy_helper.from_array(values.contiguous().numpy(), name))
     return name
 
 

@@ -20,7 +20,6 @@ from sslvit.runtime import storage
 
 # What happens to a file before the graph sees it may change.
 _OUTSIDE = {"value_range", "bands", "band_ranges", "eight_bit", "crop_mode", "crop_pct", "stretch"}
-_ROUNDING = ("MatMulNBits", "DynamicQuantizeLinear")  # the second in earlier releases' files
 FROZEN = (
     "An ONNX export can be scored and applied, but not trained, exported, resized or pooled in "
     "another way. Give the MODEL that it was exported from."
@@ -114,7 +113,7 @@ def _session(path: Path) -> tuple[Any, bool]:
         )
     except Exception as error:  # a damaged file fails in many ways
         raise InputError(f"Cannot read {path} as ONNX ({error}). Export it again.") from None
-    return session, any(node.op_type in _ROUNDING for node in model.graph.node)
+    return session, any(node.op_type == "MatMulInteger" for node in model.graph.node)
 
 
 def _spec(metadata: dict[str, str], path: Path) -> BackboneSpec:

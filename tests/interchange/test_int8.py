@@ -131,7 +131,7 @@ def test_rounding_makes_up_for_its_errors_on_similar_inputs():
     torch.manual_seed(0)
     x = torch.randn(2000, 8) @ torch.randn(8, 160) + 0.05 * torch.randn(2000, 160)
     weights = torch.randn(160, 40)
-    levels, scales, smoothing = gptq.rounded(weights, x[:1000].T @ x[:1000])
+    levels, scales, smoothing = gptq.rounded(weights, x[:1000].T @ x[:1000], block=32)
     ours = smoothing[:, None] * (levels * scales).flatten(0, 1)
     step = weights.abs().amax(dim=0) / 127
     errors = [(x[1000:] @ (w - weights)).std() for w in (ours, (weights / step).round() * step)]
