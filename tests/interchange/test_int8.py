@@ -72,6 +72,16 @@ def test_only_the_sensitive_layers_stay_in_float(touchy, images, tmp_path, monke
     assert len(halves) <= 3
 
 
+def test_without_images_a_sensitive_classifier_stays_in_float(unseen, tmp_path):
+    torch.manual_seed(0)
+    backbone = randomised(create(VIT.changed(classes=CLASSES)))
+    backbone.set_head(torch.randn(3, 64), torch.zeros(3))
+    export(saved(backbone, tmp_path / "model"), tmp_path / "out", int8=True)
+    assert "made-up pictures changed" in (tmp_path / "out" / "README.md").read_text()
+    x = proof.pictures(backbone, 64, seed=10**6)
+    assert (load_backbone(tmp_path / "out").logits(x) - backbone.logits(x)).abs().mean() < 0.01
+
+
 def test_a_model_of_close_calls_is_refused(images, tmp_path):
     torch.manual_seed(0)
     backbone = randomised(create(VIT.changed(classes=CLASSES)))
@@ -121,7 +131,7 @@ def test_rounding_makes_up_for_its_errors_on_similar_inputs():
     torch.manual_seed(0)
     x = torch.randn(2000, 8) @ torch.randn(8, 160) + 0.05 * torch.randn(2000, 160)
     weights = torch.randn(160, 40)
-    levels, scales, smoothing = gptq.rounded(weights, x[:1000].T @ x[:1000])
+    levels, scales, smoothing = gptq.rounded(weights, x[:1000].T @ x[:1000], block=32)
     ours = smoothing[:, None] * (levels * scales).flatten(0, 1)
     step = weights.abs().amax(dim=0) / 127
     errors = [(x[1000:] @ (w - weights)).std() for w in (ours, (weights / step).round() * step)]
