@@ -132,7 +132,8 @@ class Backbone(nn.Module, ABC):
     @classmethod
     def create_net(cls, spec: BackboneSpec, weights: Weights | None = None) -> Any:
         args: Any = cls.model_args(spec) | {"num_classes": len(spec.classes), "drop_path_rate": 0.0}
-        if weights and "weight_init" in inspect.signature(cls.timm_class).parameters:
+        unused = weights or torch.get_default_device().type == "meta"  # where it is slow too
+        if unused and "weight_init" in inspect.signature(cls.timm_class).parameters:
             args["weight_init"] = "skip"
         net = timm.create_model(spec.architecture, **args)
         for name, module in net.named_modules():
