@@ -23,8 +23,8 @@ Method = Callable[[Any, Any], Tensor]  # from train and val `Examples` to answer
 @dataclass(frozen=True)
 class Rounds:
     train: Examples
-    val: Examples  # in cross-validation, the same
-    folds: Ints | None = None
+    val: Examples  # in cross-validation, those of train that some fold holds out
+    folds: Ints | None = None  # of train
     few: Few = field(default_factory=Few)
 
     def each(self) -> Iterator[tuple[Ints, Ints]]:
@@ -33,9 +33,10 @@ class Rounds:
         if self.folds is None:
             yield labelled.chosen(self.few), np.arange(len(self.val.labelled))
             return
+        of_val = self.folds[self.folds != splits.NEVER]
         for fold in range(self.folds.max() + 1):
             rest = np.flatnonzero(self.folds != fold)
-            yield rest[labelled.part(rest).chosen(self.few)], np.flatnonzero(self.folds == fold)
+            yield rest[labelled.part(rest).chosen(self.few)], np.flatnonzero(of_val == fold)
 
     def train_sizes(self) -> list[int]:
         return [len(known) for known, _ in self.each()]
@@ -84,7 +85,7 @@ class Protocol:
         say(f"Without --val, each fold of {train.source.name} is held out in turn.{whole}")
         groups, leaks = group_duplicates(train.source, train.groups, extractor)
         grouped = replace(self, train=replace(train, groups=groups), leaks=leaks)
-        splits.warn_of_lone_classes(grouped.train)
+        splits.tell_of_lone_classes(grouped.train)
         return grouped
 
     def rounds(self, embed: Callable[[Labelled], Examples]) -> Rounds:
@@ -92,8 +93,10 @@ class Protocol:
             return Rounds(embed(self.train.fraction(self.fraction)), embed(self.val))
         train = embed(self.train)
         _require_groups(train.labelled)
-        folds = splits.folds(train.labelled.strata, train.labelled.groups)
-        return Rounds(train, train, folds, Few(self.fraction))
+        folds = splits.for_scoring(train.labelled)
+        return Rounds(
+            train, train.part(np.flatnonzero(folds != splits.NEVER)), folds, Few(self.fraction)
+        )
 
 
 def _require_groups(train: Labelled) -> None:

@@ -9,7 +9,7 @@ from sklearn.model_selection import GroupKFold, StratifiedGroupKFold, Stratified
 from sslvit.data.loading.order import Ints
 from sslvit.errors import some_of
 from sslvit.evaluation.labels import Labelled
-from sslvit.runtime.console import warn
+from sslvit.runtime.console import say, warn
 from sslvit.tasks.classification import Classification
 from sslvit.tasks.tags import Tags
 
@@ -98,18 +98,37 @@ def _approach(
         val[min(allowed, key=len)] = True
 
 
-def warn_of_lone_classes(train: Labelled) -> None:
+def for_scoring(train: Labelled) -> Ints:
+    """Return the folds [N] of a cross-validation, which never holds out a whole class."""
+    scored = np.flatnonzero(~_in_lone_groups(train)[0])
+    fold = np.full(len(train), NEVER)
+    fold[scored] = folds(train.strata[scored], train.groups[scored])
+    return fold
+
+
+def tell_of_lone_classes(train: Labelled) -> None:
+    kept, names = _in_lone_groups(train)
+    lone = f"Only one image or group has the label {some_of(names)}"
+    if kept.any():
+        say(f"{lone}, so {kept.sum():,} images are always learned from, and never scored.")
+    elif names:
+        warn(f"{lone}. Cross-validation cannot learn that, so give other images as --val.")
+
+
+def _in_lone_groups(train: Labelled) -> tuple[np.ndarray, list[str]]:
+    """Return which images [N] are in the only group that has some class or tag, and those names.
+
+    None is marked where the others would be too few to stand for the set.
+    """
     task, images, outputs = train.task, np.arange(len(train)), train.strata
     if isinstance(task, Tags):
         images, outputs = task.targets(train.labels).numpy().nonzero()
     elif not isinstance(task, Classification):
-        return
-    groups_of_class = _spread(outputs, train.groups[images])
-    if lone := [task.outputs[i] for i in np.flatnonzero(groups_of_class == 1)]:
-        warn(
-            f"{'Tags' if isinstance(task, Tags) else 'Classes'} with only one image or group are "
-            f"never learned when it is held out, and count as wrong: {some_of(lone)}."
-        )
+        return np.zeros(len(train), bool), []
+    lone = np.flatnonzero(_spread(outputs, train.groups[images]) == 1)
+    kept = np.isin(train.groups, train.groups[images[np.isin(outputs, lone)]])
+    enough = kept.mean() <= 0.5 and len(np.unique(train.strata[~kept])) > 1
+    return kept & enough, [task.outputs[i] for i in lone]
 
 
 def _spread(classes: Ints, places: Ints) -> Ints:

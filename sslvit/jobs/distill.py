@@ -125,7 +125,9 @@ def plan(students: list[Student], why: str, measured: Measurements, seconds: flo
     plans = [_plan_for(student, measured, seconds) for student in students]
     views = [each.steps * each.batch_size for each in plans]
     # Where loading or the limit on epochs decides, a smaller student would hardly get more.
-    chosen = next(i for i, n in enumerate(views) if n >= min(_ENOUGH_VIEWS, 0.75 * max(views)))
+    enough = min(_ENOUGH_VIEWS, 0.75 * max(views))
+    merits = [(each.is_long_enough, n >= enough) for each, n in zip(plans, views, strict=True)]
+    chosen = merits.index(max(merits))
     cost, family = students[chosen][:2]
     words = "a {} of {:.2g}M parameters at {}x{} px; {}.".format(
         family,
@@ -137,25 +139,37 @@ def plan(students: list[Student], why: str, measured: Measurements, seconds: flo
 
 
 def _plan_for(student: Student, measured: Measurements, seconds: float) -> DistillPlan:
-    machine, total, decoding = measured.machine, measured.images, measured.decoding
-
-    def time_for(teacher: ModelCost) -> float:
-        return planning.training_seconds(measured, teacher, student.cost, seconds)
-
-    cacheable = 0 if measured.streamed else min(total, student.cacheable)
-    may_cache = cacheable >= min(total, _FEWEST_TARGETS)
+    """Take the largest teacher that sees enough images, and leaves time for enough steps."""
+    cacheable = 0 if measured.streamed else min(measured.images, student.cacheable)
+    may_cache = cacheable >= min(measured.images, _FEWEST_TARGETS)
 
     def seen_by(teacher: ModelCost) -> int:
         """Return the images that it has time for. A live one has nearly all of the time."""
+        left = planning.training_seconds(measured, teacher, student.cost, seconds)
         share = _TEACHER_SHARE if may_cache else 1
-        return int(share * time_for(teacher) / measured.embedding(teacher, decoding))
+        return int(share * left / measured.embedding(teacher, measured.decoding))
+
+    def with_teacher(teacher: ModelCost) -> DistillPlan:
+        return _plan_with(student, teacher, min(seen_by(teacher), cacheable), measured, seconds)
 
     # Where loading is the limit, a smaller size would hardly allow more.
     most_seen = seen_by(measured.options[-1])
     enough = max(0.75 * most_seen, min(most_seen, _FEWEST_TARGETS))
     enough = min(enough, _ENOUGH_TARGETS, cacheable if may_cache else math.inf)
-    teacher = planning.first_that(measured.options, lambda size: seen_by(size) >= enough)
-    left, forward = time_for(teacher), 1 / student.cost.images_per_second
+
+    def suffices(teacher: ModelCost) -> bool:
+        return seen_by(teacher) >= enough and with_teacher(teacher).is_long_enough
+
+    return with_teacher(planning.first_that(measured.options, suffices))
+
+
+def _plan_with(
+    student: Student, teacher: ModelCost, count: int, measured: Measurements, seconds: float
+) -> DistillPlan:
+    """Choose between a live teacher, and its cached features of `count` images."""
+    machine, total, decoding = measured.machine, measured.images, measured.decoding
+    left = planning.training_seconds(measured, teacher, student.cost, seconds)
+    forward = 1 / student.cost.images_per_second
 
     def trained_on(images: int, network: float, seconds: float, targets: str) -> DistillPlan:
         # A small student takes about a third of its time for cropping and for reading targets.
@@ -179,12 +193,12 @@ def _plan_for(student: Student, measured: Measurements, seconds: float) -> Disti
 
     best = trained_on(total, 1 / teacher.images_per_second + 3 * forward, left, "live")
     how = "live, since a cache needs sslvit index" if measured.streamed else "live, for every view"
-    count = min(seen_by(teacher), cacheable)
     if count >= min(total, _FEWEST_TARGETS):
         left -= count * measured.embedding(teacher, decoding)
         # Besides the visible patches, a step costs about one forward pass.
         cached = trained_on(count, (3 * student.visible + 1) * forward, left, "cached")
-        if cached.steps * cached.batch_size >= 2 * best.steps * best.batch_size:
+        doubles = cached.steps * cached.batch_size >= 2 * best.steps * best.batch_size
+        if (cached.is_long_enough, doubles) > (best.is_long_enough, False):
             best, how = cached, f"cached, for {count:,} of the {total:,} images"
     why = "suits it" if teacher == measured.options[0] else "the time allows"
     size = "at {}x{} px; the largest that {}.".format(*teacher.image_size, why)

@@ -164,7 +164,7 @@ def _plan(job: Job) -> tuple[StoredPlan, HeldOut | None]:
 
 def _affordable_plan(job: Job, planner: Planner, measured: Measurements) -> Plan:
     def plan() -> Plan:
-        if (found := planner(measured, job.seconds)).steps >= found.least_steps:
+        if (found := planner(measured, job.seconds)).is_long_enough:
             return found
         least = planning.least_minutes(planner, measured, job.seconds)
         raise InputError(

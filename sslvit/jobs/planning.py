@@ -106,6 +106,10 @@ class Plan(ABC):
     flip: bool = True
     reasons: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def is_long_enough(self) -> bool:
+        return self.steps >= self.least_steps
+
     def training_set(self, images: Source) -> Source:
         return images
 
@@ -198,7 +202,7 @@ def steps(views: float, batch: int, seconds: float) -> int:
 
 def least_minutes(planner: Planner, measured: Measurements, seconds: float) -> float:
     """Return the shortest budget that trains enough, where so many `seconds` do not."""
-    while (plan := planner(measured, seconds)).steps < plan.least_steps:
+    while not planner(measured, seconds).is_long_enough:
         seconds *= 1.05
     return clock.ample_minutes(seconds)
 

@@ -154,7 +154,16 @@ def test_classes_that_are_smaller_than_the_number_of_folds_stay_in_proportion():
     assert set(np.bincount(strata[val], minlength=10)) == {2, 3}
 
 
-def test_cross_validation_names_the_tags_that_only_one_group_has(capsys):
+def test_a_class_of_one_image_is_learned_and_not_scored(trained, tmp_path, capsys):
+    data = write_images(tmp_path / "data", {"ant": 9, "bee": 9, "cat": 1})
+    result = sslvit.score_probe(trained, data, save=tmp_path / "probe")
+    assert (result["samples"], list(result["per_class"])) == (18, ["ant", "bee"])
+    assert "label cat, so 1 images are always learned from" in capsys.readouterr().out
+    assert list(sslvit.predict(tmp_path / "probe", data, probabilities=True)[0][3])[-1] == "cat"
+    assert sslvit.compare([trained], data)["samples"] == 18
+
+
+def test_the_only_group_with_some_tag_is_never_held_out():
     task = Tags("abc", [name_of(tags) for tags in ("", "a", "ab", "ac")])
-    splits.warn_of_lone_classes(labelled([0, 1, 2, 2, 3, 3], [0, 1, 2, 2, 3, 4], task))
-    assert capsys.readouterr().err.rstrip().endswith("count as wrong: b.")
+    folds = splits.for_scoring(labelled([0, 1, 2, 1, 3, 3], [0, 1, 2, 2, 3, 4], task))
+    assert np.flatnonzero(folds == splits.NEVER).tolist() == [2, 3]

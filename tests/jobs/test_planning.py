@@ -131,3 +131,12 @@ def test_where_loading_is_the_limit_no_model_is_shrunk_for_it():
 def test_large_photos_get_a_worker_on_a_cpu_and_tiles_do_not():
     assert adapting(measured("two cores", 500, LARGE_PHOTO), 1200).workers == 1
     assert adapting(measured("two cores", 500), 1200).workers == 0
+
+
+@pytest.mark.parametrize("decoding", [TILE, PHOTO, LARGE_PHOTO])
+@pytest.mark.parametrize("images", [200, 2_000_000])
+def test_a_longer_budget_is_never_refused_where_a_shorter_one_works(images, decoding):
+    found = measured("laptop", images, decoding)
+    for planner in (adapting, partial(distilling, sides=(224, 128, 64, 32))):
+        works = [planner(found, 20 * 1.06**n).is_long_enough for n in range(75)]
+        assert works == sorted(works)
