@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from sslvit.api.opening import ImageSize, preparing, protocol_of
 from sslvit.backbones.spec import height_and_width
@@ -29,6 +29,15 @@ from sslvit.runtime.console import say
 _LEAST_IMAGES = 8
 
 
+class _Labels(NamedTuple):
+    """The arguments that say how a job is scored."""
+
+    labelled: Data | None
+    val: Data | None
+    metric: str | None
+    keep_leaks: bool
+
+
 def adapt(
     data: Data,
     labelled: Data | None = None,
@@ -44,20 +53,8 @@ def adapt(
     seed: int = 0,
 ) -> dict[str, Any]:
     """Runs or resumes `sslvit adapt`, and returns its `result.json`. `start` is its `--from`."""
-    return _run(
-        Adapt(),
-        data,
-        labelled,
-        val,
-        start,
-        minutes,
-        image_size,
-        out,
-        bands,
-        metric,
-        keep_leaks,
-        seed,
-    )
+    labels = _Labels(labelled, val, metric, keep_leaks)
+    return _run(Adapt(), data, labels, start, minutes, image_size, out, bands, seed)
 
 
 def distill(
@@ -76,21 +73,8 @@ def distill(
     seed: int = 0,
 ) -> dict[str, Any]:
     """Likewise for `sslvit distill`, where `start` is the teacher."""
-    command = Distill(str(student))
-    return _run(
-        command,
-        data,
-        labelled,
-        val,
-        start,
-        minutes,
-        image_size,
-        out,
-        bands,
-        metric,
-        keep_leaks,
-        seed,
-    )
+    command, labels = Distill(str(student)), _Labels(labelled, val, metric, keep_leaks)
+    return _run(command, data, labels, start, minutes, image_size, out, bands, seed)
 
 
 @clock.running()
@@ -99,15 +83,12 @@ def distill(
 def _run(
     command: Command,
     data: Data,
-    labelled: Data | None,
-    val: Data | None,
+    labels: _Labels,
     model: str | Path,
     minutes: float,
     image_size: ImageSize,
     out: str | Path,
     bands: Sequence[int] | None,
-    metric: str | None,
-    keep_leaks: bool,
     seed: int,
 ) -> dict[str, Any]:
     require(0 < minutes < math.inf, f"--minutes must be above 0, not {minutes:g}.")
@@ -125,24 +106,19 @@ def _run(
             f"{images.name} has {len(images)} images, and sslvit {command.name} needs "
             f"{_LEAST_IMAGES} or more. Give all that you have as DATA, with or without labels.",
         )
-        protocol = _protocol(command, images, labelled, val, seed, metric)
+        protocol = _protocol(command, images, labels, seed)
         start = Start(model, images, tuple(bands) if bands else None, command.trains_the_start)
         for part in filter(None, (protocol.train, protocol.val) if protocol else ()):
             fitting.check_second_dataset(start.own.spec, images, part.source)
     recipe = replace(recipe, data=replace(recipe.data, train=sets.train.name))
     bench = Bench(recipe, start, sets.train, protocol, extractor.suited_to([start.own], images))
-    return job.run(job.Job(command, bench, sets, folder, minutes, size, metric, keep_leaks))
+    work = job.Job(command, bench, sets, folder, minutes, size, labels.metric, labels.keep_leaks)
+    return job.run(work)
 
 
-def _protocol(
-    command: Command,
-    data: Source,
-    labelled: Data | None,
-    val: Data | None,
-    seed: int,
-    metric: str | None,
-) -> Protocol | None:
+def _protocol(command: Command, data: Source, labels: _Labels, seed: int) -> Protocol | None:
     """Subfolders may be dates or cameras, so DATA's own count as classes only beside `val`."""
+    labelled, val, metric, _ = labels
     if labelled is None and val is None:
         kept = ", and the start will stay the model" if command.trains_the_start else ""
         own = " If the classes of DATA are real ones, give it as --labelled too."

@@ -95,7 +95,7 @@ def method(result: Result) -> list[str]:
         lines = [f"Scores are {scored}, by cross-validation of {proof['labelled']:,} labels."]
     else:
         lines = [f"Scores are {scored} of --val, learned from {proof['labelled']:,} labels."]
-    if proof["choosing"]:
+    if proof["choosing"] and proof["cross_validated"]:
         lines.append(
             f"The {proof['choosing']:,} labelled images that chose settings are not scored."
         )
