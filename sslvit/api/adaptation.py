@@ -107,7 +107,8 @@ def _run(
             f"{_LEAST_IMAGES} or more. Give all that you have as DATA, with or without labels.",
         )
         protocol = _protocol(command, images, labels, seed)
-        start = Start(model, images, tuple(bands) if bands else None, command.trains_the_start)
+        chosen = tuple(bands) if bands else None
+        start = Start(model, images, chosen, command.trains_the_start, sets.rules)
         for part in filter(None, (protocol.train, protocol.val) if protocol else ()):
             fitting.check_second_dataset(start.own.spec, images, part.source)
     recipe = replace(recipe, data=replace(recipe.data, train=sets.train.name))

@@ -109,7 +109,8 @@ def _amounts(rounds: Rounds) -> list[Few]:
     sizes = np.unique(train.strata, return_counts=True)[1]
     few = isinstance(train.task, Classification) and np.median(sizes) < 100
     amounts = [*(_SHOTS if few else _FRACTIONS), Few()]
-    return list({sum(replace(rounds, few=each).train_sizes()): each for each in amounts}.values())
+    by_count = {replace(rounds, few=each).facts()["train_samples"]: each for each in amounts}
+    return list(by_count.values())
 
 
 def _embedded(

@@ -46,8 +46,8 @@ def find(source: Source, extractor: Extractor, among: Source | None = None) -> I
         if among is None:
             raise
         return np.empty((0, 2), np.int64)  # one has bands that the other lacks, or is unreadable
-    pairs = distributed.on_main(extractor.world, lambda: _pairs(images, extractor.world.device))
-    return images.samples[pairs]
+    search = functools.partial(_pairs, images, extractor.world.device)
+    return images.samples[distributed.on_main(extractor.world, search, reads_data=True)]
 
 
 def plain_decoder(source: Source) -> Decoder:

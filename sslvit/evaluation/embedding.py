@@ -129,7 +129,7 @@ def _identity(backbone: Backbone, spec: BackboneSpec, extractor: Extractor) -> s
     digest = hashlib.sha256()
     for tensor in backbone.state_dict().values():
         digest.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy())
-    device = extractor.world.device.type
+    device, spec = extractor.world.device.type, spec.seen_whole() if extractor.whole else spec
     return repr([digest.hexdigest(), spec, extractor.precision, extractor.forgiving, device])
 
 

@@ -90,6 +90,7 @@ class Extractor:
     resolution: Resolution | None = None  # without one, the pixels are exactly the library's
     cached: bool = False  # whether features are kept for the next command
     forgiving: bool = False  # whether outputs that are not finite count as zeros
+    whole: bool = False  # whether every model sees the whole image, whatever its own view
     falls_back: bool = False  # whether fp32 may stand in for an fp16 that overflows
 
     def suited_to(self, backbones: Iterable[Backbone], source: Source) -> "Extractor":
@@ -131,7 +132,7 @@ class Extractor:
             contrast.glance_at(source, decoder)
 
         run = ForwardPass(backbone, compute, device, self.precision, self.forgiving)
-        view = evaluation_view(backbone.spec.seen_whole() if whole else backbone.spec)
+        view = evaluation_view(backbone.spec.seen_whole() if whole or self.whole else backbone.spec)
         width = run(torch.zeros(1, *backbone.spec.input_size, device=device)).shape[1]
         in_fp32 = replace(run, precision="fp32") if self.falls_back else None
         return Pass(decoder, view, batch_size(backbone, device), run, width, run.readied, in_fp32)

@@ -180,7 +180,12 @@ def bands_of_teacher(
 ) -> Bands | None:
     """Return `colour_bands`, but the first bands where an earlier release began the `student`."""
     older = student and (student.bands or student.band_ranges) and not student.band_colours
-    if not older or spec.bands or spec.channels not in (1, 3):
+    return first_bands(spec, source, bands) if older else colour_bands(spec, source, bands)
+
+
+def first_bands(spec: BackboneSpec, source: Source, bands: Sequence[int] | None) -> Bands | None:
+    """Return what earlier releases took in place of `colour_bands`, for work that they began."""
+    if spec.bands or spec.channels not in (1, 3):
         return colour_bands(spec, source, bands)
     chosen = tuple(bands or source.bands or ())
     if not chosen and (count := source.survey(source.value_range).bands) >= 3:

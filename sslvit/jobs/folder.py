@@ -52,6 +52,8 @@ class JobFolder:
             yield
 
     def write_plan(self, stored: StoredPlan) -> None:
+        """Replace the plan, and with it any result that another plan gave."""
+        self.result.unlink(missing_ok=True)
         storage.write_json(self.plan, asdict(stored) | ADAPTATION.stamp())
 
     def read_plan(self, command: str, kind: type[Plan]) -> StoredPlan | None:

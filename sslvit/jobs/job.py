@@ -62,7 +62,7 @@ class Job:
         return replace(self.bench.extractor, quiet=False)
 
     def on_main(self, action: Callable[[], T]) -> T:
-        return distributed.on_main(self.bench.given.world, action)
+        return distributed.on_main(self.bench.given.world, action, reads_data=True)
 
     def request(self, version: int = ADAPTATION.version) -> Request:
         """Return what the job was given, as a plan of that format version stores it."""
@@ -185,7 +185,6 @@ def _for_other_labels(job: Job, stored: StoredPlan) -> tuple[StoredPlan, HeldOut
     scored = planning.plan_scoring(measured, plan.start, plan.trained, job.seconds)
     stored = job.on_main(lambda: StoredPlan(job.request(), plan, scored, stored.is_trained))
     labels = _hold_out(job, stored.scoring)
-    job.on_main(lambda: job.folder.result.unlink(missing_ok=True))
     job.on_main(lambda: job.folder.write_plan(stored))
     return stored, labels
 

@@ -29,15 +29,21 @@ _BAND_IMAGES, _BAND_SIDE = 256, 32  # by which bands are ranked
 
 class Start:
     def __init__(
-        self, model: str | Path, images: Source, bands: Bands | None, trained: bool
+        self, model: str | Path, images: Source, bands: Bands | None, trained: bool, rules: int
     ) -> None:
-        """`bands` are those that the job trains on. A start that is `trained` needs its weights."""
+        """Load a model, and fit it to the images.
+
+        Args:
+            bands: Those that the job trains on.
+            trained: Whether the job trains it, which needs its weights.
+            rules: Those of the job's run: see `datasets.RULES`.
+        """
         self.model, self._images = model, images
         with quiet():  # of resized positions
             self._as_given = load_weights(model) if trained else load_backbone(model)
         given = self._as_given.spec
         self.stretched = fitting.is_elongated(images, given.image_size)
-        colours = fitting.colour_bands(given, images, bands)
+        colours = (fitting.colour_bands if rules > 1 else fitting.first_bands)(given, images, bands)
         self.own = with_spec(
             self._as_given, fitting.for_scoring(given.seen_whole(), images, colours)
         )

@@ -1,5 +1,6 @@
 """From a config to the datasets that a run trains and is scored on."""
 
+import math
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -16,13 +17,14 @@ from sslvit.errors import require
 from sslvit.evaluation import labels, splits
 from sslvit.evaluation.features import Extractor
 from sslvit.evaluation.labels import Labelled
-from sslvit.evaluation.leaks import Leaks, group_duplicates, remove_leaks
+from sslvit.evaluation.leaks import Leaks, find_leaks, remove_leaks
 from sslvit.evaluation.protocol import Protocol
 from sslvit.run.config import RunConfig
 from sslvit.runtime import distributed
 from sslvit.runtime.console import say
 from sslvit.tasks.balanced import Balanced
 from sslvit.tasks.base import Task
+from sslvit.tasks.tags import Tags
 from sslvit.training import checkpoint
 
 # A resumed run treats its data by the rules that it began with. Under the first, datasets are told
@@ -71,11 +73,13 @@ def open_datasets(config: RunConfig, extractor: Extractor) -> Datasets:
 
 
 def settled_keys(config: RunConfig, data: Datasets) -> dict[str, str | float]:
-    """Return what a new classifier's run fills in, so that another data.val cannot change it."""
-    if not (config.supervised and data.task):
-        return {}
-    fraction = _calibration_fraction(config, data)
-    return {"data.metric": data.task.metric, "data.calibration_fraction": fraction}
+    """Return what a new run fills in, so that another data.val cannot change it on resuming."""
+    settled: dict[str, str | float] = {}
+    if data.task and (config.supervised or config.backbone.weights):  # its checkpoints compete
+        settled["data.metric"] = data.task.metric
+    if config.supervised:
+        settled["data.calibration_fraction"] = _calibration_fraction(config, data)
+    return settled
 
 
 def open_unlabelled(config: RunConfig, data: opening.Data, given_as: str = "DATA") -> Datasets:
@@ -152,7 +156,7 @@ def _watches_own_classes(config: RunConfig, data: Datasets) -> bool:
 
 
 def _metric(config: RunConfig, data: Datasets, known: Source) -> str | None:
-    """Return None to let the labels decide. A classifier keeps the metric that it began with."""
+    """Return None to let the labels decide. A run keeps any metric that it has settled on."""
     if config.data.metric:
         return config.data.metric
     if data.rules == 1:
@@ -168,8 +172,10 @@ def _keeps_leaks(config: RunConfig, data: Datasets) -> bool:
 def _without_leaks(
     config: RunConfig, data: Datasets, train: Labelled, val: Labelled, extractor: Extractor
 ) -> Protocol | None:
+    if _keeps_leaks(config, data):  # the search would read every image, only to count
+        return Protocol(train, val)
     distributed.wait_for_data()
-    rest, leaks = remove_leaks(train.source, val, extractor, _keeps_leaks(config, data))
+    rest, leaks = remove_leaks(train.source, val, extractor)
     return Protocol(train, rest, leaks=leaks) if rest else None
 
 
@@ -192,12 +198,13 @@ def _with_calibration(config: RunConfig, data: Datasets, extractor: Extractor) -
     """Hold out some images, since a model is surer of those that it has learned than of others."""
     labelled = data.labelled
     assert labelled
-    share = min(_calibration_fraction(config, data), _MOST_TO_CALIBRATE / len(labelled))
     held = np.zeros(len(labelled), bool)
-    if share:
+    if share := _calibration_fraction(config, data):
+        held = _some_groups(labelled, share)
+    if held.any():  # a copy of a training image goes back among those
         distributed.wait_for_data()
-        groups = group_duplicates(labelled.source, labelled.groups, extractor)[0]
-        held = splits.held_out(labelled.strata, groups, share)
+        rest, taken = (labelled.part(np.flatnonzero(side)).source for side in (~held, held))
+        held[held] = ~find_leaks(rest, taken, extractor)[0]
     if not held.any():
         if not data.val:
             say("No image is held out, so nothing is validated and no confidence is calibrated.")
@@ -205,6 +212,16 @@ def _with_calibration(config: RunConfig, data: Datasets, extractor: Extractor) -
     say(f"{held.sum():,} of the {len(held):,} images are held out to calibrate the confidences.")
     train, calibration = (labelled.part(np.flatnonzero(part)) for part in (~held, held))
     return replace(data, train=train.source, labelled=train, calibration=calibration)
+
+
+def _some_groups(labelled: Labelled, share: float) -> np.ndarray:
+    """Return a mask [N] of up to that share of the images, or of none if groups are too large."""
+    enough = min(len(labelled), math.ceil(_MOST_TO_CALIBRATE / share))
+    among = labelled.groups <= np.sort(labelled.groups)[enough - 1]  # their order is by chance
+    strata, groups = labelled.strata[among], labelled.groups[among]
+    held = np.zeros(len(labelled), bool)
+    held[among] = splits.held_out(strata, groups, share, isinstance(labelled.task, Tags))
+    return held & (held.sum() <= 2 * share * enough)
 
 
 def _open_train(

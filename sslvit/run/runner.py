@@ -241,7 +241,8 @@ def _score(run: Run) -> None:
     else:
         title, path = "The last checkpoint's k-NN", run.folder.knn_score
         result = weighted_knn.score(backbone, protocol, run.extractor)
-    result = result | {"leaks": protocol.leaks.to_json()}
+    if not run.config.data.keep_leaks and run.data.rules > 1:
+        result = result | {"leaks": protocol.leaks.to_json()}
     distributed.on_main(run.world, partial(storage.write_json, path, result))
     say(f"{title} on {val.source.name}:\n{scores.summary(result)}")
     if run.config.supervised and (best := run.folder.best_checkpoint()):

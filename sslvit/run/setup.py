@@ -49,9 +49,13 @@ class Run:
 
     @property
     def extractor(self) -> Extractor:
-        falls_back = hardware.may_fall_back(self.config.train.precision, self.precision)
+        config, view = self.config, self.config.backbone
         return Extractor(
-            self.world, self.precision, self.config.data.workers, falls_back=falls_back
+            self.world,
+            self.precision,
+            config.data.workers,
+            whole=self.data.rules > 1 and view.crop_pct is None and view.stretch is not False,
+            falls_back=hardware.may_fall_back(config.train.precision, self.precision),
         )
 
 

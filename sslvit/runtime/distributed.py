@@ -117,15 +117,19 @@ def sum_each(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: part.view_as(tensors[name]) for name, part in zip(tensors, parts, strict=True)}
 
 
-def on_main(world: PartialState, action: Callable[[], T]) -> T:
-    """Runs `action` on the main process. Every rank gets its result or its message."""
+def on_main(world: PartialState, action: Callable[[], T], reads_data: bool = False) -> T:
+    """Runs `action` on the main process. Every rank gets its result or its message.
+
+    With `reads_data`, the others wait for as long as `wait_for_data` would.
+    """
     outcome: Any = None
     if world.is_main_process:
         try:
             outcome = action()
         except (InputError, RunError) as error:
             outcome = error
-    meet()  # in the broadcast, NCCL would wait for ten minutes, and for a dead rank too
+    # In the broadcast, NCCL would wait for ten minutes, and for a dead rank too.
+    (wait_for_data if reads_data else meet)()
     (outcome,) = broadcast_object_list([outcome])
     if isinstance(outcome, InputError | RunError):
         raise outcome

@@ -83,3 +83,8 @@ def test_a_model_that_leaves_no_room_is_told_so(trained, tmp_path):
     result = sslvit.compare([trained], tmp_path / "train", tmp_path / "val")
     assert [(s["score"], s["room"]) for s in result["models"][0]["scores"]] == [(100, False)] * 6
     assert "there is no room to improve" in table(result)
+
+
+def test_amounts_of_labels_that_round_to_one_count_are_one_column(trained, tmp_path):
+    first = sslvit.compare([trained], write_images(tmp_path, {"ant": 6, "bee": 7}))["models"][0]
+    assert [score["train_samples"] for score in first["scores"]] == [2, 10] * 2

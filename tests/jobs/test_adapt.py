@@ -14,10 +14,11 @@ from sslvit.data.sources.opening import open_data
 from sslvit.evaluation import labels, speed
 from sslvit.evaluation.features import Extractor
 from sslvit.evaluation.protocol import Protocol
+from sslvit.interchange import bands
 from sslvit.interchange.load import load_backbone
 from sslvit.jobs import held_out, measuring, planning, scoring, summary, symmetries
 from sslvit.jobs.adapt import Adapt, AdaptPlan
-from sslvit.run import budget
+from sslvit.run import budget, datasets
 from sslvit.run.config import load_config
 from sslvit.runtime import distributed, hardware
 from sslvit.training.trainer import Trainer
@@ -391,3 +392,14 @@ def test_bad_input_is_refused_before_anything_is_written(start, images, tmp_path
     (out / "model").mkdir(parents=True)
     with pytest.raises(sslvit.InputError, match="not written by sslvit adapt"):
         sslvit.adapt(images, start=start, out=out)
+
+
+def test_a_job_of_an_earlier_release_opens_without_named_colours(start, tmp_path, monkeypatch):
+    tiles, out = five_bands(tmp_path / "tiles"), tmp_path / "out"
+    with monkeypatch.context() as patch:
+        patch.setattr(datasets, "RULES", 1)
+        patch.setattr(bands, "red_green_blue", lambda *_: (1, 2, 3))
+        result = sslvit.adapt(tiles, start=start, out=out)
+    shutil.rmtree(out / "model")
+    assert sslvit.adapt(tiles, start=start, out=out) == result
+    assert load_backbone(out / "model").spec.bands == (1, 2, 3)

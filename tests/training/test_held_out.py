@@ -9,7 +9,7 @@ import pytest
 import sslvit
 from sslvit.run import datasets
 from sslvit.runtime.run_folder import RunFolder, read_state
-from support import checks, picture, tiny, train_until, write_images
+from support import checks, labelled, picture, tiny, train_until, write_images
 
 TUNE, MAE = "cifar/finetune_vit", "cifar/mae_vit"
 
@@ -34,10 +34,11 @@ def leaky(images, tmp_path):
 @pytest.mark.parametrize(("recipe", "name"), [(TUNE, "val.json"), (MAE, "knn.json")])
 def test_a_runs_score_leaves_out_leaks_unless_they_are_kept(images, leaky, tmp_path, recipe, name):
     settings = tiny(images, tmp_path / "run", f"data.val={leaky}", "train.steps=2", recipe=recipe)
-    for more, samples, left_out in (([], 15, 4), (["data.keep_leaks=true"], 19, 0)):
-        score = json.loads((sslvit.train(recipe, [*settings, *more]) / name).read_text())
-        assert (score["samples"], score["leaks"]["left_out"]) == (samples, left_out)
-        assert ["ant/copy0.png", "ant/0.png"] in score["leaks"]["pairs"]
+    score = json.loads((sslvit.train(recipe, settings) / name).read_text())
+    assert (score["samples"], score["leaks"]["left_out"]) == (15, 4)
+    assert ["ant/copy0.png", "ant/0.png"] in score["leaks"]["pairs"]
+    run = sslvit.train(recipe, [*settings, "data.keep_leaks=true"])
+    assert json.loads((run / name).read_text())["samples"] == 19
 
 
 @pytest.mark.parametrize("recipe", [TUNE, MAE])
@@ -100,3 +101,22 @@ def test_a_run_keeps_the_rules_that_it_began_with(images, trained, tmp_path, mon
         train_until(5, MAE, continued)
     assert last_state(sslvit.train(TUNE, tuned))["data_samples"] == 53
     assert RunFolder(sslvit.train(MAE, continued)).best.exists()
+
+
+def test_a_runs_own_knn_is_that_of_the_command(images, unseen, tmp_path):
+    run = sslvit.train(
+        "mae_vit_b", tiny(images, tmp_path, f"data.val={unseen}", recipe="mae_vit_b")
+    )
+    whole, cropped = (
+        sslvit.score_knn(run, images, unseen, crop=crop, precision="fp32")["auroc"]
+        for crop in (False, True)
+    )
+    assert json.loads((run / "knn.json").read_text())["auroc"] == whole != cropped
+
+
+@pytest.mark.parametrize(
+    ("images", "per_group", "held"), [(200, 1, 40), (200_000, 4, 1000), (200, 100, 0)]
+)
+def test_calibration_takes_a_fifth_or_a_thousand_but_never_half(images, per_group, held):
+    every = labelled(np.arange(images) % 10, np.arange(images) // per_group)
+    assert datasets._some_groups(every, 0.2).sum() == pytest.approx(held, rel=0.1)
