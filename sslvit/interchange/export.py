@@ -99,7 +99,7 @@ def export(
     backbone = load_weights(given, **changes).eval()
     format = _format_for(backbone.spec, "onnx" if int8 else format)
     if format == "transformers" and not transformers_processor.can_describe(backbone.spec):
-        backbone = _stretching(backbone)
+        backbone = _stretching(backbone).eval()
     weights = sum(tensor.nbytes for tensor in backbone.parameters())
     require(not int8 or weights < 2e9, "--int8 takes models of up to 2 GB. Leave it out.")
     images = proof.pictures(backbone, 3)  # more than the two that ONNX traces

@@ -50,6 +50,9 @@ def test_swin_v2_from_and_to_transformers(tmp_path):
     config = transformers.Swinv2Config(image_size=16, window_size=8, num_labels=3, **SWIN)
     peer = randomised(transformers.Swinv2ForImageClassification(config))
     peer.save_pretrained(tmp_path / "in")
+    transformers.ViTImageProcessor(size={"height": 16, "width": 16}).save_pretrained(
+        tmp_path / "in"
+    )
     images = torch.randn(2, 3, 16, 16)
     assert_same_features(load_backbone(tmp_path / "in").eval().logits(images), peer(images).logits)
     for format in ("timm", "transformers"):

@@ -20,7 +20,7 @@ from sslvit.jobs import held_out, measuring, planning, scoring, summary, symmetr
 from sslvit.jobs.adapt import Adapt, AdaptPlan
 from sslvit.run import budget, datasets
 from sslvit.run.config import load_config
-from sslvit.runtime import distributed, hardware
+from sslvit.runtime import clock, distributed, hardware
 from sslvit.training.trainer import Trainer
 from support import Killed, on_cpu_only, picture, timm_folder, write_images
 
@@ -292,6 +292,7 @@ def test_the_size_follows_from_the_images_and_the_budget(
     start, images, tmp_path, monkeypatch, side, minutes, size
 ):
     monkeypatch.setattr(measuring, "usual_side", lambda _: side)
+    monkeypatch.setattr(clock, "elapsed", lambda: 15)
     result = sslvit.adapt(images, start=start, minutes=minutes, out=tmp_path)
     assert result["models"][-1]["image_size"] == [size, size]
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import multiprocessing
 import os
 import shutil
 import signal
@@ -104,12 +103,14 @@ def test_a_run_that_waits_for_data_or_gets_none_still_saves(shards, tmp_path, mo
     assert RunFolder(tmp_path).latest_checkpoint() == RunFolder(tmp_path).checkpoint(6)
 
 
-def test_a_bug_in_a_worker_keeps_its_message_and_leaves_no_worker(shards, tmp_path, monkeypatch):
+def test_a_bug_in_a_worker_keeps_its_message_and_leaves_no_worker(
+    shards, tmp_path, monkeypatch, forked
+):
     monkeypatch.setattr(TrainingBatches, "make", lambda *_: torch.ones(2) + torch.ones(3))
-    before = set(multiprocessing.active_children())
+    before = set(psutil.Process().children())
     with pytest.raises(RuntimeError, match="must match the size"):
         sslvit.train(RECIPE, tiny(shards, tmp_path, "data.workers=1"))
-    assert set(multiprocessing.active_children()) <= before
+    assert set(psutil.Process().children()) <= before
 
 
 @on_cpu_only
