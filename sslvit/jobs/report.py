@@ -42,9 +42,18 @@ def _chart(rows: list[dict[str, Any]], method: str) -> str:
         axes.vlines(speeds, low, high, colour)
         axes.plot(speeds, scores, "o-", color=colour, lw=1, ms=5)
         for row, speed, score in zip(own, speeds, scores, strict=True):
-            short = f"{row['image_size'][1]} px"  # more would overlap
-            label, place = summary.name_of(row) if speed == min(speeds) else short, (speed, score)
-            axes.annotate(label, place, (6, 4), textcoords="offset points", color=colour, size=8)
+            label, side = f"{row['image_size'][1]} px", 1  # more would overlap
+            if speed == min(speeds):  # it has room on its left
+                label, side = summary.name_of(row).replace(" at ", "\n").replace(", ", "\n"), -1
+            axes.annotate(
+                label,
+                (speed, score),
+                (6 * side, 4 * side),
+                textcoords="offset points",
+                horizontalalignment="left" if side > 0 else "right",
+                color=colour,
+                size=8,
+            )
     axes.set_xscale("log")
     axes.margins(x=0.3, y=0.1)
     axes.set_xlabel("images per second", size=8, color=_GREY)
