@@ -236,7 +236,7 @@ def test_a_tar_that_changed_is_named_and_other_tars_are_refused(server, tmp_path
     overrides = tiny(server.data, tmp_path / "run", *TWO_EPOCHS)
     train_until(21, RECIPE, overrides)
     with pytest.raises(InputError, match=r"data\.train holds other data"):
-        sslvit.train(RECIPE, [*overrides, f"data.train={server.data.replace('29', '28')}"])
+        sslvit.train(RECIPE, [*overrides, f"data.train={server.data.replace('00029', '00028')}"])
     changed = stream_of(tmp_path / "www/set", None).tars[20]
     write_tar(tmp_path / changed, {f"{i}.png": picture(i) for i in range(40)})
     with pytest.raises(InputError, match=rf"{changed[-9:]} holds other data than when"):
