@@ -11,7 +11,7 @@ import numpy as np
 
 import sslvit
 from sslvit.data.sources.opening import open_data
-from sslvit.tasks import calibration
+from sslvit.tasks.base import calibration_error
 
 
 def main(model: str, train: str, test: str, fraction: str, out: str) -> None:
@@ -25,7 +25,7 @@ def main(model: str, train: str, test: str, fraction: str, out: str) -> None:
     _, answers, confidences = map(np.array, zip(*sslvit.predict(run, test), strict=True))
     source = open_data(test)
     hits = answers == np.array(source.classes)[source.labels()]
-    ece = calibration.error(confidences, hits)
+    ece = calibration_error(confidences, hits)
     print(f"Fine-tuned, on {len(hits)} images: top-1 {100 * hits.mean():.1f}, ECE {ece:.3f}")
 
 

@@ -21,7 +21,7 @@ def write_mosaics(photos: Path, folder: Path) -> Path:
         while top < sheet.height:
             left, heights = 0, []
             while left < sheet.width:
-                photo = Decoder()(source.read([next(numbers)])[0][0])
+                photo = Decoder()(source.read(next(numbers)))
                 sheet.paste(photo, (left, top))
                 left += photo.width
                 heights.append(photo.height)

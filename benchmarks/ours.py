@@ -74,7 +74,7 @@ def embedding(model: str, folder: Path) -> Work:
 
 def neighbours(bank: Tensor, labels: Tensor, queries: Tensor) -> Tensor:
     task = Classification([str(label) for label in range(int(labels.max()) + 1)])
-    return weighted_knn.classify(bank, labels, queries, [20], task, distributed.start())[0, :, 0]
+    return weighted_knn.vote(bank, labels, queries, [20], task, distributed.start())[0, :, 0]
 
 
 def _stream(

@@ -152,7 +152,7 @@ def _view(size: int, least_area: float, resampling: T.InterpolationMode) -> Call
 class Photos(Dataset):
     def __init__(self, task: Task, view: Callable) -> None:
         source = open_data(task.photos)
-        self.files, self.view = [data for data, _ in source.read(range(len(source)))], view
+        self.files, self.view = list(source.iterate(range(len(source)))), view
 
     def __len__(self) -> int:
         return len(self.files)

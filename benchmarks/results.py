@@ -13,10 +13,10 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 import sslvit
 from sslvit.data.images.decoder import Decoder
 from sslvit.data.sources.opening import open_data
-from sslvit.evaluation import classifier, labels, linear_probe, weighted_knn
-from sslvit.evaluation.embedding import thumbnails
+from sslvit.evaluation import labels, linear_probe, predictions, weighted_knn
 from sslvit.evaluation.examples import Examples, examples_of
-from sslvit.evaluation.features import Extractor
+from sslvit.features.embedding import thumbnails
+from sslvit.features.extraction import Extractor
 from sslvit.interchange.load import load_backbone
 from sslvit.run.assembly import build_objective
 from sslvit.run.config import load_config
@@ -52,7 +52,7 @@ class Study:
                 examples_of(backbone, part, self.extractor, with_mean=True)
                 for part in (self.known, self.unseen)
             )
-            yield f"{title} {self.scores(train, test, linear_probe.heads_of(backbone, train))}"
+            yield f"{title} {self.scores(train, test, linear_probe.poolings_of(backbone, train))}"
         yield f"{minutes(run):.1f} minutes"
 
     def pixels(self) -> Iterator[str]:
@@ -64,23 +64,26 @@ class Study:
         )
         yield self.scores(train, test, {"pixels": slice(None)})
 
-    def scores(self, train: Examples, test: Examples, heads: linear_probe.Heads) -> str:
+    def scores(self, train: Examples, test: Examples, heads: linear_probe.Poolings) -> str:
         """Those of `sslvit knn` and `sslvit probe`, from one pass over the images."""
         first = next(iter(heads.values()))
         voted = self.knn(train.features[:, first], test.features[:, first])
-        (fitted,) = linear_probe.fit(train, heads, self.extractor.world.device).answers(test)
-        return f"k-NN {voted:.1f}, probe {self.unseen.score(fitted)['top1']:.1f}"
+        (fitted,) = linear_probe.fit(train, heads, self.extractor.world.device).predict(test)
+        return f"k-NN {voted:.1f}, probe {self.unseen.score(fitted).figures['top1']:.1f}"
 
     def knn(self, train: torch.Tensor, test: torch.Tensor) -> float:
         known, k = self.known, weighted_knn.DEFAULT_KS[:1]
         world = self.extractor.world
-        (voted,) = weighted_knn.classify(train, known.labels, test, k, known.task, world)
-        return self.unseen.score(voted)["top1"]
+        (voted,) = weighted_knn.vote(train, known.labels, test, k, known.task, world)
+        return self.unseen.score(voted).figures["top1"]
 
     def few_labels(self, recipe: str, pretrained: bool) -> Iterator[str]:
         """The rate is chosen on the tenth of train whose labels would be used last."""
-        others = np.setdiff1d(np.arange(len(self.known.labels)), self.known.chosen(labels.Few(0.9)))
-        held_out, tried = self.known.part(others), []
+        others = np.setdiff1d(
+            np.arange(len(self.known.labels)),
+            self.known.stratified_samples(labels.LabelBudget(0.9)),
+        )
+        held_out, tried = self.known.subset(others), []
         for rate in self.rates:
             run = self.fine_tune(
                 recipe, pretrained, f"few_{rate:g}", *FEW_LABELS, f"optim.lr={rate}"
@@ -110,7 +113,7 @@ class Study:
 
     def top1(self, run: Path, data: labels.Labelled) -> float:
         backbone = load_backbone(run)
-        return classifier.score(backbone, backbone.logits, data, self.extractor)["top1"]
+        return predictions.score(backbone, backbone.logits, data, self.extractor).figures["top1"]
 
 
 def minutes(run: Path) -> float:

@@ -8,7 +8,7 @@ root=$(cd "$(dirname "$0")/.." && pwd)
 if [ "${1:-}" = --no-setup ]; then
     shift
 else
-    bash "$root/launch/setup.sh" peers
+    bash "$root/launch/setup.sh" dev
     PATH=$root/.venv/bin:$PATH
 fi
 export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH}

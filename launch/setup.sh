@@ -1,10 +1,9 @@
 #!/usr/bin/env bash
 # Installs this checkout into .venv, once for each version of pyproject.toml and of this script.
-# Usage: launch/setup.sh [dev|peers]     PYTHON names the interpreter (3.11 or newer).
+# Usage: launch/setup.sh [dev]     PYTHON names the interpreter (3.11 or newer).
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-[ "${1:-}" != peers ] || set -- dev  # the tests use the peers too
 
 python=${PYTHON:-python3}
 stamp=.venv/.installed-${1:-base}

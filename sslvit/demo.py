@@ -1,4 +1,4 @@
-"""The whole path in small: pack, pretrain, score and export, on digits that scikit-learn ships.
+"""`sslvit demo`: packs, pretrains, scores and exports, on the digits that scikit-learn ships.
 
 Each image is a sheet with one digit written four times, faintly, each on its own shade of paper.
 The shades swamp the pixels, so a good score takes features that have learned to see the strokes.
@@ -17,8 +17,8 @@ from sslvit.data.images.decoder import Decoder
 from sslvit.data.packing.pack import pack
 from sslvit.data.sources.opening import open_data
 from sslvit.evaluation import labels, weighted_knn
-from sslvit.evaluation.features import Extractor
-from sslvit.evaluation.protocol import Protocol
+from sslvit.evaluation.eval_split import EvalSplit
+from sslvit.features.extraction import Extractor
 from sslvit.interchange.export import export
 from sslvit.run import assembly, runner
 from sslvit.run.config import load_config
@@ -38,24 +38,25 @@ def run_demo(out: Path) -> None:
         DEMO.write(marker, {})
 
     say("1/4 Packing sheets of handwritten digits")
-    for split in SHEETS:
-        if not (out / split).exists():
+    for name in SHEETS:
+        if not (out / name).exists():
             with tempfile.TemporaryDirectory() as images:
-                _draw_sheets(split, Path(images))
-                pack(Path(images), out / split)
+                _draw_sheets(name, Path(images))
+                pack(Path(images), out / name)
 
     say("2/4 Pretraining a small ViT with MAE, without the labels")
     recipe = yaml_config.recipes()["demo"]  # not a file named `demo` in the user's folder
-    settings = load_config(recipe, [f"data.train={train}", f"output_dir={out / 'run'}"])
-    trained = runner.run(settings)
+    config = load_config(recipe, [f"data.train={train}", f"output_dir={out / 'run'}"])
+    trained = runner.run(config)
 
     say("3/4 Scoring by k-NN")
     sets = labels.match(open_data(train), open_data(val))
-    untrained = assembly.build_objective(settings).encoder()
+    untrained = assembly.build_objective(config).encoder()
     extractor = Extractor(distributed.start(), "fp32")
+    split = EvalSplit(*sets)
     scores = {
         "raw pixels": _score_pixels(*sets),
-        "before pretraining": weighted_knn.score(untrained, Protocol(*sets), extractor)["top1"],
+        "before pretraining": weighted_knn.score(untrained, split, extractor).score.value,
         "after pretraining": api.score_knn(trained, train, val, precision="fp32")["top1"],
     }
 
@@ -87,7 +88,7 @@ def _draw_sheets(split: str, folder: Path) -> None:
 
 def _score_pixels(train: labels.Labelled, val: labels.Labelled) -> float:
     def pixels(part: labels.Labelled) -> np.ndarray:
-        sheets = [Decoder()(data) for data, _ in part.source.read(range(len(part.source)))]
+        sheets = [Decoder()(data) for data in part.source.iterate(range(len(part.source)))]
         return np.array(sheets).reshape(len(sheets), -1) / 255 - 0.5
 
     vote = KNeighborsClassifier(

@@ -1,4 +1,4 @@
-"""The two failures that reach users as one message rather than a traceback."""
+"""The failures that reach users as one message rather than a traceback."""
 
 import difflib
 import importlib.util
@@ -31,6 +31,7 @@ class Interrupted(BaseException):
 
 
 def require(condition: object, message: str) -> None:
+    """Raise `InputError(message)` unless `condition` is true."""
     if not condition:
         raise InputError(message)
 
@@ -41,11 +42,12 @@ def require_packages(names: Iterable[str], what: str) -> None:
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """A sentence to append to a message, or nothing when no known word is close."""
+    """Return " Did you mean ...?" to append to a message, or "" if no known word is close."""
     close = difflib.get_close_matches(word.lower(), list(known), n=1)
     return f" Did you mean {close[0]}?" if close else ""
 
 
 def some_of(names: Sequence[str], most: int = 5) -> str:
+    """Join the first `most` names for a message, and count the rest."""
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest

@@ -7,7 +7,8 @@ import torch
 
 import gpu
 import sslvit
-from sslvit.evaluation import linear_probe, neighbours
+from sslvit.evaluation import linear_probe
+from sslvit.features import neighbours
 from sslvit.interchange.export import export
 from sslvit.objectives.mae import MAE
 from sslvit.runtime import distributed
@@ -79,6 +80,6 @@ def nearest(queries, bank):
 
 
 def downloads_while_embedding(model, data):
-    with mock.patch("sslvit.evaluation.features.batch_size", return_value=4):
+    with mock.patch("sslvit.features.extraction.batch_size", return_value=4):
         embed(model, data)
     return sum(count for (_, kind), count in gpu.waits().items() if kind == "download")

@@ -12,6 +12,7 @@ import sys
 import tarfile
 import tempfile
 import zlib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +23,12 @@ from safetensors.torch import load_file
 from torch.utils.data import default_collate
 
 from sslvit.data.images.decoder import Decoder
+from sslvit.data.targets import Targets
 from sslvit.evaluation.labels import Labelled
+from sslvit.jobs.adapt import AdaptJob
+from sslvit.jobs.distill import DistillJob
+from sslvit.jobs.result import JobResult
+from sslvit.jobs.summary import Summary
 from sslvit.run.assembly import build_objective
 from sslvit.run.config import load_config
 from sslvit.runtime.run_folder import RunFolder, read_log
@@ -128,6 +134,19 @@ def shared(name):
     return path
 
 
+def unpacked(name, folder, every=1):
+    """A shared dataset, or of its files only those with every so-manyth name."""
+    with tarfile.open(shared(f"{name}.tar.xz")) as archive:
+        files = [member for member in archive if not member.isdir()]
+        stems = {
+            *sorted({member.name.rpartition("/")[2][:-4] for member in files})[::every],
+            "tags",
+        }
+        kept = [member for member in files if member.name.rpartition("/")[2][:-4] in stems]
+        archive.extractall(folder, kept, filter="data")
+    return folder / name
+
+
 def timm_folder(folder, name, **args):
     """Saves a timm model with every tensor random, and returns it."""
     import timm
@@ -217,12 +236,8 @@ def as_the_card_loads_it(folder):
 
 
 def contents(source):
-    read = source.read(range(len(source)))
-    assert [label for _, label in read] == source.labels().tolist()
-    return {
-        key: (data, source.classes[label] if label >= 0 else None)
-        for key, (data, label) in zip(source.keys(), read, strict=True)
-    }
+    rows = zip(source.keys(), source.iterate(range(len(source))), source.labels(), strict=True)
+    return {key: (data, source.classes[label] if label >= 0 else None) for key, data, label in rows}
 
 
 def metrics(run):
@@ -302,6 +317,9 @@ class Numbered:
     def __init__(self, count):
         self.shard_sizes, self.name = [count], "numbered"
 
+    def unique_keys(self):
+        return [str(i) for i in range(self.shard_sizes[0])]
+
     def __getattr__(self, _):
         return None
 
@@ -310,9 +328,22 @@ def labelled(truth, groups=None, task=None):
     task = task or Classification([f"c{i}" for i in range(int(max(truth)) + 1)])
     draws = np.random.default_rng(0).permutation(len(truth))
     groups = draws if groups is None else np.asarray(groups)
-    return Labelled(Numbered(len(truth)), torch.as_tensor(truth), task, groups, draws.astype("u8"))
+    values = np.asarray(truth)
+    kind = "classes" if values.ndim == 1 else "tags" if values.dtype == bool else "numbers"
+    targets = Targets("numbered", kind, task.outputs, values, np.ones(len(truth), bool))
+    return Labelled(Numbered(len(truth)), targets, task, groups, draws.astype("u8"))
 
 
 def answering(val, classes):
     """The answers of a model that is sure of those classes."""
-    return val.task.answers(torch.eye(len(val.task.classes))[classes])
+    return val.task.predict(torch.eye(len(val.task.outputs))[classes])
+
+
+def with_value(score, value):
+    return replace(score, figures=score.figures | {score.metric.name: value})
+
+
+def text_of(result):
+    """What the command prints of a job's result.json."""
+    job = AdaptJob() if result["command"] == "adapt" else DistillJob("vit")
+    return Summary(job, JobResult.from_json(result)).text()

@@ -27,6 +27,7 @@ def command(monkeypatch, capsys):
     return call
 
 
+@pytest.mark.slow
 def test_the_demo_learns_when_run_from_a_wheel_outside_the_checkout(tmp_path):
     execute("-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=ROOT)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
@@ -49,6 +50,7 @@ def test_the_demo_learns_when_run_from_a_wheel_outside_the_checkout(tmp_path):
     assert timm.create_model(f"local-dir:{tmp_path}/sslvit-demo/export", pretrained=True)
 
 
+@pytest.mark.slow
 def test_the_main_command_trains_vit_b_on_photos_with_all_cores(tmp_path):
     overrides = [f"data.train={shared('photos')}", "train.steps=2", "train.batch_size=4"]
     overrides += ["train.log_every=1", "train.monitor_images=4"]

@@ -13,7 +13,7 @@ import gpu
 import gpu_jobs as jobs
 from gpu import on_cpu, on_gpu, on_two_gpus, real_only
 from sslvit import RunError
-from sslvit.evaluation import neighbours
+from sslvit.features import neighbours
 from sslvit.runtime.run_folder import RunFolder
 from support import losses, metrics, tiny, write_images
 
@@ -58,6 +58,7 @@ def reference(shards, tmp_path_factory):
     return of
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "precision"),
     [(MAE, "fp32"), *((recipe, half) for recipe in RECIPES for half in ("bf16", "fp16"))],
@@ -87,6 +88,7 @@ QUIET = ["train.log_every=99", "train.checkpoint_every=99", "train.monitor_image
 QUIET += ["train.micro_batch_size=4", "train.validate_every=99"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "precision"), [*((recipe, "bf16") for recipe in RECIPES), (DINO, "fp16")]
 )
@@ -101,6 +103,7 @@ def test_a_step_that_logs_nothing_never_waits_for_the_gpu(shards, tmp_path, reci
 FP16 = ["train.precision=fp16", "train.steps=8", "train.checkpoint_every=4"]
 
 
+@pytest.mark.slow
 def test_the_loss_scalers_own_skips_are_no_divergence(shards, reference, tmp_path):
     factors = [1, 1, *[math.inf] * 5, 1]  # more in a row than a run of eight may skip
     overrides = settings(MAE, shards, tmp_path, *FP16)
@@ -111,6 +114,7 @@ def test_the_loss_scalers_own_skips_are_no_divergence(shards, reference, tmp_pat
     assert all(math.isfinite(loss) for loss in losses(tmp_path))
 
 
+@pytest.mark.slow
 def test_the_first_step_finds_the_loss_scale(shards, tmp_path):
     overrides = settings(MAE, shards, tmp_path, *FP16)
     run = on_gpu(jobs.train_with_gradients, MAE, overrides, [2.0**12] * 8)
@@ -119,6 +123,7 @@ def test_the_first_step_finds_the_loss_scale(shards, tmp_path):
     assert 1 <= state["loss_scale"]["scale"] < 2**12
 
 
+@pytest.mark.slow
 def test_gradients_that_no_loss_scale_fits_are_divergence(shards, tmp_path):
     overrides = settings(MAE, shards, tmp_path, *FP16)
     with pytest.raises(RunError, match="Training diverged"):
@@ -145,6 +150,7 @@ def test_scoring_waits_once_for_many_batches(shards, reference):
     assert on_gpu(jobs.downloads_while_embedding, reference("simmim_swin_b"), shards) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", [MAE, DINO])
 @pytest.mark.parametrize(("precision", "fsdp"), [("bf16", False), ("fp16", False), ("bf16", True)])
 def test_two_ranks_train_resume_and_score(shards, reference, tmp_path, recipe, precision, fsdp):
@@ -164,6 +170,7 @@ def test_two_ranks_train_resume_and_score(shards, reference, tmp_path, recipe, p
     assert on_cpu(jobs.embed, tmp_path, shards).shape == (53, 32)
 
 
+@pytest.mark.slow
 def test_two_ranks_adapt_within_a_budget(shards, reference, tmp_path):
     words = [shards, "--labelled", shards, "--from", reference(MAE), "--out", tmp_path]
     said = on_two_gpus("adapt", *words, "--minutes", "30")  # which the limit on epochs ends early
@@ -173,6 +180,7 @@ def test_two_ranks_adapt_within_a_budget(shards, reference, tmp_path):
     assert on_cpu(jobs.embed, tmp_path / "model", shards).shape == (53, 32)
 
 
+@pytest.mark.slow
 @simulated_only
 @pytest.mark.parametrize("fsdp", [False, True])
 def test_two_ranks_never_wait_and_fsdp_gathers_each_block_once_a_step(shards, tmp_path, fsdp):
@@ -194,6 +202,7 @@ DefaultAllGather.__call__ = gather
     assert said.count("Gathered") == fsdp * 5 * 5  # and the rest, in fp32
 
 
+@pytest.mark.slow
 @simulated_only
 def test_under_nccl_a_dead_rank_ends_the_others_at_once(shards, tmp_path):
     gpu.require_a_card()

@@ -1,3 +1,5 @@
+import inspect
+import pickle
 import re
 import shlex
 
@@ -7,6 +9,7 @@ import typer
 
 import sslvit
 from sslvit import cli
+from sslvit.data.labels.options import LabelKeywords
 from sslvit.interchange.export import export
 from sslvit.run.config import load_config
 from sslvit.run.resuming import FREE_KEYS
@@ -28,6 +31,18 @@ def test_the_config_reference_has_every_key_and_marks_the_free_ones():
     assert free == FREE_KEYS
 
 
+@pytest.mark.parametrize("name", [name for name in sslvit.__all__ if name.islower()])
+def test_a_public_function_documents_every_argument_and_can_be_pickled(name):
+    function = getattr(sslvit, name)
+    documented = re.findall(r"^    (\w+): \S", inspect.getdoc(function), re.MULTILINE)
+    taken = list(inspect.signature(function).parameters)
+    if taken[-1] == "label_options":
+        taken[-1:] = LabelKeywords.__annotations__
+    assert sorted(documented) == sorted(taken)
+    assert pickle.loads(pickle.dumps(function)) is function
+
+
+@pytest.mark.slow
 def test_the_python_example_runs_as_a_script_with_spawned_workers(tmp_path):
     page = (DOCS / "python.md").read_text()
     assert set(re.findall(r"sslvit\.(\w+)", page)) == set(sslvit.__all__)

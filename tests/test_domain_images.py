@@ -71,6 +71,7 @@ def test_three_levels_in_one_band_survive_pack_pretraining_export_and_probe(eigh
     assert open_data(eight_bands / "files").survey() == open_data(eight_bands / "train").survey()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "recipe", ["crossmae_vit_b", "simmim_swin_b", "dinov2_vit_l", "finetune/vit_b", "probe/dino"]
 )
@@ -92,6 +93,7 @@ def test_every_objective_trains_resumes_reports_and_exports_on_any_bands(
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("bands", "alone"), [("4,3,2,1,6", [4, 3, 2]), ("4,3", [4, 3, 3])])
 def test_widened_weights_start_with_the_features_of_their_own_bands(
     trained, eight_bands, tmp_path, bands, alone
@@ -219,6 +221,7 @@ def test_a_mark_at_one_end_of_wide_images_is_learned_and_seen(trained, tmp_path,
     assert all(key[0] == name for key, name, _ in sslvit.predict(tmp_path / "out", val))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", [RECIPE, "cifar/dino_vit"])
 def test_eurosats_thirteen_bands_reach_timm_and_onnx_as_the_manual_shows(
     tmp_path, monkeypatch, recipe

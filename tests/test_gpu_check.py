@@ -4,12 +4,14 @@ import runpy
 from functools import partial
 
 import psutil
+import pytest
 
 from support import ON_CPU, ROOT, execute
 
 SCRIPT = ROOT / "benchmarks" / "gpu_check.py"
 
 
+@pytest.mark.slow
 def test_each_part_gets_its_turn_and_the_summary_names_no_local_path(tmp_path):
     check = runpy.run_path(str(SCRIPT))
     part, summary = check["Part"], check["Summary"](tmp_path, {tmp_path: "HERE"})
@@ -30,6 +32,7 @@ def test_each_part_gets_its_turn_and_the_summary_names_no_local_path(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_without_a_card_the_summary_says_so_and_nothing_runs(images, tmp_path):
     execute(SCRIPT, images, "--out", tmp_path, env=ON_CPU, status=1)
     text = (tmp_path / "summary.md").read_text()
@@ -37,6 +40,7 @@ def test_without_a_card_the_summary_says_so_and_nothing_runs(images, tmp_path):
     assert "## main" not in text
 
 
+@pytest.mark.slow
 def test_a_contest_goes_on_without_a_peer_whose_package_is_missing(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     import contest

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from sslvit import InputError
-from sslvit.evaluation.features import batch_size
+from sslvit.features.extraction import batch_size
 from sslvit.runtime import cards, distributed, hardware
 from support import build, execute
 

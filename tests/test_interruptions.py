@@ -55,7 +55,7 @@ def stall(*_):
     os.write(1, b"started\\n")
     time.sleep(999)
 stall.bands = 3
-pack.ShardWriter = lambda *_: stall
+pack.ShardWriter = lambda *_, **__: stall
 """
     ranks = Ranks(1, "pack", images, out, prelude=prelude)
     ranks.wait_for(lambda: ranks.log.read_text().count("\n") == 2)
@@ -63,6 +63,7 @@ pack.ShardWriter = lambda *_: stall
     return ranks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("send", "number"), [(os.kill, signal.SIGTERM), (os.killpg, signal.SIGINT)]
 )
@@ -73,6 +74,7 @@ def test_pack_ends_its_workers(images, tmp_path, start_method, send, number):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_a_killed_pack_takes_its_workers_along_and_a_repeat_sweeps_up(
     images, tmp_path, start_method
 ):

@@ -220,6 +220,7 @@ def test_pinned_ranks_share_all_the_cores_and_need_nvml(launched, monkeypatch):
     assert hardware.cores() == 12
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chosen", [False, True])
 def test_a_real_launchers_defaults_are_told_from_choices(tmp_path, chosen):
     (tmp_path / "ask.py").write_text(
@@ -235,6 +236,7 @@ def test_a_real_launchers_defaults_are_told_from_choices(tmp_path, chosen):
     assert execute(*words, env=environment).stdout == ("fp32 False\n" if chosen else "None True\n")
 
 
+@pytest.mark.slow
 def test_a_real_launch_with_fsdp_and_dynamo_follows_one_process(shards, trained, tmp_path):
     config = fsdp(version=2, reshard_after_forward=True) | dynamo(backend="EAGER")
     launch = ["-m", "accelerate.commands.launch", "--config_file", written(tmp_path, config)]

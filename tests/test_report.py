@@ -35,6 +35,7 @@ def reported(data, out, *more, recipe="cifar/mae_vit"):
     return tiny(data, out, "train.report=true", *more, recipe=recipe)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "setting", "expected"),
     [
@@ -59,6 +60,7 @@ def test_a_run_ends_with_a_page_that_needs_nothing_else(
     assert np.ptp(Image.open(io.BytesIO(base64.b64decode(pictures[0].partition(",")[2])))) > 20
 
 
+@pytest.mark.slow
 def test_names_stay_text_and_the_command_needs_no_data(tmp_path):
     name = '<b onclick="x">{{7*7}} & $é$'
     data = write_images(tmp_path / "data", {name: 12, "plain": 12})
@@ -120,6 +122,7 @@ def test_a_perfect_prediction_is_shown_as_the_image_itself(normalized):
     assert hidden.tolist() == [[False] * 4 + [True] * 12] * 3
 
 
+@pytest.mark.slow
 def test_a_short_classifiers_page_is_about_its_best_step_and_enough_images(
     shards, tmp_path, unseen
 ):

@@ -9,6 +9,7 @@ import sslvit
 from support import CLASSES, ROOT, write_images
 
 
+@pytest.mark.slow
 def test_the_results_script_prints_the_scores_that_the_commands_give(tmp_path, monkeypatch, capsys):
     train = write_images(tmp_path / "train", dict.fromkeys(CLASSES, 14))
     test = write_images(tmp_path / "test", dict.fromkeys(CLASSES, 40), seed=1)

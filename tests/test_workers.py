@@ -113,6 +113,7 @@ def test_idle_workers_end_after_a_while(spawned, monkeypatch):
     assert pid not in ids()
 
 
+@pytest.mark.slow
 @on_cpu_only
 def test_spawned_workers_train_and_score_without_starting_for_each_pass(
     spawned, started, shards, trained, tmp_path
@@ -124,6 +125,7 @@ def test_spawned_workers_train_and_score_without_starting_for_each_pass(
     assert len(started) <= 2  # one trains, while the other serves the checks
 
 
+@pytest.mark.slow
 def test_spawned_workers_read_a_teachers_cached_rows(spawned, shards, tmp_path):
     recipe, more = "distill_vit_t", ["objective.targets=cached", "train.steps=3"]
     runs = [

@@ -2,36 +2,53 @@
 
 import csv
 from pathlib import Path
+from typing import Unpack
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from sslvit import tasks
-from sslvit.api.opening import preparing
-from sslvit.data.packing.copying import copy_samples
-from sslvit.data.packing.spreadsheet import escape
+from sslvit.api.opening import as_options, start_ranks, with_shared_arguments
+from sslvit.data.labels.attach import with_labels
+from sslvit.data.labels.options import LabelKeywords
+from sslvit.data.labels.tables.cells import escape
+from sslvit.data.packing.writing import copy_samples
 from sslvit.data.sources.opening import Data, open_data
-from sslvit.data.sources.source import UNLABELLED, Source
+from sslvit.data.targets import UNLABELLED, Targets
 from sslvit.errors import require, some_of
 from sslvit.evaluation import labels, splits
 from sslvit.evaluation.leaks import Leaks, group_duplicates
 from sslvit.runtime import storage
 from sslvit.runtime.console import say, warn
-from sslvit.tasks.classification import Classification
 
 
-def split(data: Data, out: str | Path, *, val: float = 0.2, seed: int = 0) -> tuple[Path, Path]:
-    """Writes and returns OUT/train and OUT/val. Groups and duplicates stay on one side."""
+@with_shared_arguments
+def split(
+    data: Data,
+    out: str | Path,
+    *,
+    val: float = 0.2,
+    seed: int = 0,
+    **label_options: Unpack[LabelKeywords],
+) -> tuple[Path, Path]:
+    """Write and return OUT/train and OUT/val. Groups and duplicates stay on one side.
+
+    Args:
+        out: A new folder.
+        val: The share of the images to hold out, between 0 and 1.
+        seed: Decides which.
+    """
     require(0 < val < 1, f"--val is the share to hold out, such as 0.2, not {val}.")
     out = Path(out).expanduser()
-    with preparing("fp32", None) as extractor:
+    with start_ranks("fp32", None) as extractor:
         storage.check_unused(out)
-        source = open_data(data)
-    strata = _strata(source)
-    groups = labels.groups_of(source, labels.draws_of(source, seed))
+        (source,) = with_labels([open_data(data)], as_options(label_options))
+    targets = source.targets()
+    strata = _strata(targets)
+    groups = labels.number_groups(source, labels.shuffle_keys(source, seed))
     groups, leaks = group_duplicates(source, groups, extractor)
-    one_class_each = tasks.of_dataset(source) is Classification
+    one_class_each = targets.kind == "classes"
     held = splits.held_out(strata, groups, val, whole_strata=not one_class_each)
     require(
         held.any(),
@@ -39,8 +56,8 @@ def split(data: Data, out: str | Path, *, val: float = 0.2, seed: int = 0) -> tu
         "class that are neither of one group nor the same picture.",
     )
     if one_class_each:
-        absent = np.setdiff1d(source.labels(), [UNLABELLED, *source.labels()[held]])
-        if names := [source.classes[label] for label in absent]:
+        absent = np.setdiff1d(targets.values, [UNLABELLED, *targets.values[held]])
+        if names := [targets.names[label] for label in absent]:
             warn(f"Classes with too few images or groups are not in val: {some_of(names)}.")
     with storage.new_folder(out) as folder:
         copy_samples(source, np.flatnonzero(~held), folder / "train")
@@ -59,11 +76,10 @@ def _list_duplicates(leaks: Leaks, path: Path) -> None:
         csv.writer(stream).writerows([("key", "other"), *(map(escape, p) for p in leaks.pairs)])
 
 
-def _strata(source: Source) -> NDArray[np.int64]:
-    """Images without a label are one more class."""
-    numbers = source.labels()
-    strata, known = np.zeros(len(source), np.int64), numbers != UNLABELLED
-    if len(source.classes) > 1:
-        task = tasks.of_dataset(source).of(source)
-        strata[known] = task.strata(torch.from_numpy(numbers[known])) + 1
+def _strata(targets: Targets) -> NDArray[np.int64]:
+    """Return each image's stratum. Images without a label are one more."""
+    strata, known = np.zeros(len(targets), np.int64), targets.known
+    if len(targets.names) > (targets.kind != "numbers"):
+        task = tasks.for_targets(targets).of(targets)
+        strata[known] = task.strata(torch.from_numpy(task.encode(targets).values[known])) + 1
     return strata

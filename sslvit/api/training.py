@@ -1,17 +1,171 @@
-"""Training from Python."""
+"""Training from Python: a recipe as it is, or a job that plans its own within a budget."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Unpack
 
+from sslvit.api.opening import ImageSize, open_split, start_ranks, with_shared_arguments
+from sslvit.data.labels.options import LabelKeywords
+from sslvit.data.sources.opening import Data, open_data
+from sslvit.errors import require
+from sslvit.evaluation import probing
+from sslvit.evaluation.eval_split import EvalSplit
+from sslvit.features import fitting
+from sslvit.features.extraction import SMALLER_JOB
+from sslvit.jobs.adapt import AdaptJob
+from sslvit.jobs.base import Job
+from sslvit.jobs.distill import DistillJob
+from sslvit.jobs.folder import JobFolder
+from sslvit.jobs.pretrained import Pretrained
+from sslvit.jobs.profiling import Profiler
+from sslvit.jobs.runner import JobRunner, JobSettings
 from sslvit.run import runner
 from sslvit.run.config import load_config
-from sslvit.runtime import faults
+from sslvit.run.datasets import Datasets, open_unlabelled
+from sslvit.runtime import clock, faults
+from sslvit.runtime.console import quiet, say
+from sslvit.runtime.storage import Json
+
+_LEAST_IMAGES = 8
 
 
 @faults.explained_paths()
 def train(config: str | Path, overrides: Iterable[str] = ()) -> Path:
-    """Runs or resumes a config file or shipped recipe, and returns the run folder.
+    """Run or resume a recipe, and return its run folder.
 
-    `overrides` are as on the command line: `["data.train=shards", "train.epochs=10"]`.
+    Args:
+        config: A YAML file, or the name of a shipped recipe such as "mae_vit_b".
+        overrides: Settings as on the command line, such as `["data.train=shards", "seed=1"]`.
     """
     return runner.run(load_config(config, overrides))
+
+
+@with_shared_arguments
+def adapt(
+    data: Data,
+    labelled: Data | None = None,
+    val: Data | None = None,
+    *,
+    start: str | Path = "facebook/dinov2-small",
+    minutes: float = 20,
+    image_size: ImageSize = None,
+    out: str | Path = "runs/adapt",
+    bands: Sequence[int] | None = None,
+    metric: str | None = None,
+    keep_leaks: bool = False,
+    seed: int = 0,
+    **label_options: Unpack[LabelKeywords],
+) -> Json:
+    """Run or resume `sslvit adapt`, and return its `result.json`.
+
+    Args:
+        start: The pretrained model, which the command calls `--from`.
+        image_size: The size to train at, in pixels. By default the images and budget decide.
+        out: The job's folder, in which `model` is the winner.
+    """
+    settings = JobSettings(minutes, image_size, metric, keep_leaks, any(label_options.values()))
+    return _run(AdaptJob(), data, labelled, val, start, out, bands, seed, settings, label_options)
+
+
+@with_shared_arguments
+def distill(
+    data: Data,
+    labelled: Data | None = None,
+    val: Data | None = None,
+    *,
+    start: str | Path = "facebook/dinov2-small",
+    student: str | Path = "vit",
+    minutes: float = 20,
+    image_size: ImageSize = None,
+    out: str | Path = "runs/distill",
+    bands: Sequence[int] | None = None,
+    metric: str | None = None,
+    keep_leaks: bool = False,
+    seed: int = 0,
+    **label_options: Unpack[LabelKeywords],
+) -> Json:
+    """Run or resume `sslvit distill`, and return its `result.json`.
+
+    Args:
+        start: The teacher, which the command calls `--from`.
+        student: "vit" or "swin", built to suit the images; an architecture of timm's; or a model.
+        image_size: The student's, in pixels. By default the images and budget decide.
+        out: The job's folder, in which `model` is the student.
+    """
+    settings = JobSettings(minutes, image_size, metric, keep_leaks, any(label_options.values()))
+    return _run(
+        DistillJob(str(student)),
+        data,
+        labelled,
+        val,
+        start,
+        out,
+        bands,
+        seed,
+        settings,
+        label_options,
+    )
+
+
+@clock.running()
+@faults.explained(SMALLER_JOB)
+@faults.explained_paths()
+def _run(
+    job: Job,
+    data: Data,
+    labelled: Data | None,
+    val: Data | None,
+    model: str | Path,
+    out: str | Path,
+    bands: Sequence[int] | None,
+    seed: int,
+    settings: JobSettings,
+    keywords: LabelKeywords,
+) -> Json:
+    require(str(out), "--out is empty. Name a folder.")
+    folder, chosen = JobFolder(Path(out).expanduser()), tuple(bands) if bands else None
+    with start_ranks("auto", None) as extractor:
+        overrides = [f"output_dir={folder.run}", f"seed={seed}"]
+        recipe = job.recipe(
+            str(model), overrides + ([f"data.bands={list(bands)}"] if bands else [])
+        )
+        sets = open_unlabelled(recipe, data)
+        images = sets.train.preview()
+        require(
+            len(images) >= _LEAST_IMAGES,
+            f"{images.name} has {len(images)} images, and sslvit {job.name} needs "
+            f"{_LEAST_IMAGES} or more. Give all that you have as DATA, with or without labels.",
+        )
+        split = _open_labels(sets, labelled, val, keywords, seed, settings.metric)
+        with quiet():  # of resized positions
+            loaded = job.load(model)
+        pretrained = Pretrained(model, loaded, images, chosen, sets.legacy)
+        for part in filter(None, (split.train, split.val) if split else ()):
+            fitting.check_second_dataset(pretrained.own.spec, images, part.source)
+    recipe = replace(recipe, data=replace(recipe.data, train=sets.train.name))
+    extractor = extractor.with_safe_precision([pretrained.own], images)
+    profiler = Profiler(recipe, pretrained, sets.train, split, extractor)
+    return JobRunner(job, profiler, sets, folder, settings).run()
+
+
+def _open_labels(
+    sets: Datasets,
+    labelled: Data | None,
+    val: Data | None,
+    keywords: LabelKeywords,
+    seed: int,
+    metric: str | None,
+) -> EvalSplit | None:
+    """Open a job's labels. DATA's subfolders may be dates, so they count only beside `val`."""
+    data = sets.train.preview()
+    if labelled is None and val is None and not any(keywords.values()):
+        own = " If the classes of DATA are real ones, give it as --labelled too."
+        say(f"Without --labels or --labelled, nothing is scored.{own * (len(data.classes) > 1)}")
+        return None
+    has_labels = labelled is not None or any(keywords.values()) or data.targets().names
+    require(has_labels, "--val needs labels to learn from: --labels or --labelled.")
+    known = data if labelled is None else open_data(labelled, "--labelled", sets.listing)
+    split = open_split(known, val, keywords, seed, metric, listing=sets.listing)
+    probing.check(split, "linear")
+    return split

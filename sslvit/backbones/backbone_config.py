@@ -22,7 +22,7 @@ from sslvit.runtime.ranges import (
 )
 
 _SHAPE_KEYS = ("patch_size", "width", "depth", "heads", "layer_scale", "registers")
-ARCHITECTURE_KEYS = ("name", "channels", *_SHAPE_KEYS)  # given weights bring their own
+ARCHITECTURE_KEYS = ("name", "channels", *_SHAPE_KEYS)  # pretrained weights bring their own
 
 ImageSize = Annotated[Count[int | list[int] | None], length(2, "one number or [height, width]")]
 PerStage = Annotated[Count[int | list[int] | None], Form("one or more numbers", bool)]
@@ -50,7 +50,7 @@ class BackboneConfig:
     stretch: bool | None = None
     whitened_stem: bool = False
     sincos_positions: bool = False
-    # The shape of a fresh backbone. Given weights bring their own.
+    # The shape of a fresh backbone. Pretrained weights bring their own.
     channels: Count[int | None] = None
     patch_size: Count[int | None] = None
     width: Count[int | None] = None
@@ -66,7 +66,7 @@ class BackboneConfig:
         )
 
     def changes(self) -> dict[str, Any]:
-        """What is set of the keys that given weights allow, as fields of a spec."""
+        """Return the keys that are set and also apply to pretrained weights, as spec fields."""
         asked = {
             "image_size": None if self.image_size is None else height_and_width(self.image_size),
             "pool": self.pool,
@@ -80,7 +80,7 @@ class BackboneConfig:
         return {key: value for key, value in asked.items() if value}
 
     def spec(self) -> BackboneSpec:
-        """Of a fresh backbone."""
+        """Return the spec of an untrained backbone."""
         known = timm.list_models()
         require(
             self.name in known,
@@ -90,7 +90,7 @@ class BackboneConfig:
         )
         with torch.device("meta"):
             net = timm.create_model(self.name)
-        family, stock = families.of(self.name, net), timm.get_pretrained_cfg(self.name)
+        family, stock = families.find(self.name, net), timm.get_pretrained_cfg(self.name)
         shape = {key: getattr(self, key) for key in (*_SHAPE_KEYS, "window")}
         args = family.args_for({key: value for key, value in shape.items() if value is not None})
         size = stock.input_size[-1] if stock else 224
@@ -101,7 +101,7 @@ class BackboneConfig:
         return family.check(spec) if family is families.AnyTimm else spec
 
     def with_architecture_of(self, backbone: Backbone) -> "BackboneConfig":
-        """This section with `ARCHITECTURE_KEYS` as given weights have them."""
+        """Return a copy whose `ARCHITECTURE_KEYS` describe that backbone."""
         spec = backbone.spec
         shape: dict[str, Any] = {"name": spec.architecture, "channels": spec.channels}
         for key in _SHAPE_KEYS:  # None where the name says it

@@ -1,4 +1,4 @@
-"""What objectives, scores and exports ask of a backbone."""
+"""The interface that objectives, scoring and exports use for every backbone."""
 
 import inspect
 import re
@@ -12,11 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sslvit.backbones.fit import load_strictly
 from sslvit.backbones.layers.attentive import AttentivePool
-from sslvit.backbones.layers.drop_path import DropPath
+from sslvit.backbones.layers.block import DropPath
 from sslvit.backbones.layers.patches import all_patches
-from sslvit.backbones.spec import BackboneSpec, Pool, PositionResize, Size
+from sslvit.backbones.spec import BackboneSpec, Pool, PositionResize, Size, load_strictly
 from sslvit.errors import InputError, require
 
 Weights = dict[str, Tensor]  # by timm's names
@@ -60,14 +59,13 @@ class Backbone(nn.Module, ABC):
         self.spec = spec = self.check(spec)
         self.pretrained = weights is not None  # an objective initialises only one that is not
         pooling = {name: t for name, t in (weights or {}).items() if name.startswith(_ATTENTIVE)}
-        self.net = self.create_net(
-            spec, weights and {k: weights[k] for k in weights.keys() - pooling}
-        )
-        self.measure()
+        net_weights = weights and {name: weights[name] for name in weights.keys() - pooling}
+        self.net = self.create_net(spec, net_weights)
+        self.read_shape()
         self.attentive = AttentivePool(self.dim) if spec.attentive else None
         if self.attentive and pooling:
             self.load_state_dict(pooling, strict=False)
-        self.temperature = 1.0  # that calibrates a head in training. Loading divides it in.
+        self.temperature = 1.0  # calibrates a head in training; loading divides the head by it
         self.register_normalization()
 
     def register_normalization(self) -> None:
@@ -75,21 +73,21 @@ class Backbone(nn.Module, ABC):
         self.register_buffer("scale", 1 / (255 * std), persistent=False)
         self.register_buffer("shift", -mean / std, persistent=False)
 
-    def measure(self) -> None:
-        """Reads its widths off `net`."""
+    def read_shape(self) -> None:
+        """Set the widths and the patch size from `net`."""
         self.dim: int = self.net.num_features  # of the pooled features
         self.patch_dim: int = self.dim
         self.stem_dim: int = self.net.embed_dim  # the width of a mask token
         self.patch_size: int = self.net.patch_embed.patch_size[0]
 
     @classmethod
-    def takes(cls, net: Any) -> bool:
-        """Whether `forward` computes what this model from `timm_modules` does."""
+    def supports(cls, net: Any) -> bool:
+        """Return whether `forward` computes the same as this model from `timm_modules`."""
         return type(net) is cls.timm_class and net.global_pool in ("token", "avg")
 
     @classmethod
     def pool_of(cls, net: Any) -> Pool:
-        """That of a model that timm built."""
+        """Return the pooling of a model that timm built."""
         if net.global_pool == "token":
             return "cls"
         plain = isinstance(getattr(net, "fc_norm", nn.Identity()), nn.Identity)
@@ -97,7 +95,7 @@ class Backbone(nn.Module, ABC):
 
     @classmethod
     def check(cls, spec: BackboneSpec) -> BackboneSpec:
-        """Refuses what the family cannot build, and fills in what the spec leaves open."""
+        """Refuse a spec that the family cannot build, or return it with its gaps filled in."""
         require(
             spec.pool in cls.pools,
             f"A {cls.family} cannot pool by {spec.pool}. Use {' or '.join(cls.pools)}.",
@@ -112,28 +110,28 @@ class Backbone(nn.Module, ABC):
 
     @classmethod
     def args_for(cls, shape: dict[str, Any]) -> dict[str, Any]:
-        """timm's arguments for those keys of the `backbone` section."""
+        """Translate the `backbone` section's shape keys into timm's arguments."""
         for key in shape.keys() - cls.shape_args.keys():
             require(not shape[key], f"A {cls.family} has no {key}. Set backbone.{key}=null.")
         return {cls.shape_args[key]: value for key, value in shape.items() if key in cls.shape_args}
 
     @classmethod
     def model_args(cls, spec: BackboneSpec) -> dict[str, Any]:
-        """All that `timm.create_model` needs beside the architecture's name."""
+        """Return what `timm.create_model` needs beside the architecture's name."""
         pool = "token" if spec.pool == "cls" else "avg"
         view = {"img_size": spec.image_size, "global_pool": pool, "in_chans": spec.channels}
         return spec.args | view
 
     @classmethod
     def from_timm(cls, net: Any, weights: Weights) -> tuple[dict[str, Any], Weights]:
-        """For a file of timm's: the arguments that only its model shows, and today's names."""
+        """Return the arguments that only timm's built `net` shows, and `weights` renamed to fit."""
         return {}, weights
 
     @classmethod
     def create_net(cls, spec: BackboneSpec, weights: Weights | None = None) -> Any:
         args: Any = cls.model_args(spec) | {"num_classes": len(spec.classes), "drop_path_rate": 0.0}
-        unused = weights or torch.get_default_device().type == "meta"  # where it is slow too
-        if unused and "weight_init" in inspect.signature(cls.timm_class).parameters:
+        skip_init = weights or torch.get_default_device().type == "meta"  # where it is slow too
+        if skip_init and "weight_init" in inspect.signature(cls.timm_class).parameters:
             args["weight_init"] = "skip"
         net = timm.create_model(spec.architecture, **args)
         for name, module in net.named_modules():
@@ -146,7 +144,7 @@ class Backbone(nn.Module, ABC):
 
     @classmethod
     def meta_net(cls, spec: BackboneSpec) -> Any:
-        """The timm model on the meta device, to refuse a bad shape before memory is spent."""
+        """Build the timm model on the meta device, to refuse a bad shape before memory is spent."""
         try:
             with torch.device("meta"):
                 return cls.create_net(spec)
@@ -167,7 +165,7 @@ class Backbone(nn.Module, ABC):
 
     @property
     def grid(self) -> Size:
-        """Rows and columns of output patches at the backbone's own image size."""
+        """The rows and columns of output patches at the backbone's own image size."""
         return self.grid_at(self.image_size)
 
     def grid_at(self, size: Sequence[int]) -> Size:
@@ -179,11 +177,10 @@ class Backbone(nn.Module, ABC):
 
     @property
     def has_patches(self) -> bool:
-        """Whether `forward` gives any."""
         return self.patch_dim > 0
 
     def normalize(self, images: Tensor) -> Tensor:
-        """From [B, C, H, W] between 0 and 255 to what `forward` takes."""
+        """Turn images [B, C, H, W] from 0 to 255 into what `forward` takes."""
         x = images.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         return x.mul_(self.scale).add_(self.shift)
 
@@ -194,7 +191,7 @@ class Backbone(nn.Module, ABC):
     def forward(
         self, images: Tensor, mask: Tensor | None = None, mask_token: Tensor | None = None
     ) -> Features:
-        """Takes any size that `stride` divides.
+        """Encode normalised images of any size that `stride` divides.
 
         `mask` [B, h, w] cuts an image into equal cells. Where it is true, `mask_token` stands
         in for the embedded pixels.
@@ -202,11 +199,11 @@ class Backbone(nn.Module, ABC):
 
     @abstractmethod
     def blocks(self) -> list[Any]:
-        """The transformer blocks, first to last."""
+        """Return the transformer blocks, first to last."""
 
     @abstractmethod
     def layer_of(self, name: str) -> int:
-        """For layer-wise decay of `net`'s parameter: 0 before the blocks, i + 1 in block i."""
+        """Number a parameter for layer-wise decay: 0 before the blocks, i + 1 in block i."""
 
     def in_stem(self, name: str) -> bool:
         return name.startswith("patch_embed.")
@@ -215,23 +212,23 @@ class Backbone(nn.Module, ABC):
         return name.rpartition(".")[0] in self.classifiers
 
     def never_decays(self, name: str) -> bool:
-        """Whether `net`'s parameter is exempt from weight decay under any objective."""
+        """Return whether `net`'s parameter is exempt from weight decay under any objective."""
         return False
 
     def spec_at(self, size: Size, window: int | None = None) -> BackboneSpec:
-        """This architecture for another image size, and another window if it has windows."""
+        """Return the spec for another image size, and another window if the family has windows."""
         return replace(self.spec, image_size=size)
 
     @abstractmethod
     def weights_for(self, spec: BackboneSpec) -> Weights:
-        """These weights, with their position embeddings resized for `spec`."""
+        """Return the weights, with their position embeddings resized for `spec`."""
 
     def reused_as(self, spec: BackboneSpec) -> "Backbone | None":
-        """One that cannot be built anew from its weights gives itself under `spec`, or refuses."""
+        """Return None to be rebuilt for `spec`. One without weights returns a copy, or refuses."""
         return None
 
     def with_blank_head(self, weights: Weights, spec: BackboneSpec) -> Weights:
-        """Those weights with a head of zeros for `spec`'s classes, if it has any."""
+        """Return `weights` with a head of zeros for `spec`'s classes, if it has any."""
         weights = {name: tensor for name, tensor in weights.items() if not self.in_head(name)}
         if spec.classes:
             weights[f"{self.classifier}.weight"] = torch.zeros(len(spec.classes), self.dim)
@@ -239,44 +236,44 @@ class Backbone(nn.Module, ABC):
         return weights
 
     def head_layers(self) -> list[Any]:
-        """A linear layer or a 1x1 convolution. A distilled model has two, and averages them."""
+        """Return the head's linear layer or 1x1 convolution. A distilled model averages two."""
         modules = dict(self.net.named_modules())
         return [modules[name] for name in self.classifiers if hasattr(modules.get(name), "weight")]
 
     @torch.no_grad()
     def set_head(self, weight: Tensor, bias: Tensor) -> None:
-        """In place, so that the logits are this linear map [classes, D] of the features."""
+        """Overwrite the head, so that the logits are this linear map [classes, D] of features."""
         for layer in self.head_layers():
             layer.weight.copy_(weight.reshape_as(layer.weight))
             if layer.bias is not None:
                 layer.bias.copy_(bias)
 
     def pooled_by_block(self, images: Tensor, count: int) -> tuple[list[Tensor], Tensor]:
-        """The pooled output of each of the last blocks, and the last one's mean patch."""
+        """Return each of the last `count` blocks' pooled output, and the last one's mean patch."""
         require(count == 1, f"A {self.family} shows only its last block. Set last_blocks to 1.")
         features = self(images)
         return [features.pooled], features.patches.mean(dim=1)
 
     def forward_kept(self, images: Tensor, keep: Tensor) -> Features:
-        """Embeds and encodes only the patches numbered in `keep` [B, K]."""
+        """Embed and encode only the patches numbered in `keep` [B, K]."""
         raise InputError(f"A {self.family} needs all of its patches. Mask them instead.")
 
     def pooled_kept(self, images: Tensor, keep: Tensor) -> Tensor:  # [B, D]
         return self.forward_kept(images, keep).pooled
 
     def maps_of_kept(self, images: Tensor, keep: Tensor) -> list[Tensor]:
-        """Likewise, but the first block's input and every block's output, each [B, P + K, D]."""
+        """Return the first block's input and each block's output, [B, P + K, D], for `keep`."""
         raise NotImplementedError
 
-    def start_positions_as_sincos(self) -> None:
-        """Sets the position embeddings to MAE's table, if it has any."""
+    def init_sincos_positions(self) -> None:
+        """Set the position embeddings, if there are any, to MAE's sine-cosine table."""
 
-    def fix_position_embeddings(self) -> None:
-        """Stops them from learning."""
+    def freeze_position_embeddings(self) -> None:
+        """Freeze the position embeddings."""
         raise NotImplementedError
 
     def attention(self, images: Tensor) -> Tensor | None:  # [B, heads, h, w]
-        """Where the last block looks from what is pooled, if it looks at the whole image."""
+        """Return the last block's attention from the pooled tokens, or None if it is not global."""
         return None
 
     def init_class_token(self, std: float) -> None:
@@ -284,20 +281,20 @@ class Backbone(nn.Module, ABC):
             nn.init.normal_(self.net.cls_token, std=std)
 
     def shrink_residuals(self) -> None:
-        """As BEiT starts: block l's output weights, over √(2l)."""
+        """Divide block l's output weights by √(2l), as BEiT does at initialisation."""
         self.net.fix_init_weight()
 
     def pooled(self, images: Tensor) -> Tensor:  # [B, D]
-        """`forward`'s first output, where that alone takes less work."""
+        """Return only the pooled features, which may take less work than `forward`."""
         return self(images).pooled
 
     def fine_patches(self, images: Tensor) -> Tensor:  # [B, h, w, width]
-        """Late features on a grid that is fine enough to look at."""
+        """Return late features on a grid that is fine enough to draw."""
         return self(images).patches.unflatten(1, self.grid)
 
     def logits(self, images: Tensor) -> Tensor:
-        """[B, classes], or for masks [B, h, w, classes]."""
-        if self.spec.task == "masks":
+        """Return the head's outputs: [B, classes], or for masks [B, h, w, classes]."""
+        if self.spec.predicts_masks:
             x = self(images).patches.unflatten(1, self.grid)
         else:
             x = self(images).patches if self.attentive else self.pooled(images)
@@ -307,33 +304,33 @@ class Backbone(nn.Module, ABC):
             return F.linear(x, head.weight.flatten(1), head.bias)
 
     def pooling_weights(self) -> Weights:
-        """Those of an attentive head, which are stored beside `net`'s."""
+        """Return the weights of any attentive pooling, which are stored beside `net`'s."""
         return self.attentive.state_dict(prefix=_ATTENTIVE) if self.attentive else {}
 
-    def plain(self) -> Any:
-        """A copy that is timm's model and nothing else, in eval mode."""
+    def to_timm(self) -> Any:
+        """Return a copy that is timm's model and nothing else, in eval mode."""
         return self.create_net(self.spec, self.net.state_dict()).eval()
 
     def train_only(self, last_blocks: int) -> None:
-        """Freezes all that comes before those."""
+        """Freeze everything before the last `last_blocks` blocks."""
         depth = len(self.blocks())
         require(last_blocks <= depth, f"backbone.trained_blocks must be at most {depth}.")
         for name, parameter in self.net.named_parameters():
             parameter.requires_grad_(self.layer_of(name) > depth - last_blocks)
 
     def set_drop_path(self, rate: float, rule: str = "linear") -> None:
-        """Stochastic depth. Under the `linear` rule it rises from 0 in the first block."""
+        """Set stochastic depth. Under the `linear` rule it rises from 0 in the first block."""
         require(
             not rate or rule != "fixed_count",
             f"A {self.family} has no backbone.drop_path_rule fixed_count. Use linear or uniform.",
         )
         blocks = self.blocks()
         rates = torch.linspace(0 if rule == "linear" else rate, rate, len(blocks))
-        for block, its_rate in zip(blocks, rates, strict=True):
-            block.drop_path1 = block.drop_path2 = DropPath(its_rate) if rate else nn.Identity()
+        for block, block_rate in zip(blocks, rates, strict=True):
+            block.drop_path1 = block.drop_path2 = DropPath(block_rate) if rate else nn.Identity()
 
     def _embed_patches(self, patches: Tensor) -> Tensor:  # [..., C, p, p] to [..., stem_dim]
-        """timm's convolution as a matrix product, which is faster and takes any of the patches."""
+        """Apply timm's convolution as a matrix product, which is faster and takes any patches."""
         stem = self.net.patch_embed
         return stem.norm(F.linear(patches.flatten(-3), stem.proj.weight.flatten(1), stem.proj.bias))
 
@@ -345,6 +342,6 @@ class Backbone(nn.Module, ABC):
 
 
 def enlarge(mask: Tensor, size: tuple[int, ...]) -> Tensor:
-    """Repeats each cell of [B, h, w] to fill [B, *size]."""
+    """Repeat each cell of `mask` [B, h, w] to fill [B, *size]."""
     rows = mask.repeat_interleave(size[0] // mask.shape[1], dim=1)
     return rows.repeat_interleave(size[1] // mask.shape[2], dim=2)

@@ -1,24 +1,29 @@
-"""From a spec, or from another backbone, to a backbone of the right family."""
+"""Builds a backbone of the right family, from a spec or from another backbone."""
 
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from sslvit.backbones import families
 from sslvit.backbones.base import Backbone, Weights
 from sslvit.backbones.spec import BackboneSpec
 from sslvit.errors import require
 
+_POWER = 0.75  # 1 would give every direction the same variance, and noise its full share
+_FLOOR = 1e-5  # of the largest variance, added to each
+_MOST_PATCHES = 4096
+
 
 def create(spec: BackboneSpec, weights: Weights | None = None) -> Backbone:
-    family = families.AnyTimm if spec.pool == "own" else families.of(spec.architecture)
+    family = families.AnyTimm if spec.pool == "own" else families.find(spec.architecture)
     return family(spec, weights)
 
 
-def adapt(backbone: Backbone, window: int | None = None, **changes: Any) -> Backbone:
-    """The same weights under a changed spec. Other `classes` get a head of zeros."""
+def reconfigure(backbone: Backbone, window: int | None = None, **changes: Any) -> Backbone:
+    """Return the backbone with those spec fields changed. Other `classes` get a head of zeros."""
     size = changes.get("image_size", backbone.image_size)
     return with_spec(backbone, backbone.spec_at(size, window).changed(**changes))
 
@@ -39,8 +44,8 @@ def with_spec(backbone: Backbone, spec: BackboneSpec) -> Backbone:
 def with_head(
     backbone: Backbone, weight: Tensor, bias: Tensor, pooling: Weights | None = None, **changes: Any
 ) -> Backbone:
-    """With this linear head [classes, D], behind an attentive `pooling` if there is one."""
-    bare = adapt(backbone, classes=(), pool=changes.get("pool", backbone.spec.pool))
+    """Return the backbone with this linear head [classes, D], behind any attentive `pooling`."""
+    bare = reconfigure(backbone, classes=(), pool=changes.get("pool", backbone.spec.pool))
     spec = bare.check(bare.spec.changed(attentive=bool(pooling), **changes))
     headed = create(spec, bare.with_blank_head(bare.net.state_dict(), spec) | (pooling or {}))
     headed.set_head(weight, bias)
@@ -48,15 +53,16 @@ def with_head(
 
 
 def check_head(backbone: Backbone, on_patches: bool) -> None:
-    """Refuses now what `with_head` would refuse after the long work."""
+    """Refuse a backbone that `with_head` would refuse, before time is spent on fitting a head."""
     if backbone.spec.pool == "own":
         weight, task = torch.eye(2, backbone.dim), "masks" if on_patches else "classification"
         with_head(backbone, weight, torch.zeros(2), classes=("a", "b"), task=task)
 
 
 def _change_channels(weights: Weights, backbone: Backbone, new: BackboneSpec) -> None:
-    """The features stay those of the first channels: a further one starts with a zero filter.
+    """Adapt the first layer's `weights`, in place, to the channels and normalisation of `new`.
 
+    An added channel starts with a zero filter, so the features stay those of the first channels.
     With fewer channels, the last one stands for all that follow it, as grey does for RGB.
     """
     old = backbone.spec
@@ -77,3 +83,27 @@ def _change_channels(weights: Weights, backbone: Backbone, new: BackboneSpec) ->
         weights[f"{name}.weight"] = widened
         if f"{name}.bias" in weights:
             weights[f"{name}.bias"] = weights[f"{name}.bias"] + shift
+
+
+@torch.no_grad()
+def whiten_stem(backbone: Backbone, images: Tensor) -> None:
+    """Make the stem give a random rotation of the leading principal components, partly whitened.
+
+    Nearly all of a patch's variance is in its brightness and colour. Random filters pass on little
+    else, and a short run is over before it has learned to see texture.
+    """
+    stem, size = backbone.net.patch_embed.proj, backbone.patch_size
+    patches = F.unfold(images.cpu(), size, stride=size).mT.flatten(0, 1)  # [N, C·p·p]
+    patches = patches[torch.randperm(len(patches))[:_MOST_PATCHES]].double()
+    mean = patches.mean(dim=0)
+    _, singular, directions = torch.linalg.svd(patches - mean, full_matrices=False)
+    variances, directions = singular[: backbone.stem_dim] ** 2, directions[: backbone.stem_dim]
+    if not variances.sum() > 1e-9:  # blank images show no direction
+        return
+    whitening = directions * (variances[:, None] + _FLOOR * variances[0]) ** (-_POWER / 2)
+    rotation = nn.init.orthogonal_(whitening.new_empty(backbone.stem_dim, len(whitening)))
+    filters = rotation @ whitening
+    filters /= ((patches - mean) @ filters.T).std()
+    stem.weight.copy_(filters.view_as(stem.weight))
+    if stem.bias is not None:
+        stem.bias.copy_(-filters @ mean)

@@ -1,4 +1,4 @@
-"""How a backbone sees an image when it is scored."""
+"""The resize and crop through which a backbone sees an image when it is scored."""
 
 import math
 from collections.abc import Callable
@@ -18,7 +18,7 @@ _LONGEST = 64  # times the shorter side. Resizing a longer strip whole would tak
 
 
 def evaluation_view(spec: BackboneSpec) -> Callable[[Image.Image | Tensor], Tensor]:
-    """To [C, H, W] from 0 to 255, with the very pixels that the weights' own library would give."""
+    """Return the transform to [C, H, W] from 0 to 255 that matches the weights' own library."""
     if spec.view_by != "timm":
         view: Any = _TransformersView(spec)
     else:
@@ -36,7 +36,7 @@ def _middle_of_a_strip(image: Any) -> Any:
 
 @dataclass(frozen=True)
 class _TransformersView:
-    """It resizes tensors, where timm has Pillow do it, and rounds an odd margin down."""
+    """transformers' view, which resizes tensors, not Pillow images, and rounds odd margins down."""
 
     spec: BackboneSpec
 

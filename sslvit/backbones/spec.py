@@ -1,12 +1,14 @@
-"""What a backbone is, apart from its weights. It is stored with them."""
+"""The description of a backbone apart from its weights, which is stored with them."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+from torch import Tensor, nn
 
-from sslvit.errors import InputError, require
+from sslvit.errors import InputError, require, some_of
 
 Size = tuple[int, int]  # height, width
 # `mean_norm` has its final norm after the mean. `own` is whatever timm's head does, and marks a
@@ -15,6 +17,7 @@ Pool = Literal["cls", "mean", "mean_norm", "own"]
 PositionResize = Literal["bicubic", "offset", "antialias", "geometric"]
 
 MAX_SIDE = 8192  # pixels
+SCALE_FIELDS = ("value_range", "bands", "band_ranges", "band_colours")  # how a file is read
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class BackboneSpec:
     position_resize: PositionResize = "bicubic"
     eps: float | None = None  # of the norms, where it is not the architecture's
     classes: tuple[str, ...] = ()  # of the head, if it has one
-    task: str = "classification"  # of the head: that, "tags" or "masks"
+    task: str = "classification"  # the name of the head's `Task`, such as "tags" or "masks"
     attentive: bool = False  # whether the head pools the patches by an attention of its own
 
     @property
@@ -50,7 +53,12 @@ class BackboneSpec:
     def input_size(self) -> tuple[int, int, int]:
         return self.channels, *self.image_size
 
+    @property
+    def predicts_masks(self) -> bool:
+        return self.task == "masks"
+
     def changed(self, **changes: Any) -> "BackboneSpec":
+        """Return a copy with those fields replaced, and refuse a mean or std that does not fit."""
         spec = replace(self, **changes)
         if not spec.classes:  # the task is the head's, and goes with it
             spec = replace(spec, task=BackboneSpec.task)
@@ -63,21 +71,20 @@ class BackboneSpec:
         return spec
 
     def seen_whole(self) -> "BackboneSpec":
-        """With an evaluation view that stretches the image, and crops nothing."""
+        """Return a copy whose evaluation view stretches the image and crops nothing."""
         return replace(self, crop_mode="squash", crop_pct=1.0)
 
     def with_scale_of(self, other: "BackboneSpec") -> "BackboneSpec":
-        """Reading the same bands of a file as that one, with the same black and white."""
-        keys = "value_range", "bands", "band_ranges", "band_colours"
-        return replace(self, **{key: getattr(other, key) for key in keys})
+        """Return a copy that reads the same bands as `other`, with the same black and white."""
+        return replace(self, **{key: getattr(other, key) for key in SCALE_FIELDS})
 
     def decoding(self) -> dict[str, Any]:
-        """From a file to its pixels, in the words of `data.images.decoder.Decoder`."""
+        """Return the arguments of the `Decoder` that turns a file into this model's pixels."""
         keys = ("channels", "value_range", "bands", "band_ranges", "mean")
         return {key: getattr(self, key) for key in keys}
 
     def preprocessing(self) -> dict[str, Any]:
-        """The evaluation view, in the words of timm's `create_transform`."""
+        """Return the evaluation view as arguments of timm's `create_transform`."""
         return {
             "input_size": self.input_size,
             "interpolation": self.interpolation,
@@ -89,7 +96,7 @@ class BackboneSpec:
 
 
 def height_and_width(size: int | str | list[int] | Size) -> Size:
-    """Text is as users type it: 224 or 224x320."""
+    """Parse and check an image size: one number, a pair, or text such as 224 or 224x320."""
     if isinstance(size, str):
         sides = re.fullmatch(r"\s*(-?\d+)(?:\s*[xX\u00d7]\s*(-?\d+))?\s*", size)
         if sides is None:
@@ -99,3 +106,25 @@ def height_and_width(size: int | str | list[int] | Size) -> Size:
     require(min(height, width) > 0, f"The image size must be positive, not {size}.")
     require(max(height, width) <= MAX_SIDE, f"The image size is at most {MAX_SIDE:,}, not {size}.")
     return height, width
+
+
+def load_strictly(net: nn.Module, given: dict[str, Tensor]) -> None:
+    needed = net.state_dict()
+    misshapen = [name for name, t in needed.items() if given.get(name, t).shape != t.shape]
+    faults = {
+        "Missing": sorted(needed.keys() - given.keys()),
+        "Left over": sorted(given.keys() - needed.keys()),
+        "Of the wrong shape": misshapen,
+    }
+    details = [f"{fault}: {some_of(names)}." for fault, names in faults.items() if names]
+    require(not details, " ".join(["The weights do not fit their architecture.", *details]))
+    net.load_state_dict(given)
+
+
+def check_side(side: int, works: Callable[[int], bool], why: str, cure: str = "") -> None:
+    """Refuse an image side for which `works` is false, and name the nearest that work."""
+    if not works(side):
+        smaller, larger = range(side, 0, -1), range(side, side + 4096)
+        nearest = [next(filter(works, sides), None) for sides in (smaller, larger)]
+        choices = " or ".join(str(choice) for choice in nearest if choice)
+        raise InputError(f"An image size of {side} {why}. Use {choices}{cure}.")

@@ -11,7 +11,7 @@ import typer
 from typer import Option
 
 from sslvit import __version__
-from sslvit.cli import adaptation, data, inference, scoring, shipping, splitting, training
+from sslvit.cli import data, inference, scoring, training
 from sslvit.errors import InputError, Interrupted, RunError, Stopped, require
 from sslvit.runtime import clock, faults, interrupts
 from sslvit.runtime.console import is_main
@@ -24,11 +24,11 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-app.command()(adaptation.adapt)
-app.command()(adaptation.distill)
+app.command()(training.adapt)
+app.command()(training.distill)
 app.command()(training.demo)
 app.command()(data.pack)
-app.command()(splitting.split)
+app.command()(data.split)
 app.command()(data.index)
 for _command in (training.pretrain, training.finetune):  # they explain unknown options themselves
     app.command(context_settings={"ignore_unknown_options": True})(_command)
@@ -38,7 +38,7 @@ app.command()(scoring.compare)
 app.command()(training.report)
 app.command()(inference.embed)
 app.command()(inference.predict)
-app.command()(shipping.export)
+app.command()(inference.export)
 
 
 def _show_version(asked: bool) -> None:
@@ -57,7 +57,7 @@ def _options(
 
 
 def main(command: str | None = None) -> None:
-    """Runs the command line, or the one `command` that a launched module stands for."""
+    """Run the command line, or the one `command` that a launched module stands for."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # file names need not be valid in its encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -83,8 +83,8 @@ def main(command: str | None = None) -> None:
 
 
 def _refuse_expanded_patterns(words: list[str]) -> None:
-    """A shell makes `key=a{0..9}.tar` into ten words, of which only the last would count."""
-    keys = Counter(found[1] for word in words if (found := re.match(r"([\w.-]+)=.*\.tar", word)))
+    """Refuse `key=a{0..9}.tar` that a shell made into ten words: only the last would count."""
+    keys = Counter(match[1] for word in words if (match := re.match(r"([\w.-]+)=.*\.tar", word)))
     for key, count in keys.items():
         require(
             count == 1,

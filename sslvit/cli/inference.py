@@ -1,75 +1,118 @@
-"""The commands that apply a model to images."""
+"""The commands that apply a model to images, or export it."""
 
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from sslvit.cli.options import Bands, Data, ImageSize, Model, Pool, Precision, Workers, bands_of
-from sslvit.errors import require
+from sslvit.cli.options import (
+    LABEL_FLAGS,
+    MODEL_FLAGS,
+    Data,
+    JsonFile,
+    Model,
+    default_report_path,
+    with_flags,
+)
+from sslvit.errors import InputError
 from sslvit.runtime.console import is_main
 
 
+@with_flags(*LABEL_FLAGS, "pool", *MODEL_FLAGS)
 def embed(
     model: Model,
     data: Data,
     out: Annotated[Path, Argument(metavar="OUT.npz", help="Gets features, keys and any labels.")],
-    patches: Annotated[bool, Option("--patches", help="Also those of every patch.")] = False,
-    image_size: ImageSize = None,
-    pool: Pool = None,
-    bands: Bands = None,
-    precision: Precision = "auto",
-    workers: Workers = None,
+    patches: Annotated[bool, Option("--patches", help="Add the patches' features.")] = False,
+    **flags: Any,
 ) -> None:
     """Write the features of every image."""
-    from sslvit.api.inference import embedded
+    from sslvit.api import inference
     from sslvit.evaluation.output_files import write_npz
     from sslvit.runtime import outputs
 
     outputs.check(out, outputs.FEATURES)
-    arrays = embedded(model, data, patches, image_size, pool, bands_of(bands), precision, workers)
+    result = inference.embed(model, data, patches=patches, **flags)
     if is_main():
-        write_npz(out, arrays)
-        images, width = arrays["features"].shape
-        grid = " and {}x{} patches each".format(*arrays["patches"].shape[1:3]) if patches else ""
+        write_npz(out, result.arrays, result.patches)
+        images, width = result.arrays["features"].shape
+        grid = " and {1}x{2} patches each".format(*result.patches.shape) if result.patches else ""
         print(f"Wrote {images:,} x {width} features{grid} to {out}.")
 
 
+@with_flags(*LABEL_FLAGS, "metric", *MODEL_FLAGS)
 def predict(
     model: Model,
     data: Data,
     out: Annotated[
         Path,
-        Argument(
-            metavar="OUT.csv", help="Gets key, class and confidence. For masks, a new folder."
-        ),
+        Argument(metavar="OUT.csv", help="Gets a row for each image. For masks, a new folder."),
     ],
     probabilities: Annotated[
         bool, Option("--probabilities", help="Add a column for each class.")
     ] = False,
-    image_size: ImageSize = None,
-    bands: Bands = None,
-    precision: Precision = "auto",
-    workers: Workers = None,
+    json: JsonFile = None,
+    report: Annotated[
+        Path | None, Option(metavar="FILE.html", help="Shows the mistakes.  [default: OUT.html]")
+    ] = None,
+    **flags: Any,
 ) -> None:
-    """Give every image its class, tags or mask, by a saved probe or a fine-tuned model."""
-    from sslvit.api.inference import predicting
+    """Give every image its class, tags, measurements or mask, and score any that have labels."""
+    from sslvit.api import inference
     from sslvit.evaluation import output_files, predictions
-    from sslvit.runtime import outputs
+    from sslvit.runtime import outputs, storage
 
-    spec, rows = predicting(
-        model, data, probabilities, image_size, bands_of(bands), precision, workers
-    )
-    if spec.task == "masks":
-        require(
-            out.suffix.lower() != ".csv", f"{model} answers with masks. Name a new folder for them."
-        )
-    else:
+    flags |= {"probabilities": probabilities, "json": json, "report": report}
+    result = inference.predict(model, data, **flags)
+    predictor, task = result.predictor, result.predictor.task
+    if not task.dense:
         outputs.check(out, outputs.PREDICTIONS)
-    if not is_main():
-        next(rows)  # which does this rank's share of the work
-    elif spec.task == "masks":
-        print(f"Wrote {output_files.write_masks(out, rows, spec.classes):,} masks to {out}.")
+    elif out.suffix.lower() == ".csv":
+        raise InputError(f"{model} predicts masks. Name a new folder for them.")
     else:
-        titles = predictions.titles(list(spec.classes)) if probabilities else []
-        print(f"Wrote {output_files.write_csv(out, rows, titles):,} predictions to {out}.")
+        storage.check_unused(out)
+    if predictor.labelled and not report and is_main():
+        beside = out.resolve().with_suffix(".html")
+        result = replace(
+            result, report=default_report_path(beside) if beside != out.resolve() else None
+        )
+    predictor.run()
+    if not is_main():
+        return
+    if task.dense:
+        count = output_files.write_masks(out, predictor.rows(), task.outputs)
+        print(f"Wrote {count:,} masks to {out}.")
+    else:
+        titles = predictions.titles(task.outputs) if probabilities else []
+        count = output_files.write_csv(out, predictor.rows(), task.columns, titles)
+        print(f"Wrote {count:,} predictions to {out}.")
+    result.write_score()
+
+
+@with_flags("image_size")
+def export(
+    model: Model,
+    out: Annotated[Path, Argument(metavar="OUT", help="A new folder.")],
+    format: Annotated[
+        Literal["timm", "transformers", "onnx"] | None,
+        Option(help="The library that will load it.  [default: timm, if that can; else onnx]"),
+    ] = None,
+    int8: Annotated[
+        bool, Option("--int8", help="ONNX in 8 bits, as far as the predictions stay.")
+    ] = False,
+    data: Annotated[
+        str | None,
+        Option(
+            "--data",
+            metavar="DATA",
+            help="Images to check --int8 on.  [default: those that the head was fitted to]",
+        ),
+    ] = None,
+    **flags: Any,
+) -> None:
+    """Write a model for another library, and check that it gives the same outputs there."""
+    from sslvit.interchange import export as exporting
+
+    exporting.export(model, out, format, int8=int8, data=data, **flags)
+    print(f"Exported to {out}. {out / 'README.md'} shows how to load it.")

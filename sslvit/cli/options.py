@@ -1,42 +1,100 @@
-"""The arguments and flags that several commands share."""
+"""The arguments and flags that several commands share. Each flag is declared once."""
 
+import functools
+import inspect
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from sslvit.errors import require
+from sslvit.data.labels.options import LabelKeywords
+from sslvit.errors import InputError, require
+from sslvit.runtime.console import warn
 
-DATA_HELP = "A packed folder, WebDataset tars, a folder of images or one image."
+Command = Callable[..., None]
+
+_DATA = "A packed folder, WebDataset tars, a folder of images or one image."
 Model = Annotated[
     str, Argument(metavar="MODEL", help="A run, a checkpoint, a model folder or a hub name.")
 ]
-Data = Annotated[str, Argument(metavar="DATA", help=DATA_HELP)]
-NewFolder = Annotated[Path, Argument(metavar="OUT", help="A new folder.")]
-ImageSize = Annotated[
-    str | None, Option(metavar="N|HxW", help="Use this size; positions are resized to fit.")
-]
-Pool = Annotated[
-    Literal["cls", "mean"] | None,
-    Option(help="Class token or mean of the patches.  [default: the model's]"),
-]
-Precision = Annotated[Literal["auto", "fp32", "bf16", "fp16"], Option(help="Of the forward pass.")]
-Bands = Annotated[
-    str | None, Option(metavar="4,3,2", help="The bands to use, in order, counted from 1.")
-]
-Metric = Annotated[
-    str | None,
-    Option(metavar="NAME", help="top1 or balanced.  [default: balanced, if some classes are rare]"),
-]
-KeepLeaks = Annotated[
-    bool,
-    Option("--keep-leaks", help="Score val images that copy, or share a group with, train images."),
-]
-Workers = Annotated[int | None, Option(help="Loader processes.  [default: by the cores]")]
+Data = Annotated[str, Argument(metavar="DATA", help=_DATA)]
+Train = Annotated[str, Option(metavar="DATA", help=f"Labelled images to learn from. {_DATA}")]
+JsonFile = Annotated[Path | None, Option(metavar="FILE", help="Also write the score here.")]
+
+# By keyword: the type, the default, the placeholder in --help, and the help.
+_FLAGS: dict[str, tuple[Any, Any, str | None, str]] = {
+    "labelled": (str, None, "DATA", "A few labelled images. Never trained on."),
+    "val": (str, None, "DATA", "Labelled images to score.  [default: cross-validate]"),
+    "labels": (list[str], None, "FILE", "A table of file names and labels. It may repeat."),
+    "masks": (list[str], None, "DIR|FILE", "Masks named after the images, or COCO. It may repeat."),
+    "task": (
+        str,
+        None,
+        "TASK",
+        "class, tags, regression or segmentation.  [default: by the labels]",
+    ),
+    "file_column": (str, None, "NAME", "Title or number of the table's column of file names."),
+    "label_column": (str, None, "NAME", "The label column; a,b,c for several; or none."),
+    "group_column": (str, None, "NAME", "The patient, slide or scene column; or none."),
+    "multi_label": (bool | None, None, None, "Whether an image may have several tags."),
+    "ignore_label": (str, None, "N", "The value or #rrggbb of no class in the masks."),
+    "mask_orientation": (str, None, "HOW", "upright, or stored: before a photo's EXIF rotation."),
+    "label_fraction": (float, 1.0, "SHARE", "Use only this share of each class of --train."),
+    "metric": (str, None, "NAME", "top1 or balanced.  [default: balanced, if a class is rare]"),
+    "keep_leaks": (bool, False, None, "Score val images that copy train images or share a group."),
+    "seed": (int, 0, "N", "Decides which labels are used or held out, and seeds any training."),
+    "minutes": (float, 20, "N", "The whole time budget, scoring included."),
+    "image_size": (str, None, "N|HxW", "Use this size; positions are resized to fit."),
+    "crop": (bool, False, None, "See the model's centre crop, as papers do, not the whole image."),
+    "pool": (Literal["cls", "mean"], None, None, "Class token or mean patch.  [default: its own]"),
+    "bands": (str, None, "4,3,2", "The bands to use, in order, counted from 1."),
+    "precision": (Literal["auto", "fp32", "bf16", "fp16"], "auto", None, "Of the forward pass."),
+    "workers": (int, None, "N", "Loader processes.  [default: by the cores]"),
+}
+MODEL_FLAGS = "image_size", "bands", "precision", "workers"
+LABEL_FLAGS = tuple(LabelKeywords.__annotations__)
 
 
-def bands_of(text: str | None) -> tuple[int, ...] | None:
+def with_flags(*names: str) -> Callable[[Command], Command]:
+    """Give a command those shared flags, which reach it as its `**flags`."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def parsed(**given: Any) -> None:
+            command(**given | ({"bands": _parse_bands(given["bands"])} if "bands" in given else {}))
+
+        *own, _ = inspect.signature(command).parameters.values()
+        parameters = [*own, *map(_parameter, names)]
+        parsed.__dict__["__signature__"] = inspect.Signature(parameters)
+        parsed.__annotations__ = {each.name: each.annotation for each in parameters}
+        return parsed
+
+    return decorate
+
+
+def default_report_path(path: Path) -> Path | None:
+    """Return the place for a report that nobody asked for, or None if that is not free."""
+    from sslvit.runtime import outputs
+
+    try:
+        outputs.check(path, outputs.REPORT)
+    except InputError as error:
+        warn(f"No report is written: {error} Or name a place with --report.")
+        return None
+    return path
+
+
+def _parameter(name: str) -> inspect.Parameter:
+    kind, default, metavar, text = _FLAGS[name]
+    flag = [f"--{name.replace('_', '-')}"] * (default is False)  # with no --no-... beside it
+    annotation = Annotated[kind, Option(*flag, metavar=metavar, help=text)]  # type: ignore[valid-type]
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    return inspect.Parameter(name, keyword, default=default, annotation=annotation)
+
+
+def _parse_bands(text: str | None) -> tuple[int, ...] | None:
     if text is None:
         return None
     numbers = re.split(r"[,;\s]+", text.strip("[]() "))

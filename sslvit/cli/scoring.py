@@ -8,73 +8,49 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Option
 
 from sslvit.cli.options import (
-    DATA_HELP,
-    Bands,
-    ImageSize,
-    KeepLeaks,
-    Metric,
+    LABEL_FLAGS,
+    MODEL_FLAGS,
+    JsonFile,
     Model,
-    Pool,
-    Precision,
-    Workers,
-    bands_of,
+    Train,
+    default_report_path,
+    with_flags,
 )
 from sslvit.runtime.console import is_main, say
 
-Train = Annotated[str, Option(metavar="DATA", help=f"Labelled images to learn from. {DATA_HELP}")]
-Val = Annotated[
-    str | None, Option(metavar="DATA", help="Labelled images to score.  [default: cross-validate]")
-]
-Json = Annotated[Path | None, Option(metavar="FILE", help="Also write the result here.")]
-LabelFraction = Annotated[float, Option(help="Use only this share of each class of --train.")]
-Crop = Annotated[
-    bool, Option("--crop", help="See the model's centre crop, as papers do, not the whole image.")
-]
-Seed = Annotated[int, Option(help="Decides which labels are used or held out.")]
+_SCORING = (
+    "val",
+    *LABEL_FLAGS,
+    "metric",
+    "keep_leaks",
+    "seed",
+    "crop",
+    "pool",
+    *MODEL_FLAGS,
+)  # see `options`
 
 
+@with_flags(*_SCORING, "label_fraction")
 def knn(
     model: Model,
     train: Train,
-    val: Val = None,
     k: Annotated[
         list[int] | None,
         Option(metavar="N", help="Neighbours; may repeat.  [default: 20, and 10, 100, 200 too]"),
     ] = None,
-    json: Json = None,
-    label_fraction: LabelFraction = 1.0,
-    metric: Metric = None,
-    keep_leaks: KeepLeaks = False,
-    seed: Seed = 0,
-    image_size: ImageSize = None,
-    crop: Crop = False,
-    pool: Pool = None,
-    bands: Bands = None,
-    precision: Precision = "auto",
-    workers: Workers = None,
+    json: JsonFile = None,
+    **flags: Any,
 ) -> None:
     """Score a backbone by a weighted nearest-neighbour vote."""
-    from sslvit import api
-    from sslvit.evaluation.scores import images_scored, summary
+    from sslvit.api import scoring
 
-    def describe(result: dict[str, Any]) -> str:
-        by_k = ", ".join(f"k={k} {score['score']:.2f}%" for k, score in result["by_k"].items())
-        voting = f"{result['train_samples']:,} voting"
-        return f"k-NN on {images_scored(result)}, {voting}: {by_k}\n{summary(result)}"
-
-    score = partial(
-        api.score_knn, model, train, val, k=k, label_fraction=label_fraction, seed=seed,
-        image_size=image_size, pool=pool, bands=bands_of(bands),
-        precision=precision, workers=workers,
-        metric=metric, keep_leaks=keep_leaks, crop=crop,
-    )  # fmt: skip
-    _report(score, describe, json)
+    _run_and_print(partial(scoring.score_knn, model, train, k=k, **flags), json)
 
 
+@with_flags(*_SCORING, "label_fraction")
 def probe(
     model: Model,
     train: Train,
-    val: Val = None,
     head: Annotated[
         Literal["linear", "attentive"], Option(help="Attentive is fairer to masked models.")
     ] = "linear",
@@ -82,82 +58,48 @@ def probe(
         Path | None, Option(metavar="OUT", help="A new folder for the MODEL with its head.")
     ] = None,
     pictures: Annotated[
-        Path | None, Option(metavar="FILE.png", help="For masks: some answers, to look at.")
+        Path | None, Option(metavar="FILE.png", help="For masks: some predictions, to look at.")
     ] = None,
-    json: Json = None,
-    label_fraction: LabelFraction = 1.0,
-    metric: Metric = None,
-    keep_leaks: KeepLeaks = False,
-    seed: Seed = 0,
-    image_size: ImageSize = None,
-    crop: Crop = False,
-    pool: Pool = None,
-    bands: Bands = None,
-    precision: Precision = "auto",
-    workers: Workers = None,
+    report: Annotated[
+        Path | None,
+        Option(metavar="FILE.html", help="Shows the mistakes.  [default: runs/probe/report.html]"),
+    ] = None,
+    json: JsonFile = None,
+    **flags: Any,
 ) -> None:
     """Score a backbone by a head on its frozen features, and save the two."""
-    from sslvit import api
-    from sslvit.evaluation.scores import images_scored, summary
+    from sslvit.api import scoring
 
-    def describe(result: dict[str, Any]) -> str:
-        chosen = "{head}, C={c:.2g}" if head == "linear" else "{steps:,} steps"
-        return (
-            f"{head.capitalize()} probe on {images_scored(result)}, fitted to "
-            f"{result['train_samples']:,} ({chosen.format_map(result)})\n{summary(result)}"
-        )
-
-    score = partial(
-        api.score_probe, model, train, val, head=head, save=save, pictures=pictures,
-        label_fraction=label_fraction, seed=seed, image_size=image_size, pool=pool,
-        bands=bands_of(bands), precision=precision, workers=workers,
-        metric=metric, keep_leaks=keep_leaks, crop=crop,
-    )  # fmt: skip
-    if _report(score, describe, json)["metric"] == "miou":
-        say(
-            f"Some answers are in {pictures}."
-            if pictures
-            else "To see some, add --pictures FILE.png."
-        )
+    flags |= {"head": head, "save": save, "pictures": pictures, "report": report}
+    result = _run_and_print(partial(scoring.score_probe, model, train, **flags), json)
+    if is_main() and not report and (report := default_report_path(Path("runs/probe/report.html"))):
+        result.write_report(report)
+    if report:
+        say(f"The report is {report}.")
+    if pictures:
+        say(f"Some predictions are in {pictures}.")
     if save:
         say(f"Saved the model in {save}, for sslvit predict and sslvit export.")
 
 
+@with_flags(*_SCORING)
 def compare(
     models: Annotated[
         list[str],
-        Argument(
-            metavar="MODEL...", help="Each may end in @SIZE. All are tested against the first."
-        ),
+        Argument(metavar="MODEL...", help="Each may end in @SIZE. The first is the baseline."),
     ],
     train: Train,
-    val: Val = None,
-    json: Json = None,
-    metric: Metric = None,
-    keep_leaks: KeepLeaks = False,
-    seed: Seed = 0,
-    image_size: ImageSize = None,
-    crop: Crop = False,
-    pool: Pool = None,
-    bands: Bands = None,
-    precision: Precision = "auto",
-    workers: Workers = None,
+    json: JsonFile = None,
+    **flags: Any,
 ) -> None:
-    """Did it help? k-NN and linear probes with few and with all labels, in one table."""
-    from sslvit import api
-    from sslvit.evaluation.comparison_table import table
+    """Compare models in one table, by k-NN and by linear probes with few and with all labels."""
+    from sslvit.api import scoring
 
-    score = partial(
-        api.compare, models, train, val, seed=seed,
-        image_size=image_size, pool=pool, bands=bands_of(bands),
-        precision=precision, workers=workers,
-        metric=metric, keep_leaks=keep_leaks, crop=crop,
-    )  # fmt: skip
-    _report(score, table, json)
+    _run_and_print(partial(scoring.compare, models, train, **flags), json)
 
 
-def _report(score: Callable[[], Any], describe: Callable[[Any], str], json: Path | None) -> Any:
-    """The file is checked before the work."""
+def _run_and_print(score: Callable[[], Any], json: Path | None) -> Any:
+    """Check the JSON file, then score, print the result and write it."""
     from sslvit.runtime import outputs
 
     if json:
@@ -165,7 +107,7 @@ def _report(score: Callable[[], Any], describe: Callable[[Any], str], json: Path
         outputs.check(json, outputs.SCORE)
     result = score()
     if is_main():
-        print(describe(result))
+        print(result.describe())
         if json:
-            outputs.write_score(json, result)
+            outputs.write_score(json, result.to_json())
     return result

@@ -1,22 +1,72 @@
-"""The commands that train, and report on a run."""
+"""The commands that train, within a budget or by a recipe, and that report on a run."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from sslvit.cli.options import LABEL_FLAGS, Data, with_flags
 from sslvit.errors import require, some_of
+from sslvit.runtime.console import say
 
+_JOB = *LABEL_FLAGS, "labelled", "val", "minutes", "bands", "metric", "keep_leaks", "seed"
+TrainedSize = Annotated[
+    str | None, Option(metavar="N|HxW", help="The training size.  [default: by images and budget]")
+]
+Out = Annotated[Path, Option(metavar="DIR", help="Where to work.")]
 Config = Annotated[str, Option(help="A YAML file, or a shipped recipe such as mae_vit_b.")]
 Overrides = Annotated[
     list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as data.train=shards.")
 ]
 DryRun = Annotated[bool, Option("--dry-run", help="Try every stage briefly; keep nothing.")]
+_STUDENT = "vit or swin, built to suit the images; one of timm's architectures; or a MODEL."
+_PRETRAINED = "facebook/dinov2-small"
 
 
-def demo(
-    out: Annotated[Path, Option(metavar="DIR", help="Where to work.")] = Path("sslvit-demo"),
+@with_flags(*_JOB)
+def adapt(
+    data: Data,
+    start: Annotated[str, Option("--from", metavar="MODEL", help="What to adapt.")] = _PRETRAINED,
+    image_size: TrainedSize = None,
+    out: Out = Path("runs/adapt"),
+    **flags: Any,
 ) -> None:
+    """Adapt public weights to your images, and test the gain. The same command resumes it."""
+    from sslvit import api
+    from sslvit.jobs.adapt import AdaptJob
+
+    result = api.adapt(data, start=start, image_size=image_size, out=out, **flags)
+    _print_summary(AdaptJob(), result, out)
+
+
+@with_flags(*_JOB)
+def distill(
+    data: Data,
+    start: Annotated[str, Option("--from", metavar="MODEL", help="The teacher.")] = _PRETRAINED,
+    student: Annotated[str, Option(metavar="NAME", help=_STUDENT)] = "vit",
+    image_size: TrainedSize = None,
+    out: Out = Path("runs/distill"),
+    **flags: Any,
+) -> None:
+    """Train a small model on your images, and score it beside its teacher. A rerun resumes it."""
+    from sslvit import api
+    from sslvit.jobs.distill import DistillJob
+
+    result = api.distill(
+        data, start=start, student=student, image_size=image_size, out=out, **flags
+    )
+    _print_summary(DistillJob(student), result, out)
+
+
+def _print_summary(job: Any, result: Any, out: Path) -> None:
+    from sslvit.jobs.result import JobResult
+    from sslvit.jobs.summary import Summary
+
+    say(Summary(job, JobResult.from_json(result)).text())
+    say(f"The model (*) is {out / 'model'}, and the report is {out / 'report.html'}.")
+
+
+def demo(out: Out = Path("sslvit-demo")) -> None:
     """Pack, pretrain, score and export on small built-in data."""
     from sslvit.demo import run_demo
 
@@ -44,17 +94,17 @@ def _train(config: str, overrides: list[str] | None, dry_run: bool, supervised: 
         f"No such option: {some_of(flags, 3)}. There are only --config and --dry-run. Write a "
         "setting as key=value, without dashes, such as train.epochs=10.",
     )
-    settings = load_config(config, overrides or ())
+    loaded = load_config(config, overrides or ())
     other = "pretrain, or a recipe such as finetune/vit_b" if supervised else "finetune"
     require(
-        settings.supervised == supervised,
-        f"The objective {settings.objective.name} learns {'without' if supervised else 'from'} "
+        loaded.supervised == supervised,
+        f"The objective {loaded.objective.name} learns {'without' if supervised else 'from'} "
         f"labels. Use sslvit {other}.",
     )
     if dry_run:
-        try_briefly(settings)
+        try_briefly(loaded)
     else:
-        runner.run(settings)
+        runner.run(loaded)
 
 
 def report(

@@ -14,12 +14,12 @@ from sslvit.data.sources.source import Source
 from sslvit.runtime.console import warn
 
 _FLAT = 0.03  # a standard deviation of 8 levels; 12 bits in 16 give about 0.015, photos 0.25
-_GLANCE = 16  # images
+_CHECKED_IMAGES = 16
 _POWERS = (np.arange(256) / 255)[:, None] ** np.array([1, 2])
 
 
 def moments(image: Pixels) -> NDArray[np.float64]:
-    """[C, 2]: each channel's mean and mean square, with black as 0 and white as 1."""
+    """Return each channel's mean and mean square, [C, 2], with black as 0 and white as 1."""
     if isinstance(image, Image.Image):
         return np.reshape(image.histogram(), (-1, 256)) @ _POWERS / (image.width * image.height)
     levels = image.flatten(1).double().numpy() / 255
@@ -43,11 +43,12 @@ def warn_if_washed_out(name: str, mean: Sequence[float], std: Sequence[float]) -
         )
 
 
-def glance_at(source: Source, decoder: Decoder) -> None:
+def check_contrast(source: Source, decoder: Decoder) -> None:
+    """Warn if a few images of `source` come out washed out from `decoder`."""
     first = next(size for size in source.shard_sizes if size)  # so that one shard is fetched
-    found = []
-    for data, _ in source.iterate(range(0, first, math.ceil(first / _GLANCE))):
+    per_image = []
+    for data in source.iterate(range(0, first, math.ceil(first / _CHECKED_IMAGES))):
         with suppress(UnreadableImage):
-            found.append(moments(decoder(data)))
-    if len(found) > 1:  # one image may well be flat
-        warn_if_washed_out(source.name, *mean_and_std(np.mean(found, axis=0)))
+            per_image.append(moments(decoder(data)))
+    if len(per_image) > 1:  # one image may well be flat
+        warn_if_washed_out(source.name, *mean_and_std(np.mean(per_image, axis=0)))

@@ -1,10 +1,10 @@
-"""A head that learns where to look among frozen patches. Held-out folds decide when it stops."""
+"""An attentive probe on frozen patches, whose training length held-out folds decide."""
 
 import copy
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from sslvit.data.loading.order import Ints
 from sslvit.evaluation import splits
 from sslvit.evaluation.examples import PatchExamples
 from sslvit.runtime.console import Progress
-from sslvit.tasks import calibration
+from sslvit.runtime.storage import Json
 from sslvit.tasks.base import Task
 
 _BATCH = 32
@@ -29,7 +29,7 @@ _AVERAGED = 0.9  # the momentum of the weights' running mean, which is what gets
 
 
 class _Head(nn.Module):
-    """It learns on standardised patches."""
+    """Attention pooling and a linear layer, on standardised patches."""
 
     def __init__(self, some: Tensor, outputs: int) -> None:
         super().__init__()
@@ -47,20 +47,28 @@ class AttentiveProbe(NamedTuple):
     task: Task
     head: _Head
     temperature: float
-    facts: dict[str, Any]
+    steps: int
 
-    def answers(self, val: PatchExamples) -> Tensor:
-        return self.task.answers(_logits(self.head, val) / self.temperature)[None]
+    def __str__(self) -> str:
+        return f"{self.steps:,} steps"
+
+    def settings(self) -> Json:
+        return {"head": "attentive", "steps": self.steps}
+
+    def predict(self, val: PatchExamples) -> Tensor:
+        logits = self.task.unscale(_logits(self.head, val) / self.temperature)
+        return self.task.predict(logits)[None]
 
     @torch.no_grad()
-    def on(self, backbone: Backbone, **changes: Any) -> Backbone:
-        """With the standardising folded in. A softmax ignores the shift."""
+    def attach_to(self, backbone: Backbone) -> Backbone:
+        """Return a model with this head, its standardising folded in. Softmax ignores the shift."""
         head = self.head
         queries, values = head.pool.queries / head.std, head.pool.values / head.std
         bias = head.bias - head.weight @ (values @ head.mean).flatten()
         pooling = {"attentive.queries": queries.cpu(), "attentive.values": values.cpu()}
         weight, bias = ((each / self.temperature).cpu() for each in (head.weight, bias))
-        return with_head(backbone, weight, bias, pooling, **changes)
+        weight, bias = self.task.unscale_head(weight, bias)
+        return with_head(backbone, weight, bias, pooling, **self.task.head._asdict())
 
 
 def fit(train: PatchExamples, device: torch.device) -> AttentiveProbe:
@@ -73,33 +81,31 @@ def fit(train: PatchExamples, device: torch.device) -> AttentiveProbe:
     logits: list[list[Tensor]] = [[] for _ in range(stops)]
     with Progress("Fitting", (len(parts) + 1) * stops) as progress:
         for known, held in parts:
-            heads = _training(train.part(np.flatnonzero(known)), stride, device)
+            heads = _training(train.subset(np.flatnonzero(known)), stride, device)
             for at_stop, head in zip(logits, heads, strict=False):
-                at_stop.append(_logits(head, train.part(np.flatnonzero(held))))
+                at_stop.append(_logits(head, train.subset(np.flatnonzero(held))))
                 progress.advance(1)
 
         stop, temperature = 1, 1.0
         if parts:
             truth = torch.cat([train.labelled.labels[held] for _, held in parts])
-            merits = [_merit(task, torch.cat(at_stop), truth) for at_stop in logits]
-            stop = merits.index(min(merits))
-            temperature = merits[stop][1]
+            losses = [_calibrated_loss(task, torch.cat(at_stop), truth) for at_stop in logits]
+            stop = losses.index(min(losses))
+            temperature = losses[stop][1]
         head = next(itertools.islice(_training(train, stride, device), stop, None))
         progress.advance(stops)
-    return AttentiveProbe(
-        task, head, temperature, {"head": "attentive", "steps": (stop + 1) * stride}
-    )
+    return AttentiveProbe(task, head, temperature, (stop + 1) * stride)
 
 
-def _merit(task: Task, logits: Tensor, truth: Tensor) -> tuple[float, float]:
-    """The loss once it is calibrated, and the temperature that does that."""
-    temperature = calibration.temperature(task, logits, truth)
+def _calibrated_loss(task: Task, logits: Tensor, truth: Tensor) -> tuple[float, float]:
+    """Return the loss once it is calibrated, and the temperature that does that."""
+    temperature = task.temperature(logits, truth)
     losses = task.loss_and_gradient(logits[:, None] / temperature, truth)[0][:, 0]
     return float(task.weights(truth) @ losses.double()), temperature
 
 
 def _training(train: PatchExamples, stride: int, device: torch.device) -> Iterator[_Head]:
-    """The head after every `stride` steps."""
+    """Yield the head after every `stride` steps."""
     task, batches = train.labelled.task, _batches(train)
     some = train.patches(np.concatenate([next(batches) for _ in range(4)])).to(device)
     head = _Head(some, len(task.outputs)).to(device)
@@ -122,8 +128,8 @@ def _training(train: PatchExamples, stride: int, device: torch.device) -> Iterat
 
 
 def _batches(train: PatchExamples) -> Iterator[Ints]:
-    order = train.labelled.draws.argsort()
-    rng = np.random.default_rng(train.labelled.draws[order[0]])
+    order = train.labelled.shuffle_keys.argsort()
+    rng = np.random.default_rng(train.labelled.shuffle_keys[order[0]])
     while True:
         yield from np.array_split(rng.permutation(order), math.ceil(len(order) / _BATCH))
 

@@ -1,7 +1,7 @@
-"""The labelled samples of a train and a val set, with their classes matched by name."""
+"""The labelled images of a dataset, with their task and their groups."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,17 +10,22 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sslvit import tasks
+from sslvit.backbones.spec import BackboneSpec
 from sslvit.data.loading.order import Ints
-from sslvit.data.sources.source import IGNORED, UNLABELLED, Source
-from sslvit.data.sources.subset import Subset
-from sslvit.errors import require
+from sslvit.data.sources.folder import splits_message
+from sslvit.data.sources.source import Source, Subset
+from sslvit.data.targets import Mask, Targets
+from sslvit.errors import InputError, require
 from sslvit.runtime import seeds
 from sslvit.runtime.console import say
-from sslvit.tasks.base import Score, Task
-from sslvit.tasks.significance import Evidence
+from sslvit.tasks.base import Task
+from sslvit.tasks.score import Score
+from sslvit.tasks.significance import GroupErrors
+
+_MISTAKES = 24  # that a score lists
 
 
-class Few(NamedTuple):
+class LabelBudget(NamedTuple):
     """How many of the labels to use: a fraction of each class, or so many images of each."""
 
     fraction: float = 1.0
@@ -29,113 +34,136 @@ class Few(NamedTuple):
 
 @dataclass(frozen=True)
 class Labelled:
-    source: Source  # every sample of it has a label
-    labels: Tensor  # by the task's numbering
+    """N images that all have a label."""
+
+    source: Source
+    targets: Targets  # as the task encodes them
     task: Task
-    groups: Ints  # a number for each sample. One without a group is a group of its own.
-    draws: NDArray[np.uint64]  # from each sample's name: chance, the same however it is stored
+    groups: Ints  # [N]. An image without a group is a group of its own.
+    shuffle_keys: NDArray[np.uint64]  # [N] seeded hashes of the names, the same in a pack
 
     def __len__(self) -> int:
-        return len(self.labels)
+        return len(self.targets)
+
+    @property
+    def labels(self) -> Tensor:
+        return torch.from_numpy(self.targets.values)
 
     @property
     def strata(self) -> Ints:
         return self.task.strata(self.labels)
 
     @property
-    def is_grouped(self) -> bool:
-        return len(np.unique(self.groups)) < len(self)
+    def group_count(self) -> int | None:
+        """The number of groups, or None if every image is its own."""
+        count = len(np.unique(self.groups))
+        return count if count < len(self) else None
 
-    def chosen(self, few: Few) -> Ints:
-        """At least one of each class. Fewer are part of more."""
-        require(0 < few.fraction <= 1, "The label fraction must be above 0 and at most 1.")
-        if few == Few():
+    def stratified_samples(self, budget: LabelBudget) -> Ints:
+        """Return at least one sample of each class. A smaller budget's are among a larger one's."""
+        require(0 < budget.fraction <= 1, "The label fraction must be above 0 and at most 1.")
+        if budget == LabelBudget():
             return np.arange(len(self))
         strata = self.strata
-        order, ranks = np.lexsort([self.draws, strata]), np.empty(len(self), dtype=np.int64)
+        order, ranks = np.lexsort([self.shuffle_keys, strata]), np.empty(len(self), dtype=np.int64)
         ranks[order] = np.arange(len(self)) - np.searchsorted(strata[order], strata[order])
-        wanted = few.shots or np.maximum(1, np.round(few.fraction * np.bincount(strata)))[strata]
-        return np.flatnonzero(ranks < wanted)
+        by_fraction = np.maximum(1, np.round(budget.fraction * np.bincount(strata)))[strata]
+        return np.flatnonzero(ranks < (budget.shots or by_fraction))
 
-    def some(self, count: int) -> Ints:
-        """At most so many samples, by chance and in order."""
-        return np.sort(self.draws.argsort()[:count])
+    def random_samples(self, count: int) -> Ints:
+        """Return at most so many samples, in ascending order."""
+        return np.sort(self.shuffle_keys.argsort()[:count])
 
-    def part(self, samples: Ints) -> "Labelled":
+    def subset(self, samples: Ints) -> "Labelled":
         if len(samples) == len(self):
             return self
-        source, labels = Subset(self.source, samples), self.labels[samples]
-        return Labelled(source, labels, self.task, self.groups[samples], self.draws[samples])
+        source, targets = Subset(self.source, samples), self.targets.subset(samples)
+        return Labelled(
+            source, targets, self.task, self.groups[samples], self.shuffle_keys[samples]
+        )
 
     def fraction(self, fraction: float) -> "Labelled":
-        return self.part(self.chosen(Few(fraction)))
+        return self.subset(self.stratified_samples(LabelBudget(fraction)))
 
-    def masks(self, samples: Sequence[int]) -> Iterator[NDArray[np.uint8]]:
-        """By the task's numbering."""
-        numbers = np.full(IGNORED + 1, IGNORED, np.uint8)
-        numbers[: len(self.source.classes)] = _numbers(self.source, self.task)
-        return (numbers[mask] for mask in self.source.masks(samples))
+    def masks(self, samples: Sequence[int]) -> Iterator[Mask]:
+        assert self.targets.read_masks
+        return self.targets.read_masks(samples)
 
-    def score(self, answers: Tensor) -> Score:
-        figures = self.task.measure(answers, self.labels, self.groups)
-        main = {"metric": self.task.metric, "score": figures[self.task.metric]}
-        return main | self.counts() | figures
+    def score(self, predictions: Tensor) -> Score:
+        score = self.task.measure(predictions, self.labels, self.groups)
+        return replace(score, samples=len(self), groups=self.group_count)
 
-    def counts(self) -> dict[str, int]:
-        groups = {"groups": len(np.unique(self.groups))} if self.is_grouped else {}
-        return {"samples": len(self)} | groups
+    def diagnosed(self, score: Score, predictions: Tensor) -> Score:
+        """Add what explains a trained head's score, such as its worst mistakes."""
+        keys = self.source.unique_keys()
+        mistakes = [
+            {"key": keys[sample], "truth": truth, "predicted": predicted}
+            for sample, truth, predicted in self.task.mistakes(predictions, self.labels, _MISTAKES)
+        ]
+        score = self.task.with_diagnostics(score, predictions, self.labels)
+        return replace(score, mistakes=mistakes)
 
-    def evidence(self, answers: Tensor) -> Evidence:
-        return self.task.evidence(answers, self.labels, self.groups)
+    def group_errors(self, predictions: Tensor) -> GroupErrors:
+        errors = self.task.group_errors(predictions, self.labels, self.groups)
+        return errors._replace(metric=self.task.metric)
+
+
+def labelled(source: Source, seed: int = 0, metric: str | None = None) -> Labelled:
+    """Return the images of a source that have a label."""
+    targets = required_targets(source)
+    return _labelled(source, targets, tasks.create(targets, metric=metric), seed)
 
 
 def match(
     train: Source, val: Source, seed: int = 0, metric: str | None = None
 ) -> tuple[Labelled, Labelled]:
-    """Number the classes of both sets alike. Before scoring, `val` must lose its leaks."""
-    require_labels(train)
-    require_labels(val)
-    task = tasks.create(train, val, metric)
-    return _labelled(train, task, seed), _labelled(val, task, seed)
+    """Return the labelled images of two sets with one task. `val` may still have leaks."""
+    ours, theirs = required_targets(train), required_targets(val)
+    task = tasks.create(ours, theirs, metric)
+    return _labelled(train, ours, task, seed), _labelled(val, theirs, task, seed)
 
 
-def require_labels(source: Source) -> None:
+def for_model(source: Source, spec: BackboneSpec, metric: str | None = None) -> Labelled:
+    """Return the images of a source that have a label, numbered as a model's head is."""
+    targets = required_targets(source)
+    return _labelled(source, targets, tasks.of_model(spec.task, spec.classes, targets, metric), 0)
+
+
+def required_targets(source: Source) -> Targets:
+    targets = source.targets()
+    if source.splits:
+        raise InputError(splits_message(source.name, source.splits))
     require(
-        source.classes,
+        targets.names or targets.known.any(),
         f"{source.name} has no labels, and this needs them. "
-        "Put the images in one subfolder per class, or pack them with --labels or --masks.",
+        "Put the images in one subfolder per class, or give --labels or --masks.",
     )
+    return targets
 
 
-def labelled(source: Source, seed: int = 0, metric: str | None = None) -> Labelled:
-    """Return the images of a source that have a label."""
-    require_labels(source)
-    return _labelled(source, tasks.create(source, metric=metric), seed)
+def report_metric(task: Task, how_to_change: str) -> None:
+    """Say so if the labels have chosen balanced accuracy in place of top-1."""
+    if task.metric.name == "balanced":
+        say(f"Some classes are rare, so each counts alike. For plain accuracy, {how_to_change}.")
 
 
-def _labelled(source: Source, task: Task, seed: int) -> Labelled:
-    labels = source.labels()
-    samples = np.flatnonzero(labels != UNLABELLED)
+def _labelled(source: Source, targets: Targets, task: Task, seed: int) -> Labelled:
+    samples, keys = np.flatnonzero(targets.known), shuffle_keys(source, seed)
     require(len(samples), f"No readable image in {source.name} has a label.")
-    if len(samples) < len(labels):
-        say(f"{len(labels) - len(samples):,} images in {source.name} have no label: not scored.")
-    numbers, draws = torch.from_numpy(_numbers(source, task)[labels]), draws_of(source, seed)
-    return Labelled(source, numbers, task, groups_of(source, draws), draws).part(samples)
+    if len(samples) < len(targets):
+        say(f"{len(targets) - len(samples):,} images in {source.name} have no label: not scored.")
+    groups = number_groups(source, keys)
+    return Labelled(source, task.encode(targets), task, groups, keys).subset(samples)
 
 
-def draws_of(source: Source, seed: int) -> NDArray[np.uint64]:
+def shuffle_keys(source: Source, seed: int) -> NDArray[np.uint64]:
     return np.array([seeds.derive(seed, "labels", key) for key in source.keys()], np.uint64)
 
 
-def groups_of(source: Source, draws: NDArray[np.uint64]) -> Ints:
-    """Numbered by their first sample in the order of the draws."""
+def number_groups(source: Source, shuffle_keys: NDArray[np.uint64]) -> Ints:
+    """Return each sample's group [N], numbered by its first sample in the shuffled order."""
     names, numbers = source.groups() or [""] * len(source), np.empty(len(source), np.int64)
     first: dict[str, int] = {}
-    for place, sample in enumerate(draws.argsort(kind="stable").tolist()):
+    for place, sample in enumerate(shuffle_keys.argsort(kind="stable").tolist()):
         numbers[sample] = first.setdefault(names[sample], place) if names[sample] else place
     return numbers
-
-
-def _numbers(source: Source, task: Task) -> Ints:
-    number = {name: i for i, name in enumerate(task.classes)}
-    return np.array([number[name] for name in source.classes])

@@ -1,7 +1,6 @@
 """The one rule for leaks: no picture and no group is both learned from and scored."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 from scipy.sparse import coo_array
@@ -10,10 +9,11 @@ from scipy.sparse.csgraph import connected_components
 from sslvit.data.loading.order import Ints
 from sslvit.data.sources.source import Source
 from sslvit.errors import some_of
-from sslvit.evaluation import duplicates
-from sslvit.evaluation.features import Extractor
 from sslvit.evaluation.labels import Labelled
+from sslvit.features import duplicates
+from sslvit.features.extraction import Extractor
 from sslvit.runtime.console import say
+from sslvit.runtime.storage import Json
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Leaks:
     images: int = 0  # that have either
     left_out: int = 0
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> Json:
         pairs = [list(pair) for pair in self.pairs]
         return vars(self) | {"pairs": pairs}
 
@@ -42,8 +42,8 @@ def find_leaks(train: Source, val: Source, extractor: Extractor) -> tuple[np.nda
 
 def in_groups_of(train: Source, val: Source) -> np.ndarray:
     """Return which val images [N] are of a group that train has too. Groups match by name."""
-    known = set(train.groups() or ()) - {""}
-    return np.array([name in known for name in val.groups() or [""] * len(val)])
+    known = {name.casefold() for name in train.groups() or () if name}
+    return np.array([name.casefold() in known for name in val.groups() or [""] * len(val)])
 
 
 def remove_leaks(
@@ -61,7 +61,7 @@ def remove_leaks(
     if keep:
         return val, leaks
     rest = np.flatnonzero(~leaking)
-    return val.part(rest) if len(rest) else None, replace(leaks, left_out=leaks.images)
+    return val.subset(rest) if len(rest) else None, replace(leaks, left_out=leaks.images)
 
 
 def group_duplicates(source: Source, groups: Ints, extractor: Extractor) -> tuple[Ints, Leaks]:

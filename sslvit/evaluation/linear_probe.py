@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,11 +12,11 @@ from sslvit.backbones.build import with_head
 from sslvit.errors import require
 from sslvit.evaluation import splits
 from sslvit.evaluation.examples import MOST_VALUES, Examples
-from sslvit.evaluation.logistic import Linear, Problem, rows_at_once
+from sslvit.evaluation.logistic import LinearHead, LogisticProblem, rows_at_once
 from sslvit.runtime.console import Progress
-from sslvit.tasks import calibration
+from sslvit.runtime.storage import Json
 from sslvit.tasks.base import Task
-from sslvit.tasks.classification import Classification
+from sslvit.tasks.classification import TOP1
 
 MAX_CLASSES = 25_000  # the fit holds some dozens of copies of the weights
 STRENGTHS = [10 ** (power / 2) for power in range(-8, 5)]  # scikit-learn's C, strongest first
@@ -26,42 +26,52 @@ _SMALL = 5e7  # numbers. Up to here a fit runs on the host in fp64, the same for
 _QUICK = 1e6  # numbers, whose fit needs no progress bar
 _ROUGH, _FINE = 3e-5, 1e-7  # changes of the loss at which a fit stops: to tune, and to keep
 
-Heads = dict[str, slice]  # the columns of the features that each one sees
+Poolings = dict[str, slice]  # the columns of the features that a head may read, by name
 
 
 class Trial(NamedTuple):
-    """One setting, on the held-out rows."""
+    """How one setting does on the held-out rows."""
 
-    right: float  # weighted as the task counts them
-    log_likelihood: float  # which breaks ties, and alone decides for tags and masks
+    accuracy: float  # weighted as the task counts them
+    log_likelihood: float  # which breaks ties, and alone decides for other tasks
     c: float
     logits: Tensor
 
     def merit(self) -> tuple[float, float]:
-        return self.right, self.log_likelihood
+        return self.accuracy, self.log_likelihood
 
 
 class LinearProbe(NamedTuple):
     task: Task
-    linear: Linear
+    linear: LinearHead
+    pooling: str
     columns: slice
-    facts: dict[str, Any]  # what was chosen
+    standardized: bool
+    c: float
+    held_out_top1: float | None
 
-    def of_rows(self, features: Tensor, images: Tensor) -> Tensor:
+    def __str__(self) -> str:
+        return f"{self.pooling}, C={self.c:.2g}"
+
+    def settings(self) -> Json:
+        chosen = {"head": self.pooling, "standardized": self.standardized, "c": self.c}
+        return chosen | ({"held_out_top1": self.held_out_top1} if TOP1 in self.task.metrics else {})
+
+    def predict_rows(self, features: Tensor, images: Tensor) -> Tensor:
         parts = features[:, self.columns].split(rows_at_once(self.task))
-        answers = [self.task.answers(self.linear.logits(x)).cpu().float() for x in parts]
-        return torch.cat(answers)[None]
+        predictions = [self.task.predict(self.linear.logits(x)).cpu().float() for x in parts]
+        return torch.cat(predictions)[None]
 
-    def answers(self, val: Examples) -> Tensor:
-        return val.answers(self.of_rows)
+    def predict(self, val: Examples) -> Tensor:
+        return val.predict(self.predict_rows)
 
     def weight_and_bias(self) -> tuple[Tensor, Tensor]:  # [O, D] and [O]
         return self.linear.weight.T.cpu().float(), self.linear.bias.cpu().float()
 
-    def on(self, backbone: Backbone, **changes: Any) -> Backbone:
-        weight, bias = self.weight_and_bias()
-        changes["pool"] = "mean" if self.columns.start else backbone.spec.pool
-        return with_head(backbone, weight, bias, **changes)
+    def attach_to(self, backbone: Backbone) -> Backbone:
+        """Return a model of that backbone with this head."""
+        pool = "mean" if self.columns.start else backbone.spec.pool
+        return with_head(backbone, *self.weight_and_bias(), pool=pool, **self.task.head._asdict())
 
 
 def check_classes(task: Task) -> None:
@@ -72,51 +82,58 @@ def check_classes(task: Task) -> None:
     )
 
 
-def heads_of(backbone: Backbone, train: Examples, to_save: bool = False) -> Heads:
-    """A model has one pooling, so a head that is to be saved cannot read two."""
+def poolings_of(backbone: Backbone, train: Examples, to_save: bool = False) -> Poolings:
+    """Return what a head may read. A model has one pooling, so a head to save cannot read two."""
     if train.labelled.task.dense:
         return {"patches": slice(None)}
-    heads = {str(backbone.spec.pool): slice(backbone.dim)}
+    poolings = {str(backbone.spec.pool): slice(backbone.dim)}
     if train.features.shape[1] == backbone.dim:
-        return heads
+        return poolings
     if not to_save:
-        return heads | {"cls+mean": slice(None)}
-    return heads | ({"mean": slice(backbone.dim, None)} if "mean" in backbone.pools else {})
+        return poolings | {"cls+mean": slice(None)}
+    return poolings | ({"mean": slice(backbone.dim, None)} if "mean" in backbone.pools else {})
 
 
 def fit(
-    train: Examples, heads: Heads, device: torch.device, most_values: int = MOST_VALUES
+    train: Examples, poolings: Poolings, device: torch.device, most_values: int = MOST_VALUES
 ) -> LinearProbe:
-    bank, labels, images = train.rows(most_values)
-    task, quiet = train.labelled.task, bank.numel() < _QUICK
-    bank = bank.double() if bank.numel() <= _SMALL else bank.to(device)
-    by_image = splits.for_tuning(train.labelled, len(bank) / len(train.labelled))
-    labels, folds = labels.to(bank.device), torch.from_numpy(by_image)[images].to(bank.device)
+    """Choose the pooling, scaling and C by cross-validation, then fit to all and calibrate."""
+    features, labels, images = train.rows(most_values)
+    task, quiet = train.labelled.task, features.numel() < _QUICK
+    features = features.double() if features.numel() <= _SMALL else features.to(device)
+    by_image = splits.for_tuning(train.labelled, len(features) / len(train.labelled))
+    labels, folds = (
+        labels.to(features.device),
+        torch.from_numpy(by_image)[images].to(features.device),
+    )
+    # The labels of the rows that are held out, in the order of their folds.
     truth = labels[folds.argsort(stable=True)[int((folds == splits.NEVER).sum()) :]]
 
-    best, settings = None, list(itertools.product(heads, (True, False)))
+    best, settings = None, list(itertools.product(poolings, (True, False)))
     with Progress("Fitting", len(settings), quiet=quiet) as progress:
-        for head, standardize in settings if len(truth) else settings[:1]:
-            problem = Problem(bank[:, heads[head]], labels, task, standardize)
-            trial = max(_path(problem, folds, truth), key=Trial.merit)
+        for pooling, standardize in settings if len(truth) else settings[:1]:
+            problem = LogisticProblem(features[:, poolings[pooling]], labels, task, standardize)
+            trial = max(_regularisation_path(problem, folds, truth), key=Trial.merit)
             if best is None or trial.merit() > best[0].merit():
-                best = trial, problem, head, standardize
+                best = trial, problem, pooling, standardize
             progress.advance(1)
     assert best
-    trial, problem, head, standardize = best
+    trial, problem, pooling, standardize = best
 
-    solution = problem.fit(trial.c, task.weights(labels.cpu())[:, None].to(bank), None, _FINE)
-    facts = {"head": head, "standardized": standardize, "c": trial.c}
-    if isinstance(task, Classification):
-        hits = task.hits(trial.logits, truth) if len(truth) else None
-        facts["held_out_top1"] = None if hits is None else 100 * int(hits.sum()) / len(hits)
+    solution = problem.fit(trial.c, task.weights(labels.cpu())[:, None].to(features), None, _FINE)
+    top1 = None
     if len(truth):
-        solution /= calibration.temperature(task, trial.logits, truth)
-    return LinearProbe(task, problem.on_features(solution), heads[head], facts)
+        solution /= task.temperature(trial.logits, truth)
+        if (hits := task.hits(trial.logits, truth)) is not None:
+            top1 = 100 * int(hits.sum()) / len(hits)
+    weight, bias = problem.on_features(solution)
+    weight, bias = task.unscale_head(weight.T, bias)
+    linear = LinearHead(weight.T, bias)
+    return LinearProbe(task, linear, pooling, poolings[pooling], standardize, trial.c, top1)
 
 
-def _path(problem: Problem, folds: Tensor, truth: Tensor) -> Iterator[Trial]:
-    """For each of `STRENGTHS`, until nothing improves any more. All folds are fitted at once."""
+def _regularisation_path(problem: LogisticProblem, folds: Tensor, truth: Tensor) -> Iterator[Trial]:
+    """Yield a trial for each of `STRENGTHS` until none improves. All folds are fitted at once."""
     if not len(truth):
         yield Trial(0, 0, _UNTUNED, truth)
         return
@@ -131,8 +148,8 @@ def _path(problem: Problem, folds: Tensor, truth: Tensor) -> Iterator[Trial]:
         logits = problem.held_out(solution, folds)
         hits = task.hits(logits, truth)
         losses = task.loss_and_gradient(logits[:, None], truth)[0][:, 0].cpu().double()
-        right = 0.0 if hits is None else round(float(weights[hits.cpu()].sum()), 6)
-        merits.append((right, -float(weights @ losses)))
+        accuracy = 0.0 if hits is None else round(float(weights[hits.cpu()].sum()), 6)
+        merits.append((accuracy, -float(weights @ losses)))
         yield Trial(*merits[-1], c, logits)
         if all(_stalled(measure) for measure in zip(*merits, strict=True)):
             return

@@ -1,4 +1,4 @@
-"""Logistic regression with scikit-learn's objective, on any device and in chunks.
+"""Logistic or ridge regression with scikit-learn's objective, on any device and in chunks.
 
 N samples, D features, R principal axes, C outputs, F fits side by side.
 """
@@ -16,7 +16,7 @@ _MOST_ITERATIONS = 150
 _CURVATURE = 0.05  # about that of the cross-entropy near a good fit
 
 
-class Linear(NamedTuple):
+class LinearHead(NamedTuple):
     weight: Tensor  # [D, C], or [D, F·C]
     bias: Tensor  # [C], or [F·C]
 
@@ -28,7 +28,7 @@ def rows_at_once(task: Task) -> int:
     return _LOGITS_AT_ONCE // max(len(task.outputs), 1024)
 
 
-class Problem:
+class LogisticProblem:
     """Minimises the task's summed loss plus |W|² / 2c, where W acts on scaled features."""
 
     def __init__(self, features: Tensor, labels: Tensor, task: Task, standardize: bool) -> None:
@@ -42,7 +42,7 @@ class Problem:
         self.labels = labels
 
     def fit(self, c: float, used: Tensor, start: Tensor | None, tolerance: float) -> Tensor:
-        """Solutions [R + 1, F, C] along the axes, each by its own weights `used` [N, F]."""
+        """Return F solutions [R + 1, F, C] along the axes, each for its sample weights `used`."""
         count = used.sum(dim=0).to(self.x)
         penalty = F.pad(torch.ones_like(self.spectrum), (0, 1))[:, None, None] / (
             c * count[:, None]
@@ -71,18 +71,18 @@ class Problem:
         ).step(objective)
         return whitened * stretch
 
-    def on_features(self, solution: Tensor) -> Linear:
+    def on_features(self, solution: Tensor) -> LinearHead:
         weight = self.axes @ solution[:-1].flatten(1)
-        return Linear(weight, solution[-1].flatten() - self.mean @ weight)
+        return LinearHead(weight, solution[-1].flatten() - self.mean @ weight)
 
     def held_out(self, solution: Tensor, folds: Tensor) -> Tensor:
-        """Logits of the samples in each fold in turn, by the fit that left them out."""
+        """Return the logits of each fold's samples in turn, by the fit that left them out."""
         heads = enumerate(map(self._head, solution.unbind(1)))
         return torch.cat([head.logits(self.x[folds == fold]) for fold, head in heads])
 
-    def _head(self, solution: Tensor) -> Linear:
+    def _head(self, solution: Tensor) -> LinearHead:
         if self.projected:
-            return Linear(solution[:-1].flatten(1), solution[-1].flatten())
+            return LinearHead(solution[:-1].flatten(1), solution[-1].flatten())
         return self.on_features(solution)
 
     def _loss(self, solution: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
@@ -104,7 +104,7 @@ class Problem:
 def _principal_axes(
     chunks: tuple[Tensor, ...], mean: Tensor, standardize: bool
 ) -> tuple[Tensor, Tensor]:
-    """The variances [R] along them, and the map [D, R] from centred features onto them."""
+    """Return the variances [R] along the principal axes, and the map [D, R] onto those."""
     count = sum(map(len, chunks))
     variance = sum((x - mean).square().sum(dim=0).cpu().double() for x in chunks) / count
     assert isinstance(variance, Tensor)

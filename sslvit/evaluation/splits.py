@@ -10,8 +10,6 @@ from sslvit.data.loading.order import Ints
 from sslvit.errors import some_of
 from sslvit.evaluation.labels import Labelled
 from sslvit.runtime.console import say, warn
-from sslvit.tasks.classification import Classification
-from sslvit.tasks.tags import Tags
 
 FOLDS = 5
 NEVER = -1  # the fold of an image that is not held out
@@ -20,7 +18,7 @@ _MOST_CELLS = 20_000_000  # groups times classes, which the stratified splitter 
 
 
 def folds(strata: Ints, groups: Ints, count: int = FOLDS) -> Ints:
-    """Each image's fold. The groups' numbers are their random order. A lone group gets fold 0."""
+    """Return each image's fold [N], taking groups in the order of their (random) numbers."""
     order, group = groups.argsort(kind="stable"), np.unique(groups, return_inverse=True)[1]
     distinct = group.max() + 1
     count, fold = min(count, distinct), np.zeros(len(groups), np.int64)
@@ -43,10 +41,10 @@ def folds(strata: Ints, groups: Ints, count: int = FOLDS) -> Ints:
 
 
 def for_tuning(train: Labelled, rows_per_image: float = 1, enough: int = 5000) -> Ints:
-    """Folds until `enough` rows are held out. None holds out all that there is of a class."""
+    """Return as many folds as hold out `enough` rows. No fold holds a whole class."""
     strata = train.strata
     fold = folds(strata, train.groups)
-    fold[_spread(strata, fold)[strata] == 1] = NEVER
+    fold[_places_per_class(strata, fold)[strata] == 1] = NEVER
     numbers, sizes = np.unique(fold[fold != NEVER], return_counts=True)
     used = numbers[(sizes.cumsum() - sizes) * rows_per_image < enough]
     return np.where(np.isin(fold, used), np.searchsorted(used, fold), NEVER)
@@ -67,13 +65,13 @@ def held_out(strata: Ints, groups: Ints, share: float, whole_strata: bool = Fals
     val = np.isin(fold, np.arange(taken) * count // max(taken, 1))
     for stratum in np.setdiff1d(strata[val], strata[~val]):
         val[groups == groups[strata == stratum].min()] = False
-    _approach(val, strata, groups, share, whole_strata=False)
+    _correct_size(val, strata, groups, share, whole_strata=False)
     if whole_strata:
-        _approach(val, strata, groups, share, whole_strata=True)
+        _correct_size(val, strata, groups, share, whole_strata=True)
     return val
 
 
-def _approach(
+def _correct_size(
     val: np.ndarray, strata: Ints, groups: Ints, share: float, whole_strata: bool
 ) -> None:
     """Move groups in or out of `val` until its size is right: folds of few groups are uneven."""
@@ -106,7 +104,7 @@ def for_scoring(train: Labelled) -> Ints:
     return fold
 
 
-def tell_of_lone_classes(train: Labelled) -> None:
+def report_lone_classes(train: Labelled) -> None:
     kept, names = _in_lone_groups(train)
     lone = f"Only one image or group has the label {some_of(names)}"
     if kept.any():
@@ -121,16 +119,16 @@ def _in_lone_groups(train: Labelled) -> tuple[np.ndarray, list[str]]:
     None is marked where the others would be too few to stand for the set.
     """
     task, images, outputs = train.task, np.arange(len(train)), train.strata
-    if isinstance(task, Tags):
-        images, outputs = task.targets(train.labels).numpy().nonzero()
-    elif not isinstance(task, Classification):
+    if train.targets.kind == "tags":
+        images, outputs = train.targets.values.nonzero()
+    elif train.targets.kind != "classes":
         return np.zeros(len(train), bool), []
-    lone = np.flatnonzero(_spread(outputs, train.groups[images]) == 1)
+    lone = np.flatnonzero(_places_per_class(outputs, train.groups[images]) == 1)
     kept = np.isin(train.groups, train.groups[images[np.isin(outputs, lone)]])
     enough = kept.mean() <= 0.5 and len(np.unique(train.strata[~kept])) > 1
     return kept & enough, [task.outputs[i] for i in lone]
 
 
-def _spread(classes: Ints, places: Ints) -> Ints:
-    """For each class, how many different folds or groups it is in."""
+def _places_per_class(classes: Ints, places: Ints) -> Ints:
+    """Return for each class how many different folds or groups it is in."""
     return np.bincount(np.unique(np.stack([classes, places]), axis=1)[0])

@@ -1,71 +1,81 @@
 """DINO's weighted k-nearest-neighbour vote, among images or, for masks, among patches."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from accelerate import PartialState
 from torch import Tensor
 
 from sslvit.backbones.base import Backbone
+from sslvit.evaluation.eval_split import EvalSplit
 from sslvit.evaluation.examples import MOST_VALUES, Examples, examples_of
-from sslvit.evaluation.features import Extractor
-from sslvit.evaluation.neighbours import BANK_CHUNK, QUERY_CHUNK, nearest
-from sslvit.evaluation.protocol import Protocol
+from sslvit.features.extraction import Extractor
+from sslvit.features.neighbours import BANK_CHUNK, QUERY_CHUNK, nearest
 from sslvit.runtime import distributed
 from sslvit.runtime.console import say
+from sslvit.runtime.storage import Json
 from sslvit.tasks.base import Task
+from sslvit.tasks.score import Score
 
 TEMPERATURE = 0.07
 DEFAULT_KS = (20, 10, 100, 200)  # DINO's; the first is the headline
 
 
+@dataclass(frozen=True)
+class KnnResult:
+    by_k: dict[int, Score]  # the first is the headline
+
+    @property
+    def score(self) -> Score:
+        return next(iter(self.by_k.values()))
+
+    def to_json(self) -> Json:
+        by_k = {str(k): {"score": each.value, **each.figures} for k, each in self.by_k.items()}
+        return self.score.to_json() | {"k": next(iter(self.by_k)), "by_k": by_k}
+
+    def describe(self) -> str:
+        score = self.score
+        by_k = ", ".join(f"k={k} {score.metric.format(s.value, 2)}" for k, s in self.by_k.items())
+        voting = f"{score.train_samples:,} voting"
+        return f"k-NN on {score.describe_images()}, {voting}: {by_k}\n{score.describe()}"
+
+
 def score(
-    backbone: Backbone, protocol: Protocol, extractor: Extractor, ks: Sequence[int] | None = None
-) -> dict[str, Any]:
-    rounds = protocol.rounds(partial(examples_of, backbone, extractor=extractor))
-    voters = min(rounds.train_sizes()) * rounds.train.rows_per_image
+    backbone: Backbone, split: EvalSplit, extractor: Extractor, ks: Sequence[int] | None = None
+) -> KnnResult:
+    """Embed the images, and score the vote of each number of neighbours in `ks`."""
+    folds = split.folds(partial(examples_of, backbone, extractor=extractor))
+    voters = min(folds.train_sizes()) * folds.train.rows_per_image
     ks = ks or [k for k in DEFAULT_KS if k <= voters or k == DEFAULT_KS[0]]
     if max(ks) > voters:
         say(f"Only {voters:,} train images can vote, so k stops there.")
     ks = list(dict.fromkeys(min(k, voters) for k in ks))
-    by_k = rounds.answers(partial(answers, ks=ks, world=extractor.world))
-    results = [rounds.val.labelled.score(of_k) for of_k in by_k]
-    figures = {
-        str(k): {key: result[key] for key in ("score", *protocol.train.task.figures)}
-        for k, result in zip(ks, results, strict=True)
-    }
-    return results[0] | {"k": ks[0], "by_k": figures} | rounds.facts()
+    by_k = folds.predict(partial(predict, ks=ks, world=extractor.world))
+    return KnnResult(dict(zip(ks, map(folds.score, by_k), strict=True)))
 
 
-def answers(
+def predict(
     train: Examples,
     val: Examples,
     ks: Sequence[int],
     world: PartialState,
     most_values: int = MOST_VALUES,
 ) -> Tensor:
-    """[len(ks), N, ...]. If `val` is `train`, no image hears from its own group."""
+    """Return predictions [len(ks), N, ...]. If `val` is `train`, its own group never votes."""
     bank, task = train.rows(most_values), train.labelled.task
     groups = torch.from_numpy(train.labelled.groups)
 
-    def of_rows(queries: Tensor, images: Tensor) -> Tensor:
+    def predict_rows(queries: Tensor, images: Tensor) -> Tensor:
         apart = (groups[images], groups[bank.images]) if val is train else None
-        return classify(
-            bank.features,
-            bank.labels,
-            queries,
-            [min(k, len(bank.images)) for k in ks],
-            task,
-            world,
-            apart,
-        )
+        possible = [min(k, len(bank.images)) for k in ks]
+        return vote(bank.features, bank.labels, queries, possible, task, world, apart)
 
-    return val.answers(of_rows)
+    return val.predict(predict_rows)
 
 
-def classify(
+def vote(
     bank: Tensor,
     labels: Tensor,
     queries: Tensor,
@@ -74,7 +84,7 @@ def classify(
     world: PartialState,
     groups: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
-    """The task's answers, [len(ks), Q, ...]. Each rank searches for its part of the queries."""
+    """Return predictions [len(ks), Q, ...] for queries [Q, D], of which each rank takes a part."""
     mine = torch.arange(len(queries))[world.process_index :: world.num_processes]
     groups, quiet = groups and (groups[0][mine], groups[1]), task.dense or len(bank) < BANK_CHUNK
     similarity, index = nearest(queries[mine], bank, max(ks), world.device, quiet, groups)
@@ -87,4 +97,4 @@ def classify(
             voters = index[rows, :k]
             logits = similarity[rows, :k].double() / TEMPERATURE + importance[voters]
             found[i, mine[rows]] = task.vote(logits.softmax(dim=1).nan_to_num(), labels[voters])
-    return distributed.over_ranks(found.to(world.device), "sum").cpu()
+    return distributed.all_reduce(found.to(world.device), "sum").cpu()

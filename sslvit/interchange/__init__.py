@@ -1,1 +1,1 @@
-"""Weights in and out."""
+"""Loads models from other libraries' formats, and exports models to them."""

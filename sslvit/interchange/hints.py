@@ -1,4 +1,4 @@
-"""What a file of bare tensors does not show, said after its name: `file.pth#heads=12`."""
+"""Hints after a file's name, as in `file.pth#heads=12`, for what bare tensors do not show."""
 
 import os
 import re
@@ -42,7 +42,7 @@ class Hints:
 
 
 def split(model: str | Path) -> tuple[str, str]:
-    """The MODEL's name, and what follows its `#`. A file's real name comes first."""
+    """Split a MODEL into its name and what follows its `#`, unless the whole names a file."""
     name, _, suffix = str(model).rpartition("#")
     whole, before = map(os.path.exists, map(os.path.expanduser, (str(model), name)))  # never raise
     if name and not whole and (before or re.match(r"\w+=", suffix)):
@@ -51,7 +51,8 @@ def split(model: str | Path) -> tuple[str, str]:
 
 
 def parse(suffix: str, known: Hints) -> Hints:
-    said: dict[str, Any] = {}
+    """Return `known` updated by the `key=value` pairs of `suffix`."""
+    given: dict[str, Any] = {}
     for part in suffix.split(",") if suffix else ():
         key, _, value = map(str.strip, part.partition("="))
         require(
@@ -61,9 +62,9 @@ def parse(suffix: str, known: Hints) -> Hints:
         )
         pattern, form = _FORMS[key]
         require(re.fullmatch(pattern, value), f"After the #, {key} is {form}, not {value!r}.")
-        said[key] = height_and_width(value) if key == "size" else value
-    if "skip" in said:
-        said["skip"] = tuple(said["skip"].split("+"))
-    if "heads" in said:
-        said |= {"heads": int(said["heads"]), "width": None}
-    return replace(known, **said)
+        given[key] = height_and_width(value) if key == "size" else value
+    if "skip" in given:
+        given["skip"] = tuple(given["skip"].split("+"))
+    if "heads" in given:
+        given |= {"heads": int(given["heads"]), "width": None}
+    return replace(known, **given)

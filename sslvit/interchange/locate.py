@@ -1,14 +1,27 @@
-"""From what the user calls MODEL to a file or folder on this machine."""
+"""Finds or downloads the files of what the user calls MODEL, and gives their checksum."""
 
+import hashlib
 import re
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import timm
-from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import (
+    EntryNotFoundError,
+    GatedRepoError,
+    LocalEntryNotFoundError,
+    RemoteEntryNotFoundError,
+    RepositoryNotFoundError,
+)
 
 from sslvit.errors import InputError, require
-from sslvit.interchange import hints, hub
-from sslvit.runtime import faults
+from sslvit.interchange import hints
+from sslvit.interchange.tensors import PYTORCH_WEIGHTS, WEIGHTS
+from sslvit.interchange.timm_folder import CONFIG
+from sslvit.interchange.transformers_in import PREPROCESSOR
+from sslvit.runtime import faults, storage
 from sslvit.runtime.console import say, warn
 from sslvit.runtime.run_folder import CHECKPOINT_BACKBONE, CHECKPOINT_STATE, RunFolder, damage
 
@@ -16,23 +29,26 @@ KINDS = (
     "Give a run folder, one of its checkpoints, a timm or transformers folder, a .pth file, "
     "an ONNX export, or a hub name such as facebook/dinov2-small."
 )
+_WEIGHTS = ("*.safetensors", "pytorch_model.bin")
 
 
 @faults.explained_paths()
 def locate(model: str | Path, quiet: bool = False) -> Path:
+    """Return a MODEL's file or folder. A run gives its best checkpoint, or else its last."""
     model, _ = hints.split(model)
     path = Path(model).expanduser()
     faults.check_utf8(path)
     if (run := RunFolder(path.parent.parent)).marker.is_file():
         if path == run.last:
-            return _last(run)
+            return _last_checkpoint(run)
         if path == run.best:
             best = run.best_checkpoint()
             if best is None:
                 raise InputError(f"The run {run.path} scored no checkpoint. Take {run.last}.")
-            return _whole(best.folder)
+            return _undamaged(best.folder)
     if str(model) and path.exists():
-        return _of_run(RunFolder(path), quiet) if RunFolder(path).marker.is_file() else _whole(path)
+        run = RunFolder(path)
+        return _checkpoint_of(run, quiet) if run.marker.is_file() else _undamaged(path)
 
     # `runs/typo` is a mistyped path, which is no business of the hub's.
     name = hub_name(model)
@@ -40,17 +56,15 @@ def locate(model: str | Path, quiet: bool = False) -> Path:
     if name is None or local:
         raise InputError(f"No model at {path}. {KINDS}")
     try:
-        return hub.download(name)
+        return download(name)
     except GatedRepoError:
         raise InputError(
             f"{name} is gated. Accept its licence at https://huggingface.co/{name}, then log in "
             "with `hf auth login`, or set HF_TOKEN."
         ) from None
     except Exception as error:  # from the hub's client, its HTTP library or the disk
-        private = isinstance(error, RepositoryNotFoundError)
-        cure = (
-            ", or log in with `hf auth login` if it is private" if private else " and the network"
-        )
+        log_in = ", or log in with `hf auth login` if it is private"
+        cure = log_in if isinstance(error, RepositoryNotFoundError) else " and the network"
         raise InputError(
             f"No model at {name}, and the Hugging Face hub did not give one "
             f"({type(error).__name__}). Check the name{cure}. {KINDS}"
@@ -58,15 +72,58 @@ def locate(model: str | Path, quiet: bool = False) -> Path:
 
 
 def hub_name(model: str | Path) -> str | None:
-    """None if it cannot be one."""
+    """Return a MODEL's name on the Hugging Face hub, or None if it cannot be one."""
     name = str(model).removeprefix("hf-hub:")
     if "/" not in name and "." in name and timm.is_model(name):
         name = f"timm/{name}"
     return name if re.fullmatch(r"\w([\w.-]*\w)?/\w([\w.-]*\w)?", name) else None
 
 
-def _of_run(run: RunFolder, quiet: bool) -> Path:
-    last = _last(run)
+def download(name: str) -> Path:
+    """Download a model, and return its folder in the hub's cache."""
+    config = Path(hf_hub_download(name, CONFIG))
+    if "model_type" in storage.read_json(config):
+        try:
+            hf_hub_download(name, PREPROCESSOR)
+        except RemoteEntryNotFoundError:
+            pass
+        except LocalEntryNotFoundError:
+            # A lost connection must not change the mean and std. But the weights are fetched last,
+            # so where they are cached without that file, the hub had none.
+            if not any(config.parent.glob("*model*")):
+                raise
+    _download_weights(name)
+    return config.parent
+
+
+def revision_of(name: str) -> str | None:
+    """Return the commit of a hub model that the cache holds, if any."""
+    config = try_to_load_from_cache(name, CONFIG)
+    return Path(config).parent.name if isinstance(config, str) else None
+
+
+def checksum_of(model: str | Path) -> str:
+    """Return a hash of a MODEL's weights and config files, or "" if the weights are gone."""
+    path = locate(model, quiet=True)
+    if (path / CHECKPOINT_STATE).is_file():
+        path /= CHECKPOINT_BACKBONE
+    files = [path] if path.is_file() else [f for name in _WEIGHTS for f in path.glob(name)]
+    files = files or list(path.glob("*.onnx*"))
+    if not files:
+        return ""
+    return digest_of(sorted([*files, *path.glob("*config.json")])).hex()
+
+
+def digest_of(files: Iterable[Path]) -> bytes:
+    digest = hashlib.sha256()
+    for file in files:
+        with file.open("rb") as stream:
+            digest.update(hashlib.file_digest(stream, "sha256").digest())
+    return digest.digest()
+
+
+def _checkpoint_of(run: RunFolder, quiet: bool) -> Path:
+    last = _last_checkpoint(run)
     best = run.best_checkpoint()
     if best is None or best.folder == last:
         return last
@@ -78,13 +135,26 @@ def _of_run(run: RunFolder, quiet: bool) -> Path:
     return best.folder
 
 
-def _last(run: RunFolder) -> Path:
+def _last_checkpoint(run: RunFolder) -> Path:
     if latest := run.latest_checkpoint(CHECKPOINT_BACKBONE):
         return latest
     raise InputError(f"The run {run.path} has no checkpoint yet. Let it train for longer.")
 
 
-def _whole(path: Path) -> Path:
+def _undamaged(path: Path) -> Path:
     fault = (path / CHECKPOINT_STATE).exists() and damage(path, CHECKPOINT_BACKBONE)
     require(not fault, f"The checkpoint {path} is damaged: {fault}. Take another.")
     return path
+
+
+def _download_weights(name: str) -> None:
+    with suppress(EntryNotFoundError):
+        hf_hub_download(name, WEIGHTS)
+        return
+    try:
+        index = storage.read_json(Path(hf_hub_download(name, f"{WEIGHTS}.index.json")))
+        files = set(index["weight_map"].values())
+    except EntryNotFoundError:
+        files = {PYTORCH_WEIGHTS}
+    for file in sorted(files):
+        hf_hub_download(name, file)

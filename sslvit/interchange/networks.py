@@ -24,21 +24,13 @@ _RESULTS = (
 
 
 def read(path: Path) -> Weights:
-    """Every tensor in the file, by its keys and its name, joined with dots."""
+    """Return every tensor in the file, named by its nested keys joined with dots."""
     read = tensors.read_tensors if path.suffix == ".safetensors" else tensors.read_pytorch
     return {_WRAPPERS.sub("", name): tensor for name, tensor in _leaves(read(path), "", ())}
 
 
-def _leaves(found: Any, name: str, above: tuple[int, ...]) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(found, Tensor):
-        yield name[1:], found
-    elif isinstance(found, dict | list | tuple) and id(found) not in above:
-        for key, value in found.items() if isinstance(found, dict) else enumerate(found):
-            yield from _leaves(value, f"{name}.{key}", (*above, id(found)))
-
-
 def choose(stored: Weights, asked: str | None) -> tuple[str, Weights, list[str]]:
-    """A network's name and its tensors in fp32, and the names of the others."""
+    """Return the `asked` or likeliest network's name, its fp32 tensors, and the others' names."""
     networks = _prefixes(stored)
     require(
         stored,
@@ -53,25 +45,25 @@ def choose(stored: Weights, asked: str | None) -> tuple[str, Weights, list[str]]
     names = list(networks)
     if asked is not None:
         part = _WRAPPERS.sub("", f"{asked.strip('.')}.")
-        fitting = [asked] if asked in names else [n for n in names if f".{part}" in f".{n}."]
+        matches = [asked] if asked in names else [n for n in names if f".{part}" in f".{n}."]
     elif len({stored[prefix + STEM].shape for prefix in networks.values()}) == 1:
         ranks = ([name for name in names if re.match(rule, name)] for rule in _RESULTS)
-        fitting = next((rank for rank in ranks if len(rank) == 1), names)
+        matches = next((rank for rank in ranks if len(rank) == 1), names)
     else:  # a teacher of another size is no result
-        fitting = names
+        matches = names
     require(
-        len(fitting) == 1,
+        len(matches) == 1,
         f"Say which of its networks to take: {', '.join(names)}. "
         f"Add it to the file's name, as in #network={names[0]}.",
     )
-    prefix = networks.pop(fitting[0])
+    prefix = networks.pop(matches[0])
     inside = tuple(other for other in networks.values() if other.startswith(prefix))
     weights = {
         _CHUNK.sub("blocks", name.removeprefix(prefix)): tensor.float()
         for name, tensor in stored.items()
         if name.startswith(prefix) and not name.startswith(inside)
     }
-    return fitting[0], weights, list(networks)
+    return matches[0], weights, list(networks)
 
 
 def layers_around(stored: Weights, network: str) -> list[str]:
@@ -85,6 +77,14 @@ def layers_around(stored: Weights, network: str) -> list[str]:
         and name.endswith(".weight")
         and not name.startswith(tuple(prefixes.values()))
     ]
+
+
+def _leaves(item: Any, name: str, parents: tuple[int, ...]) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(item, Tensor):
+        yield name[1:], item
+    elif isinstance(item, dict | list | tuple) and id(item) not in parents:
+        for key, value in item.items() if isinstance(item, dict) else enumerate(item):
+            yield from _leaves(value, f"{name}.{key}", (*parents, id(item)))
 
 
 def _prefixes(stored: Weights) -> dict[str, str]:

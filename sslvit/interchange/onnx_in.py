@@ -11,32 +11,23 @@ import torch
 from torch import Tensor, nn
 
 from sslvit.backbones.base import Backbone, Features
-from sslvit.backbones.spec import BackboneSpec, Size
+from sslvit.backbones.spec import SCALE_FIELDS, BackboneSpec, Size
 from sslvit.errors import InputError, require, require_packages
 from sslvit.interchange import timm_folder
-from sslvit.interchange.checksum import digest_of
+from sslvit.interchange.locate import digest_of
 from sslvit.interchange.onnx_out import PATCHES
 from sslvit.runtime import storage
 
 # What happens to a file before the graph sees it may change.
-_OUTSIDE = {
-    "value_range",
-    "bands",
-    "band_ranges",
-    "band_colours",
-    "eight_bit",
-    "crop_mode",
-    "crop_pct",
-    "stretch",
-}
+_CHANGEABLE = {*SCALE_FIELDS, "eight_bit", "crop_mode", "crop_pct", "stretch"}
 FROZEN = (
     "An ONNX export can be scored and applied, but not trained, exported, resized or pooled in "
     "another way. Give the MODEL that it was exported from."
 )
 
 
-class Exported(Backbone):
-    """It runs in onnxruntime on the CPU.
+class OnnxBackbone(Backbone):
+    """A backbone that runs an ONNX file in onnxruntime, on the CPU.
 
     One from before backbone format 2 has no `spec.architecture`, and patches without columns.
     """
@@ -46,11 +37,13 @@ class Exported(Backbone):
 
     def __init__(self, path: Path) -> None:
         nn.Module.__init__(self)  # there is no timm model to build
-        self.session, self.one_by_one = _session(path)
-        self.spec = spec = _spec(self.session.get_modelmeta().custom_metadata_map, path)
+        self.session, self.one_by_one = _open_session(path)
+        self.spec = spec = _read_spec(self.session.get_modelmeta().custom_metadata_map, path)
         self.pretrained, self.attentive = True, None
         self.register_normalization()
-        self.register_buffer("digest", _digest(path))  # which stands for its weights
+        digest = digest_of(filter(Path.is_file, (path, path.with_name(f"{path.name}.data"))))
+        # It stands for the weights, which no tensor holds.
+        self.register_buffer("digest", torch.tensor(list(digest), dtype=torch.uint8))
         blank = self.run(torch.zeros(1, *spec.input_size))
         self.dim = self.stem_dim = blank["features"].shape[1]
         rows, columns, self.patch_dim = blank[PATCHES].shape[1:] if PATCHES in blank else (1, 1, 0)
@@ -66,18 +59,18 @@ class Exported(Backbone):
         names = [output.name for output in self.session.get_outputs()]
         pixels = images.detach().float().cpu()
         parts = pixels.split(1) if self.one_by_one else [pixels]
-        found = [self.session.run(names, {"images": part.numpy()}) for part in parts]
+        outputs = [self.session.run(names, {"images": part.numpy()}) for part in parts]
         return {
             name: torch.cat([torch.from_numpy(array) for array in arrays]).to(images.device)
-            for name, *arrays in zip(names, *found, strict=True)
+            for name, *arrays in zip(names, *outputs, strict=True)
         }
 
     def forward(
         self, images: Tensor, mask: Tensor | None = None, mask_token: Tensor | None = None
     ) -> Features:
-        found = self.run(images)
-        pooled = found["features"]
-        patches = found[PATCHES].flatten(1, 2) if PATCHES in found else pooled[:, None, :0]
+        outputs = self.run(images)
+        pooled = outputs["features"]
+        patches = outputs[PATCHES].flatten(1, 2) if PATCHES in outputs else pooled[:, None, :0]
         return Features(pooled, patches, patches[:, :0])
 
     def logits(self, images: Tensor) -> Tensor:
@@ -88,7 +81,7 @@ class Exported(Backbone):
         return spec
 
     def reused_as(self, spec: BackboneSpec) -> Backbone:
-        fixed = {field.name for field in fields(spec)} - _OUTSIDE
+        fixed = {field.name for field in fields(spec)} - _CHANGEABLE
         require(all(getattr(spec, key) == getattr(self.spec, key) for key in fixed), FROZEN)
         same = copy.copy(self)
         same._buffers, same.spec = dict(self._buffers), spec  # each may move to another device
@@ -101,8 +94,8 @@ class Exported(Backbone):
     net = property(_refuse)
 
 
-def _session(path: Path) -> tuple[Any, bool]:
-    """Also whether it rounds activations, whose values could then depend on the batch."""
+def _open_session(path: Path) -> tuple[Any, bool]:
+    """Return a session, and whether it rounds activations, which could then depend on the batch."""
     require_packages(["onnx", "onnxruntime"], "An ONNX export")
     import onnx
     import onnxruntime
@@ -125,7 +118,7 @@ def _session(path: Path) -> tuple[Any, bool]:
     return session, any(node.op_type == "MatMulInteger" for node in model.graph.node)
 
 
-def _spec(metadata: dict[str, str], path: Path) -> BackboneSpec:
+def _read_spec(metadata: dict[str, str], path: Path) -> BackboneSpec:
     keys, beside = ("preprocessing", "classes", "sslvit"), path.with_name(timm_folder.CONFIG)
     about = {key: json.loads(metadata[key]) for key in keys if key in metadata}
     require("preprocessing" in about, "sslvit did not export it, so its preprocessing is unknown.")
@@ -136,7 +129,7 @@ def _spec(metadata: dict[str, str], path: Path) -> BackboneSpec:
     architecture = about["sslvit"].get("architecture", "")
     spec = BackboneSpec(
         architecture=architecture if timm.is_model(architecture) else "",
-        args=timm_folder.vetted(about["sslvit"].get("args", {})),
+        args=timm_folder.safe_args(about["sslvit"].get("args", {})),
         image_size=(view["input_size"][1], view["input_size"][2]),
         pool="cls",
         mean=tuple(view["mean"]),
@@ -145,8 +138,3 @@ def _spec(metadata: dict[str, str], path: Path) -> BackboneSpec:
         **{key: view[key] for key in ("crop_pct", "crop_mode", "interpolation")},
     )
     return timm_folder.with_stamp(spec, about, path.parent)
-
-
-def _digest(path: Path) -> Tensor:
-    files = filter(Path.is_file, (path, path.with_name(f"{path.name}.data")))
-    return torch.tensor(list(digest_of(files)), dtype=torch.uint8)

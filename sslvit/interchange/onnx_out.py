@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sslvit.backbones.base import Backbone
-from sslvit.backbones.layers import last_map
+from sslvit.backbones.families import any_timm
 from sslvit.interchange import timm_folder
 from sslvit.interchange.agreement import Reference
 from sslvit.runtime import storage
@@ -22,30 +22,30 @@ PATCHES = "patches"  # a named tensor, but no output: programs unpack features a
 
 
 class _Outputs(nn.Module):
-    """timm's own forward pass, which traces for any batch size, and then our head."""
+    """A module that runs timm's forward pass, which traces for any batch size, then our head."""
 
     def __init__(self, backbone: Backbone) -> None:
         super().__init__()
-        self.net, self.attentive = backbone.plain(), backbone.attentive
+        self.net, self.attentive = backbone.to_timm(), backbone.attentive
         self.head: Any = backbone.head_layers()[0] if backbone.spec.classes else nn.Identity()
         self.spec, self.grid = backbone.spec, backbone.grid
 
     def forward(self, images: Tensor) -> list[Tensor]:
         x = self.net.forward_features(images)
         pooled = self.net.forward_head(x, pre_logits=True)
-        tokens = last_map.tokens_of(self.net, x)[:, -math.prod(self.grid) :]  # [B, h·w, D]
+        tokens = any_timm.tokens_of(self.net, x)[:, -math.prod(self.grid) :]  # [B, h·w, D]
         patches = tokens.unflatten(1, self.grid)
         if not self.spec.classes:
             return [pooled, patches]
-        if not self.attentive and self.spec.task != "masks":
+        if not self.attentive and not self.spec.predicts_masks:
             return [pooled, self.net.forward_head(x), patches]
         seen = self.attentive(tokens) if self.attentive else patches
         return [pooled, F.linear(seen, self.head.weight.flatten(1), self.head.bias), patches]
 
 
 def write(backbone: Backbone, folder: Path, int8: Reference | None = None) -> str:
-    """Write the model, in int8 if given what to compare that with, and return how it compares."""
-    spec, proved = backbone.spec, ""
+    """Write the model. Given an `int8` reference, quantise it and return how the two agree."""
+    spec, summary = backbone.spec, ""
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # from torch's insides
         program: Any = torch.onnx.export(
@@ -60,13 +60,13 @@ def write(backbone: Backbone, folder: Path, int8: Reference | None = None) -> st
     for node in graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
     if int8:
-        from sslvit.interchange.quantise import quantised
+        from sslvit.interchange.quantise import quantise
 
-        program.model, proved = quantised(program.model, int8)
+        program.model, summary = quantise(program.model, int8)
     program.model.graph.outputs.pop()
     own = timm_folder.stamp(spec) | {"architecture": spec.architecture, "args": spec.args}
     about = {"preprocessing": spec.preprocessing(), "classes": spec.classes, "sslvit": own}
     program.model.metadata_props.update({key: json.dumps(value) for key, value in about.items()})
     program.save(folder / MODEL)  # past 2 GB, the weights go in a file beside it
     storage.write_json(folder / timm_folder.CONFIG, about)
-    return proved
+    return summary

@@ -10,7 +10,7 @@ import torch
 
 from sslvit.backbones.base import Backbone, Weights
 from sslvit.backbones.build import create
-from sslvit.backbones.families.swin import todays_names
+from sslvit.backbones.families.swin import with_current_names
 from sslvit.backbones.spec import BackboneSpec, Size
 from sslvit.errors import require, some_of
 from sslvit.interchange import networks
@@ -30,20 +30,20 @@ _HEADS = re.compile(r"head|project|predict|proto|classif|^(fc|linear|mlp)\d*$")
 
 
 def read(path: Path, hints: Hints) -> tuple[Backbone, Size]:
-    """The backbone at the size of its positions, and the size that its authors score it at."""
+    """Return the backbone at the size of its positions, and the size its authors score it at."""
     everything = networks.read(path)
-    network, found, others = networks.choose(everything, hints.network)
-    stored = {name: tensor for name, tensor in found.items() if not _is_skipped(name, hints)}
+    network, chosen, others = networks.choose(everything, hints.network)
+    stored = {name: tensor for name, tensor in chosen.items() if not _is_skipped(name, hints)}
     width, channels = stored[STEM].shape[:2]
     classifier = _classifier(stored)
     trunk = {name: t for name, t in stored.items() if _TRUNK.match(name)}
     weights = {name: t for name, t in (trunk | classifier).items() if not _UNUSED.search(name)}
-    unused = [name for name in found.keys() - weights.keys() if not _UNUSED.search(name)]
+    unused = [name for name in chosen.keys() - weights.keys() if not _UNUSED.search(name)]
     around = networks.layers_around(everything, network) if classifier else []
     _check_unused([n for n in unused + around if not _is_skipped(n, hints)], bool(classifier))
     if hints.width not in (None, width):
         hints = replace(hints, heads=None)
-    file = _File(weights, network, hints)
+    file = _BareFile(weights, network, hints)
     if others and hints.network is None:
         file.assume("network", network, f"it also holds {', '.join(others)}")
 
@@ -51,8 +51,8 @@ def read(path: Path, hints: Hints) -> tuple[Backbone, Size]:
         spec = file.swin(stored.get("layers.0.blocks.1.attn_mask"))
     else:
         spec = file.rotary() if "rope_embed.periods" in weights else file.vit()
-    named = "sat493m" if "sat493m" in path.name else "imagenet"
-    mean, std = STATS[hints.stats or file.assume("stats", named, "the images' mean and deviation")]
+    stats = "sat493m" if "sat493m" in path.name else "imagenet"
+    mean, std = STATS[hints.stats or file.assume("stats", stats, "the images' mean and deviation")]
     mean, std = (tuple(round(x, 3) for x in per_channel(each, channels)) for each in (mean, std))
     classes = len(file.weights.get("head.bias", file.weights.get("head.fc.bias", ())))
     spec = replace(spec, mean=mean, std=std, classes=tuple(map(str, range(classes))))
@@ -70,17 +70,17 @@ def read(path: Path, hints: Hints) -> tuple[Backbone, Size]:
 
 def _classifier(stored: Weights) -> Weights:
     """Return the linear layers under timm's names for a head that fit the features."""
-    found: Weights = {}
+    layers: Weights = {}
     for head in ("head", "head.fc", "head_dist"):
         weight = stored.get(f"{head}.weight")
-        if weight is not None and weight.ndim == 2 and weight.shape[1:] == _width(stored):
+        if weight is not None and weight.ndim == 2 and weight.shape[1:] == _feature_shape(stored):
             bias = stored.get(f"{head}.bias", torch.zeros(len(weight)))
-            found |= {f"{head}.weight": weight, f"{head}.bias": bias}
-    return found
+            layers |= {f"{head}.weight": weight, f"{head}.bias": bias}
+    return layers
 
 
 def _check_unused(names: list[str], classifies: bool) -> None:
-    """Refuse tensors that may lie between the pixels and the features or a classifier's answer."""
+    """Refuse tensors that may lie between the pixels and the features or a classifier's logits."""
     modules = {_module(name, within_head=classifies) for name in names if not _UNUSED.search(name)}
     odd = sorted(
         module
@@ -109,14 +109,14 @@ def _is_skipped(name: str, hints: Hints) -> bool:
     return name != STEM and f"{name}.".startswith(tuple(f"{module}." for module in hints.skip))
 
 
-def _width(stored: Weights) -> tuple[int, ...]:
-    """Of the features: that of the last norm."""
+def _feature_shape(stored: Weights) -> tuple[int, ...]:
+    """Return the shape of the features, which is that of the last norm."""
     return stored.get("fc_norm.weight", stored.get("norm.weight", torch.empty(0))).shape
 
 
 @dataclass
-class _File:
-    """Each family's method gives its spec, and leaves `weights` under timm's names."""
+class _BareFile:
+    """One network's tensors. Each family's method returns a spec, and renames them for timm."""
 
     weights: Weights
     network: str
@@ -124,7 +124,7 @@ class _File:
     assumed: list[str] = field(default_factory=list)
 
     def assume(self, key: str, value: Any, why: str) -> Any:
-        self.assumed.append(f"{key}={_words(value) if key == 'size' else value} ({why})")
+        self.assumed.append(f"{key}={_format_size(value) if key == 'size' else value} ({why})")
         return value
 
     def vit(self) -> BackboneSpec:
@@ -136,9 +136,8 @@ class _File:
         self._rename({r"gamma_(\d)": r"ls\1.gamma", "mlp.w12": "mlp.fc1", "mlp.w3": "mlp.fc2"})
         weights, args = self.weights, self._shape("fc1")
         width, has_class_token = args["embed_dim"], "cls_token" in weights
-        gated = (
-            len(weights["blocks.0.mlp.fc1.weight"]) > weights["blocks.0.mlp.fc2.weight"].shape[1]
-        )
+        fc1, fc2 = weights["blocks.0.mlp.fc1.weight"], weights["blocks.0.mlp.fc2.weight"]
+        gated = len(fc1) > fc2.shape[1]
         args["num_heads"] = self._heads(width)
         if scaled := "blocks.0.ls1.gamma" in weights:
             args["init_values"] = 1.0
@@ -166,10 +165,10 @@ class _File:
         # DINOv2's released files with registers are antialiased, unlike what its code trains.
         if registers is not None and self.network == "top":
             rule = "antialias"
+        elif re.match(r"model(?!.*(teacher|student))", self.network):
+            rule = "bicubic"
         else:
-            rule = (
-                "bicubic" if re.match(r"model(?!.*(teacher|student))", self.network) else "offset"
-            )
+            rule = "offset"
         architecture = "vit_giant_patch14_dinov2" if gated else "vit_base_patch16_224"
         if any(name.startswith("attn_pool.") for name in weights):  # timm's own class runs it
             args |= {"global_pool": "map", "fc_norm": "fc_norm.weight" in weights}
@@ -188,7 +187,7 @@ class _File:
         return "mean_norm" if pool == "mean" and norm_last else pool
 
     def rotary(self) -> BackboneSpec:
-        """DINOv3. The periods show the width of a head, and the base of their powers."""
+        """Infer DINOv3's spec. The periods show the width of a head, and their powers' base."""
         periods = self.weights.pop("rope_embed.periods")
         usual = 100 ** (torch.arange(len(periods)) / len(periods))
         require(
@@ -217,7 +216,7 @@ class _File:
         view: Any = {"crop_pct": 1.0, "crop_mode": "squash", "interpolation": "bilinear"}
         return BackboneSpec("vit_base_patch16_dinov3_qkvb", args, size, self._pool(True), **view)
 
-    def swin(self, shift_mask: Any) -> BackboneSpec:
+    def swin(self, shift_mask: torch.Tensor | None) -> BackboneSpec:
         weights, table = self.weights, "layers.{}.blocks.0.attn.relative_position_bias_table"
         require(table.format(0) in weights, "Give a SwinV2 as a timm folder, or by its hub name.")
         width, _, patch, _ = weights[STEM].shape
@@ -235,10 +234,9 @@ class _File:
         windows = 2 ** (len(stages) - 1) if shift_mask is None else math.isqrt(len(shift_mask))
         square = (patch * window * windows,) * 2
         size = self.hints.size or self.assume("size", square, "by its windows")
-        self.weights, rule = todays_names(weights), self._resize("geometric")
-        return BackboneSpec(
-            "swin_tiny_patch4_window7_224", args, size, "mean", position_resize=rule
-        )
+        self.weights = with_current_names(weights)
+        architecture, rule = "swin_tiny_patch4_window7_224", self._resize("geometric")
+        return BackboneSpec(architecture, args, size, "mean", position_resize=rule)
 
     def _shape(self, first_of_mlp: str) -> dict[str, Any]:
         width, _, patch, _ = self.weights[STEM].shape
@@ -261,7 +259,7 @@ class _File:
         return heads or self.assume("heads", usual, f"usual for a width of {width}")
 
     def _size(self, patch: int, counts: list[int]) -> Size:
-        """In pixels, from the possible numbers of patches in the position table."""
+        """Infer the image size in pixels from the possible patch `counts` of the position table."""
 
         def fits(size: Size) -> bool:
             rows, columns = (side / patch for side in size)
@@ -276,12 +274,12 @@ class _File:
         grids.sort(key=lambda grid: max(grid) / min(grid))
         sizes = [(rows * patch, columns * patch) for rows, columns in grids]
         given = said or wanted
-        why = f"which {_words(given)} pixels do not give" if given else "which is no square"
+        why = f"which {_format_size(given)} pixels do not give" if given else "which is no square"
         require(
             _is_square(count) and not said,
             f"It has positions for {count} patches of {patch} pixels, {why}. Add the size that it "
-            f"was trained at to the file's name, as in #size={_words(sizes[0])}. These fit: "
-            f"{some_of(list(map(_words, sizes)), 6)}.",
+            f"was trained at to the file's name, as in #size={_format_size(sizes[0])}. These fit: "
+            f"{some_of(list(map(_format_size, sizes)), 6)}.",
         )
         return self.assume("size", sizes[0], f"its {count} positions are taken for a square")
 
@@ -293,12 +291,12 @@ class _File:
             self.weights = {re.sub(old, new, name): t for name, t in self.weights.items()}
 
     def _count(self, pattern: str) -> int:
-        return len({found[1] for name in self.weights if (found := re.match(pattern, name))})
+        return len({match[1] for name in self.weights if (match := re.match(pattern, name))})
 
 
 def _is_square(count: int) -> bool:
     return math.isqrt(count) ** 2 == count
 
 
-def _words(size: Size) -> str:
+def _format_size(size: Size) -> str:
     return "{}x{}".format(*size)

@@ -1,4 +1,4 @@
-"""The program on an ONNX export's card: from an image file to an answer, without PyTorch."""
+"""The program on an ONNX export's card: from an image file to a prediction, without PyTorch."""
 
 import math
 
@@ -101,14 +101,15 @@ _BORDER = """\
     x, (h, w) = page, page.shape[:2]
 """
 
-_ANSWERS = {
-    "features": "    return output",
+_RAW_OUTPUT = "    return output"  # features, or the head's outputs for any task not listed below
+_DECODE = {
     "classification": """\
     odds = np.exp(output - output.max())
     return classes[odds.argmax()], float(1 / odds.sum())  # the class and its probability""",
     "tags": """\
     chances = (1 + np.tanh(output / 2)) / 2  # the sigmoid
     return {name: float(p) for name, p in zip(classes, chances) if p >= 0.5}""",
+    "regression": "    return dict(zip(classes, output.tolist()))  # each target in its own unit",
     "masks": """\
     planes = [Image.fromarray(plane) for plane in output.transpose(2, 0, 1)]
     size = array.shape[1], array.shape[0]
@@ -118,16 +119,10 @@ _ANSWERS = {
 
 
 def program(spec: BackboneSpec, file: str) -> str:
-    """It repeats `Decoder` and `evaluation_view` for this one spec."""
-    if spec.classes and spec.task == "masks":
+    """Return a program that runs `file`, and repeats `Decoder` and `evaluation_view` for `spec`."""
+    if spec.classes and spec.predicts_masks:
         spec = spec.seen_whole()  # a mask is of the whole image
-    scaled = spec.band_ranges or spec.value_range or spec.bands or spec.channels not in (1, 3)
-    fourth = max(spec.bands or [spec.channels]) > 3
-    grey = spec.channels == 1 and not (spec.bands or spec.band_ranges)
-    read = (_READ_RASTER if scaled else _READ_PHOTO).format(
-        on_white=_ON_WHITE.format("L" if grey else "RGB"),
-        or_fourth_band=' or image.mode == "RGBA"' if fourth else "",
-    )
+    scaled = is_scaled(spec)
     halves = "(h - height) // 2, (w - width) // 2"
     if spec.view_by == "timm":
         halves = "round((h - height) / 2), round((w - width) / 2)"
@@ -138,14 +133,29 @@ def program(spec: BackboneSpec, file: str) -> str:
         std=list(spec.std),
         height=spec.image_size[0],
         width=spec.image_size[1],
-        read=read,
-        scale=_scale(spec) if scaled else f"    x = np.atleast_3d(array){unrounded}",
-        size=_size(spec),
-        resize=_resize(spec),
+        read=read_code(spec),
+        scale=_scale_code(spec) if scaled else f"    x = np.atleast_3d(array){unrounded}",
+        size=_size_code(spec),
+        resize=_resize_code(spec),
         crop=(_BORDER if spec.crop_mode == "border" else "") + _CROP.format(halves),
         output="logits" if spec.classes else "features",
-        answer=_ANSWERS[spec.task if spec.classes else "features"],
+        answer=_DECODE.get(spec.task, _RAW_OUTPUT) if spec.classes else _RAW_OUTPUT,
     )
+
+
+def read_code(spec: BackboneSpec) -> str:
+    """Return the function `read`, from a path to an array. It needs NumPy and Pillow."""
+    fourth = max(spec.bands or [spec.channels]) > 3
+    grey = spec.channels == 1 and not (spec.bands or spec.band_ranges)
+    return (_READ_RASTER if is_scaled(spec) else _READ_PHOTO).format(
+        on_white=_ON_WHITE.format("L" if grey else "RGB"),
+        or_fourth_band=' or image.mode == "RGBA"' if fourth else "",
+    )
+
+
+def is_scaled(spec: BackboneSpec) -> bool:
+    """Return whether a file's values need more than conversion to an 8-bit photo."""
+    return bool(spec.band_ranges or spec.value_range or spec.bands) or spec.channels not in (1, 3)
 
 
 def is_exact(spec: BackboneSpec) -> bool:
@@ -153,28 +163,12 @@ def is_exact(spec: BackboneSpec) -> bool:
     return not (_is_unrounded(spec) or spec.view_by == "dinov3")
 
 
-def _is_unrounded(spec: BackboneSpec) -> bool:
-    return bool(spec.band_ranges) or spec.channels not in (1, 3)
-
-
-def _resize(spec: BackboneSpec) -> str:
-    """Return the function that resizes `x` [H, W, C] as torchvision does a tensor or an image."""
-    by_pillow = spec.view_by == "timm" and not _is_unrounded(spec)
-    if not by_pillow and spec.interpolation == "nearest":
-        return _RESIZE_BY_NEAREST
-    if not by_pillow and is_exact(spec) and spec.interpolation in _FILTERS:
-        return _RESIZE_IN_FIXED_POINT.format(_FILTERS[spec.interpolation])
-    return _RESIZE_BY_PILLOW.format(spec.interpolation.upper())
-
-
 def scaling(spec: BackboneSpec) -> list[str]:
-    """The lines from a file's `array` to `x`, where 0 is black and 1 is white. They use `mean`."""
+    """Return the lines that scale a file's `array` to `x`, black 0 and white 1. They use `mean`."""
     bands = [band - 1 for band in spec.bands or range(1, spec.channels + 1)]
     bands *= spec.channels // len(bands)
     ranges = list(spec.band_ranges or [spec.value_range or (0, 255)])
-    lines = [
-        f"black, white = (0, 255) if array.dtype == np.uint8 else np.array({ranges}, float).T",
-    ]
+    lines = [f"black, white = (0, 255) if array.dtype == np.uint8 else np.array({ranges}, float).T"]
     if spec.channels == 1 and not spec.bands:
         lines += ["array = array @ [0.299, 0.587, 0.114] if array.shape[2:] == (3,) else array"]
     return [
@@ -185,7 +179,21 @@ def scaling(spec: BackboneSpec) -> list[str]:
     ]
 
 
-def _scale(spec: BackboneSpec) -> str:
+def _is_unrounded(spec: BackboneSpec) -> bool:
+    return bool(spec.band_ranges) or spec.channels not in (1, 3)
+
+
+def _resize_code(spec: BackboneSpec) -> str:
+    """Return the function that resizes `x` [H, W, C] as torchvision does a tensor or an image."""
+    by_pillow = spec.view_by == "timm" and not _is_unrounded(spec)
+    if not by_pillow and spec.interpolation == "nearest":
+        return _RESIZE_BY_NEAREST
+    if not by_pillow and is_exact(spec) and spec.interpolation in _FILTERS:
+        return _RESIZE_IN_FIXED_POINT.format(_FILTERS[spec.interpolation])
+    return _RESIZE_BY_PILLOW.format(spec.interpolation.upper())
+
+
+def _scale_code(spec: BackboneSpec) -> str:
     lines = [
         '"""Takes [height, width, bands] of the file\'s own values, with NaN for nodata."""',
         *scaling(spec),
@@ -196,8 +204,8 @@ def _scale(spec: BackboneSpec) -> str:
     return "\n".join(f"    {line}" for line in lines)
 
 
-def _size(spec: BackboneSpec) -> str:
-    """Before the crop, from the image's `h` and `w`."""
+def _size_code(spec: BackboneSpec) -> str:
+    """Return the expression for the size before the crop, from the image's `h` and `w`."""
     rows, columns = (math.floor(side / spec.crop_pct) for side in spec.image_size)
     if spec.crop_mode == "center" and rows == columns:
         return f"{rows} * h // min(h, w), {rows} * w // min(h, w)"

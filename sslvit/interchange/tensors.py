@@ -28,7 +28,7 @@ class _Ignored:
 
 
 class _Settings:
-    """torch fills in attributes and items only for its own kinds of dict."""
+    """A stand-in that becomes an `OrderedDict`, since torch fills in only its own kinds of dict."""
 
     def __new__(cls, *_: object) -> Any:
         return OrderedDict()
@@ -38,7 +38,7 @@ class _Settings:
 _USUAL = ["argparse.Namespace", "yacs.config.CfgNode", "pathlib.PosixPath", "numpy.dtype"]
 _USUAL += ["numpy.core.multiarray.scalar", "numpy._core.multiarray.scalar"]
 # Nothing runs in any case, but a file that tries to should not pass unnoticed.
-_NO_SETTING = re.compile(r"(_?io|subprocess)\.|builtins\.(eval|exec|open|__import__)$")
+_DANGEROUS = re.compile(r"(_?io|subprocess)\.|builtins\.(eval|exec|open|__import__)$")
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
@@ -72,38 +72,32 @@ def read_pytorch(path: Path) -> Any:
         raise InputError(f"Cannot read {path} as PyTorch weights ({error}).") from None
 
 
+def read_weights(folder: Path) -> dict[str, Tensor]:
+    """Return a model folder's tensors in fp32, from whichever of the usual files it has."""
+    files = [*folder.glob(WEIGHTS)] or sorted(folder.glob("model-*-of-*.safetensors"))
+    if files:
+        return {name: t.float() for file in files for name, t in read_tensors(file).items()}
+    require((folder / PYTORCH_WEIGHTS).is_file(), f"{folder} has no {WEIGHTS}. Copy it again.")
+    stored = read_pytorch(folder / PYTORCH_WEIGHTS)
+    require(
+        isinstance(stored, dict)
+        and all(isinstance(name, str) for name in stored)
+        and all(isinstance(value, Tensor) for value in stored.values()),
+        "Its weights are no state_dict.",
+    )
+    return {name: tensor.float() for name, tensor in stored.items()}
+
+
 def _stand_ins(path: Path) -> list[Any]:
-    """Inert objects take the places of those that hold a checkpoint's settings."""
+    """Return inert stand-ins for the classes that hold a checkpoint's settings."""
     names = _USUAL
     with suppress(ValueError):  # it lists the names without importing them
         names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-    harmless = [name for name in names if not _NO_SETTING.match(name)]
+    harmless = [name for name in names if not _DANGEROUS.match(name)]
     return [(_Ignored if name.startswith("numpy") else _Settings, name) for name in harmless]
 
 
 @faults.explained_paths()
 def _check_readable(path: Path) -> None:
-    """safetensors reports another user's private file as missing."""
+    """Open the file first, since safetensors reports another user's private file as missing."""
     path.open("rb").close()
-
-
-def read_weights(folder: Path) -> dict[str, Tensor]:
-    """A model folder's tensors, in fp32, from whichever of the usual files it has."""
-    files = [*folder.glob(WEIGHTS)] or sorted(folder.glob("model-*-of-*.safetensors"))
-    if files:
-        tensors: dict[str, Tensor] = {}
-        for file in files:
-            tensors |= read_tensors(file)
-        return as_float(tensors)
-    require((folder / PYTORCH_WEIGHTS).is_file(), f"{folder} has no {WEIGHTS}. Copy it again.")
-    return as_float(read_pytorch(folder / PYTORCH_WEIGHTS))
-
-
-def as_float(found: Any) -> dict[str, Tensor]:
-    require(
-        isinstance(found, dict)
-        and all(isinstance(name, str) for name in found)
-        and all(isinstance(value, Tensor) for value in found.values()),
-        "Its weights are no state_dict.",
-    )
-    return {name: tensor.float() for name, tensor in found.items()}

@@ -1,4 +1,4 @@
-"""A backbone as the folder that timm loads. An export is one, and every checkpoint holds one."""
+"""Reads and writes the folder that timm loads. An export is one, and every checkpoint holds one."""
 
 import inspect
 import re
@@ -10,6 +10,7 @@ from typing import Any
 
 import timm
 import torch
+from timm.data import ImageNetInfo, infer_imagenet_subset
 
 from sslvit.backbones import families
 from sslvit.backbones.base import BUILD_ERRORS, Backbone, Weights
@@ -17,8 +18,9 @@ from sslvit.backbones.build import create
 from sslvit.backbones.families.any_timm import AnyTimm, is_sized
 from sslvit.backbones.spec import BackboneSpec, Size, height_and_width
 from sslvit.errors import InputError, require
-from sslvit.interchange import class_names, tensors
+from sslvit.interchange import tensors
 from sslvit.runtime import storage
+from sslvit.runtime.storage import Json
 
 BACKBONE = storage.Format("sslvit-backbone", 2)
 CONFIG = "config.json"
@@ -28,11 +30,15 @@ _IN_THE_SPEC = {"img_size", "global_pool", "fc_norm", "use_fc_norm", "num_classe
 _OURS_TO_CHOOSE = {"drop_path_rate", "dynamic_img_size", "strict_img_size", "weight_init"}
 # These tell timm where to load from, or to build something other than the model.
 _FOR_THE_FACTORY = {"features_only", "pruned"}.union(
-    *(
-        inspect.signature(f).parameters
-        for f in (timm.create_model, timm.models.build_model_with_cfg)
-    )
+    inspect.signature(timm.create_model).parameters,
+    inspect.signature(timm.models.build_model_with_cfg).parameters,
 )
+# transformers' `problem_type`, by task.
+PROBLEM_TYPES = {
+    "classification": "single_label_classification",
+    "tags": "multi_label_classification",
+    "regression": "regression",
+}
 
 
 def write(backbone: Backbone, folder: Path, weights: Weights | None = None) -> None:
@@ -51,8 +57,8 @@ def write(backbone: Backbone, folder: Path, weights: Weights | None = None) -> N
             "fixed_input_size": spec.pool != "own" or is_sized(spec.architecture),
             "num_classes": classes,
             # Given its name, timm would take the filters for RGB ones to be adapted.
-            "first_conv": _as_timm(backbone.first_convs) if spec.channels in (1, 3) else None,
-            "classifier": _as_timm(backbone.classifiers),
+            "first_conv": _one_or_many(backbone.first_convs) if spec.channels in (1, 3) else None,
+            "classifier": _one_or_many(backbone.classifiers),
         },
         "sslvit": stamp(spec) | {"temperature": backbone.temperature},
     }
@@ -63,16 +69,13 @@ def write(backbone: Backbone, folder: Path, weights: Weights | None = None) -> N
     tensors.write_tensors(folder / tensors.WEIGHTS, weights)
 
 
-def _as_timm(names: tuple[str, ...]) -> str | tuple[str, ...]:
-    return names[0] if len(names) == 1 else names
-
-
-def stamp(spec: BackboneSpec) -> dict[str, Any]:
-    """Our entry in a config.json: what the other library's own keys cannot say."""
+def stamp(spec: BackboneSpec) -> Json:
+    """Return our entry in a config.json, which holds what the other library's keys cannot say."""
     return BACKBONE.stamp() | {key: getattr(spec, key) for key in _STAMPED}
 
 
-def with_stamp(spec: BackboneSpec, config: dict[str, Any], folder: Path) -> BackboneSpec:
+def with_stamp(spec: BackboneSpec, config: Json, folder: Path) -> BackboneSpec:
+    """Return `spec` with the fields that `stamp` stored in `config`, if sslvit wrote it."""
     if "sslvit" not in config:
         return spec
     own = config["sslvit"]
@@ -81,26 +84,22 @@ def with_stamp(spec: BackboneSpec, config: dict[str, Any], folder: Path) -> Back
     return replace(spec, **{key: _tuples(own[key]) for key in _STAMPED if key in own})
 
 
-def _tuples(stored: Any) -> Any:
-    return tuple(map(_tuples, stored)) if isinstance(stored, list) else stored
-
-
 def per_channel(values: Sequence[float], channels: int) -> tuple[float, ...]:
-    """Of a mean or standard deviation. Where they are for other channels, timm averages them."""
+    """Return a mean or std for so many channels. Like timm, average one for other channels."""
     return tuple(values) if len(values) == channels else (sum(values) / len(values),) * channels
 
 
 def mlp_ratio(hidden: int, width: int) -> float:
-    """timm rounds its product with the width down."""
+    """Return a ratio that gives `hidden` once timm has rounded its product with `width` down."""
     return hidden / width if hidden % width == 0 else (hidden + 0.5) / width
 
 
-def read(folder: Path, config: dict[str, Any]) -> tuple[Backbone, Size]:
-    """The backbone at the size of its positions, and the size that its preprocessing gives."""
+def read(folder: Path, config: Json) -> tuple[Backbone, Size]:
+    """Return the backbone at the size of its positions, and the size its preprocessing gives."""
     name, view = config["architecture"], config.get("pretrained_cfg", config)
     own = config.get("sslvit", {})
     require(timm.is_model(name), f"timm {timm.__version__} has no model {name}. Upgrade timm.")
-    name, args = name.partition(".")[0], vetted(config.get("model_args") or {})
+    name, args = name.partition(".")[0], safe_args(config.get("model_args") or {})
     weights = tensors.read_weights(folder)
     channels, *sides = view["input_size"]
     size = wanted = height_and_width(sides)
@@ -108,10 +107,8 @@ def read(folder: Path, config: dict[str, Any]) -> tuple[Backbone, Size]:
     if is_sized(name) and args.get("img_size") and (fixed or "pos_embed" in weights):
         size = height_and_width(args["img_size"])
         wanted = size if fixed else wanted  # older timm kept the stock model's input_size
-    stated = {
-        "in_chans": channels,
-        "num_classes": config.get("num_classes", view.get("num_classes")),
-    }
+    stated_classes = config.get("num_classes", view.get("num_classes"))
+    stated = {"in_chans": channels, "num_classes": stated_classes}
     sized: Any = {"img_size": size} if is_sized(name) else {}
     try:
         with torch.device("meta"):
@@ -119,7 +116,7 @@ def read(folder: Path, config: dict[str, Any]) -> tuple[Backbone, Size]:
     except BUILD_ERRORS as error:
         raise InputError(f"timm cannot build {name} with its model_args: {error}.") from None
 
-    family = AnyTimm if own.get("pool") == "own" else families.of(name, None if own else net)
+    family = AnyTimm if own.get("pool") == "own" else families.find(name, None if own else net)
     classes = net.num_classes
     if family is AnyTimm:
         ours = {"num_classes", "in_chans", "drop_path_rate", *sized}
@@ -142,11 +139,11 @@ def read(folder: Path, config: dict[str, Any]) -> tuple[Backbone, Size]:
         interpolation=view.get("interpolation") or "bicubic",
         position_resize=family.position_resizes[0],
     )
-    spec = class_names.with_classes(with_stamp(spec, config, folder), config, classes)
+    spec = with_classes(with_stamp(spec, config, folder), config, classes)
     if family is AnyTimm and weights and not spec.attentive:
         with suppress(*BUILD_ERRORS):  # then `create` names the tensors that do not fit
             if weights.keys() != net.state_dict().keys():
-                weights = AnyTimm.through_timm(spec, weights, spec)
+                weights = AnyTimm.load_through_timm(spec, weights, spec)
     backbone = create(spec, weights)
     with torch.no_grad():
         for parameter in (each for layer in backbone.head_layers() for each in layer.parameters()):
@@ -154,8 +151,8 @@ def read(folder: Path, config: dict[str, Any]) -> tuple[Backbone, Size]:
     return backbone, wanted
 
 
-def vetted(args: dict[str, Any]) -> dict[str, Any]:
-    """Only numbers and plain words reach timm, so no file, URL or loader can be named."""
+def safe_args(args: Json) -> Json:
+    """Pass only numbers and plain words on to timm, so that no file, URL or loader can be named."""
 
     def plain(value: Any) -> bool:
         if isinstance(value, dict | list):
@@ -166,3 +163,34 @@ def vetted(args: dict[str, Any]) -> dict[str, Any]:
     odd = sorted(key for key in args if key in _FOR_THE_FACTORY or not plain(args[key]))
     require(not odd, f"Unknown model_args: {odd}. Take them out of its {CONFIG}.")
     return args
+
+
+def with_classes(spec: BackboneSpec, config: Json, count: int) -> BackboneSpec:
+    """Return `spec` with a head of `count` outputs. One of no stated task is a tag."""
+    ours = "sslvit" in config and "architecture" in config  # then the stamp has the last word
+    tasks = {problem: task for task, problem in PROBLEM_TYPES.items()} if count else {}
+    task = tasks.get(config.get("problem_type", ""), spec.task)
+    if task == "classification" and count == 1 and not ours:  # as in transformers' pipeline
+        task = "tags"
+    return replace(spec, classes=_class_names(config, count), task=task)
+
+
+def _one_or_many(names: tuple[str, ...]) -> str | tuple[str, ...]:
+    return names[0] if len(names) == 1 else names
+
+
+def _tuples(stored: Any) -> Any:
+    return tuple(map(_tuples, stored)) if isinstance(stored, list) else stored
+
+
+def _class_names(config: Json, count: int) -> tuple[str, ...]:
+    """Read class names from a list or a mapping by number. A gap is named by its number."""
+    keys, places = ("label_names", "labels", "id2label"), (config, config.get("pretrained_cfg", {}))
+    names = next((place[key] for place in places for key in keys if place.get(key)), None)
+    names = names or {number: name for name, number in (config.get("label2id") or {}).items()}
+    if not names and "architecture" in config:  # timm's own convention
+        subset = infer_imagenet_subset({"num_classes": count})
+        names = list(map(ImageNetInfo(subset).index_to_description, range(count))) if subset else []
+    pairs = names.items() if isinstance(names, dict) else enumerate(names)
+    known = {int(number): str(name) for number, name in pairs}
+    return tuple(known.get(number, str(number)) for number in range(count))

@@ -4,7 +4,6 @@ import math
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -14,14 +13,9 @@ from sslvit.backbones.build import create
 from sslvit.backbones.families.rotary_vit import RESCALE
 from sslvit.backbones.spec import BackboneSpec, Size, height_and_width
 from sslvit.errors import require
-from sslvit.interchange import (
-    class_names,
-    tensors,
-    timm_folder,
-    transformers_names,
-    transformers_processor,
-)
+from sslvit.interchange import tensors, timm_folder, transformers_names, transformers_processor
 from sslvit.runtime.console import warn
+from sslvit.runtime.storage import Json
 
 PREPROCESSOR = "preprocessor_config.json"
 MODEL_TYPES = ("vit", "vit_mae", "dinov2", "dinov2_with_registers", "dinov3_vit", "swin", "swinv2")
@@ -29,10 +23,13 @@ _TASK_PREFIX = re.compile(rf"^(({'|'.join(MODEL_TYPES)}|model)\.)+")
 _HEADS_AND_BUFFERS = re.compile(
     r"^(decoder|pooler|classifier)\.|mask_token$|_(position_index|coords_table)$"
 )
+# timm has the same names for these.
+_SWIN_ARGS = ["patch_size", "embed_dim", "depths", "num_heads", "window_size", "mlp_ratio"]
+_SWIN_ARGS += ["qkv_bias", "pretrained_window_sizes"]
 
 
-def read(folder: Path, config: dict[str, Any]) -> tuple[Backbone, Size]:
-    """The backbone at the size of its positions, and the size that its preprocessing gives."""
+def read(folder: Path, config: Json) -> tuple[Backbone, Size]:
+    """Return the backbone at the size of its positions, and the size its preprocessing gives."""
     kind = config["model_type"]
     require(
         kind in MODEL_TYPES,
@@ -57,20 +54,17 @@ def read(folder: Path, config: dict[str, Any]) -> tuple[Backbone, Size]:
     if spec.args.get("no_embed_class") and {"cls_token", "pos_embed"} <= weights.keys():
         table = weights["pos_embed"]  # beside registers, timm has no row for the class token
         weights |= {"cls_token": weights["cls_token"] + table[:, :1], "pos_embed": table[:, 1:]}
-    if config.get("problem_type") == "regression" and "classifier.weight" in stored:
-        warn("Its head is for regression, which sslvit lacks, so only the backbone is loaded.")
-        del stored["classifier.weight"]
     if head := _head(stored, spec, two_halves=kind.startswith("dinov2")):
         require(
             (folder / PREPROCESSOR).is_file(),
-            f"It has no {PREPROCESSOR}, and with other preprocessing its classifier would answer "
+            f"It has no {PREPROCESSOR}, and with other preprocessing its head would answer "
             "wrongly. Save the processor that it was trained with there, by save_pretrained.",
         )
-        spec = class_names.with_classes(spec, config, len(stored["classifier.weight"]))
+        spec = timm_folder.with_classes(spec, config, len(stored["classifier.weight"]))
     return create(spec, weights | head), size
 
 
-def _vit(config: dict[str, Any]) -> BackboneSpec:
+def _vit(config: Json) -> BackboneSpec:
     width, gated = config["hidden_size"], config.get("use_swiglu_ffn", False)
     require(gated or config.get("hidden_act", "gelu") == "gelu", "Its activation is not GELU.")
     hidden = config.get("intermediate_size") or int(width * config.get("mlp_ratio", 4))
@@ -100,13 +94,13 @@ def _vit(config: dict[str, Any]) -> BackboneSpec:
     )
 
 
-def _dinov3(config: dict[str, Any]) -> BackboneSpec:
+def _dinov3(config: Json) -> BackboneSpec:
     gated, biased = config.get("use_gated_mlp", False), config.get("query_bias", True)
     usual = {"hidden_act": "silu" if gated else "gelu", "value_bias": biased, "key_bias": False}
     usual |= {"proj_bias": True, "mlp_bias": True}
-    found = {"hidden_act": "gelu", "value_bias": True} | config
+    stated = {"hidden_act": "gelu", "value_bias": True} | config
     for key, value in usual.items():
-        require(found.get(key, value) == value, f"timm's DINOv3 needs {key}={value}.")
+        require(stated.get(key, value) == value, f"timm's DINOv3 needs {key}={value}.")
     args = {
         "patch_size": config["patch_size"],
         "embed_dim": config["hidden_size"],
@@ -130,23 +124,13 @@ def _dinov3(config: dict[str, Any]) -> BackboneSpec:
     )
 
 
-def _swin(config: dict[str, Any]) -> BackboneSpec:
+def _swin(config: Json) -> BackboneSpec:
     require(config.get("hidden_act", "gelu") == "gelu", "Its activation is not GELU.")
-    same = (
-        "patch_size",
-        "embed_dim",
-        "depths",
-        "num_heads",
-        "window_size",
-        "mlp_ratio",
-        "qkv_bias",
-        "pretrained_window_sizes",
-    )
     v2 = config["model_type"] == "swinv2"
     eps = config.get("layer_norm_eps", 1e-5)
     return BackboneSpec(
         architecture="swinv2_tiny_window8_256" if v2 else "swin_tiny_patch4_window7_224",
-        args={key: config[key] for key in same if key in config},
+        args={key: config[key] for key in _SWIN_ARGS if key in config},
         image_size=height_and_width(config["image_size"]),
         pool="mean",
         eps=None if eps == 1e-5 else eps,
@@ -161,8 +145,8 @@ def _head(stored: Weights, spec: BackboneSpec, two_halves: bool) -> Weights:
         halves = weight.chunk(2, dim=1)
         weight, unused = halves if spec.pool == "cls" else halves[::-1]
         if unused.any():
-            warn("Its classifier reads two poolings at once, so only the backbone is loaded.")
+            warn("Its head reads two poolings at once, so only the backbone is loaded.")
             return {}
     bias = stored.get("classifier.bias", torch.zeros(len(weight)))
-    head = families.of(spec.architecture).classifiers[0]
+    head = families.find(spec.architecture).classifiers[0]
     return {f"{head}.weight": weight, f"{head}.bias": bias}

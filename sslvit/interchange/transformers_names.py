@@ -1,13 +1,14 @@
-"""Tensor names in transformers' files beside timm's. Those in its modules' memory differ again."""
+"""Translates timm's tensor names to and from those in transformers' files (not its modules)."""
 
 import re
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from sslvit.backbones.base import Weights
+from sslvit.runtime.storage import Json
 
+NamePairs = list[tuple[str, str]]  # timm's name and transformers' for each module
 _STEM = [("patch_embed.proj", "embeddings.patch_embeddings.projection"), ("norm", "layernorm")]
 _TOKENS = [
     ("cls_token", "embeddings.cls_token"),
@@ -47,53 +48,44 @@ _SWINV2_ATTENTION = [
 _QKV = ("query", "key", "value")
 
 
-def of_config(config: dict[str, Any]) -> list[tuple[str, str]]:
+def of_config(config: Json) -> NamePairs:
     depths = config.get("depths") or [config["num_hidden_layers"]]
     gated = config.get("use_swiglu_ffn") or config.get("use_gated_mlp", False)
     return pairs(config["model_type"], depths, gated)
 
 
-def pairs(model_type: str, depths: list[int], gated: bool = False) -> list[tuple[str, str]]:
-    """timm's name and transformers' for each module. Theirs are query, key and value for qkv."""
+def pairs(model_type: str, depths: list[int], gated: bool = False) -> NamePairs:
+    """Return the names of a model's modules. timm's qkv is listed as query, key and value."""
     if model_type == "dinov3_vit":
         block = [*_DINOV3_BLOCK, *((f"attn.{part}", f"attention.{part[0]}_proj") for part in _QKV)]
-        block += [
-            ("mlp.fc1_x" if gated else "mlp.fc1", "mlp.up_proj"),
-            ("mlp.fc1_g", "mlp.gate_proj"),
-        ]
-        found = [("patch_embed.proj", "embeddings.patch_embeddings"), ("norm", "norm"), *_TOKENS]
-        return found + [
-            (f"blocks.{i}.{a}", f"layer.{i}.{b}") for i in range(depths[0]) for a, b in block
-        ]
+        up = "mlp.fc1_x" if gated else "mlp.fc1"
+        block += [(up, "mlp.up_proj"), ("mlp.fc1_g", "mlp.gate_proj")]
+        stem = [("patch_embed.proj", "embeddings.patch_embeddings"), ("norm", "norm")]
+        return [*stem, *_TOKENS, *_in_each_block(block, "layer", depths[0])]
 
     if model_type.startswith("swin"):
-        found = [*_STEM, ("patch_embed.norm", "embeddings.norm")]
+        modules = [*_STEM, ("patch_embed.norm", "embeddings.norm")]
         table = "relative_position_bias_table"
         block = [*_BLOCK, *((f"attn.{part}", f"attention.self.{part}") for part in (*_QKV, table))]
         block += _SWINV2_ATTENTION if model_type == "swinv2" else []
         for stage, depth in enumerate(depths):
             # timm opens a stage with its merging; transformers closes the one before with it.
-            found.append((f"layers.{stage + 1}.downsample", f"encoder.layers.{stage}.downsample"))
+            modules.append((f"layers.{stage + 1}.downsample", f"encoder.layers.{stage}.downsample"))
             for i in range(depth):
                 place = f"layers.{stage}.blocks.{i}"
-                found += [(f"{place}.{a}", f"encoder.{place}.{b}") for a, b in block]
-        return found
+                modules += [(f"{place}.{a}", f"encoder.{place}.{b}") for a, b in block]
+        return modules
 
     block = _BLOCK
     if model_type.startswith("dinov2"):
         first, second = ("weights_in", "weights_out") if gated else ("fc1", "fc2")
         block = [*_DINOV2_BLOCK, ("mlp.fc1", f"mlp.{first}"), ("mlp.fc2", f"mlp.{second}")]
     block = [*block, *((f"attn.{part}", f"attention.attention.{part}") for part in _QKV)]
-    layers = range(depths[0])
-    return [
-        *_STEM,
-        *_TOKENS,
-        *((f"blocks.{i}.{a}", f"encoder.layer.{i}.{b}") for i in layers for a, b in block),
-    ]
+    return [*_STEM, *_TOKENS, *_in_each_block(block, "encoder.layer", depths[0])]
 
 
-def to_timm(weights: Weights, modules: list[tuple[str, str]]) -> Weights:
-    """A tensor without a counterpart keeps its name, for the strict load to report."""
+def to_timm(weights: Weights, modules: NamePairs) -> Weights:
+    """Rename tensors for timm. One without a counterpart keeps its name, for loading to report."""
     rename = _renaming({theirs: ours for ours, theirs in modules})
     renamed = {rename(name) or name: tensor for name, tensor in weights.items()}
     for name in [name for name in renamed if ".attn.query." in name]:
@@ -103,8 +95,8 @@ def to_timm(weights: Weights, modules: list[tuple[str, str]]) -> Weights:
     return renamed
 
 
-def from_timm(weights: Weights, modules: list[tuple[str, str]]) -> tuple[Weights, list[str]]:
-    """Also the names that have no counterpart."""
+def from_timm(weights: Weights, modules: NamePairs) -> tuple[Weights, list[str]]:
+    """Return the tensors under transformers' names, and the names that have no counterpart."""
     split: Weights = {}
     for name, tensor in weights.items():
         if ".attn.qkv." in name:
@@ -115,6 +107,10 @@ def from_timm(weights: Weights, modules: list[tuple[str, str]]) -> tuple[Weights
     rename = _renaming(dict(modules))
     renamed = {new: tensor for name, tensor in split.items() if (new := rename(name))}
     return renamed, [name for name in split if not rename(name)]
+
+
+def _in_each_block(block: NamePairs, theirs: str, depth: int) -> NamePairs:
+    return [(f"blocks.{i}.{a}", f"{theirs}.{i}.{b}") for i in range(depth) for a, b in block]
 
 
 def _renaming(modules: dict[str, str]) -> Callable[[str], str | None]:

@@ -10,17 +10,11 @@ from torch import Tensor
 
 from sslvit.backbones.base import Backbone, Weights
 from sslvit.backbones.families.rotary_vit import rescale_of
-from sslvit.backbones.spec import BackboneSpec
 from sslvit.errors import require, some_of
-from sslvit.interchange import (
-    class_names,
-    tensors,
-    timm_folder,
-    transformers_names,
-    transformers_processor,
-)
+from sslvit.interchange import tensors, timm_folder, transformers_names, transformers_processor
 from sslvit.interchange.transformers_in import PREPROCESSOR
 from sslvit.runtime import storage
+from sslvit.runtime.storage import Json
 
 _CLASS_NAMES = {
     "vit": "ViT",
@@ -36,7 +30,7 @@ def write(backbone: Backbone, folder: Path) -> None:
     spec, weights = backbone.spec, dict(backbone.net.state_dict())
     name = spec.architecture if spec.pool == "own" else backbone.family
     _expressible(backbone.family in _CONFIGS, f"no {name} that sslvit can write")
-    plain_head = not spec.attentive and spec.task != "masks"
+    plain_head = not spec.attentive and not spec.predicts_masks
     _expressible(plain_head, "no attentive head, nor one for masks")
     _expressible(
         spec.pool != "mean_norm",
@@ -61,8 +55,8 @@ def write(backbone: Backbone, folder: Path) -> None:
         weights |= {f"classifier.{part}": tensor for part, tensor in head.items()}
         config["id2label"] = dict(enumerate(spec.classes))
         config["label2id"] = {name: number for number, name in enumerate(spec.classes)}
-        if spec.task == "tags":
-            config["problem_type"] = class_names.MULTI_LABEL
+        if spec.task in ("tags", "regression"):
+            config["problem_type"] = timm_folder.PROBLEM_TYPES[spec.task]
     elif kind == "vit":  # ViTModel would add a random pooler; this one passes the class token on
         weights["pooler.dense.weight"] = torch.eye(backbone.dim)
         weights["pooler.dense.bias"] = torch.zeros(backbone.dim)
@@ -84,28 +78,26 @@ def write(backbone: Backbone, folder: Path) -> None:
     tensors.write_tensors(folder / tensors.WEIGHTS, weights)
 
 
-def run(folder: Path, spec: BackboneSpec, images: Tensor) -> list[Tensor]:
-    """Pooled features, and logits if it has a head, as transformers computes them."""
+def run(folder: Path, backbone: Backbone, images: Tensor) -> list[Tensor]:
+    """Return the pooled features, and any logits, as transformers computes them."""
     import transformers
 
+    spec = backbone.spec
     transformers.utils.logging.disable_progress_bar()
-    auto: Any = (
-        transformers.AutoModelForImageClassification if spec.classes else transformers.AutoModel
-    )
+    auto = getattr(transformers, "AutoModelForImageClassification" if spec.classes else "AutoModel")
     model, loading = auto.from_pretrained(folder, output_loading_info=True)
     odd = sorted({*loading["missing_keys"], *loading["unexpected_keys"]})
     _expressible(not odd, f"other tensors: {some_of(odd, 3)}")
     transformers.AutoImageProcessor.from_pretrained(folder)
     tokens = (model.base_model if spec.classes else model)(images).last_hidden_state
-    prefix = getattr(model.config, "num_register_tokens", 0) + (
-        "swin" not in model.config.model_type
-    )
+    has_class_token = "swin" not in model.config.model_type
+    prefix = getattr(model.config, "num_register_tokens", 0) + has_class_token
     pooled = tokens[:, 0] if spec.pool == "cls" else tokens[:, prefix:].mean(dim=1)
     return [pooled, model(images).logits] if spec.classes else [pooled]
 
 
-def _vit(backbone: Backbone, weights: Weights) -> dict[str, Any]:
-    """Also adds to `weights` what the chosen class expects and timm's model lacks."""
+def _vit(backbone: Backbone, weights: Weights) -> Json:
+    """Return a ViT's or DINOv2's config, and add to `weights` what only that class expects."""
     net, spec, block = backbone.net, backbone.spec, backbone.blocks()[0]
     _expressible(net.cls_token is not None, "no ViT without a class token")
     if net.no_embed_class:
@@ -132,9 +124,9 @@ def _vit(backbone: Backbone, weights: Weights) -> dict[str, Any]:
     return config
 
 
-def _dinov3(backbone: Backbone, weights: Weights) -> dict[str, Any]:
+def _dinov3(backbone: Backbone, weights: Weights) -> Json:
     net, block = backbone.net, backbone.blocks()[0]
-    _expressible(not backbone.spec.classes, "no DINOv3 classifier")
+    _expressible(not backbone.spec.classes, "no DINOv3 classifier or other head")
     _expressible(net.cls_token is not None, "no ViT without a class token")
     _expressible(not isinstance(block.mlp, GluMlp), "no DINOv3 with a packed gate")
     weights.setdefault("reg_token", torch.zeros(1, 0, backbone.dim))
@@ -158,7 +150,7 @@ def _dinov3(backbone: Backbone, weights: Weights) -> dict[str, Any]:
     }
 
 
-def _swin(backbone: Backbone, weights: Weights) -> dict[str, Any]:
+def _swin(backbone: Backbone, weights: Weights) -> Json:
     blocks = backbone.blocks()
     sides = {side for block in blocks for side in block.window_size}
     _expressible(len(sides) == 1, "no Swin whose windows differ by stage or are not square")
@@ -166,7 +158,7 @@ def _swin(backbone: Backbone, weights: Weights) -> dict[str, Any]:
     return _swin_shape(backbone) | {"model_type": "swin", "qkv_bias": biased}
 
 
-def _swin_shape(backbone: Backbone) -> dict[str, Any]:
+def _swin_shape(backbone: Backbone) -> Json:
     firsts = [stage.blocks[0] for stage in backbone.net.layers]
     return {
         "embed_dim": backbone.stem_dim,
@@ -177,8 +169,8 @@ def _swin_shape(backbone: Backbone) -> dict[str, Any]:
     }
 
 
-def _swin_v2(backbone: Any, weights: Weights) -> dict[str, Any]:
-    """Unlike its Swin, it shrinks the window of a stage whose grid is smaller."""
+def _swin_v2(backbone: Any, weights: Weights) -> Json:
+    """Return a SwinV2's config. Unlike Swin there, it shrinks a window that exceeds its grid."""
     first, learned = backbone.blocks()[0], backbone.learned_windows()
     square = len(set(backbone.image_size)) == len(set(first.window_size)) == 1
     _expressible(square and all(isinstance(side, int) for side in learned), "only square SwinV2s")

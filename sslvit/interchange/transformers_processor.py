@@ -13,6 +13,7 @@ from sslvit.errors import require
 from sslvit.interchange.timm_folder import per_channel
 from sslvit.runtime import storage
 from sslvit.runtime.console import warn
+from sslvit.runtime.storage import Json
 
 _RESAMPLING = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "box", 5: "hamming"}
 _VIT = {"size": 224, "crop_size": 224, "resample": 2, "image_mean": 0.5, "image_std": 0.5}
@@ -20,7 +21,7 @@ _VIT |= {"do_resize": True, "do_rescale": True, "rescale_factor": 1 / 255, "do_n
 _CLIP = {"resample": 3, "do_center_crop": True}
 _BY_SHORT_SIDE = ("Bit", "CLIP", "ConvNext")  # where the size is one number
 # What each processor does where its file is silent, if that is not what ViT's does.
-_DEFAULTS: dict[str, dict[str, Any]] = {
+_DEFAULTS: dict[str, Json] = {
     "ViT": {},
     "Siglip": {"resample": 3},
     "Beit": {"resample": 3},
@@ -34,7 +35,7 @@ _CURE = "Describe it as a ViTImageProcessor or BitImageProcessor that resizes, t
 
 
 def read(spec: BackboneSpec, path: Path) -> tuple[BackboneSpec, Size]:
-    """Also the size that it gives."""
+    """Return `spec` with the preprocessing of the file at `path`, and the image size it gives."""
     if not path.is_file():
         warn(f"{path} is missing, so ImageNet's usual preprocessing is assumed.")
         return spec, spec.image_size
@@ -42,7 +43,7 @@ def read(spec: BackboneSpec, path: Path) -> tuple[BackboneSpec, Size]:
     name = given.get("image_processor_type") or given.get("feature_extractor_type", "ViT")
     kind = re.sub("(ImageProcessor|FeatureExtractor).*", "", name)
     require(kind in _DEFAULTS, f"sslvit cannot follow the {name} of {path}. {_CURE}")
-    view: dict[str, Any] = _VIT | _DEFAULTS[kind] | given
+    view: Json = _VIT | _DEFAULTS[kind] | given
 
     full, size, by_short_side = _sizes(view, kind, spec.image_size)
     share = size[0] / full[0]
@@ -71,26 +72,6 @@ def read(spec: BackboneSpec, path: Path) -> tuple[BackboneSpec, Size]:
     ), size
 
 
-def _sizes(view: dict[str, Any], kind: str, own: Size) -> tuple[Size, Size, bool]:
-    """After resizing, after cropping, and whether it resizes the short side."""
-    resized = view["size"] if view["do_resize"] else own
-    if isinstance(resized, int) and kind in _BY_SHORT_SIDE:
-        resized = {"shortest_edge": resized}
-    short = resized.get("shortest_edge") if isinstance(resized, dict) else None
-    full = _sides(short or resized)
-    if kind == "ConvNext" and short:  # from 384 px, it stretches the whole image
-        return (
-            (_sides(int(short / view["crop_pct"])), full, True)
-            if short < 384
-            else (full, full, False)
-        )
-    return full, _sides(view["crop_size"]) if view.get("do_center_crop") else full, bool(short)
-
-
-def _sides(size: Any) -> Size:
-    return (size["height"], size["width"]) if isinstance(size, dict) else height_and_width(size)
-
-
 def can_describe(spec: BackboneSpec) -> bool:
     """Return whether a processor shows the model the same part of an image."""
     square = spec.image_size[0] == spec.image_size[1]
@@ -98,19 +79,17 @@ def can_describe(spec: BackboneSpec) -> bool:
     return stretches or (spec.crop_mode == "center" and square)
 
 
-def describe(spec: BackboneSpec) -> dict[str, Any]:
+def describe(spec: BackboneSpec) -> Json:
+    """Return the preprocessor config that gives the spec's evaluation view."""
     height, width = spec.image_size
-    full = {
-        "height": math.floor(height / spec.crop_pct),
-        "width": math.floor(width / spec.crop_pct),
-    }
+    rows, columns = (math.floor(side / spec.crop_pct) for side in spec.image_size)
     by_short_side = spec.crop_mode != "squash" and height == width
     kind = "DINOv3ViT" if spec.view_by == "dinov3" else "Bit"  # both can resize, then crop
     return {
         "image_processor_type": f"{kind}ImageProcessor",
         "do_convert_rgb": spec.channels == 3 and not spec.band_ranges,
         "do_resize": True,
-        "size": {"shortest_edge": full["height"]} if by_short_side else full,
+        "size": {"shortest_edge": rows} if by_short_side else {"height": rows, "width": columns},
         "resample": {name: code for code, name in _RESAMPLING.items()}[spec.interpolation],
         "do_center_crop": True,
         "crop_size": {"height": height, "width": width},
@@ -119,3 +98,21 @@ def describe(spec: BackboneSpec) -> dict[str, Any]:
         "image_mean": spec.mean,
         "image_std": spec.std,
     }
+
+
+def _sizes(view: Json, kind: str, own: Size) -> tuple[Size, Size, bool]:
+    """Return the sizes after resizing and after cropping, and whether it goes by the short side."""
+    resized = view["size"] if view["do_resize"] else own
+    if isinstance(resized, int) and kind in _BY_SHORT_SIDE:
+        resized = {"shortest_edge": resized}
+    short = resized.get("shortest_edge") if isinstance(resized, dict) else None
+    full = _sides(short or resized)
+    if kind == "ConvNext" and short:
+        if short < 384:
+            return _sides(int(short / view["crop_pct"])), full, True
+        return full, full, False  # it stretches the whole image
+    return full, _sides(view["crop_size"]) if view.get("do_center_crop") else full, bool(short)
+
+
+def _sides(size: Any) -> Size:
+    return (size["height"], size["width"]) if isinstance(size, dict) else height_and_width(size)

@@ -1,15 +1,19 @@
-"""`sslvit adapt`: the size to train the start at, and which of its blocks."""
+"""`sslvit adapt`: trains the last blocks of a pretrained model further, without labels."""
 
 import math
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from pathlib import Path
+from typing import ClassVar, NamedTuple
 
+from sslvit.backbones.base import Backbone
 from sslvit.backbones.spec import Size
+from sslvit.interchange.load import load_weights
 from sslvit.jobs import planning
-from sslvit.jobs.command import Command
-from sslvit.jobs.measuring import Bench
-from sslvit.jobs.planning import Measurements, ModelCost, Plan, Planner
+from sslvit.jobs.base import Job, Role
+from sslvit.jobs.planning import JobPlan, Measurements, ModelCost, Planner
+from sslvit.jobs.profiling import Profiler
+from sslvit.jobs.result import NOT_SCORED, JobResult
 from sslvit.run.config import RunConfig, load_config
 from sslvit.runtime import yaml_config
 
@@ -20,45 +24,61 @@ _BATCH = 32  # images, which is as many as the recipe's loss compares
 
 
 class Training(NamedTuple):
-    """How the start is trained, at any size."""
+    """How the pretrained model is trained, at any size."""
 
     blocks: int | None  # None trains the patch embedding too
-    why: str
+    why: str  # what is trained, in words for the report
     passes: float  # the forward passes that training on an image is worth
     stretch: bool = False
     size_is_given: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
-class AdaptPlan(Plan):
-    least_steps, steps_at_full_rate = 20, 128  # a longer run would forget its start
+class AdaptPlan(JobPlan):
+    least_steps, steps_at_full_rate = 20, 128  # a longer run would forget its pretraining
 
     trained_blocks: int | None
     stretch: bool
 
-    def _own_settings(self, recipe: RunConfig) -> RunConfig:
+    def _with_job_settings(self, recipe: RunConfig) -> RunConfig:
         changed = replace(recipe.backbone, trained_blocks=self.trained_blocks, stretch=self.stretch)
         return replace(recipe, backbone=changed)
 
 
-class Adapt(Command):
-    name, Plan, trains_the_start = "adapt", AdaptPlan, True
+class AdaptJob(Job):
+    name, Plan = "adapt", AdaptPlan
+    baseline, trained = Role("start", "pretrained model"), Role("adapted", "adapted model")
+    headlines: ClassVar = {
+        "better": "Better: the adapted model beats the pretrained one at its best size.",
+        "cannot tell": "Cannot tell whether adapting helped, so the pretrained model is kept.",
+        "worse": "Worse: adapting did not help, so the pretrained model is kept.",
+        "split": "Split: adapting won by one method and lost by the other, so it is not kept.",
+        NOT_SCORED: "Not scored: without labels, nothing shows whether adapting helped.",
+    }
 
-    def recipe(self, start: str, settings: list[str]) -> RunConfig:
-        return load_config(yaml_config.recipes()["adapt"], [*settings, f"backbone.weights={start}"])
+    def load(self, model: str | Path) -> Backbone:
+        return load_weights(model)
 
-    def measure(self, bench: Bench, size: Size | None) -> tuple[Measurements, Planner]:
-        start, bands = bench.start.own, bench.start.bands_in_training
-        depth = len(start.blocks())
+    def remarks(self, result: JobResult) -> list[str]:
+        kept = "Adapting can do harm, so the pretrained model is kept. The adapted one is in run/."
+        return [kept] if result.verdict == NOT_SCORED and not result.models[-1].winner else []
+
+    def recipe(self, pretrained: str, settings: list[str]) -> RunConfig:
+        settings = [*settings, f"backbone.weights={pretrained}"]
+        return load_config(yaml_config.recipes()["adapt"], settings)
+
+    def measure(self, profiler: Profiler, size: Size | None) -> tuple[Measurements, Planner]:
+        model, bands = profiler.pretrained.own, profiler.pretrained.bands_in_training
+        depth = len(model.blocks())
         blocks, share = math.ceil(_TRAINED_SHARE * depth) or None, _TRAINED_SHARE
         why = f"the last {blocks} of {depth} blocks, to match two views of an image."
-        if bands not in (1, 3, start.spec.channels):
+        if bands not in (1, 3, model.spec.channels):
             blocks, share = None, 1
             why = f"everything, since the patch embedding must learn to read {bands} bands."
         # There are two views, each of half the patches or of all. Backward takes twice as long.
-        passes = (1 if start.drops_patches else 2) * (1 + 2 * share)
-        training = Training(blocks, why, passes, bench.start.stretched, bool(size))
-        return bench.measure(size), partial(plan, training)
+        passes = (1 if model.drops_patches else 2) * (1 + 2 * share)
+        training = Training(blocks, why, passes, profiler.pretrained.stretched, bool(size))
+        return profiler.measure(size), partial(plan, training)
 
 
 def plan(training: Training, measured: Measurements, seconds: float) -> AdaptPlan:
@@ -81,16 +101,17 @@ def plan(training: Training, measured: Measurements, seconds: float) -> AdaptPla
 
     # Where loading is the limit, a smaller size would hardly allow more.
     enough = min(_ENOUGH_VIEWS, most, views(measured.options[-1]) * 0.75)
-    size = planning.first_that(measured.options, lambda size: views(size) >= enough)
+    size = planning.first_fitting(measured.options, lambda size: views(size) >= enough)
     why = "the largest that the time allows"
     if size == measured.options[0]:
-        why = "as asked" if training.size_is_given else "the largest that suits the start"
+        suits = "the largest that suits the pretrained model"
+        why = "as asked" if training.size_is_given else suits
     batch = planning.batch_size(machine, views(size), measured.images, _BATCH)
     if _BATCH < batch < _BATCH * machine.ranks:  # which would leave some ranks without a pass
         batch = planning.batch_size(machine, views(size), measured.images, _BATCH * machine.ranks)
     return AdaptPlan(
         trained=size,
-        start=size,
+        pretrained=size,
         batch_size=batch,
         steps=planning.steps(views(size), batch, time_for(size)),
         most_steps=most // batch,

@@ -1,9 +1,9 @@
-"""`sslvit distill`: the student's size, the teacher's, and how often the teacher runs."""
+"""`sslvit distill`: plans the student's size, the teacher's, and whether to cache the teacher."""
 
 import math
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import timm
@@ -11,17 +11,17 @@ import timm
 from sslvit.backbones.base import Backbone
 from sslvit.backbones.spec import Size
 from sslvit.data.loading.order import Ints
-from sslvit.data.sources.source import Source
-from sslvit.data.sources.subset import Subset
+from sslvit.data.sources.source import Source, Subset
 from sslvit.errors import InputError, require, suggestion
 from sslvit.interchange.locate import locate
 from sslvit.jobs import planning
-from sslvit.jobs.command import Command
-from sslvit.jobs.measuring import Bench
-from sslvit.jobs.planning import Measurements, ModelCost, Plan, Planner
+from sslvit.jobs.base import Job, Role
+from sslvit.jobs.planning import JobPlan, Measurements, ModelCost, Planner
+from sslvit.jobs.profiling import Profiler
+from sslvit.jobs.result import NOT_SCORED, JobResult
 from sslvit.objectives import distill
-from sslvit.objectives.parts.frozen import Frozen
-from sslvit.run import assembly, teaching
+from sslvit.objectives.base import Frozen
+from sslvit.run import assembly
 from sslvit.run.config import RunConfig, load_config
 from sslvit.runtime import seeds, yaml_config
 from sslvit.runtime.console import quiet
@@ -51,18 +51,18 @@ class Student(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DistillPlan(Plan):
+class DistillPlan(JobPlan):
     least_steps, steps_at_full_rate = 100, 2000
 
     patch_size: int | None
-    targets: str
+    targets: str  # "cached" or "live"
     images: int | None  # to train on, if not all
 
     def training_set(self, images: Source) -> Source:
-        return images if self.images is None else Subset(images, _some(images, self.images))
+        return images if self.images is None else Subset(images, _pick_samples(images, self.images))
 
-    def _own_settings(self, recipe: RunConfig) -> RunConfig:
-        changes: dict[str, Any] = {"teacher_size": list(self.start.image_size)}
+    def _with_job_settings(self, recipe: RunConfig) -> RunConfig:
+        changes: dict[str, Any] = {"teacher_size": list(self.pretrained.image_size)}
         if self.targets == "live":  # the student's work is the lesser part, and crops give variety
             changes |= {"mask_ratio": 0.0, "crop_area": [0.25, 1.0]}
         objective = replace(recipe.objective, **changes | {"targets": self.targets})
@@ -70,18 +70,40 @@ class DistillPlan(Plan):
         return replace(recipe, objective=objective, backbone=backbone)
 
 
-class Distill(Command):
-    name, Plan, trains_the_start = "distill", DistillPlan, False
+@dataclass
+class DistillJob(Job):
+    name, Plan = "distill", DistillPlan
+    baseline, trained = Role("teacher", "teacher"), Role("student", "student")
+    headlines: ClassVar = {
+        "better": "Better: the student beats its teacher at the teacher's best size.",
+        "cannot tell": "Cannot tell whether the student or its teacher is more accurate.",
+        "worse": "Worse: the student is less accurate than its teacher.",
+        "split": "Split: the student wins by one method, and its teacher by the other.",
+        NOT_SCORED: "Not scored: without labels, nothing shows how good the student is.",
+    }
     student: str
 
-    def __init__(self, student: str) -> None:
-        self.student = student
+    def flags(self) -> dict[str, str]:
+        return {"--student": self.student}
 
-    def recipe(self, start: str, settings: list[str]) -> RunConfig:
-        """The student sees all of an image, as the teacher does when its features are cached."""
+    def keeps_trained(self, verdict: str) -> bool:
+        return True  # a student is wanted for its size
+
+    def remarks(self, result: JobResult) -> list[str]:
+        *teachers, student = (row.cost for row in result.models)
+        best = teachers[result.best_baseline]
+        speed = student.images_per_second / best.images_per_second
+        text = f"The student has {speed:,.1f} times the speed of the teacher at "
+        text += best.describe_input()
+        if best.parameters and student.parameters:
+            text += f", and {student.parameters / best.parameters:.0%} of its parameters"
+        return [f"{text}."]
+
+    def recipe(self, pretrained: str, settings: list[str]) -> RunConfig:
         name = self.student.strip().lower()
         recipe = yaml_config.recipes()[_SMALL.get(name, "distill_vit_t")]
-        settings = [*settings, f"objective.teacher={start}", "backbone.stretch=true"]
+        # The student sees all of an image, as the teacher does when its features are cached.
+        settings = [*settings, f"objective.teacher={pretrained}", "backbone.stretch=true"]
         config = load_config(recipe, settings)
         if name in _SMALL:
             return config
@@ -99,25 +121,25 @@ class Distill(Command):
         optim = replace(config.optim, lr=_PRETRAINED_LR, freeze_backbone=0.1, head_lr_scale=10)
         return replace(config, backbone=replace(backbone, weights=self.student), optim=optim)
 
-    def measure(self, bench: Bench, size: Size | None) -> tuple[Measurements, Planner]:
+    def measure(self, profiler: Profiler, size: Size | None) -> tuple[Measurements, Planner]:
         # Other students have a size and patches of their own.
-        suited = bool(bench.recipe.backbone.patch_size)
-        masks = bool(bench.protocol and bench.protocol.train.task.dense)
+        suited = bool(profiler.recipe.backbone.patch_size)
+        masks = bool(profiler.split and profiler.split.train.task.dense)
         sizes: list[Size | None] = [size]
         if suited and not size:
-            fitting = [side for side in _SIDES if side <= _MOST_ENLARGED * bench.side]
+            fitting = [side for side in _SIDES if side <= _MOST_ENLARGED * profiler.side]
             sizes = [(side, side) for side in fitting or _SIDES[-1:]]
-        students, config = [], bench.recipe.objective
+        students, config = [], profiler.recipe.objective
         assert isinstance(config, distill.DistillConfig)
         # For masks, a smaller size would have as fine a grid, and save nothing.
         for each in sizes[:1] if masks else sizes:
             patch = _patch_size(min(each), masks) if each and suited else None
-            model = _built(bench, each, patch)
-            objective = distill.Distill(config, model, Frozen(bench.start.own))
-            cost, room = bench.cost_of(model), teaching.room_for(objective)
+            model = _build_student(profiler, each, patch)
+            objective = distill.Distill(config, model, Frozen(profiler.pretrained.own))
+            cost, room = profiler.cost_of(model), objective.cacheable_images()
             students.append(Student(cost, model.family, patch, objective.visible.share, room))
         why = "as asked" if size else "to suit the images" if suited else "its own"
-        return bench.measure(), partial(plan, students, why)
+        return profiler.measure(), partial(plan, students, why)
 
 
 def plan(students: list[Student], why: str, measured: Measurements, seconds: float) -> DistillPlan:
@@ -129,12 +151,9 @@ def plan(students: list[Student], why: str, measured: Measurements, seconds: flo
     merits = [(each.is_long_enough, n >= enough) for each, n in zip(plans, views, strict=True)]
     chosen = merits.index(max(merits))
     cost, family = students[chosen][:2]
-    words = "a {} of {:.2g}M parameters at {}x{} px; {}.".format(
-        family,
-        (cost.parameters or 0) / 1e6,
-        *cost.image_size,
-        "the largest size that the time allows" if chosen else why,
-    )
+    millions, (height, width) = (cost.parameters or 0) / 1e6, cost.image_size
+    why = "the largest size that the time allows" if chosen else why
+    words = f"a {family} of {millions:.2g}M parameters at {height}x{width} px; {why}."
     return replace(plans[chosen], reasons={"Student": words} | plans[chosen].reasons)
 
 
@@ -144,7 +163,7 @@ def _plan_for(student: Student, measured: Measurements, seconds: float) -> Disti
     may_cache = cacheable >= min(measured.images, _FEWEST_TARGETS)
 
     def seen_by(teacher: ModelCost) -> int:
-        """Return the images that it has time for. A live one has nearly all of the time."""
+        """Count the images that a teacher has time for. A live one has nearly all the time."""
         left = planning.training_seconds(measured, teacher, student.cost, seconds)
         share = _TEACHER_SHARE if may_cache else 1
         return int(share * left / measured.embedding(teacher, measured.decoding))
@@ -160,7 +179,7 @@ def _plan_for(student: Student, measured: Measurements, seconds: float) -> Disti
     def suffices(teacher: ModelCost) -> bool:
         return seen_by(teacher) >= enough and with_teacher(teacher).is_long_enough
 
-    return with_teacher(planning.first_that(measured.options, suffices))
+    return with_teacher(planning.first_fitting(measured.options, suffices))
 
 
 def _plan_with(
@@ -181,7 +200,7 @@ def _plan_with(
         batch = planning.batch_size(machine, views, images, least)
         return DistillPlan(
             trained=student.cost,
-            start=teacher,
+            pretrained=teacher,
             batch_size=batch,
             steps=planning.steps(views, batch, seconds),
             most_steps=most // batch,
@@ -205,7 +224,8 @@ def _plan_with(
     return replace(best, reasons={"Teacher": size, "Its features": f"{how}."})
 
 
-def _some(images: Source, count: int) -> Ints:
+def _pick_samples(images: Source, count: int) -> Ints:
+    """Return `count` sample numbers, spread over the dataset or over a few remote shards."""
     if not images.is_fetched:
         return np.sort(images.spread(count))
     # A choice from all over would fetch every shard, and the first ones may hold a single class.
@@ -216,14 +236,14 @@ def _some(images: Source, count: int) -> Ints:
     return pool[np.arange(count) * len(pool) // count]
 
 
-def _built(bench: Bench, size: Size | None, patch_size: int | None) -> Backbone:
-    backbone = replace(bench.recipe.backbone, image_size=size and list(size), patch_size=patch_size)
-    with quiet():  # the run says all that again
-        config = replace(bench.recipe, backbone=backbone)
-        return assembly.build_backbone(config, bench.data.at_hand())
+def _build_student(profiler: Profiler, size: Size | None, patch_size: int | None) -> Backbone:
+    recipe = profiler.recipe
+    backbone = replace(recipe.backbone, image_size=size and list(size), patch_size=patch_size)
+    with quiet():  # the run prints all that again
+        return assembly.build_backbone(replace(recipe, backbone=backbone), profiler.data.preview())
 
 
 def _patch_size(side: int, masks: bool) -> int:
-    """Return one that gives about eight patches to a side, or for masks sixteen."""
+    """Return a patch size that gives about 8 patches to a side, or 16 for masks."""
     wanted = side / (16 if masks else 8)
     return max(size for size in (4, 8, 16) if size <= max(wanted, 4))

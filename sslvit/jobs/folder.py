@@ -4,21 +4,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 from sslvit.errors import require
-from sslvit.jobs.planning import ModelCost, Plan, ScoringPlan
+from sslvit.jobs.planning import JobPlan, ModelCost, ScoringPlan
 from sslvit.runtime import faults, storage
-from sslvit.runtime.run_folder import LOCK_PATIENCE
+from sslvit.runtime.run_folder import LOCK_TIMEOUT
 
 ADAPTATION = storage.Format("sslvit-adaptation", 2)
-Request = dict[str, Any]  # what a job was given, by flag. Data and models stand as digests.
 
 
 @dataclass(frozen=True)
 class StoredPlan:
-    request: Request
-    plan: Plan
+    request: storage.Json  # what it was given, by flag. Data and models stand as digests.
+    plan: JobPlan
     scoring: ScoringPlan
     is_trained: bool = False  # then the run is left as it is, even if the time cut it short
     version: int = ADAPTATION.version  # which decides how `request` was made
@@ -46,7 +44,7 @@ class JobFolder:
             )
         storage.make_folder(self.path)
         busy = f"Another command is using {self.path}. Stop it, or choose another --out."
-        with storage.exclusive(self.path / ".lock", busy, LOCK_PATIENCE):
+        with storage.exclusive(self.path / ".lock", busy, LOCK_TIMEOUT):
             for part in (self.plan, *parts):
                 storage.remove_leftovers(self.path, part.name)
             yield
@@ -56,7 +54,7 @@ class JobFolder:
         self.result.unlink(missing_ok=True)
         storage.write_json(self.plan, asdict(stored) | ADAPTATION.stamp())
 
-    def read_plan(self, command: str, kind: type[Plan]) -> StoredPlan | None:
+    def read_plan(self, command: str, kind: type[JobPlan]) -> StoredPlan | None:
         if not self.plan.exists():
             return None
         stored = ADAPTATION.read(self.plan)
@@ -66,30 +64,21 @@ class JobFolder:
         )
         if stored["version"] == 1:
             stored |= _from_version_1(stored["plan"]) | {"is_trained": self.result.exists()}
-        plan, scoring = stored["plan"], stored["scoring"]
+        plan, scoring, cost = stored["plan"], stored["scoring"], ModelCost.from_json
         return StoredPlan(
             stored["request"],
-            kind(**plan | {key: _cost(plan[key]) for key in ("trained", "start")}),
-            ScoringPlan(**scoring | {"baselines": list(map(_cost, scoring["baselines"]))}),
+            kind(**plan | {key: cost(plan[key]) for key in ("trained", "pretrained")}),
+            ScoringPlan(**scoring | {"baselines": list(map(cost, scoring["baselines"]))}),
             stored["is_trained"],
             stored["version"],
         )
 
 
-def _cost(stored: dict[str, Any]) -> ModelCost:
-    bands = stored.get("bands")
-    tuples: dict[str, Any] = {
-        "image_size": tuple(stored["image_size"]),
-        "bands": bands and tuple(bands),
-    }
-    return ModelCost(**stored | tuples)
-
-
-def _from_version_1(plan: dict[str, Any]) -> dict[str, Any]:
-    """It had one list of costs, and one number of labelled images to score."""
+def _from_version_1(plan: storage.Json) -> storage.Json:
+    """Migrate a plan with one list of costs, and one number of labelled images to score."""
     *baselines, trained = plan.pop("costs")
     size, images = plan.pop("teacher_size", trained["image_size"]), plan.pop("scored_images")
     start = next(cost for cost in baselines if cost["image_size"] == size)
     each = max(images // 2, 32)
     scoring = {"baselines": baselines, "train": min(each, 2000), "val": each, "searched": 10_000}
-    return {"plan": plan | {"trained": trained, "start": start}, "scoring": scoring}
+    return {"plan": plan | {"trained": trained, "pretrained": start}, "scoring": scoring}

@@ -1,21 +1,22 @@
-"""Shares out a budget: arithmetic on measured rates, with no model, clock or file."""
+"""Divides a job's time budget, by arithmetic on measured rates: no model, clock or file."""
 
 import math
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from sslvit.backbones.spec import Size
 from sslvit.data.sources.source import Source
-from sslvit.evaluation.speed import Machine
 from sslvit.evaluation.splits import FOLDS
+from sslvit.features.speed import Machine
 from sslvit.run.config import RunConfig
 from sslvit.runtime import clock
+from sslvit.runtime.storage import Json
 
 # Images that decide on turns and flips, at most: unlabelled ones, and labelled ones.
-TURNED, SELECTING = 96, 128
+ROT90_IMAGES, SELECTION_IMAGES = 96, 128
 _SCORING_SHARE, _SEARCH_SHARE = 0.25, 0.04  # of the budget, at most
 _MOST_TRAIN_LABELS = 2000  # past that, fitting the probes would take much of the budget
 _MOST_SEARCHED = 250_000  # images, whose thumbnails are all in memory
@@ -23,7 +24,7 @@ _MOST_SEARCHED = 250_000  # images, whose thumbnails are all in memory
 _RUN_SECONDS, _RUN_IMAGES = 8, 200
 _LARGEST_BATCH = 256  # for each process
 _MOST_STEPS = 4000  # past that, the batch grows
-MOST_PASSES = 40  # a second. However small the model, a GPU's kernels take time to launch.
+MOST_PASSES = 40  # per second. However small the model, a GPU's kernels take time to launch.
 _CHECKPOINTS = 10
 
 
@@ -36,7 +37,17 @@ class ModelCost:
     megabytes: float | None
     latency_ms: float
     images_per_second: float
-    bands: tuple[int, ...] | None = None  # of the start, where it is scored on several choices
+    bands: tuple[int, ...] | None = None  # where a baseline is scored on several choices
+
+    @classmethod
+    def from_json(cls, stored: Json) -> Self:
+        numbers = "parameters", "megabytes", "latency_ms", "images_per_second"
+        size, bands = tuple(stored["image_size"]), tuple(stored.get("bands") or ()) or None
+        return cls(size, bands=bands, **{key: stored[key] for key in numbers})
+
+    def describe_input(self) -> str:
+        bands = f", bands {','.join(map(str, self.bands))}" if self.bands else ""
+        return "{}x{}".format(*self.image_size) + bands
 
 
 @dataclass(frozen=True)
@@ -49,29 +60,31 @@ class LabelCosts:
     decoding: float  # seconds for an image, on one core
     fitting: float  # seconds to fit a probe to `fitted` images
     fitted: int
-    answering: float  # seconds for each scored image
+    predicting: float  # seconds for each scored image
 
     def shares(self, images: int) -> tuple[int, int]:
-        """Return how many of so many images are of train, and how many of val."""
+        """Divide a number of `images` into those from train and those from val."""
         train = max(images // 2, images - self.val) if self.val else images
         train = min(train, self.train, max(_MOST_TRAIN_LABELS, self.least))
         return train, min(images - train, self.val)
 
     def seconds(self, images: int) -> float:
-        """Return the time to fit and to answer with the features of so many images."""
+        """Return the seconds to fit a probe and predict, given the features of `images` images."""
         train, val = self.shares(images)
         fit = self.fitting * max(1, train / self.fitted) ** 0.7  # small fits are mostly overhead
-        return fit * (1 if self.val else FOLDS) + self.answering * (val or train)
+        return fit * (1 if self.val else FOLDS) + self.predicting * (val or train)
 
 
 @dataclass(frozen=True)
 class Measurements:
+    """The rates and sizes that a plan is made from."""
+
     machine: Machine
-    spent: float  # seconds of the budget that have gone
+    spent: float  # seconds of the budget that are already used
     images: int
     streamed: bool
     decoding: float  # seconds for one of those images, on one core
-    options: list[ModelCost]  # the start at the sizes that it may run at, largest first
+    options: list[ModelCost]  # the pretrained model at the sizes to train with, largest first
     baselines: list[ModelCost]  # and at those that it is scored at in any case
     labels: LabelCosts | None
 
@@ -90,14 +103,14 @@ class ScoringPlan:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan(ABC):
+class JobPlan(ABC):
     """What to train. It is stored, so that a resumed command chooses nothing anew."""
 
     least_steps: ClassVar[int]  # with fewer, the job is refused
     steps_at_full_rate: ClassVar[int]  # a longer run learns more slowly
 
     trained: ModelCost
-    start: ModelCost  # as it runs in training
+    pretrained: ModelCost  # as it runs in training
     batch_size: int
     steps: int  # roughly. The run times its real ones.
     most_steps: int | None = None  # by the limit on epochs
@@ -114,11 +127,12 @@ class Plan(ABC):
         return images
 
     @abstractmethod
-    def _own_settings(self, recipe: RunConfig) -> RunConfig:
+    def _with_job_settings(self, recipe: RunConfig) -> RunConfig:
         """Return the recipe with what only this command chooses."""
 
     def applied_to(self, recipe: RunConfig, minutes: float) -> RunConfig:
-        recipe = self._own_settings(recipe)
+        """Return the recipe with this plan's choices, for a run of `minutes`."""
+        recipe = self._with_job_settings(recipe)
         every = max(50, self.steps // _CHECKPOINTS)
         slower = math.sqrt(min(1, self.steps_at_full_rate / self.steps))
         return replace(
@@ -133,19 +147,19 @@ class Plan(ABC):
         )
 
 
-# From the measurements and a budget in seconds to a plan, which may have too few steps.
-Planner = Callable[[Measurements, float], Plan]
+# Makes a plan, which may have too few steps, from measurements and a budget in seconds.
+Planner = Callable[[Measurements, float], JobPlan]
 
 
 def plan_scoring(
-    measured: Measurements, start: ModelCost, trained: ModelCost, seconds: float
+    measured: Measurements, pretrained: ModelCost, trained: ModelCost, seconds: float
 ) -> ScoringPlan:
-    """Choose the baselines, which include the `start` as it ran, and how many labels to use."""
+    """Choose the baselines, which include `pretrained` as it ran, and how many labels to use."""
     labels = measured.labels
     if labels is None:
         return ScoringPlan(measured.baselines)
     choices = list(dict.fromkeys(baseline.bands for baseline in measured.baselines))
-    sizes = {model.image_size: model for model in (*measured.baselines, start)}
+    sizes = {model.image_size: model for model in (*measured.baselines, pretrained)}
     baselines = [
         replace(sizes[size], bands=bands)
         for bands in choices
@@ -167,21 +181,24 @@ def plan_scoring(
 
 
 def training_seconds(
-    measured: Measurements, start: ModelCost, trained: ModelCost, seconds: float
+    measured: Measurements, pretrained: ModelCost, trained: ModelCost, seconds: float
 ) -> float:
-    """Return what all the other work leaves of a budget, for those two models."""
+    """Return the seconds left for training, of a budget of `seconds`, after all other work."""
     labels, small = measured.labels, measured.options[-1]
-    symmetries = 2 * min(TURNED, measured.images) * measured.embedding(small, measured.decoding)
+    rotated = min(ROT90_IMAGES, measured.images)
+    symmetries = 2 * rotated * measured.embedding(small, measured.decoding)
     if labels:
-        symmetries += 3 * min(SELECTING, labels.train) * measured.embedding(small, labels.decoding)
-    watched = min(_RUN_IMAGES, 4 * measured.images)
-    run = _RUN_SECONDS + watched * measured.embedding(trained, measured.decoding)
-    scoring = plan_scoring(measured, start, trained, seconds).seconds
+        symmetries += (
+            3 * min(SELECTION_IMAGES, labels.train) * measured.embedding(small, labels.decoding)
+        )
+    monitored = min(_RUN_IMAGES, 4 * measured.images)
+    run = _RUN_SECONDS + monitored * measured.embedding(trained, measured.decoding)
+    scoring = plan_scoring(measured, pretrained, trained, seconds).seconds
     return max(seconds - measured.spent - symmetries - scoring - run, 0)
 
 
 def loader_workers(machine: Machine, network: float, decoding: float) -> int:
-    """Return how many workers feed a training step, from the seconds that each takes an image."""
+    """Return how many loader workers to use. `network` and `decoding` are seconds per image."""
     if not machine.on_cpu:
         return machine.workers
     share = decoding / (decoding + network * machine.cores)  # of all the cores' work
@@ -190,7 +207,7 @@ def loader_workers(machine: Machine, network: float, decoding: float) -> int:
 
 
 def batch_size(machine: Machine, views: float, images: int, least: int) -> int:
-    """Return a batch for a run of so many views, in which no image comes twice."""
+    """Return the batch size for a run of `views` samples, such that no image comes twice."""
     wanted = 2 ** math.ceil(math.log2(max(views / _MOST_STEPS, least)))
     each = min(math.ceil(wanted / machine.ranks), _LARGEST_BATCH, images // machine.ranks)
     return machine.ranks * max(2, each)
@@ -201,12 +218,12 @@ def steps(views: float, batch: int, seconds: float) -> int:
 
 
 def least_minutes(planner: Planner, measured: Measurements, seconds: float) -> float:
-    """Return the shortest budget that trains enough, where so many `seconds` do not."""
+    """Return the shortest budget, in minutes, that trains enough, given that `seconds` do not."""
     while not planner(measured, seconds).is_long_enough:
         seconds *= 1.05
     return clock.ample_minutes(seconds)
 
 
-def first_that(options: Sequence[ModelCost], suffices: Callable[[ModelCost], bool]) -> ModelCost:
-    """Return the first option that suffices, or else the last."""
-    return next(filter(suffices, options), options[-1])
+def first_fitting(options: Sequence[ModelCost], fits: Callable[[ModelCost], bool]) -> ModelCost:
+    """Return the first option that fits the budget, or else the last."""
+    return next(filter(fits, options), options[-1])

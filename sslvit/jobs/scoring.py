@@ -1,98 +1,94 @@
-"""Scores models alike, and says whether the trained one beats the start at its best."""
+"""Scores a job's models alike, and tests the trained one against the baseline at its best."""
 
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from accelerate import PartialState
 
 from sslvit.backbones.base import Backbone
 from sslvit.evaluation import linear_probe
-from sslvit.evaluation.comparison import METHODS, methods
+from sslvit.evaluation.comparison import methods
+from sslvit.evaluation.comparison_result import METHODS
+from sslvit.evaluation.eval_split import Folds
 from sslvit.evaluation.examples import examples_of
-from sslvit.evaluation.features import Extractor
 from sslvit.evaluation.labels import Labelled
-from sslvit.evaluation.protocol import Rounds
+from sslvit.features.extraction import Extractor
 from sslvit.jobs.held_out import HeldOut
+from sslvit.jobs.result import ImagesNeeded, MethodScore, MethodTest, Outcome
 from sslvit.runtime import clock
 from sslvit.tasks import significance
-from sslvit.tasks.significance import Evidence
+from sslvit.tasks.significance import GroupErrors
 
 _MOST_PATCH_VALUES = 1 << 21  # that a mask's k-NN and probe learn from, to spare the budget
 _LEAST_GAIN = 1.0  # points, that would be worth proving
 
 
 class Scored(NamedTuple):
-    scores: dict[str, dict[str, Any]]  # by method
-    evidence: dict[str, Evidence]
-    counts: dict[str, int]  # of the samples that are tested, and of any groups
+    scores: dict[str, MethodScore]  # by method
+    errors: dict[str, GroupErrors]
+    samples: int  # that are tested
+    groups: int | None = None
     seconds: float = 0.0  # that it took, apart from embedding
 
 
 def score(backbone: Backbone, held: HeldOut, extractor: Extractor) -> Scored:
     """Score a model by k-NN and a probe, as `sslvit compare` would."""
     embed = partial(examples_of, backbone, extractor=extractor, with_mean=True)
-    rounds = held.protocol.rounds(embed)
-    heads = linear_probe.heads_of(backbone.cpu(), rounds.train)
-    return score_features(rounds, heads, held, extractor.world)
+    folds = held.split.folds(embed)
+    poolings = linear_probe.poolings_of(backbone.cpu(), folds.train)
+    return score_features(folds, poolings, held, extractor.world)
 
 
 @clock.running()  # if no command has started it
 def score_features(
-    rounds: Rounds, heads: linear_probe.Heads, held: HeldOut, world: PartialState
+    folds: Folds, poolings: linear_probe.Poolings, held: HeldOut, world: PartialState
 ) -> Scored:
-    began, samples = clock.elapsed(), held.tested(rounds.val.labelled)
-    tested = rounds.val.labelled.part(samples)
-    found = Scored({}, {}, tested.counts())
-    for name, method in methods(heads, world, _MOST_PATCH_VALUES).items():
-        answers = rounds.answers(method)[0, samples]
-        figures = tested.score(answers)
-        interval = figures[f"{tested.task.metric}_interval"]
-        found.scores[name] = {"score": figures["score"], "interval": interval}
-        found.evidence[name] = tested.evidence(answers)
+    began, samples = clock.elapsed(), held.tested(folds.val.labelled)
+    tested = folds.val.labelled.subset(samples)
+    found = Scored({}, {}, len(tested), tested.group_count)
+    for name, method in methods(poolings, world, _MOST_PATCH_VALUES).items():
+        predictions = folds.predict(method)[0, samples]
+        score = tested.score(predictions)
+        found.scores[name] = MethodScore(score.value, score.interval)
+        found.errors[name] = tested.group_errors(predictions)
     return found._replace(seconds=clock.elapsed() - began)
 
 
 def time_methods(
-    backbone: Backbone, few: Labelled, answered: int, extractor: Extractor
+    backbone: Backbone, few: Labelled, predicted: int, extractor: Extractor
 ) -> tuple[float, float]:
-    """Return the seconds to fit a probe to a few labels, and those for both methods' answer."""
+    """Return the seconds to fit a probe to a few labels, and for both methods' prediction."""
     train = examples_of(backbone, few, extractor, with_mean=True)
-    heads, probes = linear_probe.heads_of(backbone.cpu(), train), []
-    fit = partial(linear_probe.fit, train, heads, extractor.world.device, _MOST_PATCH_VALUES)
+    poolings, probes = linear_probe.poolings_of(backbone.cpu(), train), []
+    fit = partial(linear_probe.fit, train, poolings, extractor.world.device, _MOST_PATCH_VALUES)
     fitting = clock.seconds_each(lambda: probes.append(fit()), warm_up=False)
-    val = train.part(train.labelled.some(answered))
-    return fitting, 2 * clock.seconds_each(lambda: probes[0].answers(val)) / len(val.labelled)
+    val = train.subset(train.labelled.random_samples(predicted))
+    return fitting, 2 * clock.seconds_each(lambda: probes[0].predict(val)) / len(val.labelled)
 
 
-def best_of(starts: Sequence[Scored]) -> int:
-    """Return which has the best mean over the methods."""
-    totals = [sum(each.score for each in start.evidence.values()) for start in starts]
-    return totals.index(max(totals))
-
-
-def judge(trained: Scored, starts: Sequence[Scored]) -> dict[str, Any]:
-    """Return the `verdict`, its `tests`, and if it cannot tell, the images that are `needed`."""
-    comparison = significance.compare(trained.evidence, [start.evidence for start in starts])
+def judge(trained: Scored, baselines: Sequence[Scored]) -> Outcome:
+    """Test each method's score against that of the baseline which does best by it."""
+    comparison = significance.compare(trained.errors, [each.errors for each in baselines])
     tests, needed = comparison.tests, None
     if comparison.verdict == "cannot tell":
-        samples = trained.counts["samples"]
-        options = (_needed(test.ours, test.baseline, samples) for test in tests.values())
-        needed = min(filter(None, options), key=lambda each: each["images"], default=None)
-    figures = {
-        method: {"trained": test.ours.score, "start": test.baseline.score, "p": test.paired.p}
-        for method, test in tests.items()
-    }
-    outcome = {"verdict": comparison.verdict, "won": comparison.won, "lost": comparison.lost}
-    return outcome | {"tests": figures, "needed": needed}
+        options = (_needed(test.ours, test.baseline, trained.samples) for test in tests.values())
+        needed = min(filter(None, options), key=lambda each: each.images, default=None)
+    return Outcome(
+        verdict=comparison.verdict,
+        tests={m: MethodTest(t.ours.score, t.baseline.score, t.paired.p) for m, t in tests.items()},
+        won=comparison.won,
+        lost=comparison.lost,
+        needed=needed,
+    )
 
 
-def _needed(ours: Evidence, start: Evidence, samples: int) -> dict[str, Any] | None:
+def _needed(ours: GroupErrors, baseline: GroupErrors, samples: int) -> ImagesNeeded | None:
     """Return the images that would show the difference seen, or None if there is no room."""
-    gain = max(abs(ours.score - start.score), _LEAST_GAIN)
-    if min(ours.score, start.score) + gain > 100:
+    gain = max(abs(ours.score - baseline.score), _LEAST_GAIN)
+    if not ours.metric.is_percent or min(ours.score, baseline.score) + gain > 100:
         return None
-    images = significance.images_needed(ours, start, samples, gain, len(METHODS))
+    images = significance.images_needed(ours, baseline, samples, gain, len(METHODS))
     step = 10 ** max(int(math.log10(images)) - 1, 1)  # it is a rough figure
-    return {"images": step * math.ceil(max(images, samples + 1) / step), "points": gain}
+    return ImagesNeeded(step * math.ceil(max(images, samples + 1) / step), gain)

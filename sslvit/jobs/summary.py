@@ -1,29 +1,16 @@
-"""A result in words, for the terminal and the report alike."""
+"""A job's result in words, for the terminal and for the report."""
 
-from typing import Any
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
 
-from sslvit import tasks
-from sslvit.evaluation.comparison import METHODS
+from sslvit import report, tasks
+from sslvit.evaluation.comparison_result import METHODS
+from sslvit.jobs.base import Job
+from sslvit.jobs.result import JobResult, ModelRow, Overlap
+from sslvit.tasks.score import Metric
 
-Result = dict[str, Any]
-
-NAMES = {"adapt": ("start", "adapted"), "distill": ("teacher", "student")}  # given, and trained
-TITLES = {"adapted": "the adapted model", "student": "the student"}
-_ADAPTED = {
-    "better": "Better: the adapted model beats the start at its best size.",
-    "cannot tell": "Cannot tell whether adapting helped, so the start is the model.",
-    "worse": "Worse: adapting did not help, so the start is the model.",
-    "split": "Split: adapting won by one method and lost by the other, so the start is the model.",
-    "not scored": "Not scored: without labels, nothing shows whether adapting helped.",
-}
-_DISTILLED = {
-    "better": "Better: the student beats its teacher at the teacher's best size.",
-    "cannot tell": "Cannot tell whether the student or its teacher is more accurate.",
-    "worse": "Worse: the student is less accurate than its teacher.",
-    "split": "Split: the student wins by one method, and its teacher by the other.",
-    "not scored": "Not scored: without labels, nothing shows how good the student is.",
-}
-_COSTS = {  # a column's title, the key that it shows, and how
+_COSTS = {  # a column's title, the field of `ModelCost` that it shows, and how
     "parameters": ("parameters", lambda count: f"{count / 1e6:,.2f}M"),
     "MB": ("megabytes", "{:,.1f}".format),
     "latency, ms": ("latency_ms", "{:,.1f}".format),
@@ -31,124 +18,129 @@ _COSTS = {  # a column's title, the key that it shows, and how
 }
 
 
-def headline(result: Result) -> str:
-    return (_ADAPTED if result["command"] == "adapt" else _DISTILLED)[result["verdict"]]
+@dataclass(frozen=True)
+class Summary:
+    job: Job
+    result: JobResult
 
+    @property
+    def metric(self) -> Metric:
+        assert self.result.metric
+        return tasks.by_metric(self.result.metric).metrics[0]
 
-def findings(result: Result) -> list[str]:
-    """What backs the verdict."""
-    given, trained = NAMES[result["command"]]
-    smaller = [_how_small(result["models"])] if trained == "student" else []
-    if result["verdict"] == "not scored":
-        outcome = f"{TITLES[trained].capitalize()} is the model, and may be worse than the {given}."
-        if result["winner"] == given:
-            outcome = "Adapting can do harm, so the start is the model. The adapted one is in run/."
-        advice = "For a verdict, repeat the command with a few labelled images as --labelled."
-        return [outcome, f"{advice} That trains nothing again.", *smaller]
-    gains = [
-        f"{METHODS[method]} {test['start']:.1f}% to {test['trained']:.1f}% (p = {test['p']:.2g})"
-        for method, test in result["tests"].items()
-    ]
-    lines = [f"From the {given}'s best to {TITLES[trained]}: {', '.join(gains)}."]
-    if needed := result["needed"]:
-        lines.append(
-            f"{result['proof']['samples']:,} scored images are too few to tell. A difference of "
-            f"{needed['points']:.1f} points would take about {needed['images']:,}."
+    @property
+    def headline(self) -> str:
+        return self.job.headlines[self.result.verdict]
+
+    def findings(self) -> list[str]:
+        """Return the sentences that back the verdict."""
+        job, result = self.job, self.result
+        if not result.test_set:
+            advice = "For a verdict, repeat the command with a few labelled images as --labelled."
+            return [f"{advice} That trains nothing again.", *job.remarks(result)]
+        gains = ", ".join(
+            f"{METHODS[method]} {self.metric.format(test.start)} to "
+            f"{self.metric.format(test.trained)} (p = {test.p:.2g})"
+            for method, test in result.tests.items()
         )
-    elif result["verdict"] == "split":
-        won, lost = (" and ".join(map(METHODS.__getitem__, result[key])) for key in ("won", "lost"))
-        lines.append(f"Won: {won}. Lost: {lost}.")
-    elif result["verdict"] == "cannot tell":
-        lines.append("These labels leave no room to tell the two apart.")
-    return [*lines, *smaller]
+        lines = [f"From the {job.baseline.title} at its best to the {job.trained.title}: {gains}."]
+        if needed := result.needed:
+            lines.append(
+                f"{result.test_set.samples:,} scored images are too few to tell. A difference of "
+                f"{needed.points:.1f} points would take about {needed.images:,}."
+            )
+        elif result.verdict == "split":
+            won, lost = (" and ".join(METHODS[m] for m in of) for of in (result.won, result.lost))
+            lines.append(f"Won: {won}. Lost: {lost}.")
+        elif result.verdict == "cannot tell" and self.metric.is_percent:
+            lines.append("These labels leave no room to tell the two apart.")
+        return lines + job.remarks(result)
+
+    def training(self) -> str:
+        """Say how much was trained, and in what time."""
+        result = self.result
+        text = f"It trained for {result.steps:,} steps"
+        if result.steps < result.planned_steps:
+            text += f" of {result.planned_steps:,}, when the time was up"
+        if result.views:
+            text += f", which saw {result.views:,} views of {result.images:,} images"
+        text += f", and took {result.minutes:.1f} of {result.budget_minutes:g} minutes."
+        return text + " More epochs on so few images would only overfit." * result.at_epoch_limit
+
+    def scoring(self) -> list[str]:
+        """Say which images were scored, and what became of the other labels."""
+        if not (test := self.result.test_set):
+            return []
+        groups = f" in {test.groups:,} groups" if test.groups else ""
+        how = ", by cross-validation of" if test.cross_validated else " of --val, learned from"
+        scored = f"{self.metric.title} on {test.samples:,} images{groups}"
+        lines = [f"Scores are {scored}{how} {test.labelled:,} labels."]
+        if not self.metric.higher_is_better:
+            lines[0] += " Lower is better."
+        if test.choosing and test.cross_validated:
+            lines.append(f"The {test.choosing:,} images that selected settings are not scored.")
+        if test.not_afforded:
+            lines.append(f"The budget left {test.not_afforded:,} labelled images unused.")
+        if test.left_out:
+            lines.append(
+                f"{test.left_out:,} val images share a picture or a group with --labelled, and "
+                "were left out."
+            )
+        return [*lines, _describe_overlap(test.in_pretraining_data)]
+
+    def name_of(self, row: ModelRow) -> str:
+        role = self.job.trained if row is self.result.models[-1] else self.job.baseline
+        return f"{role.title} at {row.cost.describe_input()}"
+
+    def table(self) -> dict[str, list[str]]:
+        """Return each column by its title, with a cell for each model."""
+        rows, columns = self.result.models, {}
+        for method in rows[0].scores:
+            scores = (row.scores[method] for row in rows)
+            columns[METHODS[method]] = [
+                self.metric.format_interval(s.score, s.interval) for s in scores
+            ]
+        for title, (name, shown) in _COSTS.items():
+            values = (getattr(row.cost, name) for row in rows)
+            columns[title] = [shown(value) if value else "-" for value in values]
+        return columns
+
+    def text(self) -> str:
+        lines = ["", *(f"  {self.name_of(row)}{' *' * row.winner}" for row in self.result.models)]
+        for title, cells in self.table().items():
+            left, width = max(map(len, lines)), 2 + max(map(len, [title, *cells]))
+            pairs = zip(lines, [title, *cells], strict=True)
+            lines = [line.ljust(left) + cell.rjust(width) for line, cell in pairs]
+        details = [self.training(), *self.scoring()]
+        return "\n".join(["", *lines, "", *details, "", self.headline, *self.findings()])
+
+    def write_report(self, path: Path) -> None:
+        charts = {METHODS[method]: self._chart(method) for method in self.result.tests}
+        name = path.resolve().parent.name
+        report.render("job.html", path, name=name, result=self.result, summary=self, charts=charts)
+
+    def _chart(self, method: str) -> str:
+        from sslvit.report import charts
+
+        def point(row: ModelRow) -> charts.Point:
+            label = self.name_of(row).replace(" at ", "\n").replace(", ", "\n")
+            its, speed = row.scores[method], row.cost.images_per_second
+            return charts.Point(
+                speed, its.score, its.interval, label, f"{row.cost.image_size[1]} px"
+            )
+
+        *baselines, trained = self.result.models
+        by_bands = groupby(baselines, key=lambda row: row.cost.bands)
+        lines = [list(map(point, rows)) for _, rows in by_bands]
+        return charts.score_against_speed(lines, point(trained))
 
 
-def work_done(result: Result) -> str:
-    """Say how much was trained, and in what time."""
-    text = f"{result['steps']:,} steps"
-    if result["steps"] < result["planned_steps"]:
-        text += f" of {result['planned_steps']:,}, when the time was up"
-    if "views" in result:
-        text += f", which saw {result['views']:,} views of {result['images']:,} images"
-    time = f"{result['minutes']:.1f} of {result['budget_minutes']:g} minutes"
-    limit = " More passes over so few images would only learn them by heart."
-    return f"It trained for {text}, and took {time}.{limit if result.get('at_epoch_limit') else ''}"
-
-
-def _how_small(rows: list[dict[str, Any]]) -> str:
-    *teachers, student = rows
-    best = max(teachers, key=lambda row: sum(row[key]["score"] for key in METHODS if key in row))
-    speed = student["images_per_second"] / best["images_per_second"]
-    text = f"The student has {speed:,.1f} times the speed of the {name_of(best)}"
-    if best["parameters"]:
-        text += f", and {student['parameters'] / best['parameters']:.0%} of its parameters"
-    return f"{text}."
-
-
-def method(result: Result) -> list[str]:
-    """How it was scored."""
-    if not (proof := result["proof"]):
-        return []
-    groups = f" in {proof['groups']:,} groups" if "groups" in proof else ""
-    scored = f"{tasks.of_score(result).title} on {proof['samples']:,} images{groups}"
-    if proof["cross_validated"]:
-        lines = [f"Scores are {scored}, by cross-validation of {proof['labelled']:,} labels."]
-    else:
-        lines = [f"Scores are {scored} of --val, learned from {proof['labelled']:,} labels."]
-    if proof["choosing"] and proof["cross_validated"]:
-        lines.append(
-            f"The {proof['choosing']:,} labelled images that chose settings are not scored."
-        )
-    if proof["not_afforded"]:
-        lines.append(f"The budget left {proof['not_afforded']:,} labelled images unused.")
-    if proof["left_out"]:
-        lines.append(
-            f"{proof['left_out']:,} val images share a picture or a group with --labelled, and "
-            "were left out."
-        )
-    return [*lines, _overlap(proof["in_pretraining_data"])]
-
-
-def _overlap(seen: dict[str, Any]) -> str:
-    searched = "" if seen["whole"] else f", going by the first {seen['searched']:,} of that"
-    text = (
-        f"{seen['images']:,} of the {seen['of']:,} held-out images are also in the pretraining "
-        f"data{searched}."
-    )
-    if seen["in_its_groups"]:
-        text += f" {seen['in_its_groups']:,} are of groups that it has too."
-    if seen["images"] or seen["in_its_groups"]:
+def _describe_overlap(seen: Overlap) -> str:
+    searched = "" if seen.whole else f", going by the first {seen.searched:,} of that"
+    text = f"{seen.images:,} of the {seen.of:,} held-out images are also in the pretraining data"
+    text += f"{searched}."
+    if seen.in_its_groups:
+        text += f" {seen.in_its_groups:,} are of groups that it has too."
+    if seen.images or seen.in_its_groups:
         text += " No label was trained on, but the gain on new images may be smaller."
     return text
-
-
-def name_of(row: dict[str, Any]) -> str:
-    bands = f", bands {','.join(map(str, row['bands']))}" if row.get("bands") else ""
-    return "{} at {}x{}".format(row["model"], *row["image_size"]) + bands
-
-
-def table(result: Result) -> dict[str, list[str]]:
-    """Each column by its title, with a cell for each model."""
-    rows = result["models"]
-    scores = {
-        title: [_cell(row[key]) for row in rows] for key, title in METHODS.items() if key in rows[0]
-    }
-    costs = {
-        title: [shown(row[key]) if row[key] else "-" for row in rows]
-        for title, (key, shown) in _COSTS.items()
-    }
-    return scores | costs
-
-
-def _cell(score: dict[str, Any]) -> str:
-    return "{:.1f} ({:.1f}-{:.1f})".format(score["score"], *score["interval"])
-
-
-def text(result: Result) -> str:
-    lines = ["", *(f"  {name_of(row)}{' *' * row['winner']}" for row in result["models"])]
-    for title, cells in table(result).items():
-        left, width = max(map(len, lines)), 2 + max(map(len, [title, *cells]))
-        pairs = zip(lines, [title, *cells], strict=True)
-        lines = [line.ljust(left) + cell.rjust(width) for line, cell in pairs]
-    details = [work_done(result), *method(result)]
-    return "\n".join(["", *lines, "", *details, "", headline(result), *findings(result)])

@@ -1,4 +1,4 @@
-"""Whether a job's images may be turned or flipped, going by the start's features of them."""
+"""Decides from pretrained features whether augmentations may rotate or flip a job's images."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -10,19 +10,18 @@ from sklearn.model_selection import GroupKFold, cross_val_score
 from torch import Tensor
 
 from sslvit.backbones.base import Backbone
-from sslvit.data.sources.source import Source
-from sslvit.data.sources.subset import Subset
+from sslvit.data.sources.source import Source, Subset
 from sslvit.evaluation import weighted_knn
-from sslvit.evaluation.features import Extractor
 from sslvit.evaluation.labels import Labelled
-from sslvit.jobs.planning import TURNED
-from sslvit.jobs.start import Start
-from sslvit.tasks import significance
+from sslvit.features.extraction import Extractor
+from sslvit.jobs.planning import ROT90_IMAGES
+from sslvit.jobs.pretrained import Pretrained
+from sslvit.tasks.significance import GroupErrors, judge, paired_test
 
 _UPRIGHT = 0.7  # if more turns than this are noticed, the images have an up
 _RIDGE = 100.0
 
-Change = Callable[[Tensor], Tensor]  # of [B, C, H, W]
+Augmentation = Callable[[Tensor], Tensor]  # of [B, C, H, W]
 
 
 class Symmetries(NamedTuple):
@@ -32,10 +31,10 @@ class Symmetries(NamedTuple):
 
 
 def find(
-    start: Start, images: Source, selection: Labelled | None, extractor: Extractor
+    pretrained: Pretrained, images: Source, selection: Labelled | None, extractor: Extractor
 ) -> Symmetries:
-    """Allow turns if the images have no up, and both unless they change the labels."""
-    small = start.at(start.scaled(0.375, square=True) or start.own.image_size)
+    """Allow quarter turns if the images have no up, and flips, unless either changes labels."""
+    small = pretrained.at(pretrained.scaled(0.375, square=True) or pretrained.own.image_size)
     turns, why_turns = False, "no; the model takes no square image to try them on."
     if small.image_size[0] == small.image_size[1]:
         noticed = turns_noticed(small, images, extractor)
@@ -46,25 +45,25 @@ def find(
         )
     flip, why_flip = True, "yes; no labels could be spared to try them."
     if selection:
-        flip, *survive = labels_survive([flipped, *[turned] * turns], small, selection, extractor)
+        flip, *survive = _labels_survive([_flip, *[_rot90] * turns], small, selection, extractor)
         why_flip = "yes; the labels survive them." if flip else "no; they change the labels."
         if survive == [False]:
             turns, why_turns = False, "no; they change the labels."
     return Symmetries(turns, flip, {"Quarter turns": why_turns, "Flips": why_flip})
 
 
-def turned(images: Tensor) -> Tensor:
+def _rot90(images: Tensor) -> Tensor:
     return images.rot90(1, (2, 3))
 
 
-def flipped(images: Tensor) -> Tensor:
+def _flip(images: Tensor) -> Tensor:
     return images.flip(3)
 
 
 def turns_noticed(backbone: Backbone, images: Source, extractor: Extractor) -> float:
-    """How often a linear classifier tells a turned image from an upright one. 0.5 is guessing."""
-    some = Subset(images, np.sort(images.spread(TURNED)))
-    features, _ = _features(backbone, some, [turned], extractor)
+    """Return how often a linear classifier tells a turned image from an upright one."""
+    subset = Subset(images, np.sort(images.spread(ROT90_IMAGES)))
+    features, _ = _features(backbone, subset, [_rot90], extractor)
     count = features.shape[1]
     if count < 2:
         return 1.0
@@ -76,33 +75,32 @@ def turns_noticed(backbone: Backbone, images: Source, extractor: Extractor) -> f
     return float(right.mean())
 
 
-def labels_survive(
-    changes: Sequence[Change], backbone: Backbone, labelled: Labelled, extractor: Extractor
+def _labels_survive(
+    changes: Sequence[Augmentation], backbone: Backbone, labelled: Labelled, extractor: Extractor
 ) -> list[bool]:
-    """False for a change after which clearly fewer images get their label from their neighbours."""
+    """Return for each of `changes` whether k-NN is not clearly worse on the augmented images."""
     features, readable = _features(backbone, labelled.source, changes, extractor)
-    labelled = labelled.part(readable)
+    labelled = labelled.subset(readable)
     groups, ks = torch.from_numpy(labelled.groups), [min(len(labelled), weighted_knn.DEFAULT_KS[0])]
 
-    def evidence(queries: Tensor) -> significance.Evidence:
+    def errors(queries: Tensor) -> GroupErrors:
         bank, apart, world = features[0], (groups, groups), extractor.world
-        votes = weighted_knn.classify(
-            bank, labelled.labels, queries, ks, labelled.task, world, apart
-        )
-        return labelled.evidence(votes[0])
+        votes = weighted_knn.vote(bank, labelled.labels, queries, ks, labelled.task, world, apart)
+        return labelled.group_errors(votes[0])
 
-    upright, *changed = map(evidence, features)
-    return [significance.judge([significance.pair(each, upright)]) != ["worse"] for each in changed]
+    original, *augmented = map(errors, features)
+    return [judge([paired_test(each, original)]) != ["worse"] for each in augmented]
 
 
 def _features(
-    backbone: Backbone, source: Source, changes: Sequence[Change], extractor: Extractor
+    backbone: Backbone, source: Source, augmentations: Sequence[Augmentation], extractor: Extractor
 ) -> tuple[Tensor, np.ndarray]:
-    """[1 + changes, N, D], as they are and then changed, and which N could be read."""
+    """Return features [1 + augmentations, N, D], the originals' first, and the N samples read."""
 
-    def of_each(images: Tensor) -> Tensor:
-        views = [images, *(change(images) for change in changes)]
+    def embed_views(images: Tensor) -> Tensor:
+        views = [images, *(augment(images) for augment in augmentations)]
         return torch.stack([backbone.pooled(view) for view in views], dim=1)
 
-    found = extractor.outputs(backbone, source, of_each)
-    return found.values.unflatten(1, (1 + len(changes), -1)).transpose(0, 1), found.samples
+    outputs = extractor.outputs(backbone, source, embed_views)
+    features = outputs.values.unflatten(1, (1 + len(augmentations), -1))
+    return features.transpose(0, 1), outputs.samples

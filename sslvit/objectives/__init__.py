@@ -1,4 +1,4 @@
-"""What is learned. `objective.name: mae` means the Objective defined in `mae.py`."""
+"""The training methods. `objective.name: mae` means the Objective defined in `mae.py`."""
 
 import importlib
 import sys
@@ -17,7 +17,7 @@ def available() -> dict[str, type[Objective]]:
 
 def find(name: str) -> type[Objective]:
     if "." in name:
-        return _find_own(name)
+        return _import_objective(name)
     known = available()
     require(
         name in known,
@@ -27,7 +27,7 @@ def find(name: str) -> type[Objective]:
     return known[name]
 
 
-def _find_own(name: str) -> type[Objective]:
+def _import_objective(name: str) -> type[Objective]:
     module_name, _, class_name = name.rpartition(".")
     require(
         all(part.isidentifier() for part in name.split(".")) and class_name != "py",

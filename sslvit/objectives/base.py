@@ -1,26 +1,104 @@
-"""What the trainer asks of a method."""
+"""What the trainer asks of a method. B images in a micro-batch, of C channels, H x W pixels."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, Self, TypedDict
 
+import torch
 from torch import Tensor, nn
 
-from sslvit.backbones.base import Backbone
+from sslvit.backbones.base import Backbone, Features
 from sslvit.backbones.spec import Size
-from sslvit.data.images.decoder import Decoder
+from sslvit.data.images.decoder import Decoder, Pixels
 from sslvit.data.images.formats.base import Resolution
-from sslvit.data.loading.batches import Batch, Companion, Transform
+from sslvit.data.loading.batches import Batch, ExtraInput, Transform
+from sslvit.data.sources.source import Source
 from sslvit.errors import InputError, require
-from sslvit.objectives.parts.frozen import Frozen
-from sslvit.objectives.parts.loss_batch import ON_EVERY_RANK
+from sslvit.features.extraction import Extractor
+from sslvit.runtime import distributed
 from sslvit.runtime.schedules import Step
+from sslvit.tasks.base import Task
+
+
+@dataclass(frozen=True)
+class LossBatch:
+    """The images that a loss compares, as one rank sees them."""
+
+    spread: bool  # whether the other ranks hold some of them
+    before: int = 0  # images on the lower ranks
+    after: int = 0  # images on the higher ranks
+
+    def gather(self, x: Tensor) -> Tensor:  # [B, ...] to [before + B + after, ...]
+        """Join the rows of all ranks, with gradient."""
+        if not (self.before or self.after):
+            return x
+        lower, higher = (x.new_zeros(count, *x.shape[1:]) for count in (self.before, self.after))
+        mean, ranks = distributed.mean_over_ranks(torch.cat([lower, x, higher]).float(), 1)
+        return mean * ranks
+
+    def mean(self, mean: Tensor, count: int) -> tuple[Tensor, Tensor | int]:
+        """Turn this rank's mean of `count` images into the mean of all, and their number."""
+        return distributed.mean_over_ranks(mean, count) if self.spread else (mean, count)
+
+    def reduce(self, tensor: Tensor, how: Literal["sum", "max"]) -> Tensor:
+        """Reduce in place, without gradient, over the ranks that hold the images."""
+        return distributed.all_reduce(tensor, how) if self.spread else tensor
+
+
+# For runs that began without a `train.loss_batch_size`: their statistics cover one micro-batch of
+# every rank, and they gather no features.
+ON_EVERY_RANK = LossBatch(spread=True)
+
+
+class Frozen:
+    """A fixed backbone. As it is no `nn.Module`, optimizers, DDP, FSDP and checkpoints skip it."""
+
+    def __init__(self, backbone: Backbone) -> None:
+        self.backbone = backbone.requires_grad_(False).eval()
+
+    @torch.no_grad()
+    def __call__(self, images: Tensor) -> Features:
+        """Return the features of pixels [B, C, H, W] from 0 to 255, which it normalises itself."""
+        return self.backbone(self.backbone.normalize(images))
+
+
+class Fused(nn.Module):
+    """A function that is compiled with the blocks, and anew if a non-tensor argument changes."""
+
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs: Any) -> Tensor:
+        return self.function(*inputs)
 
 
 @dataclass
 class ObjectiveConfig:
     name: str = ""
+
+    def for_dry_run(self) -> Self:
+        """Return settings that skip any long preparation."""
+        return self
+
+
+class ParamOptions(TypedDict, total=False):
+    decay: bool  # whether weight decay applies. By default it does to matrices.
+    lr_scale: float  # multiplies the learning rate
+    frozen_until: float  # the fraction of the run in which the parameter and its moments stay fixed
+
+
+@dataclass(frozen=True)
+class RunContext:
+    """What an objective may know of its run before the first step."""
+
+    data: Source
+    bands: list[int] | None  # `data.bands`
+    extractor: Extractor
+    resumed: bool
+    views: int  # the images that all steps draw, unless `minutes` sets the run's length
+    minutes: float | None
 
 
 class Objective(nn.Module, ABC):
@@ -28,6 +106,10 @@ class Objective(nn.Module, ABC):
 
     Keep lasting state in parameters and buffers, which checkpoints hold. Only `transform` and
     `forward` must be written: everything else has a default.
+
+    Args:
+        config: The `objective.*` settings, as an instance of `Config`.
+        backbone: The network to train.
     """
 
     Config: ClassVar[type[ObjectiveConfig]] = ObjectiveConfig
@@ -38,11 +120,11 @@ class Objective(nn.Module, ABC):
     loss_should_fall: ClassVar[bool] = True  # false if its targets move, as an EMA teacher's do
     knn_should_rise: ClassVar[bool] = True  # false if its last block is trained to draw pixels
     pretrains: ClassVar[bool] = False  # whether it masks patches, or crops to other sizes
-    shardable: ClassVar[bool] = True  # by FSDP
+    shardable: ClassVar[bool] = True  # whether FSDP can shard it
     # Config keys that name a MODEL. Each reaches the constructor by that name, as a `Frozen`.
     # A key such as `teacher_size` beside one gives its image size.
     frozen_models: ClassVar[tuple[str, ...]] = ()
-    initial_images: ClassVar[int] = 0  # that `initialise` needs
+    initial_images: ClassVar[int] = 0  # the size of the batch that `initialise` needs
     # Config keys that a reused decoder brings along, since it was trained for their values.
     decoder_settings: ClassVar[tuple[str, ...]] = ()
     starts_from_probe = False  # whether a run first fits its head to the frozen features
@@ -50,7 +132,8 @@ class Objective(nn.Module, ABC):
     default_loss_batch_size: int | None = 256  # if it couples images. None is the whole batch.
     mixes_images = False  # whether it blends the images of a micro-batch, as Mixup does
     gathers: ClassVar[bool] = False  # whether it compares across ranks, through `loss_batch`
-    loss_batch = ON_EVERY_RANK  # which the trainer sets
+    loss_batch = ON_EVERY_RANK  # set by the trainer
+    blank_label: object = 0  # any one image's `labels`, for a trial step
 
     def __init__(self, config: Any, backbone: Backbone) -> None:
         super().__init__()
@@ -65,61 +148,78 @@ class Objective(nn.Module, ABC):
 
     @abstractmethod
     def transform(self) -> Transform:
-        """A picklable map from one image to its named tensors, run in the data workers.
+        """Return the augmentation: a picklable map from one image to named tensors or numbers.
 
-        The global generators of torch, NumPy and `random` are seeded for each sample.
+        It runs in the data workers, which seed torch, NumPy and `random` for each sample.
         """
 
     def transform_at(self, size: Size) -> Transform:
-        """`transform` with views of a smaller size than the backbone's, for `train.resolutions`."""
+        """Return `transform` for smaller views, which `train.resolutions` uses in every step.
+
+        Args:
+            size: The views' height and width in pixels, at most the backbone's.
+        """
         raise InputError(f"{type(self).__name__} trains at one size. Set train.resolutions=null.")
 
     def needed_resolution(self) -> Resolution | None:
-        """What `transform` needs of an image, if that may be less than all of its pixels."""
+        """Return the least resolution that `transform` needs, or None for all of an image's."""
         return None
 
-    def companion(self) -> Companion | None:
-        """A picklable source of a second argument for `transform`. Blank images come without."""
+    def extra_input(self) -> ExtraInput | None:
+        """Return a picklable source of the transform's second argument. Blank images get none."""
         return None
+
+    def before_training(self, run: RunContext) -> None:
+        """Prepare what no checkpoint holds, such as a cache. A resumed run calls it again."""
 
     def initialise(self, batch: Batch) -> None:
-        """Sets what depends on the data, before a new run. Every rank gets the same batch."""
+        """Set what depends on the data, before a new run. Every rank gets the same batch."""
 
     @abstractmethod
     def forward(self, batch: Batch, step: Step) -> dict[str, Tensor]:
-        """`loss` and anything else, each a mean over the micro-batch's images.
+        """Return `loss` and any other outputs, each a mean over the micro-batch's images.
 
         Scalars are logged. Tensors with dimensions reach `after_step`.
+
+        Args:
+            batch: The transform's outputs, stacked on the device, with `labels` and `unreadable`.
+            step: The optimizer step's `index`, the run's `total`, and the `progress` from 0 to 1.
         """
 
     def after_step(self, step: Step, means: dict[str, Tensor]) -> dict[str, Tensor] | None:
-        """Runs after each optimizer step, for whatever is updated without gradients.
+        """Update whatever has no gradient after an optimizer step, and return any scalars to log.
 
-        `means` holds `forward`'s tensors with dimensions, averaged over the global batch.
-        Any scalars that it returns are logged.
+        Args:
+            step: As in `forward`, with `applied`: a boolean tensor, false for a skipped step.
+                Buffers are then restored, but multiply any change to parameters by it.
+            means: The tensors with dimensions from `forward`, averaged over the global batch.
         """
         return None
 
     def pictures(self, batch: Batch) -> dict[str, Tensor]:
-        """Titled rows for the report, each of normalised images [B, C, H, W]."""
+        """Return rows of normalised images [B, C, H, W] for the report, by title.
+
+        Args:
+            batch: As in `forward`. By default its `images` are shown.
+        """
         plain = "images" in batch and batch["images"].ndim == 4
         return {"View": self.backbone.normalize(batch["images"])} if plain else {}
 
-    def param_options(self, name: str, parameter: nn.Parameter) -> dict[str, Any]:
-        """How one parameter is trained, where that differs from the `optim` section.
+    def param_options(self, name: str, parameter: nn.Parameter) -> ParamOptions:
+        """Return any of `decay`, `lr_scale` and `frozen_until`. The others keep their defaults.
 
-        `decay`: false exempts it from weight decay. `lr_scale` multiplies its learning rate.
-        `frozen_until` leaves it and its moments untouched for that fraction of the run.
-        A key that an override leaves out keeps its default.
+        Args:
+            name: The parameter's name in `named_parameters`, such as `head.weight`.
+            parameter: The parameter itself.
         """
         return {"decay": parameter.ndim > 1}
 
     def encoder(self) -> Backbone:
-        """The submodule that is scored and exported."""
+        """Return the submodule that is scored and exported."""
         return self.backbone
 
     def image_decoder(self) -> Decoder:
-        """From a file to what `transform` takes."""
+        """Return the decoder from an image file to what `transform` takes."""
         spec = self.backbone.spec
         require(
             self.takes_tensors or spec.channels in (1, 3),
@@ -136,22 +236,22 @@ class Objective(nn.Module, ABC):
 
     @staticmethod
     def diagnose(logged: Mapping[str, float]) -> str | None:
-        """A warning, if recent medians of what it logs show that it has collapsed."""
+        """Return a warning if the recent medians of the logged scalars show a collapse."""
         return None
 
     def list_blocks(self) -> list[nn.Module]:
-        """What is compiled and sharded one by one: the children of any module named `...blocks`."""
+        """List what is compiled and sharded one by one: the children of any `...blocks` module."""
         # A model that no family knows may keep anything under that name, so it stays whole.
         whole = set(self.backbone.modules()) if not self.backbone.pretrains else set()
         stacks = (module for name, module in self.named_modules() if name.endswith("blocks"))
         return [block for stack in stacks if stack not in whole for block in stack.children()]
 
     def is_hidden_matrix(self, name: str, parameter: Tensor) -> bool:
-        """Whether Muon moves it: a block's linear layer, but no embedding or output layer."""
+        """Return whether Muon moves a parameter: a block's matrix, but no embedding or head."""
         return "blocks" in name.split(".") and name.endswith(".weight") and parameter.ndim == 2
 
     def network_of(self, name: str) -> str:
-        """Whether a parameter is part of the `backbone`, and if not, of which head."""
+        """Return the network that a parameter belongs to: `backbone`, or the name of a head."""
         child, _, rest = name.partition(".")
         if not rest:  # such as a mask token
             return "backbone"
@@ -161,10 +261,37 @@ class Objective(nn.Module, ABC):
         return f"{child}.{rest.partition('.')[0]}" if several else child
 
     def outside_backbones(self, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
-        """Those of the named tensors that belong to no backbone: no student's and no teacher's."""
+        """Return the named tensors that belong to no backbone, a student's or a teacher's."""
         modules = self.named_modules()
         inside = tuple(f"{name}." for name, module in modules if isinstance(module, Backbone))
         return {name: tensor for name, tensor in tensors if not name.startswith(inside)}
 
     def frozen_backbones(self) -> list[Backbone]:
         return [value.backbone for value in vars(self).values() if isinstance(value, Frozen)]
+
+
+class Supervised(Objective):
+    """An objective that gets only labelled images, and a backbone with a head for the task."""
+
+    supervised = True
+    takes_tensors = True
+
+    def __init__(self, config: Any, backbone: Backbone, task: Task) -> None:
+        super().__init__(config, backbone)
+        self.task, self.blank_label = task, task.blank_label()
+
+    @abstractmethod
+    def logits(self, images: Tensor) -> Tensor:
+        """Return the logits [B, outputs] of normalised images, for validation."""
+
+    def set_head(self, weight: Tensor, bias: Tensor) -> None:
+        """Start the head as a probe of [outputs, D] and [outputs], which gives those logits."""
+        self.backbone.set_head(weight, bias)
+
+
+@dataclass(frozen=True)
+class OneView:
+    view: Any
+
+    def __call__(self, image: Pixels) -> Batch:
+        return {"images": self.view(image)}

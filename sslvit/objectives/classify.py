@@ -2,7 +2,7 @@
 
 import random
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 import timm.data
 import torch
@@ -12,17 +12,13 @@ from torch import Tensor, nn
 from torchvision.transforms.v2 import Compose, InterpolationMode, RandomAffine
 
 from sslvit.backbones.base import Backbone
+from sslvit.backbones.build import check_head
 from sslvit.data.images.formats.base import Resolution
 from sslvit.data.loading.batches import Batch, Transform
 from sslvit.data.transforms.crops import RandomCrop
 from sslvit.errors import InputError
-from sslvit.objectives.base import ObjectiveConfig
-from sslvit.objectives.parts.supervised import OneView, Supervised
-from sslvit.runtime.ranges import (
-    Fraction,
-    FractionInterval,
-    NonNegative,
-)
+from sslvit.objectives.base import ObjectiveConfig, OneView, ParamOptions, Supervised
+from sslvit.runtime.ranges import Fraction, FractionInterval, NonNegative
 from sslvit.runtime.schedules import Step
 from sslvit.tasks.base import Task
 
@@ -59,6 +55,17 @@ class Classify(Supervised):
         for head in backbone.head_layers():
             nn.init.normal_(head.weight, std=config.head_std)
             nn.init.zeros_(head.bias)
+        # A measurement is learned standardised, by a head of its own. The backbone's head follows
+        # that, so that every checkpoint answers in the measurement's unit.
+        self.standardised_head = None
+        if task.target_scale is not None:
+            check_head(backbone, on_patches=False)
+            self.standardised_head = nn.Linear(backbone.dim, len(task.outputs))
+            self.set_head(
+                *task.unscale_head(*map(torch.zeros_like, self.standardised_head.parameters()))
+            )
+            for head in backbone.head_layers():
+                head.requires_grad_(False)
         self.starts_from_probe = config.head == "probe"
         self.mixes_images = bool(config.mixup or config.cutmix)
         mixes = float(self.mixes_images)
@@ -70,12 +77,12 @@ class Classify(Supervised):
             crop = RandomCrop(spec.image_size, config.crop_area, config.flip, turns=config.turns)
             warps = [_Warp(tuple(255 * mean for mean in spec.mean))] if config.rand_augment else []
             return OneView(Compose([crop, *warps]))
-        shape = spec.image_size[1] / spec.image_size[0]
+        aspect = spec.image_size[1] / spec.image_size[0]
         view = timm.data.create_transform(
             spec.input_size,
             is_training=True,
             scale=(config.crop_area[0], config.crop_area[1]),
-            ratio=(shape * 3 / 4, shape * 4 / 3),
+            ratio=(aspect * 3 / 4, aspect * 4 / 3),
             hflip=0.5 * config.flip,
             color_jitter=None,  # type: ignore[arg-type]
             auto_augment=config.rand_augment,
@@ -83,20 +90,35 @@ class Classify(Supervised):
             mean=spec.mean,
             normalize=False,
         )
-        return OneView(Compose([_turn, view]) if config.turns else view)
+        return OneView(Compose([_random_rot90, view]) if config.turns else view)
 
     def needed_resolution(self) -> Resolution:
         return RandomCrop(self.backbone.image_size, self.config.crop_area).resolution
 
     def forward(self, batch: Batch, step: Step) -> dict[str, Tensor]:
-        images, targets = self._mixed(batch)
+        images, targets = self._erase_and_mix(batch)
         smoothing = self.config.label_smoothing
-        return {"loss": self.task.training_loss(self.logits(images), targets, smoothing)}
+        head = self.standardised_head
+        outputs = head(self.backbone.pooled(images)) if head else self.logits(images)
+        return {"loss": self.task.training_loss(outputs, targets, smoothing)}
+
+    @torch.no_grad()
+    def after_step(self, step: Step, means: dict[str, Tensor]) -> None:
+        if self.standardised_head:
+            self.backbone.set_head(*self.task.unscale_head(*self.standardised_head.parameters()))
+
+    @torch.no_grad()
+    def set_head(self, weight: Tensor, bias: Tensor) -> None:
+        super().set_head(weight, bias)
+        if self.standardised_head:
+            mean, std = self.task.scale_for(weight)
+            self.standardised_head.weight.copy_(weight / std[:, None])
+            self.standardised_head.bias.copy_((bias - mean) / std)
 
     def pictures(self, batch: Batch) -> dict[str, Tensor]:
-        return {"View": self._mixed(batch)[0]}
+        return {"View": self._erase_and_mix(batch)[0]}
 
-    def _mixed(self, batch: Batch) -> tuple[Tensor, Tensor]:
+    def _erase_and_mix(self, batch: Batch) -> tuple[Tensor, Tensor]:
         images, labels = self.backbone.normalize(batch["images"]), batch["labels"]
         count = len(labels)
         images = RandomErasing(self.config.erase_prob, mode="pixel", device=images.device)(images)
@@ -105,13 +127,13 @@ class Classify(Supervised):
         self.mixup.num_classes = len(images)  # so that it tells which images each is made of
         images, shares = self.mixup(images, torch.arange(len(images), device=images.device))
         with torch.autocast(images.device.type, enabled=False):
-            targets = shares[:count] @ self.task.targets(labels)
+            targets = self.task.mix(shares[:count], self.task.targets(labels))
         return images[:count], targets
 
     def logits(self, images: Tensor) -> Tensor:
         return self.backbone.logits(images)
 
-    def param_options(self, name: str, parameter: nn.Parameter) -> dict[str, Any]:
+    def param_options(self, name: str, parameter: nn.Parameter) -> ParamOptions:
         positions = ("_token", "pos_embed", "bias_table")
         return {"decay": parameter.ndim > 1 and not name.endswith(positions)}
 
@@ -131,5 +153,5 @@ class _Warp:
         return affine(view)
 
 
-def _turn(photo: Image.Image) -> Image.Image:
+def _random_rot90(photo: Image.Image) -> Image.Image:
     return photo.rotate(90 * random.randrange(4), expand=True)

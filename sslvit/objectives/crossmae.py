@@ -1,6 +1,6 @@
-"""CrossMAE (Fu et al., 2024): masked patches ask the encoder, and never each other.
+"""CrossMAE (Fu et al., 2024): masked patches attend to the encoder, and never to each other.
 
-So the decoder need only predict some of them. Q of those; I encoder maps; J decoder blocks.
+So the decoder need only predict Q of them. The encoder gives I maps to the J decoder blocks.
 """
 
 from dataclasses import dataclass
@@ -64,7 +64,7 @@ class CrossDecoder(nn.Module):
         init_linears(self)
 
     def forward(self, maps: list[Tensor], masked: Tensor) -> Tensor:
-        """I maps of [B, P + K, D], and the position embeddings of the Q patches to predict."""
+        """Predict Q patches from I `maps` [B, P + K, D] and the `masked` position embeddings."""
         if self.mix is None:
             contexts = maps * len(self.blocks)
         else:

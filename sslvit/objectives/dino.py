@@ -10,14 +10,14 @@ from torch import Tensor, nn
 
 from sslvit.backbones.base import Backbone, Features
 from sslvit.data.loading.batches import Batch
-from sslvit.objectives.parts.losses import region_loss
-from sslvit.objectives.parts.multiview import by_image
+from sslvit.objectives.parts.multicrop import by_image
 from sslvit.objectives.parts.self_distillation import (
+    Centre,
     SelfDistillation,
     SelfDistillationConfig,
+    region_loss,
     target_statistics,
 )
-from sslvit.objectives.parts.targets import Centre
 from sslvit.runtime.schedules import Step
 
 
@@ -79,9 +79,8 @@ class DINO(SelfDistillation):
         losses = []
         for same_size in student:
             regions = by_image([same_size.patches], images)
-            losses.append(
-                region_loss(head(regions), regions, targets, teacher_regions, temperature)
-            )
+            loss = region_loss(head(regions), regions, targets, teacher_regions, temperature)
+            losses.append(loss)
         pairs = torch.cat(losses, dim=1).mean(dim=0)  # [V, 2]
         return (pairs.sum() - pairs.diagonal().sum()) / (pairs.numel() - 2), mean_logits
 

@@ -13,16 +13,18 @@ from sslvit.backbones.spec import Size
 from sslvit.data.images.decoder import Pixels
 from sslvit.data.loading.batches import Batch, Transform
 from sslvit.errors import require
-from sslvit.objectives.parts.fused import Fused
-from sslvit.objectives.parts.losses import koleo_loss, patch_loss
+from sslvit.objectives.base import Fused
 from sslvit.objectives.parts.masks import random_blocks, random_cells
-from sslvit.objectives.parts.multiview import by_image
+from sslvit.objectives.parts.multicrop import by_image
 from sslvit.objectives.parts.self_distillation import (
+    Centre,
     SelfDistillation,
     SelfDistillationConfig,
+    koleo_loss,
+    patch_loss,
+    sinkhorn,
     target_statistics,
 )
-from sslvit.objectives.parts.targets import Centre, sinkhorn
 from sslvit.runtime.ranges import FractionInterval, NonNegative
 from sslvit.runtime.schedules import Step
 
@@ -62,7 +64,7 @@ class DINOv2(SelfDistillation):
             "objective.mask_ratio and objective.mask_shape would mask nothing in a grid of "
             f"{grid[0]}x{grid[1]} patches. Use larger views or a smaller backbone.patch_size.",
         )
-        return MaskedViews(super().transform_at(size), grid, self.config)
+        return MaskedMultiCrop(super().transform_at(size), grid, self.config)
 
     def _most_masked(self, grid: Sequence[int]) -> int:
         return int(grid[0] * grid[1] * self.config.mask_ratio[1])
@@ -128,8 +130,8 @@ class DINOv2(SelfDistillation):
 
 
 @dataclass(frozen=True)
-class MaskedViews:
-    """The crops, and a mask over one of the two global ones: half of them, in any batch."""
+class MaskedMultiCrop:
+    """The crops, with a mask over one of the two global ones: half of those in any batch."""
 
     multicrop: Transform
     grid: Size

@@ -5,8 +5,8 @@ student sees only K of its patches, which makes a step cheap, and the teacher ha
 """
 
 import math
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Literal, Self
 
 import torch
 import torch.nn.functional as F
@@ -14,19 +14,29 @@ from torch import Tensor, nn
 
 from sslvit.backbones.backbone_config import ImageSize
 from sslvit.backbones.base import Backbone, Features
+from sslvit.backbones.build import with_spec
 from sslvit.backbones.layers.patches import put_patches, take_patches
 from sslvit.backbones.spec import Size
 from sslvit.data.images.decoder import Decoder
 from sslvit.data.images.formats.base import Resolution
-from sslvit.data.loading.batches import Batch, Companion
+from sslvit.data.loading.batches import Batch, ExtraInput
+from sslvit.data.sources import cache
+from sslvit.data.sources.streamed import StreamedTars
 from sslvit.data.transforms.crops import RandomCrop
-from sslvit.objectives.base import Objective, ObjectiveConfig
-from sslvit.objectives.parts.frozen import Frozen
-from sslvit.objectives.parts.lessons import Decoded, Lesson, Visible
+from sslvit.errors import require
+from sslvit.features import embedding, fitting, speed
+from sslvit.features.extraction import ample_resolution
+from sslvit.objectives.base import Frozen, Objective, ObjectiveConfig, RunContext
+from sslvit.objectives.parts.distill_transform import CachedRows, Decoded, DistillTransform, Visible
+from sslvit.runtime import distributed
+from sslvit.runtime.console import say
 from sslvit.runtime.ranges import BelowOne, FractionInterval, NonNegative
 from sslvit.runtime.schedules import Step
 
-_FINEST_KEPT = 8  # patches along a side of the teacher's map, unless the student has more
+_MAX_MAP_SIDE = 8  # patches along a side of the teacher's map, unless the student has more
+# Passes that a live teacher would make over the images. With fewer, a cache would hardly be read.
+# With more, the student would learn its few targets by heart.
+_WORTH_CACHING = 2, 100
 
 
 @dataclass
@@ -39,6 +49,9 @@ class DistillConfig(ObjectiveConfig):
     crop_area: FractionInterval = field(default_factory=lambda: [0.5, 1.0])
     flip: bool = True
     turns: bool = False
+
+    def for_dry_run(self) -> Self:
+        return replace(self, targets="live")
 
 
 class Distill(Objective):
@@ -53,26 +66,73 @@ class Distill(Objective):
     def __init__(self, config: DistillConfig, backbone: Backbone, teacher: Frozen) -> None:
         super().__init__(config, backbone)
         self.teacher = teacher
-        self.cache: Companion | None = None  # of `as_rows`, which `run/teaching.py` fills
+        self.cache: ExtraInput | None = None  # of `as_rows`, which `before_training` fills
         self.register_buffer("was_cached", torch.tensor(False))  # so that a run resumes alike
-        self.crop = RandomCrop(
-            backbone.image_size, config.crop_area, config.flip, turns=config.turns
-        )
+        size = backbone.image_size
+        self.crop = RandomCrop(size, config.crop_area, config.flip, turns=config.turns)
         self.visible = Visible.of(backbone, config.mask_ratio)
-        self.heads = nn.ModuleDict({"pooled": Regression(backbone.dim, teacher.backbone.dim)})
+        self.heads = nn.ModuleDict({"pooled": RegressionHead(backbone.dim, teacher.backbone.dim)})
         self.map_size: Size = (0, 0)
         if config.patch_weight and backbone.has_patches and teacher.backbone.has_patches:
-            self.heads["patches"] = Regression(backbone.patch_dim, teacher.backbone.patch_dim)
+            self.heads["patches"] = RegressionHead(backbone.patch_dim, teacher.backbone.patch_dim)
             sides = zip(teacher.backbone.grid, backbone.grid, strict=True)
-            rows, columns = (min(theirs, max(ours, _FINEST_KEPT)) for theirs, ours in sides)
+            rows, columns = (min(theirs, max(ours, _MAX_MAP_SIDE)) for theirs, ours in sides)
             self.map_size = rows, columns
 
-    def transform(self) -> Lesson:
+    def before_training(self, run: RunContext) -> None:
+        """Fit the teacher's input to the data, and cache its features if that pays."""
+        teacher, images = self.teacher.backbone, run.data.preview()
+        student = self.backbone.spec if run.resumed else None
+        bands = fitting.bands_of_teacher(teacher.spec, images, run.bands, student)
+        teacher = with_spec(teacher, fitting.for_scoring(teacher.spec.seen_whole(), images, bands))
+        self.teacher = Frozen(teacher)
+        if not run.resumed:
+            self.was_cached.fill_(self._should_cache(run))
+        if self.was_cached:
+            self._fill_cache(run)
+        else:
+            say("The teacher sees every view live, at {}x{}.".format(*teacher.image_size))
+
+    def cacheable_images(self) -> int:
+        return cache.largest_file() // embedding.room_needed(1, self.row_width)
+
+    def _should_cache(self, run: RunContext) -> bool:
+        if self.config.targets != "auto":
+            return self.config.targets == "cached"
+        images, views = len(run.data), float(run.views)
+        too_many = distributed.any_rank(images > self.cacheable_images())
+        if too_many or isinstance(run.data, StreamedTars):
+            return False
+        if run.minutes:
+            rate = speed.images_per_second(self.teacher.backbone, run.data, run.extractor)
+            views = 60 * run.minutes * rate * run.extractor.world.num_processes
+        return _WORTH_CACHING[0] <= views / images <= _WORTH_CACHING[1]
+
+    def _fill_cache(self, run: RunContext) -> None:
+        teacher, images = self.teacher.backbone, run.data
+        room = f"{embedding.room_needed(len(images), self.row_width) / 1e9:.2g} GB"
+        require(
+            not isinstance(images, StreamedTars),
+            "Streamed features cannot be cached. Set objective.targets=live, or run sslvit index.",
+        )
+        require(
+            not distributed.any_rank(len(images) > self.cacheable_images()),
+            f"The teacher's features take {room}, and may have half of the cache. Raise "
+            "SSLVIT_CACHE_GB, or begin a run with objective.targets=live.",
+        )
+        size = "{}x{}".format(*teacher.image_size)
+        say(f"The teacher sees each image once, at {size}. Its features take {room} of cache.")
+        extractor = replace(run.extractor, cached=True, resolution=ample_resolution(teacher))
+        kind = ["teaching", self.map_size, embedding.identity_of(teacher, extractor)]
+        work = extractor.build_pass(teacher, images, lambda x: self.as_rows(teacher(x)))
+        self.cache = CachedRows(embedding.on_disk(work, images, extractor, kind))
+
+    def transform(self) -> DistillTransform:
         teacher = self.teacher.backbone
         width = self.row_width if self.cache else None
-        return Lesson(self.crop, self.visible, teacher.spec.input_size, width)
+        return DistillTransform(self.crop, self.visible, teacher.spec.input_size, width)
 
-    def companion(self) -> Companion | None:
+    def extra_input(self) -> ExtraInput | None:
         if self.cache:
             return self.cache
         ours, theirs = self.backbone.spec, self.teacher.backbone.spec
@@ -90,7 +150,7 @@ class Distill(Objective):
         return self.teacher.backbone.dim + rows * columns * self.teacher.backbone.patch_dim
 
     def as_rows(self, features: Features) -> Tensor:
-        """The teacher's, as [B, `row_width`]: the pooled ones, then a map [D, *`map_size`]."""
+        """Flatten the teacher's features to [B, `row_width`]: pooled, then a map [D, h, w]."""
         parts = [features.pooled]
         if "patches" in self.heads:
             grid = features.patches.mT.unflatten(2, self.teacher.backbone.grid)
@@ -98,7 +158,7 @@ class Distill(Objective):
         return torch.cat(parts, dim=1).float()
 
     def targets(self, batch: Batch) -> dict[str, Tensor]:
-        """[B, D] for `pooled`, and for `patches` [B, K, D]: the map under those that are seen."""
+        """Return the teacher's `pooled` [B, D], and its `patches` [B, K, D] at the visible ones."""
         rows = batch["rows"] if self.cache else self.as_rows(self.teacher(batch["teacher_images"]))
         dim = self.teacher.backbone.dim
         if "patches" not in self.heads:
@@ -108,7 +168,7 @@ class Distill(Objective):
 
     def initialise(self, batch: Batch) -> None:
         for name, targets in self.targets(batch).items():
-            self.heads[name].measure(targets)  # type: ignore[operator]
+            self.heads[name].fit_scale(targets)  # type: ignore[operator]
 
     def forward(self, batch: Batch, step: Step) -> dict[str, Tensor]:
         features = self.student(self.backbone.normalize(batch["images"]), batch["keep"])
@@ -159,8 +219,8 @@ def sample_at(maps: Tensor, places: Tensor) -> Tensor:  # [B, D, H, W] and [B, K
     return F.grid_sample(maps, inside, align_corners=False)[:, :, 0].mT
 
 
-class Regression(nn.Module):
-    """A linear head and its loss, which is 1 for always answering the targets' mean."""
+class RegressionHead(nn.Module):
+    """A linear head and its loss, which is 1 for always predicting the targets' mean."""
 
     mean: Tensor
     deviation: Tensor
@@ -171,8 +231,8 @@ class Regression(nn.Module):
         self.register_buffer("mean", torch.zeros(target_width))
         self.register_buffer("deviation", torch.ones(()))
 
-    def measure(self, targets: Tensor) -> None:
-        """One deviation serves all channels, so that the teacher's distances keep their ratios."""
+    def fit_scale(self, targets: Tensor) -> None:
+        """Fit the targets' mean, and one deviation for all channels to keep distances' ratios."""
         self.mean.copy_(targets.flatten(0, -2).mean(dim=0))
         deviation = (targets - self.mean).square().mean().sqrt()
         self.deviation.copy_(deviation.where(deviation > 1e-4 * self.mean.abs().mean(), 1))

@@ -18,8 +18,7 @@ from sslvit.data.images.decoder import Pixels
 from sslvit.data.loading.batches import Batch, Transform
 from sslvit.errors import require
 from sslvit.objectives.base import ObjectiveConfig
-from sslvit.objectives.parts.multicrop import Jitter, MultiCropConfig
-from sslvit.objectives.parts.multiview import MultiView
+from sslvit.objectives.parts.multicrop import Jitter, MultiCropConfig, MultiView
 from sslvit.runtime.ranges import BelowOne, Fraction, FractionInterval, Positive
 from sslvit.runtime.schedules import Step
 
@@ -88,7 +87,7 @@ class InfoNCE(MultiView):
 
 @dataclass(frozen=True)
 class TwoViews:
-    """Each with its patches in a random order, of which the first are kept."""
+    """Two views, each with its patches in a random order, of which the first are kept."""
 
     multicrop: Transform
     patches: int
@@ -98,7 +97,7 @@ class TwoViews:
 
 
 def info_nce(features: Tensor, temperature: float) -> Tensor:
-    """Each of [B·2, D] must pick its partner from all the other views, by their cosines."""
+    """Return the loss of each view in [B·2, D] picking its partner from the others, by cosine."""
     with torch.autocast(features.device.type, enabled=False):
         z = F.normalize(features.float())
         logits = (z @ z.T / temperature).fill_diagonal_(-torch.inf)

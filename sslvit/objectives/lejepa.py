@@ -10,11 +10,8 @@ from torch import Tensor, nn
 
 from sslvit.backbones.base import Backbone
 from sslvit.data.loading.batches import Batch
-from sslvit.objectives.base import ObjectiveConfig
-from sslvit.objectives.parts.fused import Fused
-from sslvit.objectives.parts.loss_batch import LossBatch
-from sslvit.objectives.parts.multicrop import MultiCropConfig
-from sslvit.objectives.parts.multiview import MultiView, by_image
+from sslvit.objectives.base import Fused, LossBatch, ObjectiveConfig
+from sslvit.objectives.parts.multicrop import MultiCropConfig, MultiView, by_image
 from sslvit.runtime import hardware
 from sslvit.runtime.ranges import Count, ProperFraction
 from sslvit.runtime.schedules import Step
@@ -66,13 +63,13 @@ class LeJEPA(MultiView):
         return x
 
     def directions(self, step: Step) -> Tensor:  # [K, M]
-        """Unit vectors that are new at each step, and the same on every rank."""
+        """Draw unit vectors that are new at each step, and the same on every rank."""
         shape = self.config.bottleneck, self.config.directions
         drawn = torch.randn(shape, generator=torch.Generator().manual_seed(step.index))
         return drawn / drawn.norm(dim=0)
 
     def sigreg(self, x: Tensor) -> Tensor:
-        """Epps and Pulley's test of [B, V, M] against N(0, 1), for each view and direction."""
+        """Return the Epps-Pulley statistic of [B, V, M] against N(0, 1), averaged over V and M."""
         t = torch.linspace(0, _LAST_KNOT, _KNOTS, device=x.device)
         (real, imaginary), images = self.loss_batch.mean(self.characteristic(x, t), len(x))
         gaussian = (-t.square() / 2).exp()
@@ -81,7 +78,7 @@ class LeJEPA(MultiView):
 
 
 def characteristic(x: Tensor, t: Tensor) -> Tensor:  # [B, ...] and [T] to [2, ..., T]
-    """The real and imaginary part of the mean of exp(itx)."""
+    """Return the real and imaginary parts of the mean of exp(itx)."""
     angles = x[..., None] * t
     return torch.stack([angles.cos().mean(dim=0), angles.sin().mean(dim=0)])
 

@@ -7,16 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from sslvit.backbones.base import Backbone
-from sslvit.backbones.build import adapt
+from sslvit.backbones.build import reconfigure
 from sslvit.data.images.formats.base import Resolution
 from sslvit.data.loading.batches import Batch, Transform
 from sslvit.data.transforms.crops import RandomCrop
 from sslvit.errors import require
-from sslvit.objectives.base import ObjectiveConfig
-from sslvit.objectives.parts.supervised import OneView, Supervised
-from sslvit.runtime.ranges import (
-    FractionInterval,
-)
+from sslvit.objectives.base import ObjectiveConfig, OneView, Supervised
+from sslvit.runtime.ranges import FractionInterval
 from sslvit.runtime.schedules import Step
 from sslvit.tasks.base import Task
 
@@ -48,7 +45,7 @@ class Linear(Supervised):
             f"objective.last_blocks must be from 1 to {len(backbone.blocks())}.",
         )
         # This head may see more than the pooled features, so it is no part of the backbone.
-        super().__init__(config, adapt(backbone, classes=()).requires_grad_(False), task)
+        super().__init__(config, reconfigure(backbone, classes=()).requires_grad_(False), task)
         self.couples_images = config.batch_norm
         blank = torch.zeros(1, *backbone.spec.input_size)
         width = self._features(blank).shape[1]
@@ -60,9 +57,8 @@ class Linear(Supervised):
 
     def transform(self) -> Transform:
         config, size = self.config, self.backbone.image_size
-        return OneView(
-            RandomCrop(size, config.crop_area, config.flip, config.resampling, config.turns)
-        )
+        crop = RandomCrop(size, config.crop_area, config.flip, config.resampling, config.turns)
+        return OneView(crop)
 
     def needed_resolution(self) -> Resolution:
         return RandomCrop(self.backbone.image_size, self.config.crop_area).resolution
@@ -83,7 +79,7 @@ class Linear(Supervised):
     def logits(self, images: Tensor) -> Tensor:
         x = self._features(images)
         with torch.autocast(x.device.type, enabled=False):  # half precision makes ties
-            return self._classify(x, *self.moments)
+            return self.task.unscale(self._classify(x, *self.moments))
 
     def _classify(self, x: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
         return self.head((x - mean) * torch.rsqrt(variance + _EPS) if self.config.batch_norm else x)

@@ -61,15 +61,15 @@ class MAE(Objective):
         self.decoder = self.make_decoder()
         table = sincos_table(backbone.grid, config.decoder_width)
         self.register_buffer("decoder_positions", table, persistent=False)
-        backbone.fix_position_embeddings()
+        backbone.freeze_position_embeddings()
         if not backbone.pretrained:
             _init_encoder(backbone)
 
     def make_decoder(self) -> nn.Module:
-        return Decoder(self.config, self.backbone)
+        return MAEDecoder(self.config, self.backbone)
 
     def counts(self, patches: int) -> tuple[int, int]:
-        """How many of them are kept, and how many predicted."""
+        """Return how many of an image's `patches` are kept, and how many are predicted."""
         kept = int(patches * (1 - self.config.mask_ratio))
         require(
             0 < kept < patches,
@@ -92,8 +92,8 @@ class MAE(Objective):
 
     def forward(self, batch: Batch, step: Step) -> dict[str, Tensor]:
         images, shuffle = self.backbone.normalize(batch["images"]), batch["shuffle"]
-        kept, asked = self.counts(shuffle.shape[1])
-        keep, masked = shuffle[:, :kept], shuffle[:, -asked:]
+        kept, to_predict = self.counts(shuffle.shape[1])
+        keep, masked = shuffle[:, :kept], shuffle[:, -to_predict:]
         predicted = self.predict(images, keep, masked)
         return {"loss": F.mse_loss(predicted.float(), self.target(images, masked))}
 
@@ -103,7 +103,7 @@ class MAE(Objective):
         return self.decoder(latent, positions[keep], positions[masked])
 
     def positions(self, images: Tensor) -> Tensor:  # [L, the decoder's width]
-        """Smaller views show as much of an image, so the table is resized and not cut."""
+        """Return the decoder's position table, resized: smaller views show as much of an image."""
         grids = self.backbone.grid, self.backbone.grid_at(images.shape[2:])
         return resize_table(self.decoder_positions[None], *grids)[0]
 
@@ -149,7 +149,7 @@ class MaskedView:
         return {"images": self.crop(image), "shuffle": torch.randperm(self.patches)}
 
 
-class Decoder(nn.Module):
+class MAEDecoder(nn.Module):
     def __init__(self, config: MAEConfig, backbone: Backbone) -> None:
         super().__init__()
         dim, heads = config.decoder_width, config.decoder_heads
@@ -164,7 +164,7 @@ class Decoder(nn.Module):
         init_linears(self)
 
     def forward(self, latent: Features, kept: Tensor, masked: Tensor) -> Tensor:
-        """It takes the position embeddings of the `kept` and of the `masked` patches."""
+        """Predict the masked pixels. `kept` and `masked` are those patches' position embeddings."""
         # Attention sees positions, not order, so the tokens need not be put back in place.
         visible, hidden = self.embed(latent.patches) + kept, self.mask_token + masked
         x = torch.cat([self.embed(latent.prefix), visible, hidden], dim=1)
@@ -175,7 +175,7 @@ class Decoder(nn.Module):
 @torch.no_grad()
 def _init_encoder(backbone: Backbone) -> None:
     net = backbone.net
-    backbone.start_positions_as_sincos()
+    backbone.init_sincos_positions()
     nn.init.xavier_uniform_(net.patch_embed.proj.weight.view(backbone.dim, -1))
     backbone.init_class_token(std=0.02)
     init_linears(net)

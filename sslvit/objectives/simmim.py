@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated
 
 import torch
 import torch.nn.functional as F
@@ -15,14 +15,9 @@ from sslvit.data.images.formats.base import Resolution
 from sslvit.data.loading.batches import Batch, Transform
 from sslvit.data.transforms.crops import RandomCrop
 from sslvit.errors import require
-from sslvit.objectives.base import Objective, ObjectiveConfig
+from sslvit.objectives.base import Objective, ObjectiveConfig, ParamOptions
 from sslvit.objectives.parts.masks import random_cells
-from sslvit.runtime.ranges import (
-    Count,
-    FractionInterval,
-    ProperFraction,
-    Range,
-)
+from sslvit.runtime.ranges import Count, FractionInterval, ProperFraction, Range
 from sslvit.runtime.schedules import Step
 
 _ODD = Range("an odd number of pixels, at least 3", lambda side: side > 1 and side % 2 == 1)
@@ -54,7 +49,9 @@ class SimMIM(Objective):
         if not backbone.hierarchical:  # the paper takes its ViT from BEiT
             nn.init.trunc_normal_(self.mask_token, std=0.02, a=-0.02, b=0.02)
             if not backbone.pretrained:
-                _init_like_beit(backbone)
+                backbone.init_class_token(std=0.02)
+                nn.init.normal_(backbone.net.patch_embed.proj.weight, std=0.02)
+                backbone.shrink_residuals()
 
     def transform(self) -> Transform:
         return self.transform_at(self.backbone.image_size)
@@ -74,7 +71,7 @@ class SimMIM(Objective):
             f"{height}x{width}. Lower it or objective.mask_size.",
         )
         crop = RandomCrop(size, config.crop_area, config.flip, "bilinear", config.turns)
-        return MaskedView(crop, cells, masked)
+        return SimMIMView(crop, cells, masked)
 
     def needed_resolution(self) -> Resolution:
         return RandomCrop(self.backbone.image_size, self.config.crop_area).resolution
@@ -107,13 +104,13 @@ class SimMIM(Objective):
             title: predicted.where(hidden, images),
         }
 
-    def param_options(self, name: str, parameter: nn.Parameter) -> dict[str, Any]:
+    def param_options(self, name: str, parameter: nn.Parameter) -> ParamOptions:
         exempt = "mask_token" if self.backbone.hierarchical else "backbone.net.cls_token"
         return {"decay": parameter.ndim > 1 and name != exempt}
 
 
 @dataclass(frozen=True)
-class MaskedView:
+class SimMIMView:
     crop: RandomCrop
     cells: Size
     masked: int
@@ -123,7 +120,7 @@ class MaskedView:
 
 
 def standardize_locally(images: Tensor, window: int) -> Tensor:
-    """Each pixel by the mean and standard deviation of its channel in the window around it."""
+    """Standardise each pixel by its channel's mean and deviation in the `window` around it."""
     mean, std = _local_moments(images, window)
     return (images - mean) / std
 
@@ -137,9 +134,3 @@ def _local_moments(images: Tensor, window: int) -> tuple[Tensor, Tensor]:
     mean = total(images) / count
     variance = (total(images.square()) - count * mean.square()) / (count - 1)
     return mean, (variance.clamp_min(0) + 1e-6).sqrt()
-
-
-def _init_like_beit(backbone: Backbone) -> None:
-    backbone.init_class_token(std=0.02)
-    nn.init.normal_(backbone.net.patch_embed.proj.weight, std=0.02)
-    backbone.shrink_residuals()

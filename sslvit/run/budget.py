@@ -1,6 +1,7 @@
-"""`train.minutes`: the steps that fit, once all else that the run does is allowed for."""
+"""Turns `train.minutes` into steps, allowing for the run's other work, and forecasts its time."""
 
 import itertools
+import shlex
 import sys
 from bisect import bisect_right
 from collections import deque
@@ -10,24 +11,31 @@ from functools import partial
 from statistics import fmean
 from typing import NamedTuple
 
+import torch
+
 from sslvit.backbones.build import create
 from sslvit.data.loading import loader
 from sslvit.data.loading.batches import Batch, TrainingBatches
 from sslvit.data.sources.source import Source
 from sslvit.errors import require
-from sslvit.evaluation import speed
-from sslvit.evaluation.features import Extractor, ample_resolution
-from sslvit.run.monitoring.monitor import images_in_checks
+from sslvit.features import speed
+from sslvit.features.extraction import Extractor, ample_resolution
+from sslvit.run.config import RunConfig
+from sslvit.run.monitoring.monitor import images_in_online_eval
 from sslvit.run.setup import Run
 from sslvit.runtime import clock, distributed
 from sslvit.runtime.console import say
 from sslvit.runtime.schedules import Step
+from sslvit.training.plan import Plan
 from sslvit.training.trainer import Trainer
 
-_TRIAL = 0.03  # of the budget goes into timing steps,
-_LONGEST_TRIAL = 120  # and at most so many seconds
-_SAVED_PER_SECOND = 1e8  # bytes of a checkpoint
+_TRIAL_SHARE, _MAX_TRIAL_SECONDS = 0.03, 120  # of the budget, spent on timing steps
+_SAVED_BYTES_PER_SECOND = 1e8  # of a checkpoint
 _REPORT_SECONDS, _REPORT_IMAGES = 4, 150
+_HOUR = 3600
+_LONG_RUN, _LONG_STEP = 3 * _HOUR, 180  # seconds, past which a CPU run gets advice
+_UNITS = {"years": 365 * 24 * _HOUR, "days": 24 * _HOUR, "hours": _HOUR, "minutes": 60}
+_SMALL_BATCH = 64
 
 
 class Limits(NamedTuple):
@@ -44,19 +52,20 @@ def fit_to_minutes(run: Run, trainer: Trainer, endless: TrainingBatches, limits:
     assert train.minutes
     budget = 60 * train.minutes
     if (rough := trainer.plan.images_per_second) and limits.deadline is None:
-        one_step = distributed.slowest(train.batch_size / rough)
+        one_step = distributed.max_seconds(train.batch_size / rough)
         require(
             one_step < budget,
             f"One step of {train.batch_size:,} images takes about {one_step / 60:.2g} minutes "
             "here, more than train.minutes. Lower train.batch_size, or give it longer.",
         )
-    with trainer.undone():
-        per_step = _time_phases(run, trainer, endless, min(_TRIAL * budget, _LONGEST_TRIAL))
-    other_work = _other_work(run, trainer)
-    spent = distributed.slowest(clock.elapsed())
+    trial_seconds = min(_TRIAL_SHARE * budget, _MAX_TRIAL_SECONDS)
+    with trainer.rolled_back():
+        per_step = _time_phases(run, trainer, endless, trial_seconds)
+    overhead = _overhead(run, trainer)
+    spent = distributed.max_seconds(clock.elapsed())
 
     def end_after(steps: int) -> float:
-        return spent + steps * per_step + other_work(steps)
+        return spent + steps * per_step + overhead(steps)
 
     least = end_after(limits.least_steps)
     require(
@@ -90,23 +99,25 @@ def _time_phases(run: Run, trainer: Trainer, endless: TrainingBatches, seconds: 
 
 
 def _time_steps(trainer: Trainer, batches: Iterator[Batch], queued: int, seconds: float) -> float:
+    """Return the seconds that a step takes, timed for `seconds` after the `queued` batches."""
+
     def step() -> None:
         trainer.step(batches, Step(99, 100)).applied.item()  # so late that nothing is frozen
 
-    timed = partial(clock.seconds_each, step, warm_up=False, agreed=distributed.slowest)
+    timed = partial(clock.seconds_each, step, warm_up=False, agreed=distributed.max_seconds)
     first = timed()  # which compiles and allocates
-    if first >= 3 * seconds and not trainer.plan.compile:  # too dear to repeat
+    if first >= 3 * seconds and not trainer.plan.compile:  # too slow to repeat
         return first
     # Batches that were made in the meantime would hide a loader that cannot keep up.
     deque(itertools.islice(batches, queued), maxlen=0)
     return timed(seconds)
 
 
-def _other_work(run: Run, trainer: Trainer) -> Callable[[int], float]:
-    """Return the seconds for checks, scores, checkpoints and the report, given the steps."""
+def _overhead(run: Run, trainer: Trainer) -> Callable[[int], float]:
+    """Return a function from the steps to the seconds for evaluation, saving and reporting."""
     encoder, data = run.objective.encoder(), run.data
     encoder = create(encoder.spec) if run.config.train.fsdp else encoder
-    exact, images = replace(run.extractor, quiet=True), data.train.at_hand()
+    exact, images = replace(run.extractor, quiet=True), data.train.preview()
     network = 1 / speed.images_per_second(encoder, images, exact)
     run.objective.train()
 
@@ -114,21 +125,25 @@ def _other_work(run: Run, trainer: Trainer) -> Callable[[int], float]:
         decoding = speed.decoding_seconds(encoder, source, extractor)
         return speed.Machine.of(run.world).seconds_per_image(network, decoding, extractor.workers)
 
-    checked = per_image(images, replace(exact, resolution=ample_resolution(encoder)))
+    each_online = per_image(images, replace(exact, resolution=ample_resolution(encoder)))
     held_out = data.val or data.calibration
-    scored = per_image(held_out.source, exact) if held_out else 0
+    each_scored = per_image(held_out.source, exact) if held_out else 0
+
+    train, weights = run.config.train, run.objective.parameters()
+    checkpoint_bytes = sum(p.nbytes * (3 if p.requires_grad else 1) for p in weights)  # 2 moments
 
     def seconds(steps: int) -> float:
-        in_checks = images_in_checks(run, replace(trainer.plan, steps=steps))
-        in_report = _REPORT_IMAGES * run.config.train.report
-        embedding = checked * (in_checks + in_report) + scored * _images_scored(run, steps)
-        return embedding + _saving(run, steps)
+        online = images_in_online_eval(run, replace(trainer.plan, steps=steps))
+        embedding = each_online * (online + _REPORT_IMAGES * train.report)
+        embedding += each_scored * _images_scored(run, steps)
+        saving = (1 + steps // train.checkpoint_every) * checkpoint_bytes / _SAVED_BYTES_PER_SECOND
+        return embedding + (saving + _REPORT_SECONDS * train.report)
 
     return seconds
 
 
 def _images_scored(run: Run, steps: int) -> int:
-    """Count those that validation, calibration and the final score read."""
+    """Count the images that validation, calibration and the final score read."""
     train, data = replace(run.config.train, steps=steps), run.data
     if data.val and run.config.supervised:
         return len(data.val) * (1 + steps // train.steps_between_validations(len(data.train)))
@@ -137,9 +152,39 @@ def _images_scored(run: Run, steps: int) -> int:
     return len(data.calibration or ())
 
 
-def _saving(run: Run, steps: int) -> float:
-    """Seconds for the checkpoints, with their two moments, and for drawing the report."""
-    train = run.config.train
-    size = sum(p.nbytes * (3 if p.requires_grad else 1) for p in run.objective.parameters())
-    checkpoints = 1 + steps // train.checkpoint_every
-    return checkpoints * size / _SAVED_PER_SECOND + _REPORT_SECONDS * train.report
+def forecast(config: RunConfig, plan: Plan, steps: int, device: torch.device) -> str:
+    """Return a message on how long `steps` will take, or "" if the run is too short to time."""
+    if plan.images_per_second is None:
+        return ""
+    seconds = steps * plan.split.batch_size / plan.images_per_second
+    duration, rate = _format_duration(seconds), f"{plan.images_per_second:,.1f} images/s"
+    estimate = f"This will take about {duration}, at the {rate} of a trial micro-batch."
+    if device.type == "cuda" or (seconds < _LONG_RUN and seconds / steps < _LONG_STEP):
+        return estimate
+    return f"{estimate}\n{_alternatives(config)}"
+
+
+def _alternatives(config: RunConfig) -> str:
+    batch = min(config.train.batch_size, _SMALL_BATCH)
+    folder = shlex.quote(f"output_dir={config.output_dir.rstrip('/')}_short")
+    data = config.without_secrets().data.train
+    lines = ["That is work for GPUs. It goes on unless you press Ctrl-C. On this machine, instead:"]
+    if not (config.supervised or config.backbone.weights):
+        lines += [
+            "  Adapt public weights to your images:",
+            f"    sslvit adapt {shlex.quote(data)}",
+            "  Pretrain a small ViT at 32 px:",
+            f"    sslvit pretrain --config cifar/mae_vit {shlex.quote(f'data.train={data}')}",
+        ]
+    lines += [
+        "  Train this recipe for an hour, by adding to your command:",
+        f"    train.minutes=60 train.batch_size={batch} {folder}",
+    ]
+    return "\n".join(lines)
+
+
+def _format_duration(seconds: float) -> str:
+    for unit, length in _UNITS.items():
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.0f} {unit}"
+    return f"{seconds:.0f} seconds"

@@ -1,4 +1,4 @@
-"""The schema of a whole run, and loading it from a file, overrides and the launcher."""
+"""The schema of a run's config, and its loading from a file, overrides and the launcher."""
 
 from collections.abc import Iterable
 from dataclasses import InitVar, dataclass, field, replace
@@ -7,25 +7,20 @@ from typing import Annotated, Any
 
 from sslvit import objectives
 from sslvit.backbones.backbone_config import BackboneConfig
+from sslvit.data.labels.options import LabelOptions
 from sslvit.data.sources import remote
 from sslvit.errors import require
 from sslvit.interchange import hints
 from sslvit.interchange.load import is_bare
 from sslvit.objectives.base import Objective, ObjectiveConfig
 from sslvit.runtime import launcher, yaml_config
-from sslvit.runtime.ranges import (
-    Count,
-    Form,
-    Fraction,
-    NonNegative,
-    PositiveFraction,
-)
+from sslvit.runtime.ranges import Count, Form, Fraction, NonNegative, PositiveFraction
 from sslvit.runtime.run_folder import RunFolder
 from sslvit.training.train_config import OptimConfig, TrainConfig
 
 
 @dataclass
-class DataConfig:
+class DataConfig(LabelOptions):
     train: str = "data/train"
     val: str | None = None
     labelled: str | None = None
@@ -48,7 +43,7 @@ class RunConfig:
     objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
-    # The keys that the user set, where the others come from a recipe or a default. It is no key.
+    # The keys that the user set, rather than a recipe or a default. This is not itself a key.
     chosen: InitVar[frozenset[str]] = frozenset()
 
     def __post_init__(self, chosen: frozenset[str]) -> None:
@@ -75,7 +70,7 @@ class RunConfig:
         return RunFolder(Path(self.output_dir).expanduser())
 
     def resolved(self, value_range: tuple[float, ...] | None) -> "RunConfig":
-        """With what follows from its other keys, and from the value range that the data states."""
+        """Return a copy with what follows from other keys and from the data's `value_range`."""
         config = self
         if self.supervised and not self.backbone.weights:  # it protects pretrained layers
             config = replace(config, optim=replace(self.optim, layer_decay=1.0))
@@ -96,21 +91,22 @@ class RunConfig:
         return config
 
     def without_secrets(self) -> "RunConfig":
-        """To be written down: a URL may hold a password or a token."""
+        """Return a copy that is safe to store: a URL may hold a password or a token."""
         places = {key: getattr(self.data, key) for key in ("train", "val", "labelled")}
         safe: Any = {key: place and remote.redact(place) for key, place in places.items()}
         return replace(self, data=replace(self.data, **safe))
 
 
 def load_config(config: str | Path, overrides: Iterable[str] = ()) -> RunConfig:
+    """Load a YAML file or a shipped recipe, with `key=value` overrides."""
     settings = yaml_config.read(config, overrides)
     settings.setdefault("output_dir", f"runs/{Path(config).stem}")
     launcher.check()
-    own, usual = from_settings(settings), TrainConfig()
+    own, defaults = from_settings(settings), TrainConfig()
     launched = {
         key: value
         for key, value in launcher.train_settings().items()
-        if getattr(own.train, key) == getattr(usual, key)  # a choice in sslvit's own key wins
+        if getattr(own.train, key) == getattr(defaults, key)  # a choice in sslvit's own key wins
     }
     typed = {key for key, value in settings.items() if isinstance(value, yaml_config.Override)}
     own = _with_heads_of_weights(own, typed)
@@ -119,7 +115,7 @@ def load_config(config: str | Path, overrides: Iterable[str] = ()) -> RunConfig:
 
 
 def _is_shipped(config: str | Path) -> bool:
-    """Whether it is a recipe, or an unchanged copy such as a checkout's beside an installed one."""
+    """Return whether the file is a shipped recipe or an unchanged copy, as in a checkout."""
     text = yaml_config.find(config).read_bytes()
     return any(text == path.read_bytes() for path in yaml_config.recipes().values())
 
@@ -131,7 +127,7 @@ def _chosen_in_file(config: RunConfig, settings: yaml_config.Settings, typed: se
 
 
 def _with_heads_of_weights(config: RunConfig, typed: set[str]) -> RunConfig:
-    """`backbone.heads` describes a file of bare tensors, unless it came with another model."""
+    """Let `backbone.heads` describe a file of bare tensors, unless it came with another model."""
     if not is_bare(Path(hints.split(config.backbone.weights or "")[0]).expanduser()):
         return config
     if "backbone.heads" in typed:

@@ -1,4 +1,4 @@
-"""`--dry-run`: every stage of a run in small, before anyone waits in a queue for the real one."""
+"""`--dry-run`: tries every stage of a run briefly, before anyone queues for the real one."""
 
 import secrets
 import shutil
@@ -7,32 +7,31 @@ from pathlib import Path
 
 import numpy as np
 
-from sslvit.data.sources.subset import Subset
-from sslvit.evaluation import embedding
-from sslvit.evaluation.features import Extractor
+from sslvit.data.sources.source import Subset
 from sslvit.evaluation.labels import Labelled
+from sslvit.features import embedding
+from sslvit.features.extraction import Extractor
 from sslvit.interchange.export import export
 from sslvit.interchange.load import load_backbone
-from sslvit.objectives.distill import DistillConfig
 from sslvit.run import runner
+from sslvit.run.budget import forecast
 from sslvit.run.config import RunConfig
 from sslvit.run.datasets import Datasets
-from sslvit.run.forecast import forecast
 from sslvit.run.setup import Run, resolve
 from sslvit.runtime import distributed, faults
 from sslvit.runtime.console import say
 from sslvit.training import plan
 
-_SCORED = 16  # images each of train and val
+_SCORED_IMAGES = 16  # each of train and val
 
 
 @faults.explained()
 def dry_run(config: RunConfig) -> None:
     real = resolve(config, config.folder.latest_checkpoint)
-    small, world = _shrunk(real), real.world
+    small, world = _short_config(real), real.world
     # So few val images may all leak, and their score is of no interest.
     small = small.with_settings({"data.keep_leaks": True})
-    data = Datasets(real.data.train, _few(real.data.labelled), _few(real.data.val))
+    data = Datasets(real.data.train, _few_images(real.data.labelled), _few_images(real.data.val))
     extractor = Extractor(world, real.precision, workers=0)
     del real  # and with it the objective, which takes memory on the device
 
@@ -42,8 +41,8 @@ def dry_run(config: RunConfig) -> None:
         for step in (1, 2):
             runner.run(small, data, until=step)
         if data.val is None:
-            pool = data.train.at_hand()
-            few = Subset(pool, np.arange(min(_SCORED, len(pool))))
+            pool = data.train.preview()
+            few = Subset(pool, np.arange(min(_SCORED_IMAGES, len(pool))))
             embedding.features(load_backbone(scratch), few, extractor)
         distributed.on_main(world, lambda: export(scratch, scratch / "export"))
     finally:
@@ -52,8 +51,8 @@ def dry_run(config: RunConfig) -> None:
     say("The dry run loaded, stepped, saved, resumed, scored and exported. It kept nothing.")
 
 
-def _shrunk(real: Run) -> RunConfig:
-    """Says what the real run would do, and gives one with the same micro-batch."""
+def _short_config(real: Run) -> RunConfig:
+    """Print what the real run would do, and return a short config with the same micro-batch."""
     config, world = real.config, real.world
     steps = config.train.total_steps(len(real.data.train))
     planned = plan.prepare(real.objective, config.train, steps, world, real.precision)
@@ -76,22 +75,21 @@ def _shrunk(real: Run) -> RunConfig:
         micro_batch_size=size,
         gradient_checkpointing=planned.gradient_checkpointing,
         compile=config.train.compile if planned.compile else False,
-        monitor_images=0 if config.train.monitor_images == 0 else _SCORED,
+        monitor_images=0 if config.train.monitor_images == 0 else _SCORED_IMAGES,
         report=False,
         trackers=[name for name in config.train.trackers if name == "tensorboard"],
     )
     one_lane = replace(config.data, lanes=1)  # so that few remote shards are fetched
-    if isinstance(config.objective, DistillConfig):  # filling a cache is no quick trial
-        config = replace(config, objective=replace(config.objective, targets="live"))
+    config = replace(config, objective=config.objective.for_dry_run())
     return replace(config, output_dir=str(_scratch_folder(real)), data=one_lane, train=train)
 
 
 def _scratch_folder(real: Run) -> Path:
-    """On the real run's disk, under a name of its own, for several dry runs at once."""
+    """Return a folder on the real run's disk, named uniquely so that dry runs can overlap."""
     path = real.folder.path.resolve()
     name = f".{path.name}.dry-run-{distributed.on_main(real.world, lambda: secrets.token_hex(4))}"
     return (path if path.is_dir() else path.parent) / name
 
 
-def _few(part: Labelled | None) -> Labelled | None:
-    return part and part.part(part.some(_SCORED))
+def _few_images(part: Labelled | None) -> Labelled | None:
+    return part and part.subset(part.random_samples(_SCORED_IMAGES))

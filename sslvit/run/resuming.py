@@ -1,10 +1,10 @@
-"""What may change when a run resumes, and the refusal of anything else."""
+"""Decides what may change when a run resumes, and refuses anything else."""
 
 from contextlib import suppress
 
 from sslvit.backbones.backbone_config import ARCHITECTURE_KEYS
 from sslvit.errors import InputError, require
-from sslvit.interchange.checksum import checksum_of
+from sslvit.interchange.locate import checksum_of
 from sslvit.run.config import RunConfig, from_settings
 from sslvit.run.datasets import Datasets
 from sslvit.runtime import yaml_config
@@ -12,41 +12,22 @@ from sslvit.runtime.console import warn
 from sslvit.training.checkpoint import Identity
 
 # What a resumed run may change. The data may move, since its content is compared instead.
-FREE_KEYS = frozenset(
-    {
-        "output_dir",
-        "data.train",
-        "data.val",
-        "data.labelled",
-        "data.keep_leaks",
-        "data.workers",
-        "data.max_unreadable",
-        "train.fsdp",
-        "train.micro_batch_size",
-        "train.compile",
-        "train.gradient_checkpointing",
-        "train.threads",
-        "train.checkpoint_every",
-        "train.keep_checkpoints",
-        "train.log_every",
-        "train.validate_every",
-        "train.monitor_every",
-        "train.monitor_images",
-        "train.report",
-        "train.trackers",
-    }
-)
+FREE_KEYS = frozenset({
+    "output_dir", "data.train", "data.val", "data.labelled", "data.labels", "data.masks",
+    "data.keep_leaks", "data.workers", "data.max_unreadable",
+    "train.fsdp", "train.micro_batch_size", "train.compile", "train.gradient_checkpointing",
+    "train.threads", "train.checkpoint_every", "train.keep_checkpoints",
+    "train.log_every", "train.validate_every", "train.monitor_every", "train.monitor_images",
+    "train.report", "train.trackers",
+})  # fmt: skip
 # A new run fills these in where they are unset.
 _FILLED_IN = (
-    "data.metric",
-    "data.calibration_fraction",
-    "optim.freeze_backbone",
-    "train.loss_batch_size",
-)
+    "data.metric", "data.calibration_fraction", "optim.freeze_backbone", "train.loss_batch_size"
+)  # fmt: skip
 
 
-def as_it_began(config: RunConfig, began: yaml_config.Settings) -> RunConfig:
-    """Return the config with the values that the run settled when it began.
+def with_first_settings(config: RunConfig, began: yaml_config.Settings) -> RunConfig:
+    """Return the config with the values that the run derived when it began.
 
     A key that the user has set stays, to be compared. One that comes from a recipe gives way, so
     that a run still resumes by the name of a recipe that has since gained or lost that key.
@@ -65,21 +46,22 @@ def as_it_began(config: RunConfig, began: yaml_config.Settings) -> RunConfig:
     return config.with_settings(kept)
 
 
-def contents(config: RunConfig, data: Datasets) -> dict[str, str]:
-    """Checksums of what could change under the same name, by the key that names it."""
-    found = {"data.train": data.checksum(data.train)}
-    competes = config.backbone.weights and config.train.monitor_images != 0
-    if competes and data.labelled and not config.supervised:
-        found["data.labelled"] = data.checksum(data.labelled.source)  # it picks the best
+def content_checksums(config: RunConfig, data: Datasets) -> dict[str, str]:
+    """Return checksums of the data and models that could change under one name, by config key."""
+    checksums = {"data.train": data.checksum(data.train)}
+    selects_best = config.backbone.weights and config.train.monitor_images != 0
+    if selects_best and data.labelled and not config.supervised:
+        checksums["data.labelled"] = data.checksum(data.labelled.source)
     frozen = config.objective_class.frozen_models
     models = {f"objective.{key}": getattr(config.objective, key) for key in frozen}
     for key, model in (models | {"backbone.weights": config.backbone.weights}).items():
-        with suppress(InputError):  # a resumed run does not need its starting weights
-            found[key] = checksum_of(model) if model else ""
-    return {key: checksum for key, checksum in found.items() if checksum}
+        with suppress(InputError):  # a resumed run does not need its pretrained weights
+            checksums[key] = checksum_of(model) if model else ""
+    return {key: checksum for key, checksum in checksums.items() if checksum}
 
 
 def check_same_run(was: Identity, now: Identity, config: RunConfig, data: Datasets) -> None:
+    """Refuse to resume if the settings, the data or the models differ from the stored ones."""
     changes = _changed_settings(was, now, data)
     if was.data_fingerprint != now.data_fingerprint:
         changes.append(

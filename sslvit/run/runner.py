@@ -1,4 +1,4 @@
-"""A whole run: resolve it, train or resume, score, report."""
+"""Carries out a run: resolves it, trains or resumes, scores and reports."""
 
 import shutil
 from contextlib import ExitStack, suppress
@@ -6,29 +6,29 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from sslvit import tasks
 from sslvit.data import contrast
 from sslvit.data.loading.batches import Length, Split, TrainingBatches
 from sslvit.data.loading.order import Order
 from sslvit.data.loading.stream_order import WindowOrder
 from sslvit.data.sources.streamed import StreamedTars
 from sslvit.errors import InputError, RunError, Stopped, require
-from sslvit.evaluation import classifier, scores, weighted_knn
+from sslvit.evaluation import predictions, weighted_knn
 from sslvit.evaluation.labels import Labelled
-from sslvit.objectives.base import Objective
-from sslvit.objectives.parts.supervised import Supervised
-from sslvit.run import assembly, budget, resolutions, starting, teaching
-from sslvit.run.budget import Limits
+from sslvit.objectives.base import Objective, RunContext, Supervised
+from sslvit.run import assembly, budget, starting
+from sslvit.run.budget import Limits, forecast
 from sslvit.run.config import RunConfig
-from sslvit.run.datasets import Datasets, final_protocol
-from sslvit.run.forecast import forecast
-from sslvit.run.monitoring.monitor import Monitor
+from sslvit.run.datasets import Datasets, final_split, keeps_leaks
+from sslvit.run.monitoring.monitor import Monitor, save_mistakes
 from sslvit.run.monitoring.tracking import Tracker, check_trackers
+from sslvit.run.monitoring.verdict import verdict_of
 from sslvit.run.report import gallery, page
 from sslvit.run.setup import Run, resolve
 from sslvit.runtime import clock, distributed, faults, storage, yaml_config
 from sslvit.runtime.console import say, warn
 from sslvit.runtime.run_folder import read_state
-from sslvit.tasks.base import Score
+from sslvit.tasks.score import Score
 from sslvit.training import checkpoint
 from sslvit.training.plan import Plan
 from sslvit.training.trainer import Span, Trainer
@@ -41,9 +41,9 @@ def run(
     until: int | None = None,
     limits: Limits | None = None,
 ) -> Path:
-    """Trains, or resumes, the run in `config.output_dir`.
+    """Train or resume the run in `config.output_dir`, and return that folder.
 
-    As part of another job, it stops at the step `until`, or keeps to that job's `limits`.
+    As part of another job, it takes that job's `data`, and stops at step `until` or by `limits`.
     """
     check_trackers(config.train.trackers)
     with faults.explained(), ExitStack() as held:
@@ -58,10 +58,8 @@ def run(
             resolved = _train(resolved, until, limits)
         except RunError as error:
             with suppress(InputError, RunError, OSError):  # such as the same full disk
-                if isinstance(error, Stopped):
-                    _report(resolved, hurried=True)
-                else:
-                    _report(resolved, failure=str(error))
+                stopped = isinstance(error, Stopped)
+                _report(resolved, failure="" if stopped else str(error), stopped=stopped)
             raise
         _score(resolved)
         _report(resolved)
@@ -76,21 +74,21 @@ def _prepare_folder(run: Run) -> None:
     )
     if isinstance(run.data.train, StreamedTars):
         run.data.train.ledger = folder.ledger
-        if not run.resumed:  # a start that was given up may have counted other tars
+        if not run.resumed:  # an abandoned attempt may have counted other tars
             distributed.on_main(run.world, lambda: shutil.rmtree(folder.ledger, ignore_errors=True))
     _rescore(run)
     distributed.on_main(run.world, folder.update_links)
 
 
 def _rescore(run: Run) -> None:
-    """After `data.val` has changed, a classifier's checkpoints compete on the new images."""
+    """Score a classifier's checkpoints again if `data.val` has changed, so that they compare."""
     if not (run.data.val and run.val_identity):
         return
     find_stale = partial(checkpoint.scored_on_other_data, run.folder, run.val_identity)
     for saved in distributed.on_main(run.world, find_stale):
         objective = assembly.restore(run.config, run.data.task, saved).to(run.world.device)
         score = _validate(objective, run.data.val, run)
-        say(f"On data.val as it is now, {saved.name} scores {score['score']:.2f}%.")
+        say(f"On data.val as it is now, {saved.name} scores {score.metric.format(score.value, 2)}.")
         distributed.on_main(
             run.world, partial(checkpoint.replace_score, saved, score, run.val_identity)
         )
@@ -98,55 +96,53 @@ def _rescore(run: Run) -> None:
 
 def _validate(objective: Objective, val: Labelled, run: Run) -> Score:
     assert isinstance(objective, Supervised)
-    return classifier.score(objective.encoder(), objective.logits, val, run.extractor)
+    return predictions.score(objective.encoder(), objective.logits, val, run.extractor)
 
 
 def _train(run: Run, until: int | None, limits: Limits | None) -> Run:
-    """Returns the run with any time budget turned into steps."""
-    config, objective, source, start = run.config, run.objective, run.data.train, run.start
-    length, on_its_own = _length(run), until is None and limits is None
+    """Take the remaining steps, and return the run with any time budget turned into steps."""
+    config, objective, source, start = run.config, run.objective, run.data.train, run.start_step
+    length, standalone = _length(run), until is None and limits is None
     limits = limits or Limits()
     if start == length.steps(start):
         say(f"The run in {run.folder.path} has already taken its {start:,} steps.")
         return run
-    _introduce(run)
+    _print_model(run)
     if run.world.is_main_process:
-        contrast.glance_at(source.at_hand(), objective.image_decoder())
+        contrast.check_contrast(source.preview(), objective.image_decoder())
     _save_config(run)
 
-    teaching.prepare(run)
+    views, minutes = length.steps(0) * config.train.batch_size, config.train.minutes
+    objective.before_training(
+        RunContext(source, config.data.bands, run.extractor, bool(run.resumed), views, minutes)
+    )
     if not run.resumed:
         starting.initialise(run, _batches(run, Split(objective.initial_images)))
-    trainer = _make_trainer(run, length, with_forecast=on_its_own and not config.train.minutes)
+    trainer = _make_trainer(run, length, with_forecast=standalone and not config.train.minutes)
     if config.train.minutes and not run.resumed:
         endless = _batches(run, trainer.plan.split)
         run = budget.with_steps(run, budget.fit_to_minutes(run, trainer, endless, limits))
         length = _length(run)
         trainer.plan = replace(trainer.plan, steps=length.steps(0))
         _save_config(run)
-    _describe(run, trainer.plan)
+    _print_plan(run, trainer.plan)
     batches = _batches(run, trainer.plan.split, length)
     logged_until = start if run.resumed else -1
     with Tracker(config.train.trackers, run.folder, logged_until, run.identity.settings) as tracker:
         monitor = Monitor(run, trainer.plan, tracker)
-        checkpoints = checkpoint.Checkpoints(
-            run.folder,
-            run.identity,
-            config.train.keep_checkpoints,
-            monitor.scored_identity,
-            run.world,
-        )
+        keep, scored = config.train.keep_checkpoints, monitor.scored_identity
+        checkpoints = checkpoint.Checkpoints(run.folder, run.identity, keep, scored, run.world)
         if config.train.report and monitor.sample:
             distributed.on_main(run.world, partial(gallery.save, run, monitor.sample))
         if not run.resumed and (score := monitor.score(0, length.steps(0))):
-            checkpoints.save(0, objective, trainer.optimizer, score)  # the start competes too
+            checkpoints.save(0, objective, trainer.optimizer, score)  # step 0 may be the best
         # A stream's length is known only as it is read.
         stop = until if isinstance(source, StreamedTars) else until or length.steps(start)
         with batches.steps(start, stop, config.data.workers, run.world.device) as loaded:
             span = Span(start, length.steps, until, limits.deadline, limits.least_steps)
             trainer.fit(loaded, span, monitor, checkpoints)
-    if on_its_own:
-        verdict = monitor.verdict()
+    if standalone:
+        verdict = verdict_of(monitor.health, run.folder.best_checkpoint())
         say(f"Done. The model is in {run.folder.path}.\n{verdict.headline} {verdict.detail}")
     return run
 
@@ -168,18 +164,17 @@ def _length(run: Run) -> Length:
 
 
 def _batches(run: Run, split: Split, length: Length | None = None) -> TrainingBatches:
-    """Without a `length`, they never end, nor leave the first phase."""
-    *earlier, (decoder, transform) = resolutions.phases_of(
-        run.objective, run.config.train.resolutions
-    )
+    """Return the training batches. Without `length`, they never end or leave the first phase."""
+    *earlier, (decoder, transform) = assembly.phases_of(run.objective, run.config.train.resolutions)
     order = length.order if length else _order(run)
-    companion = run.objective.companion()
+    extra_input, task = run.objective.extra_input(), run.data.task
+    targets = task.encode(run.data.train.targets()) if task and run.config.supervised else None
     return TrainingBatches(
-        run.data.train, transform, order, split, decoder, length, companion, earlier
+        run.data.train, transform, order, split, decoder, length, extra_input, earlier, targets
     )
 
 
-def _introduce(run: Run) -> None:
+def _print_model(run: Run) -> None:
     config, source, backbone = run.config, run.data.train, run.objective.encoder()
     millions = sum(parameter.numel() for parameter in backbone.parameters()) / 1e6
     images = f"{len(source):,} images"
@@ -196,28 +191,21 @@ def _introduce(run: Run) -> None:
 
 
 def _make_trainer(run: Run, length: Length, with_forecast: bool) -> Trainer:
-    config, start, device = run.config, run.start, run.world.device
+    config, start, world = run.config, run.start_step, run.world
     # Choices follow from the first estimate of the length, so that a resumed run makes the same.
-    trainer = Trainer(
-        run.objective,
-        run.world,
-        config.train,
-        config.optim,
-        length.steps(0),
-        config.seed,
-        run.precision,
-    )
+    train, steps = config.train, length.steps(0)
+    trainer = Trainer(run.objective, world, train, config.optim, steps, config.seed, run.precision)
     if run.resumed:
         checkpoint.restore_optimizer(run.resumed, trainer.optimizer)
     steps_left = length.steps(start) - start
-    if with_forecast and (estimate := forecast(config, trainer.plan, steps_left, device)):
+    if with_forecast and (estimate := forecast(config, trainer.plan, steps_left, world.device)):
         say(estimate)
     trainer.compile()
     return trainer
 
 
-def _describe(run: Run, plan: Plan) -> None:
-    config, start = run.config, run.start
+def _print_plan(run: Run, plan: Plan) -> None:
+    config, start = run.config, run.start_step
     say(plan.describe(run.world.device) + (f"\nResuming from step {start:,}." if start else ""))
     if sides := config.train.resolutions:
         say(f"Equal shares of the steps see views of {', '.join(map(str, sides))} pixels.")
@@ -226,8 +214,8 @@ def _describe(run: Run, plan: Plan) -> None:
 
 
 def _score(run: Run) -> None:
-    protocol = final_protocol(run.config, run.data, replace(run.extractor, cached=True))
-    if not (protocol and (val := protocol.val)):
+    split = final_split(run.config, run.data, replace(run.extractor, cached=True))
+    if not (split and (val := split.val)):
         return
     last = distributed.on_main(run.world, run.folder.saved_checkpoints)[-1]
     objective = run.objective
@@ -237,20 +225,23 @@ def _score(run: Run) -> None:
     if run.config.supervised:
         title, path, state = "The last checkpoint", run.folder.val_score, read_state(last)
         stored = state["score"] if state["val_data"] == run.val_identity else None
-        result = stored or _validate(objective, val, run)
+        score = tasks.read_score(stored) if stored else _validate(objective, val, run)
+        content = score.to_json()
     else:
         title, path = "The last checkpoint's k-NN", run.folder.knn_score
-        result = weighted_knn.score(backbone, protocol, run.extractor)
-    if not run.config.data.keep_leaks and run.data.rules > 1:
-        result = result | {"leaks": protocol.leaks.to_json()}
-    distributed.on_main(run.world, partial(storage.write_json, path, result))
-    say(f"{title} on {val.source.name}:\n{scores.summary(result)}")
+        knn = weighted_knn.score(backbone, split, run.extractor)
+        score, content = knn.score, knn.to_json()
+    if not keeps_leaks(run.config, run.data):
+        content["leaks"] = split.leaks.to_json()
+    distributed.on_main(run.world, partial(storage.write_json, path, content))
+    say(f"{title} on {val.source.name}:\n{score.describe()}")
     if run.config.supervised and (best := run.folder.best_checkpoint()):
-        score = f"{val.task.title} {best.score['score']:.2f}%"
+        score = tasks.read_score(best.score)
+        save_mistakes(run, score, val)
         say(f"The best, with {score} at {best.folder.name}, is {run.folder.best}.")
 
 
-def _report(run: Run, failure: str = "", hurried: bool = False) -> None:
+def _report(run: Run, failure: str = "", stopped: bool = False) -> None:
     if run.config.train.report and run.world.is_main_process and run.folder.config.exists():
         device = "cpu" if failure else run.world.device
-        say(f"The report is {page.write(run.folder, run.config, device, failure, hurried)}.")
+        say(f"The report is {page.write(run.folder, run.config, device, failure, stopped)}.")

@@ -24,12 +24,12 @@ class Card:
 
 
 def installed() -> list[Card]:
-    """What the driver reports, whether or not PyTorch can use it."""
+    """Return the cards that the driver reports, whether or not PyTorch can use them."""
     if not shutil.which("nvidia-smi"):
         return []
     query = ["nvidia-smi", "--query-gpu=name,driver_version,compute_cap", "--format=csv,noheader"]
-    answer = subprocess.run(query, capture_output=True, text=True, check=False)
-    rows = re.findall(r"^(.*), (\d+)[\d.]*, (\d+\.\d+)$", answer.stdout, re.MULTILINE)
+    output = subprocess.run(query, capture_output=True, text=True, check=False)
+    rows = re.findall(r"^(.*), (\d+)[\d.]*, (\d+\.\d+)$", output.stdout, re.MULTILINE)
     return [Card(name, int(driver), float(capability)) for name, driver, capability in rows]
 
 
@@ -40,7 +40,7 @@ def build_for(cards: list[Card]) -> str | None:
     return None
 
 
-def cure() -> str:
+def install_advice() -> str:
     cards = installed()
     build = build_for(cards) if cards else "auto"
     if build is None:

@@ -1,4 +1,4 @@
-"""How long a command has run, and the one timer by which all work is priced."""
+"""The time since a command began, and the one timer that all cost estimates use."""
 
 import math
 import time
@@ -12,7 +12,7 @@ _starts: list[float] = []
 
 @contextmanager
 def running() -> Iterator[None]:
-    """Start the command's clock, before torch is imported. The outermost of these counts."""
+    """Start the command's clock, before torch is imported. If nested, the outermost counts."""
     _starts.append(now())
     try:
         yield
@@ -26,7 +26,7 @@ def elapsed() -> float:
 
 
 def ample_minutes(seconds: float) -> float:
-    """Return a round budget for so much work, with room for a machine's speed to vary."""
+    """Return a round budget in minutes for `seconds` of work, with a margin for varying speed."""
     minutes = 1.25 * seconds / 60
     return math.ceil(10 * minutes) / 10 if minutes < 5 else math.ceil(minutes)
 
@@ -37,12 +37,12 @@ def seconds_each(
     warm_up: bool = True,
     agreed: Callable[[float], float] = float,
 ) -> float:
-    """Return the mean duration of an action, which must wait for its device.
+    """Return the mean duration of `action` in seconds. It must wait for its device to finish.
 
     Args:
-        seconds: It is repeated until it has taken so long, and timed at least once.
+        seconds: How long to keep repeating the action. It is timed at least once.
         warm_up: Whether a first call, which allocates and compiles, goes untimed.
-        agreed: From this rank's duration to that of all, where they must stop together.
+        agreed: Maps this rank's duration to one that all ranks share, so that they stop together.
     """
     if warm_up:
         action()

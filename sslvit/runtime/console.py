@@ -43,7 +43,7 @@ def warn(message: str) -> None:
 
 
 class Progress:
-    """A bar with the time left on a terminal; elsewhere a plain line now and then."""
+    """A progress bar on a terminal, and elsewhere a plain line now and then."""
 
     SECONDS_BETWEEN_LINES = 15.0
 

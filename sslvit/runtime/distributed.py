@@ -1,4 +1,4 @@
-"""Joining the processes that a launcher started, and agreeing between them."""
+"""Joining the processes (ranks) that a launcher started, and collective operations among them."""
 
 import functools
 import importlib.util
@@ -18,13 +18,13 @@ from sslvit.runtime import hardware, launcher, torch_internals
 
 T = TypeVar("T")
 
-_PATIENCE = timedelta(hours=1)  # for a rank that fetches a batch's shards, or saves
+_TIMEOUT = timedelta(hours=1)  # for a rank that fetches a batch's shards, or saves
 # Opening data may take hours. A rank that stalls in it or dies ends the wait by its own error.
-_PATIENCE_AT_START = timedelta(days=14)
+_TIMEOUT_AT_START = timedelta(days=14)
 
 
 def start(threads: int | None = None) -> PartialState:
-    """This process's device and place among the ranks. Call it before any long work.
+    """Connect the ranks, and return this process's device and rank. Call it before any long work.
 
     It makes no `Accelerator`: that would fix one precision for the process, the user's own code
     included.
@@ -47,80 +47,91 @@ def start(threads: int | None = None) -> PartialState:
         "Start them with `accelerate launch --multi_gpu` or torchrun.",
     )
     hardware.use_threads(threads)
-    meet()
+    barrier()
     return world
 
 
 def stop() -> None:
-    _hosts.cache_clear()
+    _gloo_group.cache_clear()
     if dist.is_initialized():
         dist.destroy_process_group()
 
 
-def meet(number: int = 0, patience: timedelta = _PATIENCE) -> int:
-    """Waits for every rank, and returns the greatest of their numbers."""
+def all_reduce_max(value: int, timeout: timedelta = _TIMEOUT) -> int:
+    """Return the largest `value` of all ranks. Every rank must call it."""
     if not dist.is_initialized():
-        return number
-    options, shared = dist.AllreduceOptions(), torch.tensor([number])
-    options.reduceOp, options.timeout = dist.ReduceOp.MAX, patience
-    _hosts(dist.group.WORLD).allreduce([shared], options).wait()
+        return value
+    options, shared = dist.AllreduceOptions(), torch.tensor([value])
+    options.reduceOp, options.timeout = dist.ReduceOp.MAX, timeout
+    _gloo_group(dist.group.WORLD).allreduce([shared], options).wait()
     return int(shared)
 
 
-def slowest(seconds: float) -> float:
-    """The longest of the ranks' times, so that all draw the same conclusion from it."""
-    return meet(round(seconds * 1e9)) / 1e9
+def all_reduce_min(value: int) -> int:
+    return -all_reduce_max(-value)
+
+
+def any_rank(flag: object) -> bool:
+    return bool(all_reduce_max(int(bool(flag))))
+
+
+def max_seconds(seconds: float) -> float:
+    """Return the longest of the ranks' times, so that all draw the same conclusion from it."""
+    return all_reduce_max(round(seconds * 1e9)) / 1e9
+
+
+def barrier() -> None:
+    all_reduce_max(0)
 
 
 def wait_for_data() -> None:
-    """Until every rank has opened its data."""
-    meet(patience=_PATIENCE_AT_START)
+    """Wait until every rank has opened its data, however long that takes."""
+    all_reduce_max(0, _TIMEOUT_AT_START)
 
 
 @functools.cache
-def _hosts(world: Any) -> Any:
-    """The ranks again, over gloo. Unlike NCCL, it leaves the GPU alone and notices a dead rank."""
+def _gloo_group(world: Any) -> Any:
+    """Group the ranks over gloo, which unlike NCCL leaves the GPU alone and notices a dead rank."""
     store = dist.PrefixStore("sslvit", torch_internals.default_store())
-    return dist.ProcessGroupGloo(store, world.rank(), world.size(), _PATIENCE)
+    return dist.ProcessGroupGloo(store, world.rank(), world.size(), _TIMEOUT)
 
 
-def over_ranks(tensor: Tensor, how: Literal["sum", "max"]) -> Tensor:
-    """Reduces in place, without gradient. Every rank must call it."""
+def all_reduce(tensor: Tensor, how: Literal["sum", "max"]) -> Tensor:
+    """Reduce `tensor` over the ranks in place, without gradient. Every rank must call it."""
     if dist.is_initialized():
         dist.all_reduce(tensor, getattr(dist.ReduceOp, how.upper()))
     return tensor
 
 
 def mean_over_ranks(mean: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """From each rank's mean of `count` items: the mean of all, with gradient, and their number."""
-    ours = count * torch.cat([mean.flatten(), mean.new_ones(1)])
-    sums = _Sum.apply(ours)
+    """Combine the ranks' means of `count` items. Return the mean, with gradient, and the count."""
+    sums = _AllReduceSum.apply(count * torch.cat([mean.flatten(), mean.new_ones(1)]))
     return (sums[:-1] / sums[-1]).view_as(mean), sums[-1].detach()
 
 
-class _Sum(torch.autograd.Function):
-    """Every rank's loss depends on the sum, so each term's gradient is a sum over them too."""
+class _AllReduceSum(torch.autograd.Function):
+    """A sum over the ranks. Every rank's loss depends on it, so its gradient is summed too."""
 
     @staticmethod
     def forward(context: Any, tensor: Tensor) -> Tensor:
-        return over_ranks(tensor.clone(), "sum")
+        return all_reduce(tensor.clone(), "sum")
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Tensor:
-        return over_ranks(gradient.clone(), "sum")
+        return all_reduce(gradient.clone(), "sum")
 
 
-def sum_each(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Over the ranks, in one message."""
-    joined = over_ranks(torch.cat([tensor.flatten() for tensor in tensors.values()]), "sum")
+def all_reduce_sums(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Sum each tensor over the ranks, in one message."""
+    joined = all_reduce(torch.cat([tensor.flatten() for tensor in tensors.values()]), "sum")
     parts = joined.split([tensor.numel() for tensor in tensors.values()])
     return {name: part.view_as(tensors[name]) for name, part in zip(tensors, parts, strict=True)}
 
 
 def on_main(world: PartialState, action: Callable[[], T], reads_data: bool = False) -> T:
-    """Runs `action` on the main process. Every rank gets its result or its message.
+    """Run `action` on the main process, and give every rank its result, InputError or RunError.
 
-    With `reads_data`, the others wait for as long as `wait_for_data` would.
+    If it `reads_data`, the other ranks wait for as long as `wait_for_data` would.
     """
     outcome: Any = None
     if world.is_main_process:
@@ -129,7 +140,7 @@ def on_main(world: PartialState, action: Callable[[], T], reads_data: bool = Fal
         except (InputError, RunError) as error:
             outcome = error
     # In the broadcast, NCCL would wait for ten minutes, and for a dead rank too.
-    (wait_for_data if reads_data else meet)()
+    (wait_for_data if reads_data else barrier)()
     (outcome,) = broadcast_object_list([outcome])
     if isinstance(outcome, InputError | RunError):
         raise outcome

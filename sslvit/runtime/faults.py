@@ -1,16 +1,20 @@
-"""Turns the libraries' words for a machine's failures into messages that name the cure."""
+"""Failures of the machine, such as a full disk, turned into messages that say what to do."""
 
 import errno
 import os
 import re
+import resource
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+
+import psutil
 
 from sslvit.errors import InputError, RunError
 
 _UNDECODED_BYTE = "[\udc80-\udcff]"  # as Python holds it in a file name
 OUT_OF_FILES = (errno.EMFILE, errno.ENFILE)
-_PATH_CURES = {
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+_PATH_ADVICE = {
     errno.EACCES: "Ask its owner for access, or choose another place.",
     errno.EPERM: "Ask its owner for access, or choose another place.",
     errno.EROFS: "Choose another place.",
@@ -33,6 +37,8 @@ _CAUSES = {
         "Lost contact with another process of this run. Its own output should say why."
     ),
 }
+_WANTED_FILES = 8192  # macOS refuses much more, whatever its hard limit says
+_SPARE_FILES = 32  # for data, logs and checkpoints
 
 
 class WorkerDied(RuntimeError):
@@ -41,13 +47,14 @@ class WorkerDied(RuntimeError):
 
 @contextmanager
 def explained(for_memory: str = _IN_TRAINING) -> Iterator[None]:
+    """Explain failures of memory, workers, ranks and paths. `for_memory` says how to use less."""
     try:
         with explained_paths():
             yield
     except (RuntimeError, MemoryError) as error:
         text = "out of memory" if isinstance(error, MemoryError) else str(error)
         causes = {"out of memory|can't allocate memory": f"Out of memory. {for_memory}"} | _CAUSES
-        cause = next((cause for sign, cause in causes.items() if re.search(sign, text)), None)
+        cause = next((cause for regex, cause in causes.items() if re.search(regex, text)), None)
         if cause is None:
             raise
         raise RunError(f"{cause}\n({text.strip()[:2000]})") from None
@@ -55,7 +62,7 @@ def explained(for_memory: str = _IN_TRAINING) -> Iterator[None]:
 
 @contextmanager
 def explained_paths() -> Iterator[None]:
-    """Any look at a path may fail so, even `exists`."""
+    """Explain the errors that any use of a path may raise, even `exists`."""
     try:
         yield
     except UnicodeEncodeError as error:
@@ -63,25 +70,22 @@ def explained_paths() -> Iterator[None]:
             raise
         raise _not_utf8(error.object[max(error.start - 200, 0) : error.end + 200]) from None
     except OSError as error:
-        if error.errno in OUT_OF_FILES:
-            raise _out_of_files() from None
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise unwritten(error.filename or "a file", error) from None
-        if error.errno not in _PATH_CURES or error.filename is None:
+        if error.errno in OUT_OF_FILES + _DISK_FULL:
+            raise write_error(error.filename or "a file", error) from None
+        if error.errno not in _PATH_ADVICE or error.filename is None:
             raise
-        cure = _PATH_CURES[error.errno]
-        raise InputError(f"Cannot use {error.filename}: {error.strerror}. {cure}") from None
+        advice = _PATH_ADVICE[error.errno]
+        raise InputError(f"Cannot use {error.filename}: {error.strerror}. {advice}") from None
 
 
-def unwritten(path: object, error: OSError) -> RunError:
+def write_error(path: object, error: OSError) -> RunError:
     if error.errno in OUT_OF_FILES:
         return _out_of_files()
-    full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-    cure = "Free some space" if full else "Mend that"
-    return RunError(f"Could not write {path}: {error.strerror or error}. {cure} and run again.")
+    advice = "Free some space" if error.errno in _DISK_FULL else "Mend that"
+    return RunError(f"Could not write {path}: {error.strerror or error}. {advice} and run again.")
 
 
-def no_worker(error: OSError) -> RunError:
+def worker_start_error(error: OSError) -> RunError:
     if error.errno in OUT_OF_FILES:
         return _out_of_files()
     return RunError(
@@ -95,7 +99,7 @@ def _out_of_files() -> RunError:
 
 
 def check_utf8(path: object) -> None:
-    """For paths that go to safetensors or into YAML, which take no others."""
+    """Refuse a path that is not valid UTF-8, as safetensors and YAML need it to be."""
     if re.search(_UNDECODED_BYTE, str(path)):
         raise _not_utf8(str(path))
 
@@ -105,3 +109,20 @@ def _not_utf8(path: str) -> InputError:
     return InputError(
         f"{shown} is not valid UTF-8, which paths of models and in settings must be. Rename it."
     )
+
+
+def room_for_workers(wanted: int) -> int:
+    """Raise the soft limit on open files, and return how many of the `wanted` workers fit.
+
+    Each takes one file. Half of the room is kept, since scoring starts its own during training.
+    """
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft == resource.RLIM_INFINITY:
+        return wanted
+    raised = _WANTED_FILES if hard == resource.RLIM_INFINITY else min(hard, _WANTED_FILES)
+    if soft < raised:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard))
+            soft = raised
+    room = (soft - psutil.Process().num_fds() - _SPARE_FILES) // 2
+    return min(wanted, max(room, 1))

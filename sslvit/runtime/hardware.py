@@ -1,4 +1,4 @@
-"""What this machine is good at: cards, threads, precision and memory."""
+"""This machine's GPUs, cores and memory, and the precision that suits them."""
 
 import ctypes
 import os
@@ -23,13 +23,13 @@ def processes_here() -> int:
 
 
 def node() -> tuple[int, int]:
-    """This machine's number, and how many there are."""
+    """Return this machine's index among the run's machines, and their number."""
     rank, ranks = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
     return rank // processes_here(), max(1, ranks // processes_here())
 
 
 def cores(physical: bool = False) -> int:
-    """This process's share of the cores that affinity and container limits leave."""
+    """Count this process's share of the cores that affinity and container limits leave."""
     count = joblib.cpu_count(only_physical_cores=physical)
     if launcher.pins_cores():  # then these are one socket's, which only some of the ranks share
         return max(1, min(count, psutil.cpu_count(logical=not physical) // processes_here()))
@@ -37,7 +37,7 @@ def cores(physical: bool = False) -> int:
 
 
 def check_cards() -> None:
-    """Refuses NVIDIA cards that this PyTorch cannot use, rather than go on without them."""
+    """Refuse NVIDIA cards that this PyTorch cannot use, rather than go on without them."""
     if torch.version.hip or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return
     if torch.cuda.is_available():
@@ -52,13 +52,13 @@ def check_cards() -> None:
     else:
         return
     raise InputError(
-        f"PyTorch {torch.__version__} {fault}. {cards.cure()}\n"
+        f"PyTorch {torch.__version__} {fault}. {cards.install_advice()}\n"
         "To use the CPU instead, put CUDA_VISIBLE_DEVICES= before the command."
     )
 
 
 def _has_kernels(capability: tuple[int, int]) -> bool:
-    """Machine code (`sm_80`) serves its own major version; PTX (`compute_80`) all later ones."""
+    # Machine code (`sm_80`) serves its own major version; PTX (`compute_80`) all later ones.
     for kind, major, minor in re.findall(r"(\w+)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list())):
         built = int(major), int(minor)
         if built <= capability and (kind == "compute" or built[0] == capability[0]):
@@ -67,7 +67,7 @@ def _has_kernels(capability: tuple[int, int]) -> bool:
 
 
 def use_threads(threads: int | None = None) -> None:
-    """Undoes the launchers' default of one thread. The user's own OMP_NUM_THREADS is kept."""
+    """Set torch's threads, or undo a launcher's default of one. A user's OMP_NUM_THREADS stays."""
     if threads is not None:
         torch.set_num_threads(threads)
     elif launcher.left_one_thread():
@@ -75,7 +75,7 @@ def use_threads(threads: int | None = None) -> None:
 
 
 def keep_freed_memory(most: int = -1) -> None:
-    """Stops glibc from handing memory back, only to fault it in again. -1 keeps any amount."""
+    """Make glibc keep `most` freed bytes (-1 for all), rather than page them in again."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max = -1, -4  # from malloc.h
         libc = ctypes.CDLL(None)
@@ -89,7 +89,8 @@ def default_workers(device: torch.device) -> int:
 
 
 def memory(device: torch.device) -> int:
-    """Bytes this process may count on. Not free memory: a restart must get the same answer."""
+    """Return the bytes that this process may count on."""
+    # Total and not free memory, because a restart must get the same answer.
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     total, container = psutil.virtual_memory().total, Path("/sys/fs/cgroup/memory.max")
@@ -99,7 +100,7 @@ def memory(device: torch.device) -> int:
 
 
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Copies a host tensor to the device, and on CUDA does not wait for the copy.
+    """Copy a host tensor to the device, on CUDA without waiting for the copy.
 
     Elsewhere a copy that does not block may read its source after that has been freed.
     """
@@ -109,10 +110,7 @@ def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 def choose_precision(asked: str, device: torch.device) -> str:
     if asked == "auto":
         asked = launcher.precision() or "auto"
-    require(
-        asked == "auto" or asked in DTYPES,
-        f"Unknown precision {asked}. Use auto, fp32, bf16 or fp16.",
-    )
+    require(asked in ("auto", *DTYPES), f"Unknown precision {asked}. Use auto, fp32, bf16 or fp16.")
     require(
         asked != "fp16" or device.type != "cpu",
         "Precision fp16 needs a GPU. On a CPU use bf16 or fp32, also in Accelerate's "
@@ -131,7 +129,7 @@ def may_fall_back(asked: str, chosen: str) -> bool:
 
 
 def cpu_has_bf16() -> bool:
-    """Emulated, it runs at half the speed of fp32."""
+    """Return whether the CPU has native bf16. Emulated, that runs at half the speed of fp32."""
     features = torch.cpu.get_capabilities()
     return bool(features.get("avx512_bf16") or features.get("amx_bf16"))
 

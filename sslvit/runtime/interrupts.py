@@ -15,7 +15,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 @contextmanager
 def handling_signals(handler: Callable[[int, Any], None]) -> Iterator[None]:
-    """Of the stop signals. Only the main thread can handle them."""
+    """Send the stop signals to `handler` inside the block, if this is the main thread."""
     before = {}
     try:
         if threading.current_thread() is threading.main_thread():
@@ -29,17 +29,17 @@ def handling_signals(handler: Callable[[int, Any], None]) -> Iterator[None]:
 
 @contextmanager
 def interruptible() -> Iterator[None]:
-    """A stop signal raises `Interrupted`, so that workers and partial files are cleared away."""
+    """Raise `Interrupted` on a stop signal, so that workers and partial files are cleaned up."""
     received: list[int] = []
     report_unraisable = sys.unraisablehook
 
     def interrupt(number: int, _: object) -> None:
         received.append(number)
-        if not isinstance(sys.exception(), Interrupted):  # or it would cut the clearing short
+        if not isinstance(sys.exception(), Interrupted):  # or it would cut the cleanup short
             raise Interrupted(number)
 
     def send_again(dropped: Any) -> None:
-        """Python prints and drops an exception that is raised in a finalizer."""
+        """Resend a signal whose `Interrupted` arose in a finalizer, where Python drops it."""
         if isinstance(dropped.exc_value, Interrupted):
             timer = threading.Timer(0.05, os.kill, [os.getpid(), dropped.exc_value.signal])
             timer.daemon = True
@@ -61,7 +61,7 @@ def interruptible() -> Iterator[None]:
 
 @contextmanager
 def signals_postponed(blocked_in_children: Iterable[int] = ()) -> Iterator[None]:
-    """Stop signals take effect after the block: a worker that is half started cannot be ended."""
+    """Hold stop signals until the block ends, since a half-started worker cannot be ended."""
     received: list[int] = []
     try:
         with handling_signals(lambda number, _: received.append(number)):

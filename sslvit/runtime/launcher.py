@@ -5,7 +5,6 @@ so where that matters, its command line and config file are read too.
 """
 
 import os
-from argparse import Namespace
 from typing import Any
 
 import psutil
@@ -13,6 +12,7 @@ from accelerate.commands.config.config_args import default_config_file, load_con
 from accelerate.commands.launch import launch_command_parser
 
 from sslvit.errors import require
+from sslvit.runtime.yaml_config import Settings
 
 # By variable: the setting's name in `accelerate config`, and the values that can be followed.
 _LIMITS = {
@@ -35,7 +35,7 @@ _LIMITS = {
 
 
 def check() -> None:
-    """Refuses what sslvit cannot follow."""
+    """Refuse the launcher's settings that sslvit cannot follow."""
     kind = _distributed_type()
     require(
         kind in ("NO", "MULTI_GPU", "FSDP"),
@@ -43,7 +43,7 @@ def check() -> None:
         "NO, MULTI_GPU or FSDP. Without a GPU, MULTI_GPU starts CPU processes.",
     )
     for variable, (name, followed) in _LIMITS.items():
-        value = _variable(variable) or followed[0]
+        value = _getenv(variable) or followed[0]
         require(
             value in followed,
             f"Your Accelerate settings have {name} {value}, which sslvit cannot follow. "
@@ -52,21 +52,21 @@ def check() -> None:
 
 
 def precision() -> str | None:
-    """None unless it was chosen: a bare `accelerate launch` also says `no`."""
-    asked = _variable("ACCELERATE_MIXED_PRECISION")
+    """Return the precision that the user chose, if any: a bare launch also says `no`."""
+    asked = _getenv("ACCELERATE_MIXED_PRECISION")
     if asked != "no":
         return asked or None
-    return "fp32" if _chosen("mixed_precision") == "no" else None
+    return "fp32" if _user_setting("mixed_precision") == "no" else None
 
 
-def train_settings() -> dict[str, Any]:
-    """The keys of the `train` section that the launcher's settings stand for."""
-    settings: dict[str, Any] = {}
+def train_settings() -> Settings:
+    """Return the keys of the `train` section that the launcher's settings stand for."""
+    settings: Settings = {}
     if (half := precision()) in ("bf16", "fp16"):
         settings["precision"] = half
-    if _variable("ACCELERATE_DYNAMO_BACKEND") not in ("", "no"):
+    if _getenv("ACCELERATE_DYNAMO_BACKEND") not in ("", "no"):
         settings["compile"] = True
-    elif _chosen("dynamo_backend") == "no":
+    elif _user_setting("dynamo_backend") == "no":
         settings["compile"] = False
     if _is_on("ACCELERATE_USE_FSDP"):
         settings["fsdp"] = True
@@ -76,8 +76,8 @@ def train_settings() -> dict[str, Any]:
 
 
 def compile_options() -> dict[str, Any]:
-    """For `torch.compile`."""
-    backend, mode = _variable("ACCELERATE_DYNAMO_BACKEND"), _variable("ACCELERATE_DYNAMO_MODE")
+    """Return the keyword arguments for `torch.compile`."""
+    backend, mode = _getenv("ACCELERATE_DYNAMO_BACKEND"), _getenv("ACCELERATE_DYNAMO_MODE")
     return {
         "backend": "inductor" if backend in ("", "no") else backend,
         "mode": None if mode in ("", "default") else mode,
@@ -87,8 +87,8 @@ def compile_options() -> dict[str, Any]:
 
 
 def reshards_after_forward() -> bool:
-    asked = _variable("FSDP_RESHARD_AFTER_FORWARD") in ("true", "full_shard")
-    return asked and _variable("FSDP_SHARDING_STRATEGY") != "shard_grad_op"
+    asked = _getenv("FSDP_RESHARD_AFTER_FORWARD") in ("true", "full_shard")
+    return asked and _getenv("FSDP_SHARDING_STRATEGY") != "shard_grad_op"
 
 
 def wants_cpu() -> bool:
@@ -96,8 +96,8 @@ def wants_cpu() -> bool:
 
 
 def pass_on_affinity() -> None:
-    """The launcher passes `enable_cpu_affinity` on from a flag, but drops it from a config file."""
-    if _chosen("enable_cpu_affinity"):
+    """Pass `enable_cpu_affinity` on to Accelerate, whose launcher drops it from a config file."""
+    if _user_setting("enable_cpu_affinity"):
         os.environ["ACCELERATE_CPU_AFFINITY"] = "1"
 
 
@@ -106,11 +106,11 @@ def pins_cores() -> bool:
 
 
 def left_one_thread() -> bool:
-    """Whether OMP_NUM_THREADS=1 is a launcher's default, rather than the user's choice."""
+    """Return whether OMP_NUM_THREADS=1 is a launcher's default, rather than the user's choice."""
     launched = "ACCELERATE_MIXED_PRECISION" in os.environ or "LOCAL_RANK" in os.environ
     if not launched or os.environ.get("OMP_NUM_THREADS", "1") != "1":
         return False
-    if _chosen("num_cpu_threads_per_process"):
+    if _user_setting("num_cpu_threads_per_process"):
         return False
     try:  # the environment that the launcher began with
         return "OMP_NUM_THREADS" not in psutil.Process(os.getppid()).environ()
@@ -122,29 +122,24 @@ def _distributed_type() -> str:
     for plugin in ("DEEPSPEED", "MEGATRON_LM", "FSDP"):
         if _is_on(f"ACCELERATE_USE_{plugin}"):
             return plugin
-    if _chosen("multi_gpu"):
+    if _user_setting("multi_gpu"):
         return "MULTI_GPU"
-    kind = _chosen("distributed_type")
+    kind = _user_setting("distributed_type")
     return kind.value if kind else "NO"
 
 
-def _chosen(name: str) -> Any:
-    """A setting as the launcher's flags or else its config file give it. None if neither does."""
-    flags = _flags()
-    if flags is None:
+def _user_setting(name: str) -> Any:
+    """Return a setting from the launcher's flags, or else its config file, or else None."""
+    if "ACCELERATE_MIXED_PRECISION" not in os.environ:  # which the launcher always sets
         return None
+    if (words := _launcher_arguments()) is None:
+        return None
+    flags, _ = launch_command_parser().parse_known_args(words)
     if getattr(flags, name, None):
         return getattr(flags, name)
     if flags.config_file or (os.path.isfile(default_config_file) and not flags.cpu):  # noqa: PTH113
         return getattr(load_config_from_file(flags.config_file), name, None)
     return None
-
-
-def _flags() -> Namespace | None:
-    if "ACCELERATE_MIXED_PRECISION" not in os.environ:  # which the launcher always sets
-        return None
-    words = _launcher_arguments()
-    return None if words is None else launch_command_parser().parse_known_args(words)[0]
 
 
 def _launcher_arguments() -> list[str] | None:
@@ -160,9 +155,9 @@ def _launcher_arguments() -> list[str] | None:
     return None
 
 
-def _variable(name: str) -> str:
+def _getenv(name: str) -> str:
     return os.environ.get(name, "").lower()
 
 
 def _is_on(name: str) -> bool:
-    return _variable(name) in ("true", "1")
+    return _getenv(name) in ("true", "1")

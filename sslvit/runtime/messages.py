@@ -1,4 +1,4 @@
-"""Python objects over a socket, with their arrays uncopied and their open files handed over."""
+"""Sending Python objects over a socket, with their open files and without copying their arrays."""
 
 import pickle
 import socket
@@ -32,7 +32,7 @@ def socket_pair() -> tuple[socket.socket, socket.socket]:
 
 
 def encode(content: Any) -> Message:
-    """Classes from the user's script or notebook travel whole, since no worker can import them."""
+    """Pickle `content`. Classes of a script or notebook go by value: no worker can import them."""
     arrays: list[pickle.PickleBuffer] = []
     collector = _FileCollector()
     set_spawning_popen(collector)  # type: ignore[arg-type]
@@ -60,7 +60,7 @@ def send(end: socket.socket, message: Message) -> None:
 
 
 def receive(end: socket.socket) -> Message:
-    """Raises EOFError if the other end has closed."""
+    """Read one message, or raise EOFError if the other end has closed."""
     part_count, file_count = _COUNTS.unpack(_read(end, _COUNTS.size))
     sizes = struct.unpack(f"{part_count}Q", _read(end, 8 * part_count))
     files = [file for _ in range(file_count) for file in socket.recv_fds(end, 1, 1)[1]]
@@ -85,7 +85,7 @@ class _HandedFile(NamedTuple):
 
 @dataclass
 class _FileCollector:
-    """Stands for the starting process to which `multiprocessing.reduction.DupFd` hands a file."""
+    """A stand-in for the new process to which `multiprocessing.reduction.DupFd` hands a file."""
 
     files: list[int] = field(default_factory=list)
     DupFd = _HandedFile

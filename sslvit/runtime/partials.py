@@ -1,4 +1,4 @@
-"""The hidden names under which files and folders are written, and the removal of abandoned ones.
+"""Partials: the hidden names under which files and folders are written, and their cleanup.
 
 A name holds its writer's machine and process id. So a later writer can tell whether it is still
 in use, also on a disk without locks.
@@ -25,56 +25,56 @@ _listed_once: set[Path] = set()  # folders with too many files to be listed befo
 
 
 def beside(path: Path) -> Path:
-    """Returns a hidden name that no other process will choose, after sweeping its folder."""
-    _sweep(path)
-    return _unique(path)
+    """Return a partial for `path` that no other process will choose, and remove abandoned ones."""
+    _remove_abandoned(path)
+    return _unique_name(path)
 
 
 def remove(partial: Path) -> None:
-    """Removes a file, link or folder as far as it can. NFS keeps a file while anyone reads it."""
+    """Remove a file, link or folder as far as possible. NFS keeps a file while anyone reads it."""
     shutil.rmtree(partial, ignore_errors=True)
     with suppress(OSError):
         partial.unlink()
 
 
 def remove_all_of(path: Path) -> None:
-    """Removes that name's partials from every machine. The caller must hold the name's lock."""
-    for partial in _in(path.parent):
-        if (writer := _writer(partial)) and writer["name"] == path.name:
-            _take_away(partial, path)
+    """Remove the partials of `path` from every machine. The caller must hold its lock."""
+    for partial in _list_partials(path.parent):
+        if (writer := _parse_name(partial)) and writer["name"] == path.name:
+            _discard(partial, path)
 
 
-def _unique(path: Path) -> Path:
-    writer = f"{_machine()}-{os.getpid()}-{secrets.token_hex(4)}"
+def _unique_name(path: Path) -> Path:
+    writer = f"{_machine_tag()}-{os.getpid()}-{secrets.token_hex(4)}"
     return path.with_name(f".{path.name}.{writer}{SUFFIX}")
 
 
-def _sweep(path: Path) -> None:
-    """Removes what killed writers left in the folder of `path`, whatever they were writing."""
+def _remove_abandoned(path: Path) -> None:
+    """Remove what killed writers left in the folder of `path`, whatever they were writing."""
     if path.parent in _listed_once:
         return
     anonymous = re.compile(rf"\.{re.escape(path.name)}(\.[0-9a-f]+)?{re.escape(SUFFIX)}")
-    for partial in _in(path.parent):
-        writer = _writer(partial)
+    for partial in _list_partials(path.parent):
+        writer = _parse_name(partial)
         with suppress(OSError):  # its writer or another sweeper was faster
-            if writer is None:  # from a release whose names did not tell
+            if writer is None:  # from a release whose names held no writer
                 abandoned = bool(anonymous.fullmatch(partial.name))
-            elif writer["machine"] == _machine():
+            elif writer["machine"] == _machine_tag():
                 abandoned = not _is_running(int(writer["pid"]))
             else:
                 written = max(each.lstat().st_mtime for each in (partial, *partial.rglob("*")))
                 abandoned = time.time() - written > _ABANDONED_SECONDS
             if abandoned:
-                _take_away(partial, path)
+                _discard(partial, path)
 
 
-def _take_away(partial: Path, path: Path) -> None:
-    """Renames first, so that a writer that does live on cannot publish a half-removed folder."""
+def _discard(partial: Path, path: Path) -> None:
+    """Rename and then remove, so that a writer that is alive cannot publish half a folder."""
     with suppress(OSError):
-        remove(partial.replace(_unique(path)))
+        remove(partial.replace(_unique_name(path)))
 
 
-def _in(folder: Path) -> list[Path]:
+def _list_partials(folder: Path) -> list[Path]:
     try:
         names = os.listdir(folder)  # noqa: PTH208 (a Path for each file is slow)
     except OSError:
@@ -84,7 +84,7 @@ def _in(folder: Path) -> list[Path]:
     return [folder / name for name in names if name.endswith(SUFFIX)]
 
 
-def _writer(partial: Path) -> re.Match[str] | None:
+def _parse_name(partial: Path) -> re.Match[str] | None:
     return _NAME.fullmatch(partial.name.removesuffix(SUFFIX))
 
 
@@ -96,8 +96,8 @@ def _is_running(pid: int) -> bool:
 
 
 @functools.cache
-def _machine() -> str:
-    """Returns a tag that processes share only if they see each other's ids, unlike containers."""
+def _machine_tag() -> str:
+    """Return a tag that processes share only if they see each other's ids, unlike containers."""
     parts = [socket.gethostname()]
     with suppress(OSError):  # only Linux has them
         parts.append(Path("/proc/sys/kernel/random/boot_id").read_text())

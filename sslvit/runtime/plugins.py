@@ -1,4 +1,4 @@
-"""Objectives, backbone families, image formats and tasks are each found by their file."""
+"""Discovery of objectives, backbone families, image formats and tasks: one class in each file."""
 
 import functools
 import importlib
@@ -9,14 +9,19 @@ from typing import Any
 
 @functools.cache
 def discover(package: str, base: Any) -> dict[str, Any]:
-    """The concrete subclass of `base` that each module of `package` defines, by module name."""
-    found = {}
+    """Return the concrete subclass of `base` that each module of `package` defines, by its name."""
+    classes = {}
     for entry in pkgutil.iter_modules(importlib.import_module(package).__path__):
         module = importlib.import_module(f"{package}.{entry.name}")
         for value in vars(module).values():
-            if implements(value, base) and value.__module__ == module.__name__:
-                found[entry.name] = value
-    return found
+            if not isinstance(value, type) or value.__module__ != module.__name__:
+                continue
+            if implements(value, base):
+                classes[entry.name] = value
+            elif issubclass(value, base) and entry.name != "base":
+                lacking = ", ".join(sorted(vars(value)["__abstractmethods__"]))
+                raise TypeError(f"{value.__name__} in {module.__name__} must define {lacking}.")
+    return classes
 
 
 def implements(value: object, base: type) -> bool:

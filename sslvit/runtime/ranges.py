@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Range:
-    words: str  # to follow "must be"
+    words: str  # the rule as a message says it, after "must be"
     holds: Callable[[Any], bool]
 
     def admits(self, value: Any) -> bool:

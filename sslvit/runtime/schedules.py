@@ -1,4 +1,4 @@
-"""Schedules are pure functions of the optimizer step."""
+"""Schedules, which are pure functions of the optimizer step."""
 
 import math
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ class Step:
         return self.index / self.total
 
     def pick(self, phases: Sequence[T]) -> T:
-        """Each has an equal share of the run. However short that is, it ends in the last."""
+        """Return this step's phase. Each has an equal share, and any run ends in the last."""
         return phases[-1 - (self.total - 1 - self.index) * len(phases) // self.total]
 
 
@@ -30,7 +30,7 @@ def cosine(start: float, end: float, progress: float) -> float:
 def ramp(
     start: float, end: float, share: float, progress: float, stairs: int | None = None
 ) -> float:
-    """Rises over the first `share` of the run and then holds: linearly, or in equal stairs."""
+    """Go from `start` to `end` over the first `share` of the run, linearly or in equal `stairs`."""
     if progress >= share:
         return end
     done = progress / share

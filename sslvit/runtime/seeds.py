@@ -1,4 +1,4 @@
-"""All randomness is derived from the run's seed and a position, so none has to be saved."""
+"""Seeds, derived from the run's seed and a position so that no random state has to be saved."""
 
 import hashlib
 import random
@@ -8,13 +8,13 @@ import torch
 
 
 def derive(*parts: int | str) -> int:
-    """A 64-bit seed that depends on every part, the same on every platform and version."""
+    """Return a 64-bit seed that depends on every part, the same on every platform and version."""
     text = "/".join(map(str, parts)).encode(errors="surrogatepass")
     return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little")
 
 
 def seed_host(*parts: int | str) -> None:
-    """Seeds the global generators that torchvision's and timm's transforms draw from."""
+    """Seed the global generators that torchvision's and timm's transforms draw from."""
     seed = derive(*parts)
     random.seed(seed)
     np.random.seed(seed >> 32)  # NumPy and torch share an algorithm: give each half of the seed
@@ -22,6 +22,6 @@ def seed_host(*parts: int | str) -> None:
 
 
 def seed_all(*parts: int | str) -> None:
-    """Also seeds the accelerator, which is too slow to do for every sample."""
+    """Seed the accelerator as well as the host, which is too slow to do for every sample."""
     torch.manual_seed(derive(*parts))
     seed_host(*parts)

@@ -19,6 +19,8 @@ from sslvit.runtime import faults, partials
 
 _UNSUPPORTED = {errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP}  # what some shared disks answer
 
+Json = dict[str, Any]  # an object in a JSON file, ours or another program's
+
 
 @dataclass(frozen=True)
 class Format:
@@ -27,10 +29,10 @@ class Format:
     name: str
     version: int
 
-    def stamp(self) -> dict[str, Any]:
+    def stamp(self) -> Json:
         return {"format": self.name, "version": self.version}
 
-    def check(self, stamp: dict[str, Any], path: Path | str) -> None:
+    def check(self, stamp: Json, path: Path | str) -> None:
         require(stamp.get("format") == self.name, f"{path} is not an {self.name} file.")
         require(
             stamp.get("version") in range(1, self.version + 1),
@@ -38,16 +40,16 @@ class Format:
             f"{self.version}. Upgrade sslvit.",
         )
 
-    def write(self, path: Path, content: dict[str, Any]) -> None:
+    def write(self, path: Path, content: Json) -> None:
         write_json(path, self.stamp() | content)
 
-    def read(self, path: Path) -> dict[str, Any]:
+    def read(self, path: Path) -> Json:
         content = read_json(path)
         self.check(content, path)
         return content
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> Json:
     try:
         with faults.explained_paths():
             return dict(json.loads(path.read_bytes()))
@@ -55,11 +57,11 @@ def read_json(path: Path) -> dict[str, Any]:
         raise InputError(f"Cannot read {path} ({error}). Restore it from a copy.") from None
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
+def write_json(path: Path, content: Json) -> None:
     write_text(path, as_json(content))
 
 
-def as_json(content: dict[str, Any]) -> str:
+def as_json(content: Json) -> str:
     return json.dumps(content, indent=2) + "\n"
 
 
@@ -74,7 +76,7 @@ def append_line(path: Path, line: str) -> None:
             stream.write(line + "\n")
         _flush(path)
     except OSError as error:
-        raise faults.unwritten(path, error) from None
+        raise faults.write_error(path, error) from None
 
 
 def make_folder(path: Path) -> None:
@@ -88,7 +90,7 @@ def make_folder(path: Path) -> None:
 
 
 def check_writable(path: Path) -> None:
-    """Refuses an output file that could not be written, before the work that fills it."""
+    """Refuse an output file that could not be written, before the work that fills it."""
     require(not path.is_dir(), f"{path} is a folder. Give a file name.")
     make_folder(path.parent)
 
@@ -102,7 +104,7 @@ def check_unused(path: Path) -> None:
 
 @contextmanager
 def new_file(path: Path) -> Iterator[Path]:
-    """Yields a path to write, which replaces `path` once it is whole."""
+    """Yield a temporary path to write, which replaces `path` once it is whole."""
     check_writable(path)
     partial = partials.beside(path)
     try:
@@ -110,14 +112,14 @@ def new_file(path: Path) -> Iterator[Path]:
         _flush(partial)
         partial.replace(path)
     except OSError as error:
-        raise faults.unwritten(path, error) from None
+        raise faults.write_error(path, error) from None
     finally:
         partial.unlink(missing_ok=True)
 
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """Yields a folder to fill, which becomes `path` once it is whole."""
+    """Yield a temporary folder to fill, which becomes `path` once it is whole."""
     check_unused(path)
     path = path.resolve()
     require(
@@ -146,11 +148,11 @@ def new_folder(path: Path) -> Iterator[Path]:
             partial.replace(path)
             _flush(path.parent)
         except OSError as error:
-            raise faults.unwritten(path, error) from None
+            raise faults.write_error(path, error) from None
 
 
 def link(path: Path, name: str, or_copy: bool) -> None:
-    """Points `path` at its neighbour `name` in one step, on a disk that has links."""
+    """Link `path` atomically to its sibling `name`. Without links, copy only if `or_copy`."""
     partial = partials.beside(path)
     try:
         try:
@@ -165,13 +167,13 @@ def link(path: Path, name: str, or_copy: bool) -> None:
             remove_folder(path)
         partial.replace(path)
     except OSError as error:
-        raise faults.unwritten(path, error) from None
+        raise faults.write_error(path, error) from None
     finally:
         partials.remove(partial)
 
 
 def remove_folder(path: Path) -> None:
-    """Renames first, so that a kill cannot leave half a folder under its real name.
+    """Rename and then remove a folder, so that a kill cannot leave half of it under its name.
 
     NFS keeps a file for as long as anyone reads it. What stays is for `remove_leftovers`.
     """
@@ -179,7 +181,7 @@ def remove_folder(path: Path) -> None:
 
 
 def remove_leftovers(folder: Path, name: str = "") -> None:
-    """Removes the partials of all names that start so. Nobody else may be writing those."""
+    """Remove the partials of all names that start with `name`. Nobody else may be writing them."""
     partial = f".{name}*{partials.SUFFIX}"
     for leftover in (*folder.glob(partial), *folder.glob(f"{partial}.lock")):
         partials.remove(leftover)
@@ -187,10 +189,10 @@ def remove_leftovers(folder: Path, name: str = "") -> None:
 
 @contextmanager
 def locked(path: Path, patience: float = -1) -> Iterator[bool]:
-    """Holds a lock that the system frees when the process ends, however it ends.
+    """Hold a lock that the system frees when the process ends, and yield whether it is the disk's.
 
     On a disk without locks, one in the temporary folder serves this machine's processes.
-    It yields whether the lock is the disk's own.
+    `patience` is the timeout in seconds, or -1 for none.
     """
     lock = on_disk = FileLock(path, timeout=patience)
     try:
@@ -209,7 +211,7 @@ def locked(path: Path, patience: float = -1) -> Iterator[bool]:
 
 @contextmanager
 def exclusive(path: Path, refusal: str, patience: float = 0.0) -> Iterator[bool]:
-    """Holds a lock as `locked` does, and refuses if another process keeps it."""
+    """Hold a lock as `locked` does, or raise `InputError(refusal)` if another process keeps it."""
     with ExitStack() as held:
         try:
             on_disk = held.enter_context(locked(path, patience))

@@ -28,14 +28,14 @@ from queue import SimpleQueue
 from typing import Any, NoReturn
 
 from sslvit.errors import InputError, RunError
-from sslvit.runtime import faults, interrupts, messages, open_files
+from sslvit.runtime import faults, interrupts, messages
 
 _IDLE_SECONDS = 300  # after which spawned workers give their memory back
 _SPAWNED = f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as w; w._serve(sys.argv[1])"
 
 
 def are_forked() -> bool:
-    """Whether `multiprocessing` forks here. Asking it would settle the choice, which is undone."""
+    """Return whether `multiprocessing` forks here, without fixing its start method."""
     chosen = multiprocessing.get_start_method(allow_none=True)
     method = multiprocessing.get_start_method()
     multiprocessing.set_start_method(chosen, force=True)
@@ -43,7 +43,7 @@ def are_forked() -> bool:
 
 
 def idle() -> int:
-    """Counts the spawned workers that wait for their next use."""
+    """Count the spawned workers that wait for their next use."""
     return len(_idle)
 
 
@@ -56,23 +56,23 @@ class Pool:
     def map(
         self, items: Iterable[Any], ahead: int, then: Callable[[Any], Any] = lambda result: result
     ) -> Iterator[Any]:
-        """Yields the function's results in order. The workers take the items in turn.
+        """Yield the function's results in order. The workers take the items in turn.
 
         Args:
             ahead: How many items each worker may have been given, beyond those that were yielded.
-            then: Is applied to each result when it arrives, in a background thread.
+            then: Applied to each result when it arrives, in a background thread.
         """
         pending = deque[Future[Any]]()
         for number, item in enumerate(items):
             full = len(pending) == ahead * len(self.members)
-            oldest = [_result(pending.popleft())] if full else []
+            oldest = [_wait_for(pending.popleft())] if full else []
             pending.append(self.members[number % len(self.members)].submit(item, then))
             yield from oldest
         while pending:
-            yield _result(pending.popleft())
+            yield _wait_for(pending.popleft())
 
 
-def _result(future: Future[Any]) -> Any:
+def _wait_for(future: Future[Any]) -> Any:
     while not future.done():  # an endless wait would miss a signal that reached another thread
         wait([future], timeout=1)
     return future.result()
@@ -80,7 +80,7 @@ def _result(future: Future[Any]) -> Any:
 
 @contextmanager
 def pool(function: Callable[[Any], Any], count: int) -> Iterator[Pool]:
-    """Starts `count` workers, or as many as the limit on open files allows.
+    """Start `count` workers, or as many as the limit on open files allows.
 
     An error or a signal inside the block kills them, so that none goes on writing.
     """
@@ -91,10 +91,10 @@ def pool(function: Callable[[Any], Any], count: int) -> Iterator[Pool]:
         with interrupts.signals_postponed(blocked_in_children=interrupts.STOP_SIGNALS):
             members += [] if forked else _take_idle(count)
             try:
-                for _ in range(open_files.room_for_workers(count - len(members))):
+                for _ in range(faults.room_for_workers(count - len(members))):
                     members.append(_Worker(function if forked else None))
             except OSError as error:
-                raise faults.no_worker(error) from None
+                raise faults.worker_start_error(error) from None
         if not forked:
             message = messages.encode(_Task(function))
             for worker in members:
@@ -103,7 +103,7 @@ def pool(function: Callable[[Any], Any], count: int) -> Iterator[Pool]:
         reusable = not forked
     finally:
         with interrupts.signals_postponed():
-            (_keep if reusable else _kill)(members)
+            (_keep_idle if reusable else _kill)(members)
 
 
 def _environment() -> dict[str, str]:
@@ -112,7 +112,7 @@ def _environment() -> dict[str, str]:
 
 @dataclass(frozen=True)
 class _Task:
-    """Tells a spawned worker what to do with the items that follow."""
+    """A message that tells a spawned worker what to do with the items that follow."""
 
     function: Callable[[Any], Any] | None
     environment: dict[str, str] = field(default_factory=_environment)
@@ -122,7 +122,7 @@ class _Worker:
     """The parent's side of one worker."""
 
     def __init__(self, function: Callable[[Any], Any] | None) -> None:
-        """Forks with the `function`, or without one spawns."""
+        """Fork a worker that applies `function`, or spawn one if that is None."""
         self.started, self.import_paths = time.time(), _import_paths()
         self.expiry: threading.Timer | None = None
         self._expected = SimpleQueue[tuple[Future[Any], Callable[[Any], Any]] | None]()
@@ -169,14 +169,14 @@ class _Worker:
         return result
 
     def is_alive(self) -> bool:
-        """Tells by its socket, since asking the system would free its id for another process."""
+        # The socket tells. Asking the system would free the worker's id for another process.
         try:
             return bool(self.socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT))
         except OSError as error:
             return isinstance(error, BlockingIOError)
 
     def close(self) -> None:
-        """Frees all that it held, once it has been killed."""
+        """Free the worker's socket, thread and process id, once it has been killed."""
         with suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
         self._expected.put(None)
@@ -192,7 +192,7 @@ _idle: list[_Worker] = []
 
 
 def _disown_workers() -> None:
-    """Runs in every forked process. A copy of a socket would keep that worker from ending."""
+    """Close a forked process's copies of the sockets, which would keep the workers from ending."""
     while _running:
         _running.pop().socket.close()
     _idle.clear()
@@ -212,7 +212,7 @@ os.register_at_fork(after_in_child=_disown_workers)
 atexit.register(_kill, _running)
 
 
-def _keep(members: list[_Worker]) -> None:
+def _keep_idle(members: list[_Worker]) -> None:
     finished = messages.encode(_Task(None))  # so that they close the function's files
     for worker in members:
         worker.send(finished)
@@ -228,7 +228,7 @@ def _expire(worker: _Worker) -> None:
 
 
 def _claim(worker: _Worker) -> bool:
-    """Takes it off the idle list. Of several threads, only one succeeds."""
+    """Take a worker off the idle list, and return whether this thread was the one to do so."""
     try:
         _idle.remove(worker)
     except ValueError:
@@ -239,7 +239,7 @@ def _claim(worker: _Worker) -> bool:
 
 
 def _take_idle(count: int) -> list[_Worker]:
-    """Returns idle workers, but none whose code is out of date, as after an edit in a notebook."""
+    """Claim up to `count` idle workers. Kill those with stale code, as after a notebook's edit."""
     taken: list[_Worker] = []
     edited = _last_edit() if _idle else 0
     for worker in list(_idle):
@@ -257,7 +257,7 @@ def _import_paths() -> list[str]:
 
 
 def _last_edit() -> float:
-    """Returns the newest date among the files of the imported modules."""
+    """Return the latest modification time among the files of the imported modules."""
     newest = 0.0
     for module in list(sys.modules.values()):
         with suppress(OSError, KeyError, TypeError):  # `getattr` would wake lazy modules
@@ -266,7 +266,7 @@ def _last_edit() -> float:
 
 
 def _fork(end: socket.socket, function: Callable[[Any], Any]) -> int:
-    _flush()
+    _flush_output()
     if pid := os.fork():
         return pid
     gc.freeze()  # or a collection would copy the parent's pages, and free its CUDA tensors
@@ -281,7 +281,7 @@ def _spawn(end: socket.socket) -> int:
 
 
 def _serve(descriptor: int | str, function: Callable[[Any], Any] | None = None) -> NoReturn:
-    """Is the whole life of a worker. It never returns, for a fork would run its parent's code."""
+    """Run a worker until it exits. A fork that returned would run its parent's code."""
     try:
         # A signal to the whole job reaches workers too, and their death would break the last save.
         for number in interrupts.STOP_SIGNALS:
@@ -289,7 +289,7 @@ def _serve(descriptor: int | str, function: Callable[[Any], Any] | None = None) 
         end, inbox = socket.socket(fileno=int(descriptor)), SimpleQueue[messages.Message]()
         end.set_inheritable(False)
         threading.Thread(target=_listen, args=(end, inbox), daemon=True).start()
-        _answer(end, inbox, function)
+        _process_items(end, inbox, function)
     except ConnectionError:  # the parent has gone
         pass
     except BaseException:
@@ -299,7 +299,7 @@ def _serve(descriptor: int | str, function: Callable[[Any], Any] | None = None) 
 
 
 def _listen(end: socket.socket, inbox: SimpleQueue[messages.Message]) -> None:
-    """Ends the worker when its parent has gone, even in the middle of an item."""
+    """Queue the parent's messages, and exit once it has gone, even in the middle of an item."""
     try:
         while True:
             inbox.put(messages.receive(end))
@@ -307,29 +307,25 @@ def _listen(end: socket.socket, inbox: SimpleQueue[messages.Message]) -> None:
         os._exit(0)
 
 
-def _answer(
+def _process_items(
     end: socket.socket, inbox: SimpleQueue[messages.Message], function: Callable[[Any], Any] | None
 ) -> NoReturn:
     while True:
         try:
             if isinstance(item := messages.decode(inbox.get()), _Task):
                 function = item.function
-                _use_environment(item.environment)
+                for name in os.environ.keys() - item.environment.keys():
+                    del os.environ[name]
+                os.environ.update(item.environment)
                 continue
             assert function
             if (torch := sys.modules.get("torch")) and torch.get_num_threads() > 1:
                 torch.set_num_threads(1)  # a fork would wait for its parent's threads
-            answer = messages.encode((function(item), None))
+            reply = messages.encode((function(item), None))
         except Exception as error:
-            answer = _encode_error(error)
-        _flush()
-        messages.send(end, answer)
-
-
-def _use_environment(wanted: dict[str, str]) -> None:
-    for name in os.environ.keys() - wanted.keys():
-        del os.environ[name]
-    os.environ.update(wanted)
+            reply = _encode_error(error)
+        _flush_output()
+        messages.send(end, reply)
 
 
 def _encode_error(error: Exception) -> messages.Message:
@@ -337,13 +333,13 @@ def _encode_error(error: Exception) -> messages.Message:
     if not isinstance(error, InputError | RunError):
         error.add_note(report)
     try:
-        messages.decode(answer := messages.encode((None, error)))
+        messages.decode(reply := messages.encode((None, error)))
     except Exception:  # not every exception can be pickled
         return messages.encode((None, RuntimeError(report)))
-    return answer
+    return reply
 
 
-def _flush() -> None:
+def _flush_output() -> None:
     for stream in (sys.stdout, sys.stderr):
         with suppress(AttributeError, ValueError, OSError):  # it may be missing or closed
             stream.flush()

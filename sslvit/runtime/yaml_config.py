@@ -52,7 +52,7 @@ def find(config: str | Path) -> Path:
 
 
 def read(config: str | Path, overrides: Iterable[str] = ()) -> Settings:
-    """What the user wrote, not yet checked against a schema."""
+    """Return the settings of a file or recipe with `key=value` overrides, not yet type-checked."""
     path = find(config)
     require(path.stat().st_size <= MAX_CONFIG_BYTES, f"{path} is over 1 MB: too big for a config.")
     try:
@@ -86,25 +86,25 @@ def read(config: str | Path, overrides: Iterable[str] = ()) -> Settings:
 
 
 def build(defaults: T, settings: Settings) -> T:
-    """A copy of the dataclass `defaults` with `settings` checked and applied."""
-    types = dict(_types(defaults, with_ranges=False))
-    declared = dict(_types(defaults, with_ranges=True))
+    """Return a copy of the dataclass `defaults` with `settings` checked and applied."""
+    types = dict(_field_types(defaults, with_ranges=False))
+    declared = dict(_field_types(defaults, with_ranges=True))
     node = OmegaConf.structured(defaults)
     for key, value in settings.items():
         inside = [known for known in types if known.startswith(f"{key}.")]
         if inside and value is None:  # a section whose lines are all commented out
             continue
         require(not inside, f"{key} is a section. Set its keys: {', '.join(inside)}.")
-        require(key in types, f"Unknown key {key}.{_advice(key, types)}")
+        require(key in types, f"Unknown key {key}.{_suggest_key(key, types)}")
         require(
             types[key] not in _TEXT or value is None or isinstance(value, str),
             f"{key} must be text, and YAML reads it as {value!r}. Put it in quotes.",
         )
         try:
-            OmegaConf.update(node, key, _escape(_read_as(types[key], value)), merge=False)
+            OmegaConf.update(node, key, _escape(_coerce(types[key], value)), merge=False)
             converted = OmegaConf.select(node, key, throw_on_missing=True)
         except (OmegaConfBaseException, yaml.YAMLError, TypeError):
-            raise InputError(f"{key} must be {_describe(types[key])}, not {value!r}.") from None
+            raise InputError(f"{key} must be {_type_name(types[key])}, not {value!r}.") from None
         _check_ranges(key, converted, declared[key])
     return typing.cast(T, OmegaConf.to_object(node))
 
@@ -128,12 +128,12 @@ def _leaves(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, An
             yield key, value
 
 
-def _types(section: Any, with_ranges: bool, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _field_types(section: Any, with_ranges: bool, prefix: str = "") -> Iterator[tuple[str, Any]]:
     hints = typing.get_type_hints(type(section), include_extras=with_ranges)
     for field in dataclasses.fields(section):
         value = getattr(section, field.name)
         if dataclasses.is_dataclass(value):
-            yield from _types(value, with_ranges, f"{prefix}{field.name}.")
+            yield from _field_types(value, with_ranges, f"{prefix}{field.name}.")
         else:
             yield prefix + field.name, hints[field.name]
 
@@ -146,7 +146,7 @@ def _check_ranges(key: str, value: Any, hint: Any) -> None:
 
 
 def _quote_misread_numbers(text: str | bytes) -> str:
-    """They become text, which their key's type then reads as it was meant, or refuses."""
+    """Quote the numbers that YAML would misread, so that their key's type reads or refuses them."""
     events = list(yaml.parse(text))
     for event in events:
         if isinstance(event, yaml.ScalarEvent) and _MISREAD_NUMBER.fullmatch(event.value):
@@ -154,7 +154,7 @@ def _quote_misread_numbers(text: str | bytes) -> str:
     return yaml.emit(events, allow_unicode=True)
 
 
-def _read_as(hint: Any, value: Any) -> Any:
+def _coerce(hint: Any, value: Any) -> Any:
     if isinstance(value, Override):
         if hint is str or (hint in _TEXT and value not in ("", "null")):
             return str(value)  # a path stays as typed, whatever YAML would make of it
@@ -181,13 +181,13 @@ def _whole_numbers(value: Any) -> Any:
 
 
 def _escape(value: Any) -> Any:
-    """Keeps OmegaConf from taking `${` in finished text for an interpolation."""
+    """Keep OmegaConf from taking `${` in finished text for an interpolation."""
     if isinstance(value, dict):
         return {key: _escape(item) for key, item in value.items()}
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
-def _advice(key: str, known: Iterable[str]) -> str:
+def _suggest_key(key: str, known: Iterable[str]) -> str:
     section, _, name = key.rpartition(".")
     elsewhere = [other for other in known if other.rpartition(".")[2] == name]
     beside = [other for other in known if other.rpartition(".")[0] == section]
@@ -196,7 +196,7 @@ def _advice(key: str, known: Iterable[str]) -> str:
     return suggestion(key, known) + (f" The keys there are {', '.join(beside)}." if beside else "")
 
 
-def _describe(hint: Any) -> str:
+def _type_name(hint: Any) -> str:
     words = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
     if hint in words:
         return words[hint]
@@ -204,5 +204,5 @@ def _describe(hint: Any) -> str:
     if typing.get_origin(hint) is Literal:
         return "one of " + ", ".join(str(part).lower() for part in parts)
     if typing.get_origin(hint) is list:
-        return f"a list [a, b], each {_describe(parts[0])}"
-    return " or ".join(_describe(part) for part in parts if part is not type(None))
+        return f"a list [a, b], each {_type_name(parts[0])}"
+    return " or ".join(_type_name(part) for part in parts if part is not type(None))

@@ -1,152 +1,245 @@
-"""What training and scoring ask of a task.
+"""What training and scoring ask of a task. N images, O outputs of a head, F fits side by side.
 
-A dataset gives each image a label: a number among its `classes`. A task turns that into targets
-for a head with O outputs, and owns the loss and the metric. N images, each in one of `groups` [N].
+`labels` are the values of the `Targets` that `Task.encode` gives, and `groups` [N] number the
+patients, slides or scenes. `predictions` are whatever `predict` and `vote` give `measure`.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from scipy.optimize import minimize_scalar
 from torch import Tensor
 
-from sslvit.data.sources.source import Source
+from sslvit.data.targets import Targets
 from sslvit.errors import InputError, require, some_of
-from sslvit.tasks.significance import Evidence
+from sslvit.runtime import hardware
+from sslvit.tasks.score import Metric, Score
+from sslvit.tasks.significance import GroupErrors
 
-Score = dict[str, Any]  # `metric` names the main figure, and `score` holds it, in percent
+_BINS = 15  # of the expected calibration error
+
+
+class Head(NamedTuple):
+    """The fields of a `BackboneSpec` that give a model its head."""
+
+    classes: tuple[str, ...] = ()  # the names of its outputs
+    task: str = "classification"
+
+
+class Mistake(NamedTuple):
+    sample: int
+    truth: str
+    predicted: str
 
 
 class Task(ABC):
-    """By default an image has one of the outputs, under a softmax."""
+    """What labels mean: the head that predicts them, its loss, and the metrics.
+
+    A new task gives `name`, `metrics` and `claims`; `loss` and `loss_and_gradient` to learn;
+    `measure`, `group_errors` and `chance` to be scored; and `decode` to predict. To be scored, a
+    head's outputs pass `predict` and `measure`. For users, they pass `activation`, `most_likely`
+    and `decode`.
+    """
 
     name: ClassVar[str]  # stored with a model's head
-    metric: ClassVar[str]  # the key of the main figure; higher is better
-    title: ClassVar[str]  # that figure's name in messages
-    figures: ClassVar[tuple[str, ...]]  # the keys that logs and tables keep of a score
-    dense: ClassVar[bool] = False  # whether every patch gets an answer
+    metrics: ClassVar[
+        tuple[Metric, ...]
+    ]  # the first decides, and no other task's first has its name
+    dense: ClassVar[bool] = False  # whether the head predicts for every patch
+    target_scale: Tensor | None = None  # [2, O]: mean and deviation, if `targets` standardises
 
     def __init__(self, outputs: Sequence[str]) -> None:
         self.outputs = list(outputs)
-        self.classes = list(outputs)  # what the labels number
+
+    @property
+    def metric(self) -> Metric:
+        return self.metrics[0]
+
+    @property
+    def head(self) -> Head:
+        return Head(tuple(self.outputs), self.name)
 
     @classmethod
-    def claims(cls, source: Source) -> bool:
-        """Whether the dataset is one of this task's. One that none claims is for classification."""
+    def claims(cls, targets: Targets) -> bool:
+        """Return whether such labels are this task's. The first file to claim them gets them."""
         return False
 
     @classmethod
-    def of(cls, train: Source, val: Source | None = None) -> Self:
-        """Train's labels keep their numbers."""
-        require(
-            len(train.classes) > 1,
-            f"{train.name} has the one class {train.classes[0]}, and this needs two or more. "
-            "Name the folder whose subfolders are the classes.",
-        )
-        if val and (unknown := sorted(set(val.classes) - set(train.classes))):
-            raise InputError(
-                f"{val.name} has classes that {train.name} lacks: {some_of(unknown)}. Classes are "
-                f"matched by name, and those there are {some_of(train.classes, 10)}.",
-            )
-        return cls(train.classes)
+    def of(cls, train: Targets, val: Targets | None = None) -> Self:
+        """Make the task for a dataset, or refuse its labels. By default each name is an output."""
+        return cls(train.names)
+
+    def encode(self, targets: Targets) -> Targets:
+        """Return a dataset's labels as the other methods take them."""
+        return targets.reindex(self.outputs)
+
+    def blank_label(self) -> Tensor:
+        """Return any one image's label, for a trial step."""
+        return torch.zeros(len(self.outputs))
+
+    def targets(self, labels: Tensor) -> Tensor:
+        """Return what the head should give for those labels: [N, O]."""
+        return labels.float()
+
+    def mix(self, shares: Tensor, targets: Tensor) -> Tensor:
+        """Return the targets of images that are blended from N others, in `shares` [M, N]."""
+        return shares @ targets
+
+    def scale_for(self, values: Tensor) -> Tensor:
+        """Return `target_scale` on the device and in the type of `values`."""
+        scale = torch.tensor([[0.0], [1.0]]) if self.target_scale is None else self.target_scale
+        return hardware.to_device(scale.to(values.dtype), values.device)
+
+    def unscale(self, outputs: Tensor) -> Tensor:
+        """Turn outputs [N, O] that were fitted to `targets` into the labels' own units."""
+        if self.target_scale is None:
+            return outputs
+        mean, std = self.scale_for(outputs)
+        return outputs * std + mean
+
+    def unscale_head(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+        """Fold `unscale` into a linear head of [O, D] and [O]."""
+        return weight * self.scale_for(weight)[1, :, None], self.unscale(bias)
 
     def strata(self, labels: Tensor) -> np.ndarray:
-        """One class for each image, which subsets and splits keep in proportion."""
-        return labels.numpy()
-
-    @abstractmethod
-    def targets(self, labels: Tensor) -> Tensor:  # [N] to [N, O]
-        pass
-
-    def smoothed(self, targets: Tensor, doubt: float) -> Tensor:
-        return targets * (1 - doubt) + doubt / targets.shape[1] * targets.sum(dim=1, keepdim=True)
-
-    def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """The mean over the images of the negative log-likelihood."""
-        return F.cross_entropy(logits, targets)
-
-    def training_loss(self, logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
-        """Return what a head minimises when it learns from batches, with that label smoothing."""
-        return self.loss(logits, self.smoothed(targets, smoothing))
+        """Return one class for each image, which subsets and splits keep in proportion."""
+        return np.zeros(len(labels), np.int64)
 
     def weights(self, labels: Tensor) -> Tensor:
         """Return how much each of these labels counts in a fit or a vote: [N], with a mean of 1."""
         return torch.ones(len(labels), dtype=torch.float64)
 
-    def probabilities(self, logits: Tensor) -> Tensor:
-        return logits.softmax(dim=-1)
+    @abstractmethod
+    def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """Return the mean loss of a head's outputs [N, O]."""
+
+    def training_loss(self, logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
+        """Return what a head minimises when it learns from batches, with any label smoothing."""
+        return self.loss(logits, targets)
 
     @abstractmethod
     def loss_and_gradient(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """For fitting F linear probes: of [N, F, O], each loss [N, F] and its gradient."""
+        """Return each loss [N, F] of F linear probes' `logits` [N, F, O], and their gradient."""
+
+    def temperature(self, logits: Tensor, labels: Tensor) -> float:
+        """Return the divisor that calibrates a head, from its outputs on held-out images."""
+        return 1.0
 
     def hits(self, logits: Tensor, labels: Tensor) -> Tensor | None:
-        """[N], true where the answer is right, if an answer is either right or wrong."""
+        """Return which outputs [N] are right, or None if there is more than right and wrong."""
         return None
 
-    def answers(self, logits: Tensor) -> Tensor:
-        """As much of [N, O] as `measure` needs."""
+    def predict(self, logits: Tensor) -> Tensor:
+        """Return as much of a head's outputs [N, O] as `measure` needs."""
         return logits
 
     def vote(self, weights: Tensor, labels: Tensor) -> Tensor:
-        """The answers of k neighbours, with [N, k] weights that sum to 1."""
+        """Return the predictions of k neighbours, whose weights [N, k] sum to 1."""
         targets = self.targets(labels.flatten(0, 1)).unflatten(0, weights.shape)
         return torch.einsum("nk,nko->no", weights, targets.to(weights)).float()
 
     @abstractmethod
-    def measure(self, answers: Tensor, labels: Tensor, groups: np.ndarray) -> dict[str, Any]:
-        """The `figures`, and the 95% interval of the main one as `METRIC_interval`."""
+    def measure(self, predictions: Tensor, labels: Tensor, groups: np.ndarray) -> Score:
+        """Return the figures of all `metrics`, the 95% interval of the first, and `chance`."""
 
     @abstractmethod
-    def evidence(self, answers: Tensor, labels: Tensor, groups: np.ndarray) -> Evidence:
-        pass
+    def group_errors(self, predictions: Tensor, labels: Tensor, groups: np.ndarray) -> GroupErrors:
+        """Return the score with what a paired test needs to know of each group."""
 
     @abstractmethod
-    def chance(self, answers: Tensor, labels: Tensor) -> float:
-        """The score of answering by how common each class is, without seeing the image."""
+    def chance(self, predictions: Tensor, labels: Tensor) -> float:
+        """Return the score of the best guess that never sees the image."""
 
-    def of_a_head(self, answers: Tensor, labels: Tensor) -> dict[str, Any]:
-        """More for the score of a trained head, such as its calibration error."""
-        return {}
+    def with_diagnostics(self, score: Score, predictions: Tensor, labels: Tensor) -> Score:
+        """Add what only a trained head has to its score, such as its calibration error."""
+        return score
 
-    def most_likely(self, probabilities: Tensor) -> Tensor:
-        """As much of [N, O] as `prediction` needs."""
-        confidence, output = probabilities.max(dim=1)
-        return torch.stack([output.float(), confidence], dim=1)
+    def mistakes(self, predictions: Tensor, labels: Tensor, count: int) -> list[Mistake]:
+        """Return up to `count` of a head's worst mistakes, worst first."""
+        return []
 
-    def prediction(self, row: list[float]) -> tuple[str, float]:
-        """One image's answer in words, and its confidence."""
-        return self.outputs[int(row[0])], row[1]
+    def activation(self, logits: Tensor) -> Tensor:
+        """Turn a head's outputs [N, O] into what users get, such as probabilities."""
+        return logits
+
+    def most_likely(self, activations: Tensor) -> Tensor:
+        """Return as much of [N, O] as `decode` needs."""
+        return activations
+
+    @property
+    def columns(self) -> list[str]:
+        """The titles of what `decode` gives."""
+        return ["class", "confidence"]
+
+    @abstractmethod
+    def decode(self, row: list[float] | None) -> tuple[str | float | None, ...]:
+        """Return a prediction from an image's `most_likely`, or from None if it is unreadable."""
 
     @classmethod
     def beats_chance(cls, score: Score) -> bool:
-        """Whether guessing surely does worse."""
-        return score[f"{cls.metric}_interval"][0] > score["chance"]
+        """Return whether guessing surely does worse."""
+        if score.chance is None:
+            return False
+        return min(map(score.metric.merit, score.interval)) > score.metric.merit(score.chance)
+
+
+class CategoricalTask(Task):
+    """A task whose head gives calibrated probabilities, by default under a softmax."""
 
     @classmethod
-    def headline(cls, score: Score) -> str:
-        return f"The classifier's {cls.title} on the val images is {score['score']:.1f}%."
-
-    @classmethod
-    def summary(cls, score: Score) -> str:
-        low, high = score[f"{cls.metric}_interval"]
-        others = "".join(
-            f"   {_TITLES.get(key, key)} {score[key]:.2f}%"
-            for key in cls.figures[1:]
-            if score.get(key) is not None
+    def of(cls, train: Targets, val: Targets | None = None) -> Self:
+        require(
+            len(train.names) > 1,
+            f"{train.origin} has the one class {train.names[0]}, and this needs two or more. "
+            "Name the folder whose subfolders are the classes.",
         )
-        by_class = {
-            name: figures.get(cls.metric, figures.get("top1"))
-            for name, figures in score["per_class"].items()
-        }
-        weakest = min(by_class, key=by_class.__getitem__)
-        return (
-            f"  {cls.title} {score['score']:.2f}% (95% interval {low:.1f} to {high:.1f}){others}\n"
-            f"  weakest class: {weakest}, {by_class[weakest]:.1f}%"
+        if val and (unknown := sorted(set(val.names) - set(train.names))):
+            raise InputError(
+                f"{val.origin} has classes that {train.origin} lacks: {some_of(unknown)}. Classes "
+                f"are matched by name, and those there are {some_of(train.names, 10)}.",
+            )
+        return cls(train.names)
+
+    def strata(self, labels: Tensor) -> np.ndarray:
+        return (labels if labels.ndim == 1 else labels.argmax(dim=1)).numpy()
+
+    def smooth(self, targets: Tensor, smoothing: float) -> Tensor:
+        total = targets.sum(dim=1, keepdim=True)
+        return targets * (1 - smoothing) + smoothing / targets.shape[1] * total
+
+    def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return F.cross_entropy(logits, targets)
+
+    def training_loss(self, logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
+        return self.loss(logits, self.smooth(targets, smoothing))
+
+    def temperature(self, logits: Tensor, labels: Tensor) -> float:
+        """Fit Guo et al.'s temperature. As in Platt's scaling, N labels prove (N + 1) / (N + 2)."""
+        logits, targets = logits.float(), self.smooth(self.targets(labels), 1 / (len(labels) + 2))
+        found = minimize_scalar(
+            lambda power: self.loss(logits / math.exp(power), targets).item(),
+            bounds=(-12, 6),
+            options={"xatol": 0.01},
         )
+        return math.exp(found.x)
+
+    def activation(self, logits: Tensor) -> Tensor:
+        return logits.softmax(dim=-1)
+
+    def most_likely(self, activations: Tensor) -> Tensor:
+        confidence, output = activations.max(dim=1)
+        return torch.stack([output.float(), confidence], dim=1)
+
+    def decode(self, row: list[float] | None) -> tuple[str, float]:
+        return (self.outputs[int(row[0])], row[1]) if row else ("", 0.0)
 
 
-_TITLES = {"top1": "top-1", "top5": "top-5", "auroc": "AUROC", "pixel_accuracy": "pixel accuracy"}
+def calibration_error(confidences: np.ndarray, hits: np.ndarray) -> float:
+    """Return the expected calibration error, over bins of equal width."""
+    bins = np.clip(np.ceil(confidences * _BINS) - 1, 0, _BINS - 1).astype(int)
+    return float(np.abs(np.bincount(bins, confidences - hits)).sum() / len(hits))

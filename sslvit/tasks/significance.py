@@ -1,5 +1,6 @@
-"""Whether one model beats another on the same images. Groups count, not their images."""
+"""Confidence intervals and paired tests. Groups of images count, which `groups` [N] numbers."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -8,27 +9,88 @@ import numpy as np
 from scipy import stats
 from scipy.signal import convolve
 
-from sslvit.tasks.intervals import jackknife_error
+from sslvit.tasks.score import Metric
 
+Z = 1.959964
+_BLOCKS = 40
 LEVEL = 0.05  # for all of the tests that are judged together
-NEARLY_PERFECT = 90  # percent. Under that, a test that none can pass has too few images.
 _FLIPS = 20_000  # random ones, where gains are no whole numbers
+Bounds = tuple[float, float]
 Judgement = Literal["better", "worse", "cannot tell"]
 Verdict = Literal["better", "worse", "split", "cannot tell"]
 
 
-class Evidence(NamedTuple):
-    """What a paired test needs of one model's answers. Each has one of the two lists."""
+def effective_count(hits: np.ndarray, groups: np.ndarray) -> float:
+    """Return how many independent images would tell as much (Korn and Graubard)."""
+    rate, count = hits.mean(), len(np.unique(groups))
+    if count in (1, len(hits)) or rate in (0, 1):
+        return count
+    margin = grouped_margin((hits - rate) / len(hits), groups)
+    return min(len(hits), rate * (1 - rate) * (Z / max(margin, 1e-9)) ** 2)
+
+
+def group_sums(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    return np.bincount(np.unique(groups, return_inverse=True)[1], values)
+
+
+def grouped_margin(residuals: np.ndarray, groups: np.ndarray) -> float:
+    """Return half the 95% interval of a sum, from each image's deviation [N]."""
+    sums = group_sums(residuals, groups)
+    if len(sums) < 2:
+        return math.inf
+    return _t(len(sums)) * math.sqrt((sums**2).sum() * len(sums) / (len(sums) - 1))
+
+
+def wilson(rate: float, count: float) -> list[float]:
+    """Return the 95% interval, in percent, of a rate from 0 to 1 among so many images."""
+    spread = Z * math.sqrt(rate * (1 - rate) / count + (Z / count / 2) ** 2)
+    centre, shrink = rate + Z**2 / count / 2, 100 / (1 + Z**2 / count)
+    return around(centre * shrink, spread * shrink)
+
+
+def blocks(groups: np.ndarray) -> np.ndarray:
+    """Return [K, N], false where the jackknife leaves an image out. A block is whole groups."""
+    numbers = np.unique(groups, return_inverse=True)[1]
+    return np.arange(min(_BLOCKS, numbers.max() + 1))[:, None] != numbers % _BLOCKS
+
+
+def jackknife_error(replicates: np.ndarray) -> float:
+    return math.sqrt((len(replicates) - 1) * np.var(replicates))
+
+
+def jackknife(score: float, replicates: np.ndarray, bounds: Bounds = (0, 100)) -> list[float]:
+    """Return the 95% interval of a score, from its value without each of `blocks`."""
+    if len(replicates) < 2:
+        return list(map(float, bounds))
+    return around(score, _t(len(replicates)) * jackknife_error(replicates), bounds)
+
+
+def around(centre: float, margin: float, bounds: Bounds = (0, 100)) -> list[float]:
+    return np.clip([centre - margin, centre + margin], *bounds).tolist()
+
+
+def _t(groups: int) -> float:
+    return float(stats.t.ppf(0.975, groups - 1))
+
+
+class GroupErrors(NamedTuple):
+    """What a paired test needs of one model's predictions. It has one of the two lists."""
 
     score: float
-    errors: Sequence[float] = ()  # the wrong answers in each group, perhaps weighted
+    errors: Sequence[float] = ()  # the summed errors of each group
     replicates: Sequence[float] = ()  # the score without each block of groups
+    metric: Metric = Metric("score", "score")
 
-    def perfect(self) -> "Evidence":
-        return Evidence(100, [0] * len(self.errors), [100] * len(self.replicates))
+    @property
+    def merit(self) -> float:
+        return self.metric.merit(self.score)
+
+    def perfect(self) -> "GroupErrors":
+        best = self.metric.perfect
+        return GroupErrors(best, [0] * len(self.errors), [best] * len(self.replicates), self.metric)
 
 
-class Paired(NamedTuple):
+class PairedTest(NamedTuple):
     """The outcome of a paired test."""
 
     z: float  # the gain, in standard errors
@@ -41,9 +103,9 @@ class Paired(NamedTuple):
 class Test:
     """One score of a model, against the best of the baselines' scores of that kind."""
 
-    ours: Evidence
-    baseline: Evidence
-    paired: Paired
+    ours: GroupErrors
+    baseline: GroupErrors
+    paired: PairedTest
     judgement: Judgement
 
 
@@ -72,28 +134,28 @@ class Comparison:
 
 
 def compare(
-    ours: Mapping[str, Evidence], baselines: Sequence[Mapping[str, Evidence]]
+    ours: Mapping[str, GroupErrors], baselines: Sequence[Mapping[str, GroupErrors]]
 ) -> Comparison:
     """Test each named score against the baseline that does best at it, which favours those."""
-    best = [max((each[name] for each in baselines), key=lambda e: e.score) for name in ours]
-    tests = [pair(*both) for both in zip(ours.values(), best, strict=True)]
+    best = [max((each[name] for each in baselines), key=lambda e: e.merit) for name in ours]
+    tests = [paired_test(*both) for both in zip(ours.values(), best, strict=True)]
     found = map(Test, ours.values(), best, tests, judge(tests))
     return Comparison(dict(zip(ours, found, strict=True)))
 
 
-def pair(ours: Evidence, reference: Evidence) -> Paired:
+def paired_test(ours: GroupErrors, reference: GroupErrors) -> PairedTest:
     if len(ours.errors):
         return sign_flip(np.subtract(reference.errors, ours.errors))
-    gain, changes = ours.score - reference.score, np.subtract(ours.replicates, reference.replicates)
+    gain, changes = ours.merit - reference.merit, np.subtract(ours.replicates, reference.replicates)
     if len(changes) < 2 or not gain:
-        return Paired(0.0, 1.0)
+        return PairedTest(0.0, 1.0)
     z = gain / max(jackknife_error(changes), 1e-12)
     # Blocks that all agree have no spread, yet say no more than as many coins.
     p = max(2 * stats.t.sf(abs(z), len(changes) - 1), 2.0 ** (1 - len(changes)))
-    return Paired(z, float(p))
+    return PairedTest(z, float(p))
 
 
-def sign_flip(gains: np.ndarray) -> Paired:
+def sign_flip(gains: np.ndarray) -> PairedTest:
     """Test whether each group's gain could as well have been a loss.
 
     For whole numbers it is exact, and for groups of one image it is McNemar's test.
@@ -105,7 +167,7 @@ def sign_flip(gains: np.ndarray) -> Paired:
         for size, count in zip(sizes, counts, strict=True):
             totals += size * (2 * rng.binomial(count, 0.5, _FLIPS) - count)
         as_large = np.count_nonzero(np.abs(totals) >= abs(gains.sum()) - 1e-6)
-        return Paired(z, (as_large + 1) / (_FLIPS + 1))
+        return PairedTest(z, float(as_large + 1) / (_FLIPS + 1))
     won, lost = int(gains.clip(min=0).sum()), -int(gains.clip(max=0).sum())
     chances = np.ones(1)  # of each number of images won
     for size, count in zip(sizes, counts, strict=True):
@@ -113,11 +175,11 @@ def sign_flip(gains: np.ndarray) -> Paired:
         of_size[::size] = stats.binom.pmf(np.arange(count + 1), count, 0.5)
         chances = convolve(chances, of_size)
     p = np.clip(2 * chances[: min(won, lost) + 1].sum(), 0, 1)
-    return Paired(z, float(p), won, lost)
+    return PairedTest(z, float(p), won, lost)
 
 
-def judge(tests: Sequence[Paired]) -> list[Judgement]:
-    """With Holm's correction."""
+def judge(tests: Sequence[PairedTest]) -> list[Judgement]:
+    """Judge several tests together, with Holm's correction."""
     judgements: list[Judgement] = ["cannot tell"] * len(tests)
     for passed, i in enumerate(sorted(range(len(tests)), key=lambda i: tests[i].p)):
         if tests[i].p > LEVEL / (len(tests) - passed):
@@ -127,17 +189,19 @@ def judge(tests: Sequence[Paired]) -> list[Judgement]:
 
 
 def images_needed(
-    ours: Evidence, reference: Evidence, images: int, gain: float, tests: int
+    ours: GroupErrors, reference: GroupErrors, images: int, gain: float, tests: int
 ) -> float:
-    """Of this kind, for one of that many tests to show a true `gain` four times in five."""
+    """Return the images with which one of `tests` shows a `gain` in points, 4 times in 5."""
     if len(ours.errors):
         error = 100 * np.linalg.norm(np.subtract(ours.errors, reference.errors)) / images
     else:
         error = jackknife_error(np.subtract(ours.replicates, reference.replicates))
-    variance = max(images * float(error) ** 2, 100 * gain)  # so many answers at least must change
+    variance = max(
+        images * float(error) ** 2, 100 * gain
+    )  # so many predictions at least must change
     return float(variance * ((stats.norm.isf(LEVEL / tests / 2) + stats.norm.ppf(0.8)) / gain) ** 2)
 
 
-def has_room(reference: Evidence, tests: int) -> bool:
-    """Whether a perfect model would be judged better, in one of that many tests."""
-    return pair(reference.perfect(), reference).p <= LEVEL / tests
+def has_room(reference: GroupErrors, tests: int) -> bool:
+    """Return whether a perfect model would be judged better, in one of that many tests."""
+    return bool(paired_test(reference.perfect(), reference).p <= LEVEL / tests)

@@ -1,88 +1,73 @@
-"""Any number of tags for each image, each under a sigmoid. A label numbers a set of tags."""
+"""Multi-label classification: any number of tags for each image, each under a sigmoid."""
 
-from collections.abc import Sequence
+from dataclasses import replace
 from statistics import fmean
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 from sklearn.metrics import average_precision_score, roc_auc_score
 from torch import Tensor
 
-from sslvit.data.sources.source import Source
-from sslvit.data.sources.tag_sets import tags_in, tags_of
+from sslvit.data.targets import Targets
 from sslvit.errors import require, some_of
 from sslvit.runtime.console import warn
-from sslvit.tasks import calibration, intervals
-from sslvit.tasks.base import Task
-from sslvit.tasks.significance import Evidence
+from sslvit.runtime.storage import Json
+from sslvit.tasks import significance
+from sslvit.tasks.base import CategoricalTask, Mistake, calibration_error
+from sslvit.tasks.classification import AUROC
+from sslvit.tasks.score import Metric, Score
+from sslvit.tasks.significance import GroupErrors
 
 SEPARATOR = "|"  # in a prediction
 
 
-class Tags(Task):
-    name, metric, title = "tags", "map", "mAP"
-    figures = ("map", "auroc")
-
-    def __init__(self, outputs: Sequence[str], sets: Sequence[str] = ()) -> None:
-        super().__init__(outputs)
-        self.classes = list(sets)
-        column = {tag: i for i, tag in enumerate(outputs)}
-        table = torch.zeros(len(sets), len(outputs), dtype=torch.bool)
-        for row, name in zip(table, sets, strict=True):
-            row[[column[tag] for tag in tags_of(name) or () if tag in column]] = True
-        self._tables = {table.device: table}
+class Tags(CategoricalTask):
+    name, metrics = "tags", (Metric("map", "mAP"), AUROC)
 
     @classmethod
-    def claims(cls, source: Source) -> bool:
-        return bool(source.classes) and all(tags_of(name) is not None for name in source.classes)
+    def claims(cls, targets: Targets) -> bool:
+        return targets.kind == "tags"
 
     @classmethod
-    def of(cls, train: Source, val: Source | None = None) -> Self:
-        known = tags_in(train.classes)
-        require(known, f"No image in {train.name} has a tag.")
+    def of(cls, train: Targets, val: Targets | None = None) -> Self:
+        require(train.names, f"No image in {train.origin} has a tag.")
         if val:
-            asked = tags_in(val.classes)
             require(
-                known & asked,
-                f"{val.name} has none of the tags of {train.name}. Tags are matched by name, and "
-                f"those there are {some_of(sorted(known), 10)}.",
+                set(train.names) & set(val.names),
+                f"{val.origin} has none of the tags of {train.origin}. Tags are matched by name, "
+                f"and those there are {some_of(train.names, 10)}.",
             )
-            if unknown := sorted(asked - known):
-                warn(f"Tags that {train.name} lacks are not scored: {some_of(unknown)}.")
-        sets = dict.fromkeys([*train.classes, *(val.classes if val else ())])
-        return cls(sorted(known), list(sets))
+            if unknown := sorted(set(val.names) - set(train.names)):
+                warn(f"Tags that {train.origin} lacks are not scored: {some_of(unknown)}.")
+        return cls(train.names)
 
     def strata(self, labels: Tensor) -> np.ndarray:
-        """Each image's rarest tag, counted from 1; or 0."""
+        """Return each image's rarest tag, counted from 1, or 0 if it has none."""
         tags = self.targets(labels)
         rarity = F.pad(tags / tags.sum(dim=0).clamp_min(1), (1, 0))
         return rarity.argmax(dim=1).numpy()
 
-    def targets(self, labels: Tensor) -> Tensor:
-        if labels.device not in self._tables:  # copied once: a copy makes the host wait
-            self._tables[labels.device] = self._tables[torch.device("cpu")].to(labels.device)
-        return self._tables[labels.device][labels].float()
-
-    def smoothed(self, targets: Tensor, doubt: float) -> Tensor:
-        """Few tags are present, so those that are absent share the doubt."""
-        return targets * (1 - doubt) + doubt / max(targets.shape[1], 2)
+    def smooth(self, targets: Tensor, smoothing: float) -> Tensor:
+        # Few tags are present, so those that are absent share the smoothing.
+        return targets * (1 - smoothing) + smoothing / max(targets.shape[1], 2)
 
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         return F.binary_cross_entropy_with_logits(logits, targets, reduction="sum") / len(logits)
 
-    def probabilities(self, logits: Tensor) -> Tensor:
+    def activation(self, logits: Tensor) -> Tensor:
         return logits.sigmoid()
 
     def loss_and_gradient(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         targets = self.targets(labels).to(logits)[:, None]
         return (F.softplus(logits) - targets * logits).sum(dim=2), logits.sigmoid() - targets
 
-    def measure(self, answers: Tensor, labels: Tensor, groups: np.ndarray) -> dict[str, Any]:
-        """Over the tags that some image has."""
-        per_class: dict[str, dict[str, Any]] = {}
-        columns = zip(self.outputs, self.targets(labels).T.numpy(), answers.T.numpy(), strict=True)
+    def measure(self, predictions: Tensor, labels: Tensor, groups: np.ndarray) -> Score:
+        """Average over the tags that some image has."""
+        per_class: dict[str, Json] = {}
+        columns = zip(
+            self.outputs, self.targets(labels).T.numpy(), predictions.T.numpy(), strict=True
+        )
         for tag, truth, scores in columns:
             if truth.any():
                 per_class[tag] = {
@@ -93,44 +78,53 @@ class Tags(Task):
         require(per_class, "None of the images that are scored has a tag.")
         areas = [of["auroc"] for of in per_class.values() if of["auroc"] is not None]
         mean = fmean(of["map"] for of in per_class.values())
-        replicates = np.array(self.evidence(answers, labels, groups).replicates)
-        interval = intervals.jackknife(mean, replicates)
+        replicates = np.array(self.group_errors(predictions, labels, groups).replicates)
+        interval = significance.jackknife(mean, replicates)
         if np.isclose(mean, 100):  # where the jackknife sees no spread, however few the images
-            interval = intervals.wilson(1, len(np.unique(groups)))
-        return {
-            "map": mean,
-            "map_interval": interval,
-            "auroc": fmean(areas) if areas else None,
-            "chance": self.chance(answers, labels),
-            "per_class": per_class,
-        }
+            interval = significance.wilson(1, len(np.unique(groups)))
+        figures = {"map": mean, "auroc": fmean(areas) if areas else None}
+        chance = self.chance(predictions, labels)
+        return Score(self.metrics, figures, {"map": interval}, per_class, chance)
 
-    def evidence(self, answers: Tensor, labels: Tensor, groups: np.ndarray) -> Evidence:
-        kept = np.vstack([np.ones(len(groups), bool), intervals.blocks(groups)])
-        columns = zip(self.targets(labels).T.numpy(), answers.T.numpy(), strict=True)
+    def group_errors(self, predictions: Tensor, labels: Tensor, groups: np.ndarray) -> GroupErrors:
+        kept = np.vstack([np.ones(len(groups), bool), significance.blocks(groups)])
+        columns = zip(self.targets(labels).T.numpy(), predictions.T.numpy(), strict=True)
         by_tag = [_precisions(truth, scores, kept) for truth, scores in columns if truth.any()]
         score, *replicates = (100 * np.mean(by_tag or [np.zeros(len(kept))], axis=0)).tolist()
-        return Evidence(score, replicates=replicates)
+        return GroupErrors(score, replicates=replicates)
 
-    def chance(self, answers: Tensor, labels: Tensor) -> float:
+    def chance(self, predictions: Tensor, labels: Tensor) -> float:
         shares = self.targets(labels).mean(dim=0)
         return 100 * float(shares[shares > 0].mean())
 
-    def of_a_head(self, answers: Tensor, labels: Tensor) -> dict[str, Any]:
-        pairs = answers.sigmoid(), self.targets(labels)
-        return {"ece": calibration.error(*(each.flatten().numpy() for each in pairs))}
+    def with_diagnostics(self, score: Score, predictions: Tensor, labels: Tensor) -> Score:
+        pairs = predictions.sigmoid(), self.targets(labels)
+        return replace(score, ece=calibration_error(*(each.flatten().numpy() for each in pairs)))
 
-    def most_likely(self, probabilities: Tensor) -> Tensor:
-        return probabilities
+    def mistakes(self, predictions: Tensor, labels: Tensor, count: int) -> list[Mistake]:
+        probabilities, truth = predictions.sigmoid(), self.targets(labels)
+        errors = (probabilities - truth).abs()
+        badness = errors.where(errors > 0.5, 0).sum(dim=1)
+        return [
+            Mistake(
+                i, *(self.decode(of[i].tolist())[0] or "no tag" for of in (truth, probabilities))
+            )
+            for i in badness.argsort(descending=True, stable=True)[:count].tolist()
+            if badness[i]
+        ]
 
-    def prediction(self, row: list[float]) -> tuple[str, float]:
-        """The tags that are likelier than not, likeliest first, and the highest probability."""
+    def most_likely(self, activations: Tensor) -> Tensor:
+        return activations
+
+    def decode(self, row: list[float] | None) -> tuple[str, float]:
+        """Name the tags that are likelier than not, likeliest first, with the top probability."""
+        row = row or [0.0]
         named = sorted((i for i, p in enumerate(row) if p >= 0.5), key=lambda i: -row[i])
         return SEPARATOR.join(self.outputs[i] for i in named), max(row)
 
 
 def _precisions(truth: np.ndarray, scores: np.ndarray, kept: np.ndarray) -> np.ndarray:
-    """scikit-learn's average precision, for each row of `kept` [K, N]. The first keeps all."""
+    """Return the average precision of the images in each row of `kept` [K, N]. Row 0 keeps all."""
     order = np.argsort(-scores)
     ends = np.flatnonzero(np.diff(scores[order], append=-np.inf))  # of each run of ties
     found = (kept * truth)[:, order].cumsum(axis=1, dtype=float)[:, ends]

@@ -1,1 +1,1 @@
-"""The one training loop and what it keeps on disk. Names no method."""
+"""The training loop that all objectives share, with its optimizer and checkpoints."""

@@ -1,22 +1,24 @@
-"""Fits a run to the machine: turns each `auto` into a choice.
+"""The plan that fits a run to the machine, by turning each `auto` into a choice.
 
 The choices depend on the settings and the hardware, never on timing or free memory, so that a
 restarted run makes the same ones and stays bit-identical.
 """
 
+import functools
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import torch
 from accelerate import PartialState
+from torch import Tensor, nn
 
 from sslvit.backbones.layers.linear import use_onednn
 from sslvit.data.loading.batches import LossBatchSplit, Split, share_of
 from sslvit.errors import require
-from sslvit.objectives.base import Objective
-from sslvit.objectives.parts.loss_batch import ON_EVERY_RANK, LossBatch
-from sslvit.runtime import distributed, hardware
-from sslvit.runtime.console import say
+from sslvit.objectives.base import ON_EVERY_RANK, Fused, LossBatch, Objective
+from sslvit.runtime import distributed, hardware, launcher, torch_internals
+from sslvit.runtime.console import say, warn
 from sslvit.training import batch_norms, trial
 from sslvit.training.train_config import TrainConfig
 
@@ -31,9 +33,11 @@ _CPU_BOUNDS = 1 << 30, 3 << 30
 # ahead of it: about ten minutes of training on a GPU. A CPU gains little, so it takes hours.
 _WORTH_COMPILING = {"cpu": 3e12, "cuda": 5e13}
 _MINUTES_WORTH_COMPILING = {"cpu": 180, "cuda": 10}  # under a time budget
-_WORTH_TIMING = 3e10  # likewise: a minute or two on a CPU
+_WORTH_TIMING = 3e10  # bytes of activations: a minute or two on a CPU
 _EVEN_SPLIT = 0.85  # equal micro-batches may be this much of the largest that fit
 _IMAGES_PER_GPU = 32  # for BatchNorm in Goyal et al. (2017), and for Mixup in MAE's fine-tuning
+_GRAPHS = 256  # a Swin needs one per stage, shift, view size and micro-batch size, and the teacher
+_NEEDS = "On a CPU it needs g++ and Python's headers; on a GPU, gcc, those headers and Triton."
 
 
 @dataclass(frozen=True)
@@ -80,19 +84,21 @@ def loss_batch_size(objective: Objective, config: TrainConfig) -> int | None:
 def prepare(
     objective: Objective, config: TrainConfig, steps: int, world: PartialState, precision: str
 ) -> Plan:
-    """Moves the objective to the device and sets it up as the returned plan says."""
+    """Move the objective to the device, and set it up as the returned plan says."""
     device, ranks = world.device, world.num_processes
     objective.to(device).train()
     for frozen in objective.frozen_backbones():
         frozen.to(device)
-    _set_checkpointing(objective, config.gradient_checkpointing)
+    _set_timm_switch(objective, "grad_checkpointing", config.gradient_checkpointing)
     objective.loss_batch = LossBatch(spread=False)  # for the trials, which each rank runs alone
 
     if device.type == "cpu":
         # This stops MKL from choosing its own number, as a first check would in mid-run.
         torch.set_num_threads(torch.get_num_threads())
         hardware.keep_freed_memory()
-        _choose_attention(objective, precision)
+        # On a CPU in bf16, the fused kernel's backward is several times slower than two matmuls.
+        # Its forward is a little slower too, so a teacher follows suit.
+        _set_timm_switch(objective, "fused_attn", precision != "bf16")
         use_onednn(objective)
     sharded = config.fsdp and ranks > 1
     per_image, passes = trial.cost(objective, device, precision)
@@ -102,10 +108,11 @@ def prepare(
     checkpointing = config.gradient_checkpointing
     if config.loss_batch_size and _needs_loss_batches(objective):
         split, loss_batch = _split_into_loss_batches(objective, config, split)
-        checkpointing |= _make_room(objective, config, split, device, precision, per_image)
+        checkpointing |= _fit_loss_batch(objective, config, split, device, precision, per_image)
     else:
-        room = _room(objective, device, ranks if sharded else 1)
-        fitting = _images_in(min(room, _useful_room(objective, device)), per_image, checkpointing)
+        room = _activation_budget(objective, device, ranks if sharded else 1)
+        room = min(room, _useful_budget(objective, device))
+        fitting = _images_that_fit(room, per_image, checkpointing)
         accumulation = _accumulation(config, ranks, config.micro_batch_size or fitting)
         split, loss_batch = replace(split, accumulation=accumulation), ON_EVERY_RANK
 
@@ -146,7 +153,7 @@ def _split_into_loss_batches(
     return split, LossBatch(spread=False)
 
 
-def _make_room(
+def _fit_loss_batch(
     objective: Objective,
     config: TrainConfig,
     split: Split,
@@ -157,15 +164,15 @@ def _make_room(
     """Fit a micro-batch that cannot shrink, and return whether that took gradient checkpointing."""
     needed, asked = split.micro_batch_size, config.micro_batch_size
     checkpointing = config.gradient_checkpointing
-    room = _room(objective, device, split.ranks if config.fsdp else 1)
-    if needed <= (asked or _images_in(room, per_image, checkpointing)):
+    room = _activation_budget(objective, device, split.ranks if config.fsdp else 1)
+    if needed <= (asked or _images_that_fit(room, per_image, checkpointing)):
         return False
     # Recomputing would move the running statistics of BatchNorms a second time.
     turns_on = not checkpointing and not batch_norms.couple_images(objective.backbone)
     if turns_on:
-        _set_checkpointing(objective, True)
+        _set_timm_switch(objective, "grad_checkpointing", True)
         per_image = trial.cost(objective, device, precision).activation_bytes
-    fitting = _images_in(room, per_image, checkpointing or turns_on)
+    fitting = _images_that_fit(room, per_image, checkpointing or turns_on)
     require(
         needed <= fitting,
         f"A forward pass needs {needed:,} images for its loss to compare, and about {fitting:,} "
@@ -181,45 +188,35 @@ def _make_room(
     return turns_on
 
 
-def _set_checkpointing(objective: Objective, on: bool) -> None:
+def _set_timm_switch(objective: Objective, name: str, on: bool) -> None:
     for module in objective.modules():
-        if hasattr(module, "grad_checkpointing"):  # timm's switch
-            module.grad_checkpointing = on  # type: ignore[assignment]
+        if hasattr(module, name):
+            setattr(module, name, on)
 
 
-def _choose_attention(objective: Objective, precision: str) -> None:
-    """On a CPU in bf16, the fused kernel's backward is several times slower than two matmuls.
-
-    Its forward is a little slower too, so a teacher follows suit.
-    """
-    for module in objective.modules():
-        if hasattr(module, "fused_attn"):  # timm's switch
-            module.fused_attn = precision != "bf16"  # type: ignore[assignment]
-
-
-def _room(objective: Objective, device: torch.device, slices: int) -> float:
-    """Return the bytes that activations may take."""
+def _activation_budget(objective: Objective, device: torch.device, slices: int) -> float:
+    """Return the bytes that activations may take, if the weights are cut into so many `slices`."""
     per_parameter = _BYTES_PER_PARAMETER / slices + (_GATHERED if slices > 1 else 0)
     weights = per_parameter * sum(tensor.numel() for tensor in objective.parameters())
     weights += sum(p.nbytes for frozen in objective.frozen_backbones() for p in frozen.parameters())
     return _ACTIVATION_SHARE * (hardware.memory(device) - weights)
 
 
-def _useful_room(objective: Objective, device: torch.device) -> float:
+def _useful_budget(objective: Objective, device: torch.device) -> float:
     """Return the bytes of activations past which a larger micro-batch is no faster."""
     if device.type != "cpu":
         return math.inf
-    if objective.couples_images or batch_norms.statistics_of(objective.backbone):
+    if objective.couples_images or batch_norms.running_stats(objective.backbone):
         return _CPU_BOUNDS[1]  # as runs that began without a `train.loss_batch_size` had it
     trained = sum(p.numel() for p in objective.parameters() if p.requires_grad)
     return min(max(_CPU_ACTIVATIONS * trained, _CPU_BOUNDS[0]), _CPU_BOUNDS[1])
 
 
-def _images_in(room: float, per_image: int, checkpointing: bool) -> int:
+def _images_that_fit(room: float, per_image: int, checkpointing: bool) -> int:
     """Count the images whose activations fit on every rank. Every rank must call it."""
     if checkpointing:
         room /= 2  # one block's activations come back during backward, unseen by the trial
-    return -distributed.meet(-max(2, int(room / per_image)))
+    return distributed.all_reduce_min(max(2, int(room / per_image)))
 
 
 def _accumulation(config: TrainConfig, ranks: int, limit: int) -> int:
@@ -235,3 +232,37 @@ def _accumulation(config: TrainConfig, ranks: int, limit: int) -> int:
     # Equal micro-batches have one shape, which compiles once.
     counts = range(fewest, min(int(fewest / _EVEN_SPLIT), config.batch_size // ranks) + 1)
     return next((n for n in counts if per_rank % n == 0), fewest)
+
+
+def compilable(objective: Objective) -> list[nn.Module]:
+    fused = [module for module in objective.modules() if isinstance(module, Fused)]
+    return objective.list_blocks() + fused
+
+
+def compile_in_place(modules: Iterable[nn.Module], device: torch.device, required: bool) -> bool:
+    """Compile the modules if every rank can, and return whether they were compiled."""
+    fault = compile_error(device)
+    if distributed.any_rank(fault is not None):
+        why = f"torch.compile fails here ({fault or 'on another machine of the run'}). {_NEEDS}"
+        require(not required, f"{why} Mend that, or set train.compile=false.")
+        warn(f"{why} Training goes on uncompiled.")
+        return False
+    torch_internals.allow_graphs(_GRAPHS)
+    for module in modules:  # identical blocks share one compiled graph
+        module.compile(**launcher.compile_options())
+    return True
+
+
+@functools.cache
+def compile_error(device: torch.device) -> str | None:
+    """Return why a tiny function fails to compile on the device, or None if it compiles."""
+
+    def trial(x: Tensor) -> Tensor:
+        return (x.sin() * x).sum()
+
+    try:
+        x = torch.ones(64, device=device, requires_grad=True)
+        torch.compile(trial, **launcher.compile_options())(x).backward()
+    except Exception as error:  # each stage of the compiler has errors of its own
+        return " ".join(str(error).strip().splitlines()[:2])[:300] or type(error).__name__
+    return None

@@ -10,10 +10,11 @@ from sslvit.errors import InputError, Interrupted, RunError, Stopped
 from sslvit.runtime import distributed, interrupts
 
 _NO_DATA = 1000  # above any signal's number
+_FAILED_ELSEWHERE = "Another process could not read its data: see its output."
 
 
 class StopRequests:
-    """While it is entered, signals are noted, and obeyed before the next micro-batch."""
+    """A context in which stop signals are recorded, and obeyed before the next micro-batch."""
 
     def __init__(self) -> None:
         self._received = 0
@@ -21,23 +22,23 @@ class StopRequests:
         self._handlers = ExitStack()
 
     def __enter__(self) -> Self:
-        self._handlers.enter_context(interrupts.handling_signals(self._note))
+        self._handlers.enter_context(interrupts.handling_signals(self._record))
         return self
 
     def __exit__(self, error: type | None, *_: object) -> None:
         self._handlers.close()
         # No micro-batch follows the last step, but scoring does, which may take long.
-        if error is None and (number := distributed.meet(self._received)):
+        if error is None and (number := distributed.all_reduce_max(self._received)):
             raise Stopped(signal.Signals(number), "Run the same command again to finish.")
 
-    def _note(self, number: int, _: object) -> None:
+    def _record(self, number: int, _: object) -> None:
         self._received = number
         if self._waiting:  # for data, which may take minutes
             self._waiting = False
             raise Interrupted(number)
 
     def guard(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        """The same batches, until every rank raises an error in place of the same one."""
+        """Yield the batches, until a signal or a data error stops every rank at the same one."""
         while True:
             batch: Batch = {}
             failure = None
@@ -50,11 +51,9 @@ class StopRequests:
                     failure = error
                 finally:
                     self._waiting = False
-            reason = distributed.meet(_NO_DATA if failure else self._received)
+            reason = distributed.all_reduce_max(_NO_DATA if failure else self._received)
             if reason == _NO_DATA:
-                raise failure or RunError(
-                    "Another process could not read its data: see its output."
-                )
+                raise failure or RunError(_FAILED_ELSEWHERE)
             if reason:
                 raise Stopped(signal.Signals(reason))
             yield batch

@@ -84,7 +84,7 @@ class TrainConfig:
         return math.ceil(self.batch_size / (self.loss_batch_size or self.batch_size))
 
     def share_of_pixels(self) -> float:
-        """Of the average step's views, beside those of the full size."""
+        """Return the pixels of an average step's views, as a fraction of the full size's."""
         sides = self.resolutions or [1]
         return fmean((side / sides[-1]) ** 2 for side in sides)
 

@@ -16,18 +16,19 @@ from sslvit.objectives.base import Objective
 from sslvit.runtime import clock, distributed, hardware, seeds, torch_internals
 from sslvit.runtime.console import Progress
 from sslvit.runtime.schedules import Step
-from sslvit.tasks.base import Score
-from sslvit.training import batch_norms, compiling, plan, sharding
+from sslvit.tasks.score import Score
+from sslvit.training import batch_norms, plan, sharding
 from sslvit.training.checkpoint import Checkpoints
 from sslvit.training.optimizer import Optimizer
 from sslvit.training.signals import StopRequests
 from sslvit.training.train_config import OptimConfig, TrainConfig
 
+Tick = Callable[[], None]  # called after each micro-batch
 _HEADROOM = 8  # under the first loss scale that fits, so that the next steps fit too
 
 
 class Outcome(NamedTuple):
-    """Of one optimizer step. It stays on the device: reading it would stall that."""
+    """The result of one optimizer step. It stays on the device, which a read would stall."""
 
     scalars: dict[str, Tensor]  # means over the global batch
     applied: Tensor  # false if the step was skipped
@@ -38,20 +39,20 @@ class Outcome(NamedTuple):
 class Span(NamedTuple):
     """The steps to take."""
 
-    start: int  # those already taken
-    total: Callable[[int], int]  # the run's, as known when so many are done
-    until: int | None = None  # to stop before the end
-    deadline: float | None = None  # likewise, in seconds of `clock`
-    least: int = 0  # steps, which no deadline cuts short
+    start: int  # steps already taken
+    total: Callable[[int], int]  # from the steps done to the run's length, as known by then
+    until: int | None = None  # a step at which to stop before the end
+    deadline: float | None = None  # a time at which to stop, in seconds of `clock.elapsed`
+    min_steps: int = 0  # which no deadline cuts short
 
     def stop(self, done: int) -> int:
         return self.until or self.total(done)
 
-    def is_late(self, done: int) -> bool:
-        """Every rank must ask, and all get one answer."""
-        if self.deadline is None or done < self.least:
+    def is_past_deadline(self, done: int) -> bool:
+        """Return whether time is up on any rank. Every rank must call it."""
+        if self.deadline is None or done < self.min_steps:
             return False
-        return bool(distributed.meet(clock.elapsed() > self.deadline))
+        return distributed.any_rank(clock.elapsed() > self.deadline)
 
 
 class Observer(Protocol):
@@ -68,10 +69,10 @@ class Observer(Protocol):
     def record(self, outcome: Outcome, lr: float) -> None: ...
 
     def score(self, done: int, total: int) -> Score | None:
-        """Asked after each step; answers when a score is due."""
+        """Return a score if one is due. The loop calls it after each step."""
 
     def log(self, done: int, total: int, score: Score | None = None) -> None:
-        """Sums up what was recorded since the last time, if anything was."""
+        """Log a summary of the steps recorded since the last call, if there are any."""
 
 
 class Trainer:
@@ -101,15 +102,15 @@ class Trainer:
         self.optimizer = Optimizer(optim, objective, config.batch_size, self.plan.precision)
 
     def compile(self) -> None:
-        """If the plan says so. It comes apart from the rest because it takes a while."""
+        """Compile the objective if the plan says so. It is slow, so `__init__` leaves it out."""
         if self.plan.compile:
-            modules, required = compiling.compilable(self.objective), self.config.compile is True
-            compiled = compiling.compile_in_place(modules, self.world.device, required)
+            modules, required = plan.compilable(self.objective), self.config.compile is True
+            compiled = plan.compile_in_place(modules, self.world.device, required)
             self.plan = replace(self.plan, compile=compiled)
 
     @contextmanager
-    def undone(self) -> Iterator[None]:
-        """Steps taken inside leave no trace in a trainer that had taken none."""
+    def rolled_back(self) -> Iterator[None]:
+        """Undo the steps taken inside the block, in a trainer that had taken none before."""
         state = itertools.chain(self.objective.parameters(), self.objective.buffers())
         tensors = [torch_internals.local_shard(tensor).detach() for tensor in state]
         before = [tensor.to("cpu", copy=True) for tensor in tensors]
@@ -135,10 +136,10 @@ class Trainer:
                 try:
                     outcome = self.step(batches, step, lambda: progress.advance(1))
                 except (InputError, RunError) as error:
-                    self._give_up(step, error, monitor, checkpoints)
+                    self._save_and_raise(step, error, monitor, checkpoints)
                 monitor.record(outcome, self.optimizer.lr(step))
                 done += 1
-                if span.is_late(done):
+                if span.is_past_deadline(done):
                     span = span._replace(until=done)
                 progress.total = span.stop(done) * accumulation
                 self._log_and_save(done, span, monitor, checkpoints)
@@ -157,10 +158,10 @@ class Trainer:
         if save and (last or not monitor.diverging):
             checkpoints.save(done, self.objective, self.optimizer, score)
 
-    def _give_up(
+    def _save_and_raise(
         self, step: Step, error: Exception, monitor: Observer, checkpoints: Checkpoints
     ) -> NoReturn:
-        """A step can take minutes and changes nothing before its end: the one before is saved."""
+        """Save the step before and raise. A step may take minutes, but changes nothing midway."""
         monitor.log(step.index, step.total)
         if step.index > checkpoints.saved_step and not monitor.diverging:
             checkpoints.save(step.index, self.objective, self.optimizer)
@@ -171,19 +172,15 @@ class Trainer:
             outcome = f"Step {saved:,} is saved. Run the same command again to resume."
         raise Stopped(error.signal, outcome) from None
 
-    def step(
-        self, batches: Iterator[Batch], step: Step, tick: Callable[[], None] = lambda: None
-    ) -> Outcome:
-        """One optimizer step, with gradient accumulation over its micro-batches."""
+    def step(self, batches: Iterator[Batch], step: Step, tick: Tick = lambda: None) -> Outcome:
+        """Take one optimizer step, with gradient accumulation over its micro-batches."""
         micro_batches = itertools.islice(batches, self.plan.split.accumulation)
         if step.index == 0 and self.plan.precision == "fp16":
             return self._first_step_in_fp16(list(micro_batches), step, tick)
         return self._step(micro_batches, step, tick)
 
-    def _first_step_in_fp16(
-        self, micro_batches: list[Batch], step: Step, tick: Callable[[], None]
-    ) -> Outcome:
-        """Repeated until the loss scale fits, which would otherwise cost up to 16 steps."""
+    def _first_step_in_fp16(self, micro_batches: list[Batch], step: Step, tick: Tick) -> Outcome:
+        """Repeat the step until the loss scale fits, which would otherwise cost up to 16 steps."""
         outcome = self._step(micro_batches, step, tick)
         if outcome.overflowed:
             while outcome.overflowed:
@@ -191,13 +188,11 @@ class Trainer:
             self.optimizer.lower_loss_scale(_HEADROOM)
         return outcome
 
-    def _gradients(
-        self, micro_batches: Iterable[Batch], step: Step, tick: Callable[[], None]
-    ) -> dict[str, Tensor]:
-        """Accumulates them, and returns this rank's part of the means of `forward`'s outputs."""
+    def _gradients(self, batches: Iterable[Batch], step: Step, tick: Tick) -> dict[str, Tensor]:
+        """Accumulate gradients, and return this rank's part of the means of `forward`'s outputs."""
         split, ddp = self.plan.split, self.model is not self.objective
         sums: dict[str, Tensor] = {}
-        for micro, batch in enumerate(micro_batches):
+        for micro, batch in enumerate(batches):
             seeds.seed_all(self.seed, "step", step.index, *split.seed(micro))
             # Micro-batches may differ in size, and gradients are averaged over the ranks.
             fraction = split.counts(micro) * len(batch["labels"]) / split.batch_size
@@ -212,9 +207,7 @@ class Trainer:
             tick()
         return sums
 
-    def _step(
-        self, micro_batches: Iterable[Batch], step: Step, tick: Callable[[], None]
-    ) -> Outcome:
+    def _step(self, micro_batches: Iterable[Batch], step: Step, tick: Tick) -> Outcome:
         statistics = batch_norms.Snapshot(self.objective.backbone)
         with ExitStack() as stack:
             if self.plan.compile and self.config.compile == "auto":
@@ -227,7 +220,7 @@ class Trainer:
                 statistics.undo()
                 raise
 
-        means = distributed.sum_each(sums)
+        means = distributed.all_reduce_sums(sums)
         unreadable = means.pop("unreadable") * self.plan.split.batch_size
         finite = torch.stack([value.isfinite().all() for value in means.values()]).all()
         scale = self.optimizer.loss_scale()
@@ -241,7 +234,7 @@ class Trainer:
 
     @torch.no_grad()
     def _after_step(self, step: Step, means: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Whether the step was skipped is not known on the host, so its traces are undone."""
+        """Call `after_step`. The host cannot tell a skipped step, so the device undoes that one."""
         tensors = {name: value for name, value in means.items() if value.ndim}
         # `after_step` leaves a backbone's buffers alone.
         buffers = self.objective.outside_backbones(self.objective.named_buffers()).values()

@@ -1,4 +1,4 @@
-"""What an objective costs, found by running it on blank images. They leave no trace in it."""
+"""What an objective costs, measured on blank images that leave no trace in it."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,11 +14,11 @@ from sslvit.runtime import clock, hardware
 from sslvit.runtime.schedules import Step
 
 _TIMED_ON_A_CPU = 16  # images
-_SMALL = 5e6  # parameters, below which so few images would time only the overheads
+_SMALL_MODEL = 5e6  # parameters, below which so few images would time only the overheads
 
 
 class Cost(NamedTuple):
-    """Of training on one more image."""
+    """The cost of training on one more image."""
 
     activation_bytes: int  # kept for backward
     passes: float  # its arithmetic, in forward passes of the encoder
@@ -27,23 +27,23 @@ class Cost(NamedTuple):
 def cost(objective: Objective, device: torch.device, precision: str) -> Cost:
     with _counting_work(objective) as training:
         of_two = _activation_bytes(objective, device, precision, images=2)
-    of_three = _activation_bytes(objective, device, precision, images=3)
+    per_image = max(_activation_bytes(objective, device, precision, images=3) - of_two, 1)
     encoder = objective.encoder()
     if not encoder.pretrains:  # it shows no blocks to count
-        return Cost(max(of_three - of_two, 1), 3.0)
+        return Cost(per_image, 3.0)
     with _counting_work(objective) as encoding, torch.no_grad():
         encoder(torch.zeros(2, *encoder.spec.input_size, device=device))
     # Backward takes twice as much again.
     work = sum(amount * (3 if trained else 1) for amount, trained in training)
-    return Cost(max(of_three - of_two, 1), work / sum(amount for amount, _ in encoding))
+    return Cost(per_image, work / sum(amount for amount, _ in encoding))
 
 
 def images_per_second(
     objective: Objective, device: torch.device, precision: str, micro_batch_size: int
 ) -> float:
-    """Of a forward and backward pass, uncompiled, after one that warms the device up."""
+    """Return the speed of an uncompiled forward and backward pass, after one to warm up."""
     warm_up = images = micro_batch_size
-    if device.type == "cpu" and sum(p.numel() for p in objective.parameters()) > _SMALL:
+    if device.type == "cpu" and sum(p.numel() for p in objective.parameters()) > _SMALL_MODEL:
         warm_up, images = min(images, 2), min(images, _TIMED_ON_A_CPU)
 
     def train_on(count: int) -> None:
@@ -63,12 +63,12 @@ def _activation_bytes(
 ) -> int:
     saved: dict[int, Tensor] = {}
 
-    def note(tensor: Tensor) -> None:
+    def record(tensor: Tensor) -> None:
         saved[tensor.untyped_storage().data_ptr()] = tensor.detach()
 
     with (
         _blank_batch(objective, device, images) as batch,
-        torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)),
+        torch.autograd.graph.saved_tensors_hooks(record, lambda _: torch.empty(0)),
         hardware.autocast(device, precision),
     ):
         objective(batch, Step(0, 1))
@@ -77,22 +77,22 @@ def _activation_bytes(
 
 @contextmanager
 def _counting_work(objective: Objective) -> Iterator[list[tuple[int, bool]]]:
-    """For each weight of each block that runs: tokens times its size, and whether it learns."""
+    """Record, for each weight of a block that runs, tokens times size and whether it is trained."""
     work: list[tuple[int, bool]] = []
 
-    def note(block: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    def record(block: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         tokens = inputs[0].shape[:-1].numel()
         work.extend((tokens * p.numel(), p.requires_grad) for p in block.parameters())
 
     with ExitStack() as hooks:
         for block in objective.list_blocks():
-            hooks.enter_context(block.register_forward_pre_hook(note))
+            hooks.enter_context(block.register_forward_pre_hook(record))
         yield work
 
 
 @contextmanager
 def _blank_batch(objective: Objective, device: torch.device, images: int) -> Iterator[Batch]:
-    sample = blank_sample(objective.transform(), objective.image_decoder())
+    sample = blank_sample(objective.transform(), objective.image_decoder(), objective.blank_label)
     buffers = [buffer.clone() for buffer in objective.buffers()]
     batch = collate([sample] * images)
     yield {name: hardware.to_device(tensor, device) for name, tensor in batch.items()}

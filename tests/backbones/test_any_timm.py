@@ -10,14 +10,14 @@ from safetensors.torch import load_file, save_file
 
 import sslvit
 from sslvit import InputError
-from sslvit.backbones.build import adapt, check_head, with_head, with_spec
+from sslvit.api import scoring
+from sslvit.backbones.build import check_head, reconfigure, with_head, with_spec
 from sslvit.backbones.families.any_timm import AnyTimm
 from sslvit.backbones.layers.attentive import AttentivePool
-from sslvit.evaluation.comparison_table import table
 from sslvit.interchange import timm_folder as ours_to_timm
 from sslvit.interchange.export import export
 from sslvit.interchange.load import load_backbone
-from sslvit.objectives.parts.frozen import Frozen
+from sslvit.objectives.base import Frozen
 from support import assert_same_features, build, hub, shared, timm_folder, write_images
 
 VIT = {"embed_dim": 16, "depth": 2, "num_heads": 2, "patch_size": 8, "img_size": (32, 32)}
@@ -45,6 +45,7 @@ def in_timm(folder, **args):
     return timm.create_model(f"local-dir:{folder}", pretrained=True, **args).eval()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 @torch.no_grad()
 def test_timms_features_at_two_sizes_and_with_a_new_head_or_band(name, tmp_path):
@@ -52,7 +53,7 @@ def test_timms_features_at_two_sizes_and_with_a_new_head_or_band(name, tmp_path)
     peer = timm_folder(tmp_path / "in", name, num_classes=3, **args)
     own = load_backbone(tmp_path / "in")
     resized = in_timm(tmp_path / "in", img_size=size) if "img_size" in args else peer
-    for ours, theirs in ((own.eval(), peer), (adapt(own, image_size=size).eval(), resized)):
+    for ours, theirs in ((own.eval(), peer), (reconfigure(own, image_size=size).eval(), resized)):
         images = torch.randn(2, *ours.spec.input_size)
         features = ours(images)
         final = theirs.forward_features(images)
@@ -74,6 +75,7 @@ def test_timms_features_at_two_sizes_and_with_a_new_head_or_band(name, tmp_path)
     assert_same_features(widened.pooled(images[:, [0, 1, 2, 0]]), features.pooled)
 
 
+@pytest.mark.slow
 def test_exports(resnet, tmp_path):
     for format in ("timm", "onnx"):
         assert export(resnet, tmp_path / format, format, image_size=(32, 64)) < 1e-4
@@ -162,6 +164,7 @@ def test_model_args_that_name_a_source_never_reach_timm(resnet, args, tmp_path):
         load_backbone(tmp_path)
 
 
+@pytest.mark.slow
 def test_public_models_give_timms_own_classes_and_stand_in_one_table(tmp_path):
     names = ["timm/resnet18.a1_in1k", "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"]
     photos, options = sorted(shared("photos").iterdir())[:4], {"precision": "fp32", "workers": 0}
@@ -183,5 +186,5 @@ def test_public_models_give_timms_own_classes_and_stand_in_one_table(tmp_path):
     hub("facebook/dinov2-small")
     sets = [write_images(tmp_path / str(seed), {"ant": 3, "bee": 3}, seed) for seed in (0, 1)]
     sized = [f"{names[0]}@64", f"{names[1]}@64", "facebook/dinov2-small@56"]
-    text = table(sslvit.compare(sized, *sets, **options))
+    text = scoring.compare(sized, *sets, **options).describe()
     assert all(name in text for name in (*names, "dinov2-small"))

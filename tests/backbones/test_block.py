@@ -51,7 +51,7 @@ def test_a_fixed_count_of_images_skips_a_branch_and_the_rest_make_up_for_it():
 @pytest.mark.parametrize("pool", ["cls", "mean"])
 def test_pooled_features_and_attention_equal_timms(pool):
     vit = build("dino_vit_s", f"backbone.pool={pool}", "backbone.registers=2").backbone.eval()
-    plain, images, weights = vit.plain(), torch.randn(2, 3, 16, 16), []
+    plain, images, weights = vit.to_timm(), torch.randn(2, 3, 16, 16), []
     plain.blocks[-1].attn.fused_attn = False
     plain.blocks[-1].attn.attn_drop.register_forward_pre_hook(lambda _, x: weights.extend(x))
     torch.testing.assert_close(vit.pooled(images), plain(images))

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from sslvit.backbones.layers.linear import OneDNNLinear, held_in, use_onednn
+from sslvit.backbones.layers.linear import OneDNNLinear, linear_layers_in, use_onednn
 from sslvit.runtime import hardware
 
 pytestmark = pytest.mark.skipif(not hardware.cpu_has_bf16(), reason="needs a CPU with bf16")
@@ -34,7 +34,7 @@ def test_held_weights_give_autocasts_very_result_and_come_back_after_an_error():
     before = copy.deepcopy(net.state_dict())
     with torch.autocast("cpu", cache_enabled=False):
         expected = net(x)
-        with pytest.raises(KeyError), held_in(torch.bfloat16, [net]):
+        with pytest.raises(KeyError), linear_layers_in(torch.bfloat16, [net]):
             assert [layer.weight.dtype for layer in net] == [torch.bfloat16, torch.float32]
             assert torch.equal(net(x), expected)
             raise KeyError

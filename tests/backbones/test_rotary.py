@@ -27,6 +27,7 @@ NAME = "backbone.name=vit_small_patch16_dinov3_qkvb"
 NAMES = ["vit_small_patch16_dinov3", "vit_small_plus_patch16_dinov3_qkvb"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*NAMES, "vit_small_patch16_lingbot"])
 @torch.no_grad()
 def test_timms_tokens_at_any_size_and_after_each_export(name, tmp_path):
@@ -114,6 +115,7 @@ def test_training_scales_the_coordinates_anew_in_each_block_also_when_it_is_reco
     torch.testing.assert_close(*gradients)
 
 
+@pytest.mark.slow
 @on_cpu_only
 def test_dinov2_resumes_exactly_and_its_weights_go_on_at_another_size(shards, tmp_path):
     recipe = "cifar/dinov2_vit"

@@ -9,7 +9,7 @@ from scipy.interpolate import RectBivariateSpline
 import sslvit
 from sslvit import InputError
 from sslvit.backbones.backbone_config import BackboneConfig
-from sslvit.backbones.build import adapt, create
+from sslvit.backbones.build import create, reconfigure
 from sslvit.backbones.layers.positions import geometric_knots, resize_bias
 from sslvit.interchange import timm_folder
 from support import build
@@ -102,8 +102,8 @@ def test_merging_halves_the_grid_and_doubles_the_width():
 def test_at_its_own_size_it_is_timms_model(size):
     swin = small(image_size=size)
     images = torch.randn(2, 3, *swin.image_size)
-    assert type(swin.plain().layers[0].blocks[0]).__module__.startswith("timm.")
-    torch.testing.assert_close(swin(images).pooled, swin.plain()(images))
+    assert type(swin.to_timm().layers[0].blocks[0]).__module__.startswith("timm.")
+    torch.testing.assert_close(swin(images).pooled, swin.to_timm()(images))
 
 
 @pytest.mark.parametrize(("size", "windows"), [(96, (6, 6, 6, 3)), (64, (4, 4, 4, 2))])
@@ -145,14 +145,14 @@ def test_layers_are_numbered_as_in_the_paper():
 
 def test_the_window_follows_the_image_size(capsys):
     swin = small()
-    larger = adapt(swin, image_size=(48, 48))
+    larger = reconfigure(swin, image_size=(48, 48))
     assert "from windows of 4x4 to 6x6 (bicubic)" in capsys.readouterr().out
     old, new = (each.blocks()[1].attn.relative_position_bias_table for each in (swin, larger))
     expected = torch.nn.functional.interpolate(old.T.view(1, 2, 7, 7), (11, 11), mode="bicubic")
     torch.testing.assert_close(new, expected.view(2, -1).T)
-    assert adapt(swin, window=4, image_size=(64, 64)).blocks()[0].window_size == (4, 4)
+    assert reconfigure(swin, window=4, image_size=(64, 64)).blocks()[0].window_size == (4, 4)
     with pytest.raises(InputError, match="Use 32 or 40"):
-        adapt(swin, image_size=(36, 36))
+        reconfigure(swin, image_size=(36, 36))
 
 
 @pytest.mark.parametrize(

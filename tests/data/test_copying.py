@@ -7,17 +7,17 @@ import pytest
 import tifffile
 
 from sslvit import InputError
-from sslvit.data.packing.copying import copy_samples
 from sslvit.data.packing.pack import pack
-from sslvit.data.sources.folder import Folder
+from sslvit.data.packing.writing import copy_samples
+from sslvit.data.sources.folder import ImageFolder
 from sslvit.data.sources.indexing import write_shareable
 from sslvit.data.sources.opening import open_data
-from sslvit.data.sources.source import IGNORED, UNLABELLED
-from sslvit.data.sources.subset import Subset
+from sslvit.data.sources.source import Subset
+from sslvit.data.targets import IGNORED, UNLABELLED
 from support import contents, picture, write_images, write_tar
 
 
-class Masked(Folder):
+class Masked(ImageFolder):
     """Sample 0 has neither mask nor group, and the last class is never the commonest."""
 
     has_masks = True

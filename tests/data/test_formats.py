@@ -18,8 +18,8 @@ from sslvit.data.images.decoder import Decoder, as_raster
 from sslvit.data.images.formats import tiff
 from sslvit.data.images.raster import Raster
 from sslvit.data.images.reading import UnreadableImage, loaded, open_image
+from sslvit.data.images.scenes import open_scenes
 from sslvit.data.packing.pack import pack
-from sslvit.data.packing.scenes import open_scenes
 from sslvit.data.sources.opening import open_data
 from support import contents, tiny
 
@@ -45,6 +45,7 @@ def tif(values, **options):
     return stream.getvalue()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", TYPES)
 def test_tiffs_of_every_layout_give_their_values_whole_and_box_by_box(dtype, tmp_path):
     layouts = itertools.product(
@@ -219,9 +220,11 @@ def test_frames_become_samples_and_no_header_reaches_anything(tmp_path, capfd):
     np.testing.assert_array_equal(frames, stack)
 
     more = ["train.report=true", "train.steps=1", "data.max_unreadable=1"]
+    with pytest.raises(sslvit.InputError, match=r"up to 3 frames.*sslvit pack"):
+        sslvit.train("cifar/mae_vit", tiny(scans, tmp_path / "out" / "never", *more))
+    (scans / "series").write_bytes(dicom(stack[0]))
     sslvit.train("cifar/mae_vit", tiny(scans, tmp_path / "out" / "run", *more))
     said = "".join(capfd.readouterr())
-    assert "up to 3 frames, of which only the first" in said
     assert "cut.dcm (DICOM that pydicom cannot decode" in said
     written = [path.read_bytes() for path in (tmp_path / "out").rglob("*") if path.is_file()]
     assert not any(

@@ -19,7 +19,7 @@ from sslvit.backbones.preprocessing import evaluation_view
 from sslvit.data.images.decoder import Decoder
 from sslvit.data.packing.pack import pack
 from sslvit.data.sources.opening import open_data
-from sslvit.interchange import fitting
+from sslvit.features import fitting
 from support import build, contents, notes, picture, shared, write_images, write_tar
 
 COLOUR, GREY = (197, 66, 58), (197, 197, 197)
@@ -75,7 +75,7 @@ def test_splits_masks_and_one_dataset_given_twice_are_noticed(
     trained, images, shards, tmp_path, capsys
 ):
     open_data(shared("hard-inputs") / "splits")
-    assert "If they are splits" in capsys.readouterr().err
+    assert "has the splits test, train" in capsys.readouterr().err
     open_data(write_images(tmp_path / "defects", {"images": 2, "masks": 2}))
     assert "named like masks, and are used like the others: masks/0.png" in capsys.readouterr().err
     for val in (images, shards):

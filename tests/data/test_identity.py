@@ -14,7 +14,7 @@ from sslvit.data.packing.pack import pack
 from sslvit.data.sources import cache, folder
 from sslvit.data.sources import shards as shards_module
 from sslvit.data.sources.opening import open_data
-from sslvit.data.sources.subset import Subset
+from sslvit.data.sources.source import Subset
 from support import picture, write_images, write_tar
 
 

@@ -20,7 +20,8 @@ def test_one_file_a_pattern_and_a_list_in_its_order(tmp_path, monkeypatch):
     files = ["b/0.png", tmp_path / "a/1.png", "a/0.png", "b/../b/0.png"]
     source = open_data(files)
     assert source.keys() == ["b/0.png", "a/1.png", "a/0.png", "b/0.png#2"]
-    assert source.read(range(4)) == [((tmp_path / file).read_bytes(), -1) for file in files]
+    assert list(source.iterate(range(4))) == [(tmp_path / file).read_bytes() for file in files]
+    assert not source.targets().known.any()
     assert source.fingerprint() != open_data(files[::-1][1:]).fingerprint()
 
 

@@ -102,6 +102,7 @@ def test_files_past_eight_bits_are_neither_white_nor_black(values, value_range):
     assert np.abs(np.asarray(found) - 255 * RAMP).max() < 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["mae_vit_b", "dino_swin_t", "finetune/vit_b"])
 def test_twelve_bit_grey_trains_a_one_channel_model_that_remembers_both(tmp_path, capsys, recipe):
     for i in range(12):

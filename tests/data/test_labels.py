@@ -111,7 +111,8 @@ AWKWARD = {
 
 @pytest.fixture
 def predictions(tmp_path):
-    write_csv(tmp_path / "predicted.csv", [(key, name, 0.5) for key, name in AWKWARD.items()])
+    rows = [(key, name, 0.5) for key, name in AWKWARD.items()]
+    write_csv(tmp_path / "predicted.csv", rows, ("class", "confidence"))
     return tmp_path / "predicted.csv"
 
 

@@ -14,6 +14,7 @@ CAP = (
 )
 
 
+@pytest.mark.slow
 def test_images(tmp_path):
     (src := tmp_path / "src").mkdir()
     for side in (12_000, 60_000):

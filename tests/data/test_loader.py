@@ -195,7 +195,7 @@ def test_pieces_join_to_the_whole_batch_in_the_same_layout(shards, monkeypatch, 
 def test_scoring_in_pieces_gives_the_same_features(trained, shards, monkeypatch):
     whole = sslvit.embed(trained, shards, workers=0)["features"]
     monkeypatch.setattr(loader, "_PIECE_BYTES", 3000)
-    monkeypatch.setattr("sslvit.evaluation.features.batch_size", lambda *_: 17)  # the last has 2
+    monkeypatch.setattr("sslvit.features.extraction.batch_size", lambda *_: 17)  # the last has 2
     np.testing.assert_allclose(sslvit.embed(trained, shards, workers=2)["features"], whole, 0, 1e-2)
 
 

@@ -7,7 +7,7 @@ from PIL import ExifTags, Image, ImageFilter
 from sslvit import InputError
 from sslvit.data.packing.pack import pack
 from sslvit.data.sources.opening import open_data
-from sslvit.data.sources.source import UNLABELLED
+from sslvit.data.targets import UNLABELLED
 from support import notes
 
 BANDS = np.repeat([0, 1, 2], [24, 16, 8]) * np.ones((32, 1), int)  # 48 wide and 32 high

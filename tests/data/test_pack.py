@@ -47,7 +47,13 @@ def test_any_file_name_survives_and_clutter_is_ignored_quietly(tmp_path, capsys)
     pack(src, tmp_path / "out")
     source = open_data(tmp_path / "out")
     assert source.classes == []
-    found = dict(zip(source.keys(), source.read(range(len(source))), strict=True))
+    found = dict(
+        zip(
+            source.keys(),
+            zip(source.iterate(range(len(source))), source.labels(), strict=True),
+            strict=True,
+        )
+    )
     assert found == {name: (picture(i), -1) for i, name in enumerate(names)}
     assert capsys.readouterr().err == ""
 
@@ -111,11 +117,6 @@ def test_refusals(images, tmp_path):
     with pytest.raises(InputError, match="Cannot make the folder"):
         pack(images, tmp_path / "bad.jpg" / "out")
     assert [path.name for path in tmp_path.iterdir()] == ["bad.jpg"]
-
-
-def test_splits_taken_for_classes_are_pointed_out(tmp_path, capsys):
-    pack(write_images(tmp_path / "src", {"train/a": 1, "Val/a": 1}), tmp_path / "out")
-    assert "give each one on its own" in capsys.readouterr().err
 
 
 def test_duplicates_are_named_and_the_mean_and_deviation_are_numpys(tmp_path, capsys):

@@ -48,6 +48,7 @@ def test_http_gives_the_local_samples_and_fetches_each_shard_once(server, shards
     assert server.sent == sum(tar.stat().st_size for tar in shards.glob("*.tar"))
 
 
+@pytest.mark.slow
 def test_s3_trains_as_the_local_data_does(server, shards, trained, tmp_path, monkeypatch):
     with bucket(tmp_path / "www", monkeypatch):
         more = ["data.workers=1", f"data.labelled={shards}"]
@@ -144,6 +145,7 @@ def test_a_server_that_fails_for_a_while_is_outlasted(server, shards, monkeypatc
     assert server.faults == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [("503", "HTTP status 503"), ("cut", "cut the body"), ("stall", "sent nothing")],
@@ -154,7 +156,7 @@ def test_a_server_that_keeps_failing_is_named_without_the_token(server, monkeypa
     monkeypatch.setattr(remote, "TIMEOUT", 0.5)
     server.faults = [fault] * 4
     with pytest.raises(RunError, match=rf"shard-000000\.tar in 4 attempts: .*{cause}") as failure:
-        source.read([0])
+        source.read(0)
     assert SECRET not in str(failure.value)
     assert contents(source)  # nothing half-fetched was kept
 
@@ -215,13 +217,13 @@ def test_a_cache_that_cannot_take_a_shard_is_named(server, tmp_path, monkeypatch
 
     monkeypatch.setattr(remote._file_system(server.url), "get_file", full)
     with pytest.raises(RunError, match=r"No space left.*Set SSLVIT_CACHE"):
-        source.read([0])
+        source.read(0)
     assert attempts == [1]
     (tmp_path / "file").touch()
     monkeypatch.setenv("SSLVIT_CACHE", str(tmp_path / "file" / "cache"))
     for data in ("packed", "loose"):
         with pytest.raises(RunError, match="Set SSLVIT_CACHE"):
-            open_data(f"{server.url}/{data}").read([0])
+            open_data(f"{server.url}/{data}").read(0)
 
 
 def test_a_tar_without_an_etag_or_date_is_not_taken_from_the_cache(server, tmp_path, monkeypatch):
@@ -245,11 +247,11 @@ def test_a_remote_shard_that_is_missing_cut_or_changed_is_named(server, tmp_path
     source, whole = open_data(url), tar.read_bytes()
     tar.write_bytes(whole.replace(b"IDAT", b"IDAX"))
     with pytest.raises(InputError, match=r"000000\.tar has changed"):
-        source.read([0])
+        source.read(0)
     for content in (whole[:1024], whole * 2):
         tar.write_bytes(content)
         with pytest.raises(RunError, match="when indexed"):
-            source.read([0])
+            source.read(0)
         with pytest.raises(InputError, match="when indexed"):
             open_data(url)
     tar.unlink()
@@ -275,7 +277,7 @@ def test_readers_share_one_fetch_and_the_cache_keeps_its_bound(server, shards, m
     monkeypatch.setenv("SSLVIT_CACHE_GB", str(2.5 * size / 1e9))
     sources = [open_data(f"{server.url}/packed") for _ in range(4)]
     with ThreadPoolExecutor(4) as threads:
-        list(threads.map(lambda source: source.read([0]), sources))
+        list(threads.map(lambda source: source.read(0), sources))
         assert server.sent == size
         assert all(each == contents(open_data(shards)) for each in threads.map(contents, sources))
     assert sum(path.stat().st_size for path in (cache.home() / "shards").iterdir()) <= 2.5 * size
@@ -287,7 +289,7 @@ def test_readers_share_one_fetch_and_the_cache_keeps_its_bound(server, shards, m
 
 def test_an_expected_shard_is_fetched_before_it_is_read(server):
     source = open_data(f"{server.url}/packed")
-    source.expect([52])
+    source.prefetch([52])
     deadline = time.monotonic() + 60
     while not source.shards[-1].file.keep():
         assert time.monotonic() < deadline

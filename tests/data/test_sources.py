@@ -177,7 +177,7 @@ def test_a_set_that_is_packed_anew_under_a_reader_is_noticed(tmp_path):
     shutil.rmtree(tmp_path / "data")
     pack(write_images(tmp_path / "new", {"car": 2, "ship": 2}), tmp_path / "data")
     with pytest.raises(InputError, match="it has changed"):
-        source.read([0])
+        source.read(0)
 
 
 def test_a_tar_that_is_rewritten_with_the_same_size_and_mtime_is_scanned_again(tmp_path):

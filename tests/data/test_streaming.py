@@ -13,7 +13,7 @@ from ranks import Ranks
 from servers import bucket, serve
 from sslvit import InputError
 from sslvit.data.loading.stream_order import WindowOrder, windows
-from sslvit.data.sources import counts, streamed
+from sslvit.data.sources import streamed
 from sslvit.data.sources.source import Source
 from sslvit.data.sources.streamed import StreamedTars
 from sslvit.objectives.mae import MAE, MaskedView
@@ -73,6 +73,7 @@ def test_a_streams_ids_are_those_of_its_images(tmp_path):
     assert source.identity() == identity
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_every_sample_comes_once_in_each_epoch(tmp_path, seed):
     rng = np.random.default_rng(seed)
@@ -113,6 +114,7 @@ def seen_in(monkeypatch, *arguments):
     return sslvit.train(*arguments), +seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stated", [None, "right", "wrong"])
 def test_a_run_of_two_epochs_sees_each_image_twice(server, tmp_path, monkeypatch, stated):
     sizes = uneven(30)
@@ -145,6 +147,7 @@ def test_the_wait_for_the_first_step_does_not_grow_with_the_tars(tmp_path, monke
     assert max(described for _, described in requests) <= 10
 
 
+@pytest.mark.slow
 @on_cpu_only
 def test_a_resumed_stream_is_exact_on_any_processes_and_from_any_place(
     server, tmp_path, monkeypatch
@@ -168,6 +171,7 @@ def test_a_resumed_stream_is_exact_on_any_processes_and_from_any_place(
     assert losses(tmp_path / "ranks") == pytest.approx(losses(whole), abs=1e-4)
 
 
+@pytest.mark.slow
 @on_cpu_only
 def test_a_run_that_began_on_indexed_tars_goes_on_so_at_an_address(server, tmp_path):
     whole = sslvit.train(RECIPE, tiny(tmp_path / "www/set", tmp_path / "whole"))
@@ -176,6 +180,7 @@ def test_a_run_that_began_on_indexed_tars_goes_on_so_at_an_address(server, tmp_p
     assert losses(run) == losses(whole)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cache", [1.0, 0.25])
 def test_two_machines_fetch_each_tar_about_once_in_the_first_epoch(tmp_path, cache):
     sizes = np.random.default_rng(0).integers(9, 13, 120).tolist()
@@ -194,6 +199,7 @@ os.environ["SSLVIT_CACHE"] += str(rank)
     assert 1 <= server.sent / total < 1.25
 
 
+@pytest.mark.slow
 def test_a_resumed_stream_checks_the_images_and_steps_that_it_would_have(
     server, shards, trained, tmp_path, monkeypatch
 ):
@@ -217,7 +223,7 @@ def test_every_expected_tar_is_fetched_ahead_and_asked_about_once(server, tmp_pa
     assert source.has_counted(30)
     deadline = time.monotonic() + 60
     while len({request for request in server.requests if ".tar" in request}) < 30:
-        source.expect(range(sum(source.shard_sizes)))
+        source.prefetch(range(sum(source.shard_sizes)))
         assert time.monotonic() < deadline
         time.sleep(0.01)
     assert len(server.heads) <= 34  # the ends and the opening were also asked about at the start
@@ -259,6 +265,7 @@ def test_a_missing_tar_stops_the_run_which_goes_on_once_it_is_back(server, tmp_p
     assert metrics(sslvit.train(RECIPE, overrides))[-1]["progress"] == 1
 
 
+@pytest.mark.slow
 def test_with_val_the_labels_are_read_at_the_end(server, tmp_path):
     overrides = tiny(server.data, tmp_path / "run", f"data.val={tmp_path}/www/set/00001.tar")
     overrides.append("data.keep_leaks=true")
@@ -268,6 +275,7 @@ def test_with_val_the_labels_are_read_at_the_end(server, tmp_path):
     assert result["train_samples"] == sum(uneven(30))
 
 
+@pytest.mark.slow
 def test_an_objective_that_reads_labels_gets_them(server, tmp_path, monkeypatch, capsys):
     labels = set()
 
@@ -303,10 +311,11 @@ def test_stated_counts_are_read(server, tmp_path, tool):
         (folder / "_info.json").write_text(
             json.dumps({"splits": 5 if tool == "another" else splits})
         )
-    found = counts.stated([f"{server.url}/set/{name}?key=1" for name in reversed(names)])
+    found = streamed.stated_counts([f"{server.url}/set/{name}?key=1" for name in reversed(names)])
     assert list(found.values()) == ([] if tool == "another" else sizes[::-1])
 
 
+@pytest.mark.slow
 @on_cpu_only
 def test_s3_streams_as_http_does(server, tmp_path, monkeypatch):
     (tmp_path / "www" / "set" / "00003_stats.json").write_text("{}")

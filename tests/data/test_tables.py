@@ -11,7 +11,7 @@ from pyarrow import parquet
 from sslvit import InputError
 from sslvit.data.packing.pack import pack
 from sslvit.data.sources.opening import open_data
-from sslvit.data.sources.tag_sets import tags_of
+from sslvit.data.targets import decode_tags
 from support import contents, notes, picture, shared
 
 TREES = ["ash", "elm", "oak"] * 2
@@ -23,7 +23,7 @@ def read(out):
     """The labels and groups, in the order of the keys."""
     source = open_data(out)
     names = [name for _, (_, name) in sorted(contents(source).items())]
-    labels = [name if tags_of(name or "") is None else tags_of(name) for name in names]
+    labels = [name if decode_tags(name or "") is None else decode_tags(name) for name in names]
     groups = source.groups()
     return labels, groups and [g for _, g in sorted(zip(source.keys(), groups, strict=True))]
 
@@ -125,7 +125,7 @@ def test_every_form_of_tags(packed, text, options):
         ["golden retriever", "labrador retriever", "dog", "hot dog"],
         ["tench, Tinca tinca", "goldfish, Carassius auratus", "hen", "None"],
         ["red car", "blue car", "red bus", "blue bus"],
-        ["1.1", "1.10", "1,5", "-1"],
+        ["1.1", "1.10", "1,5", "2b"],
     ],
 )
 @pytest.mark.parametrize("row", ['{},"{}"', "{}.png {}"])

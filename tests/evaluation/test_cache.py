@@ -14,9 +14,10 @@ from ranks import Ranks
 from sslvit.data.images.decoder import Decoder
 from sslvit.data.sources import folder
 from sslvit.data.sources.opening import open_data
-from sslvit.evaluation import attentive_probe, embedding
-from sslvit.evaluation.features import Extractor
-from sslvit.evaluation.row_file import RowFile
+from sslvit.evaluation import attentive_probe
+from sslvit.features import embedding
+from sslvit.features.extraction import Extractor
+from sslvit.features.row_file import RowFile
 from sslvit.runtime import distributed
 from sslvit.runtime.run_folder import RunFolder
 from support import picture, timm_folder
@@ -56,6 +57,7 @@ def test_an_image_is_embedded_once_wherever_it_lies(trained, images, shards, tmp
     assert found["cat/new.png"] == found["cat/copy.png"] not in first.values()
 
 
+@pytest.mark.slow
 def test_cached_results_are_those_without_a_cache(trained, shards, monkeypatch, capsys):
     def results():
         patches = sslvit.embed(trained, shards, patches=True)["patches"]
@@ -79,6 +81,7 @@ def test_one_line_counts_the_cached_and_the_embedded(trained, images, capsys):
     assert line == f"Reusing the cached features of 20 images in {images}, and embedding 33 more."
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pools", [("cls", "mean"), ("mean", "cls")])
 @pytest.mark.parametrize("name", ["vit_small_patch14_reg4_dinov2", "vit_small_patch16_dinov3"])
 def test_one_pass_serves_both_poolings(images, tmp_path, embedded, name, pools):
@@ -182,7 +185,7 @@ def test_rows_that_a_full_cache_refuses_go_to_a_temporary_file(trained, shards, 
 
 
 def test_a_row_that_is_damaged_while_in_use_is_never_returned(monkeypatch):
-    monkeypatch.setattr("sslvit.evaluation.row_file._PAUSES", [0])
+    monkeypatch.setattr("sslvit.features.row_file._PAUSES", [0])
     rows = RowFile.temporary(3, 2)
     rows.write(torch.arange(6.0).view(3, 2))
     os.pwrite(rows.records.files[0].fileno(), b"torn", 0)

@@ -13,9 +13,9 @@ from ranks import Ranks
 from sslvit.evaluation import attentive_probe, linear_probe
 from sslvit.evaluation.examples import Examples, PatchExamples
 from sslvit.evaluation.output_files import write_masks
-from sslvit.evaluation.row_file import RowFile
+from sslvit.features.row_file import RowFile
 from sslvit.runtime.run_folder import RunFolder, read_state
-from sslvit.tasks import calibration
+from sslvit.tasks.base import calibration_error
 from sslvit.tasks.classification import Classification
 from support import CLASSES, labelled, tiny, train_until, write_images
 
@@ -29,9 +29,10 @@ def val(tmp_path_factory):
 
 def top1_and_ece(rows):
     hits = np.array([key.startswith(name) for key, name, *_ in rows])
-    return 100 * hits.mean(), calibration.error(np.array([row[2] for row in rows]), hits)
+    return 100 * hits.mean(), calibration_error(np.array([row[2] for row in rows]), hits)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("head", ["linear", "attentive"])
 def test_a_saved_probe_predicts_what_was_scored(trained, shards, val, tmp_path, monkeypatch, head):
     monkeypatch.setattr(attentive_probe, "_LEAST_STEPS", 40)
@@ -49,6 +50,7 @@ def test_a_saved_probe_predicts_what_was_scored(trained, shards, val, tmp_path, 
     assert '"attentive": false' in (tuned / "checkpoints/last/backbone/config.json").read_text()
 
 
+@pytest.mark.slow
 def test_the_commands_go_from_labels_to_probabilities_and_an_export(trained, shards, val, tmp_path):
     model, table = tmp_path / "model", tmp_path / "out.csv"
     assert (
@@ -88,10 +90,10 @@ def test_attention_finds_the_one_patch_that_a_mean_drowns():
         np.arange(400, 600),
     )
     cpu = torch.device("cpu")
-    attentive = attentive_probe.fit(dense.part(train), cpu)
-    (answers,) = attentive.answers(dense.part(val))
-    (of_mean,) = linear_probe.fit(pooled.part(train), {"mean": slice(None)}, cpu).answers(
-        pooled.part(val)
+    attentive = attentive_probe.fit(dense.subset(train), cpu)
+    (answers,) = attentive.predict(dense.subset(val))
+    (of_mean,) = linear_probe.fit(pooled.subset(train), {"mean": slice(None)}, cpu).predict(
+        pooled.subset(val)
     )
     assert (of_mean[:, 0] == y[val]).float().mean() < 0.5
     assert (answers[:, 0] == y[val]).float().mean() > 0.8
@@ -99,13 +101,13 @@ def test_attention_finds_the_one_patch_that_a_mean_drowns():
 
 def test_attention_learns_a_few_images_in_a_few_steps(monkeypatch):
     torch.manual_seed(0)
-    y, steps, smoothed = torch.arange(56) % 2, [], Classification.smoothed
-    monkeypatch.setattr(Classification, "smoothed", lambda *a: steps.append(1) or smoothed(*a))
+    y, steps, smoothed = torch.arange(56) % 2, [], Classification.smooth
+    monkeypatch.setattr(Classification, "smooth", lambda *a: steps.append(1) or smoothed(*a))
     rows = RowFile.temporary(56, 4 * 16)
     rows.write((torch.randn(56, 4, 16) + 4 * torch.eye(16)[y, None]).flatten(1))
     dense = PatchExamples(labelled(y), features=rows, grid=(2, 2), pooled_width=0)
-    probe = attentive_probe.fit(dense.part(np.arange(16)), torch.device("cpu"))
-    (answers,) = probe.answers(dense.part(np.arange(16, 56)))
+    probe = attentive_probe.fit(dense.subset(np.arange(16)), torch.device("cpu"))
+    (answers,) = probe.predict(dense.subset(np.arange(16, 56)))
     assert (answers[:, 0] == y[16:]).float().mean() > 0.9
     assert len(steps) <= 6 * 90 + 3  # of six fits, and three temperatures
 
@@ -123,6 +125,7 @@ def test_fine_tuning_starts_as_the_probe_and_keeps_it_if_it_loses(
     assert "has not beaten the linear probe" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("validated", [True, False])
 def test_a_timid_classifier_is_calibrated_also_in_its_export(tmp_path, validated):
     for i in range(60):

@@ -6,7 +6,7 @@ from PIL import Image
 
 import sslvit
 from ranks import Ranks
-from sslvit.evaluation.comparison_table import table
+from sslvit.api import scoring
 from support import write_images
 
 STRENGTHS = [0.01, 1.0]
@@ -49,18 +49,22 @@ def test_the_table_agrees_with_knn_and_probe_and_finds_copies(trained, images, t
         assert "{:.1f} ({:.1f}-{:.1f})".format(alone["top1"], *alone["top1_interval"]) in said
 
 
+@pytest.mark.slow
 def test_a_first_model_that_was_resized_is_also_met_at_its_own_size(trained, images):
-    result = sslvit.compare([trained, trained], images, image_size=8, precision="fp32")
+    compared = scoring.compare([trained, trained], images, image_size=8, precision="fp32")
+    result = compared.to_json()
     _, second, as_given, *_ = result["models"]
     assert (as_given["model"], as_given["image_size"]) == (f"{trained} at its own size", [16, 16])
     alone = sslvit.score_knn(trained, images, precision="fp32")
     assert as_given["scores"][2]["top1"] == alone["top1"]
-    assert f"against it at its own size: {second['verdict_at_own_size']}" in table(result)
+    assert f"against it at its own size: {second['verdict_at_own_size']}" in compared.describe()
 
 
+@pytest.mark.slow
 def test_each_model_may_have_its_size_and_many_labels_give_fractions(trained, tmp_path):
     many = write_images(tmp_path, {"ant": 100, "bee": 100})
-    result = sslvit.compare([trained, f"{trained}@8x12"], many, precision="fp32")
+    compared = scoring.compare([trained, f"{trained}@8x12"], many, precision="fp32")
+    result = compared.to_json()
     assert [row["image_size"] for row in result["models"][:2]] == [[16, 16], [8, 12]]
     first = result["models"][0]["scores"]
     assert [(s["label_fraction"], s["train_samples"]) for s in first[:3]] == [
@@ -69,7 +73,7 @@ def test_each_model_may_have_its_size_and_many_labels_give_fractions(trained, tm
         (1, 160),
     ]
     assert first[2]["top1"] == sslvit.score_knn(trained, many, precision="fp32")["top1"]
-    assert "200 images (5 folds)" in table(result)
+    assert "200 images (5 folds)" in compared.describe()
 
 
 def test_a_model_that_leaves_no_room_is_told_so(trained, tmp_path):
@@ -80,9 +84,10 @@ def test_a_model_that_leaves_no_room_is_told_so(trained, tmp_path):
                 Image.new("RGB", (16, 16), (level + i, level + seed * 9, level)).save(
                     tmp_path / side / name / f"{i}.png"
                 )
-    result = sslvit.compare([trained], tmp_path / "train", tmp_path / "val")
+    compared = scoring.compare([trained], tmp_path / "train", tmp_path / "val")
+    result = compared.to_json()
     assert [(s["score"], s["room"]) for s in result["models"][0]["scores"]] == [(100, False)] * 6
-    assert "there is no room to improve" in table(result)
+    assert "there is no room to improve" in compared.describe()
 
 
 def test_amounts_of_labels_that_round_to_one_count_are_one_column(trained, tmp_path):

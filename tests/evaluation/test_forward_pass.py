@@ -9,9 +9,8 @@ import torch
 from sslvit.backbones.preprocessing import evaluation_view
 from sslvit.data.images.decoder import Decoder
 from sslvit.data.sources.opening import open_data
-from sslvit.evaluation import features
-from sslvit.evaluation.features import Extractor
-from sslvit.evaluation.side_by_side import side_by_side
+from sslvit.features import extraction
+from sslvit.features.extraction import Extractor, side_by_side
 from sslvit.runtime import distributed, hardware
 from support import build, on_cpu_only, randomised
 
@@ -25,16 +24,17 @@ def four_threads():
     torch.set_num_threads(before)
 
 
+@pytest.mark.slow
 @on_cpu_only
 @pytest.mark.parametrize("recipe", ["dinov2_vit_l", "simmim_swin_b"])
 @pytest.mark.parametrize(("precision", "error"), [("fp32", 1e-5), ("bf16", 0.02)])
 def test_features_are_timms(shards, monkeypatch, four_threads, recipe, precision, error):
-    monkeypatch.setattr(features, "batch_size", lambda *_: 5)  # of 53 images
+    monkeypatch.setattr(extraction, "batch_size", lambda *_: 5)  # of 53 images
     backbone, source, threads = randomised(build(recipe).backbone), open_data(shards), set()
     before, view = copy.deepcopy(backbone.state_dict()), evaluation_view(backbone.spec)
-    images = torch.stack([view(Decoder()(data)) for data, _ in source.read(range(len(source)))])
+    images = torch.stack([view(Decoder()(data)) for data in source.iterate(range(len(source)))])
     with torch.no_grad(), hardware.autocast(images.device, precision):
-        expected = backbone.plain()(backbone.normalize(images)).float()
+        expected = backbone.to_timm()(backbone.normalize(images)).float()
 
     def pooled(images):
         threads.add(torch.get_num_threads())

@@ -6,7 +6,6 @@ from PIL import Image
 
 import sslvit
 from sslvit.data.sources.opening import open_data
-from sslvit.data.sources.tag_sets import name_of
 from sslvit.evaluation import splits
 from sslvit.tasks.tags import Tags
 from support import checks, contents, labelled, picture, tiny, write_images
@@ -154,6 +153,7 @@ def test_classes_that_are_smaller_than_the_number_of_folds_stay_in_proportion():
     assert set(np.bincount(strata[val], minlength=10)) == {2, 3}
 
 
+@pytest.mark.slow
 def test_a_class_of_one_image_is_learned_and_not_scored(trained, tmp_path, capsys):
     data = write_images(tmp_path / "data", {"ant": 9, "bee": 9, "cat": 1})
     result = sslvit.score_probe(trained, data, save=tmp_path / "probe")
@@ -164,6 +164,6 @@ def test_a_class_of_one_image_is_learned_and_not_scored(trained, tmp_path, capsy
 
 
 def test_the_only_group_with_some_tag_is_never_held_out():
-    task = Tags("abc", [name_of(tags) for tags in ("", "a", "ab", "ac")])
-    folds = splits.for_scoring(labelled([0, 1, 2, 1, 3, 3], [0, 1, 2, 2, 3, 4], task))
+    tags = [[tag in own for tag in "abc"] for own in ("", "a", "ab", "a", "ac", "ac")]
+    folds = splits.for_scoring(labelled(tags, [0, 1, 2, 2, 3, 4], Tags("abc")))
     assert np.flatnonzero(folds == splits.NEVER).tolist() == [2, 3]

@@ -9,7 +9,8 @@ from sklearn.neighbors import KNeighborsClassifier
 import sslvit
 from ranks import Ranks
 from sslvit import InputError
-from sslvit.evaluation import neighbours, weighted_knn
+from sslvit.evaluation import weighted_knn
+from sslvit.features import neighbours
 from sslvit.runtime import distributed
 from sslvit.tasks.classification import Classification
 from support import picture, write_images
@@ -34,7 +35,7 @@ def test_votes_equal_scikit_learns(monkeypatch, bank_chunk, query_chunk):
 
     ks = [1, 20, 200]
     task = Classification(list("abcdefghijkl"))
-    answers = weighted_knn.classify(bank, voters, queries, ks, task, distributed.start())
+    answers = weighted_knn.vote(bank, voters, queries, ks, task, distributed.start())
     right = answers[..., :5] == truth[:, None]
     hits = torch.stack([right[..., 0].sum(dim=1), right.sum(dim=(1, 2))], dim=1)
     for k, (top1, _), of_k in zip(ks, hits, answers, strict=True):
@@ -59,6 +60,7 @@ def test_the_score_equals_scikit_learns_with_classes_matched_by_name(trained, sh
     assert 40 < result["top1"] == result["by_k"]["5"]["top1"] < 100
 
 
+@pytest.mark.slow
 def test_two_ranks_score_each_sample_once(trained, shards, tmp_path):
     # At 128 px a batch holds 4 images: 11 val batches for two ranks, the last one short.
     val = write_images(tmp_path / "val", {"ant": 21, "cat": 20}, seed=1)

@@ -8,8 +8,8 @@ from PIL import Image
 
 import sslvit
 from sslvit.data.sources.opening import open_data
-from sslvit.evaluation import duplicates
-from sslvit.evaluation.features import Extractor
+from sslvit.features import duplicates
+from sslvit.features.extraction import Extractor
 from sslvit.runtime import distributed
 from support import shared, write_images
 
@@ -37,6 +37,7 @@ def leaky(images, tmp_path):
     return clean, val
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("score", [sslvit.score_knn, sslvit.score_probe])
 def test_copies_are_left_out_and_listed_unless_they_are_kept(trained, images, leaky, score, capsys):
     clean, val = leaky
@@ -57,6 +58,7 @@ def test_a_val_set_of_nothing_but_copies_is_refused(trained, images, shards):
         sslvit.score_probe(trained, images, shards)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("side", [32, 256])
 @pytest.mark.parametrize("differs_by", ["noise", "lighting", "a flaw"])
 def test_parts_under_a_fixed_camera_are_told_from_their_copies(tmp_path, side, differs_by):
@@ -93,6 +95,7 @@ def test_many_copies_and_blank_pictures_are_all_linked(images, tmp_path):
     assert found(tmp_path) == copies | {("black.png", "black.bmp")}
 
 
+@pytest.mark.slow
 def test_real_photos_are_found_however_they_were_saved_again(tmp_path):
     photos = sorted(shared("photos").iterdir())[:24]
     for i, path in enumerate(photos):

@@ -9,9 +9,9 @@ from sklearn.metrics import accuracy_score, jaccard_score
 
 import sslvit
 from ranks import Ranks
-from sslvit.evaluation.comparison_table import table
+from sslvit.api import scoring
 from sslvit.interchange.load import load_backbone
-from sslvit.tasks import masks
+from sslvit.tasks import segmentation
 from support import checks, tiny
 
 VALUES, VOID = np.array([0, 3, 10], np.uint8), 99
@@ -37,6 +37,7 @@ def scenes(tmp_path_factory):
     return root
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["vit", "swin"])
 def test_miou_is_scikit_learns_on_the_masks_that_predict_writes(trained, scenes, tmp_path, family):
     if family == "swin":
@@ -79,12 +80,14 @@ def test_a_run_from_a_probe_for_masks_leaves_its_task_behind(trained, scenes, tm
     sslvit.export(run, tmp_path / "out", format="transformers")
 
 
+@pytest.mark.slow
 def test_knn_compare_and_a_runs_checks_take_masks(trained, scenes, tmp_path):
     train, val = scenes / "train", scenes / "val"
     voted = sslvit.score_knn(trained, train, precision="fp32")
     assert (voted["folds"], voted["miou_interval"][0] > 60) == (5, True)
-    result = sslvit.compare([trained], train, val)
-    assert "mIoU in percent" in table(result)
+    compared = scoring.compare([trained], train, val)
+    result = compared.to_json()
+    assert "mIoU in percent" in compared.describe()
     assert all(row["scores"][-1]["pixel_accuracy"] > 85 for row in result["models"])
 
     more = [f"data.val={val}", f"backbone.weights={trained}", "train.steps=2", "train.report=true"]
@@ -110,11 +113,14 @@ def test_shares_and_enlarging_follow_their_plain_formulas(monkeypatch):
     torch.manual_seed(0)
     mask = torch.randint(5, (12, 20))
     expected = F.avg_pool2d(F.one_hot(mask).movedim(-1, 0).float(), 4)[:4].flatten(1).T
-    found = masks.shares(mask.where(mask < 4, 255).byte().numpy(), (3, 5), 4)
+    found = segmentation.patch_labels(mask.where(mask < 4, 255).byte().numpy(), (3, 5), 4)
     torch.testing.assert_close(found, expected)
-    assert masks.shares(np.eye(2, dtype=np.uint8), (4, 4), 2).sum(dim=1).tolist() == [1] * 16
+    assert (
+        segmentation.patch_labels(np.eye(2, dtype=np.uint8), (4, 4), 2).sum(dim=1).tolist()
+        == [1] * 16
+    )
 
-    monkeypatch.setattr(masks, "_VALUES_AT_ONCE", 2 * 240)
+    monkeypatch.setattr(segmentation, "_VALUES_AT_ONCE", 2 * 240)
     scores = torch.randn(3, 5, 7)
     whole = F.interpolate(scores.movedim(-1, 0)[None], (12, 20), mode="bilinear")[0].argmax(dim=0)
-    np.testing.assert_array_equal(masks.mask_of(scores, (12, 20)), whole)
+    np.testing.assert_array_equal(segmentation.mask_of(scores, (12, 20)), whole)

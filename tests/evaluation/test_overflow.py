@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 import sslvit
 from sslvit.data.sources.opening import open_data
-from sslvit.evaluation.features import Extractor
+from sslvit.features.extraction import Extractor
 from sslvit.interchange.load import load_backbone
 from sslvit.runtime import distributed, hardware
 from sslvit.runtime.run_folder import RunFolder, read_state

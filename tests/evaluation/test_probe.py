@@ -32,7 +32,9 @@ def test_the_fit_is_scikit_learns(monkeypatch, c, dtype, samples):
     monkeypatch.setattr(logistic, "_LOGITS_AT_ONCE", 700 * 1024)
     x, y = (each[:samples] for each in load_digits(return_X_y=True))  # some pixels are constant
     features, standard = torch.tensor(x, dtype=dtype), StandardScaler().fit_transform(x)
-    problem = logistic.Problem(features, torch.tensor(y), labelled(y).task, standardize=True)
+    problem = logistic.LogisticProblem(
+        features, torch.tensor(y), labelled(y).task, standardize=True
+    )
     used = np.stack([np.full(samples, True), np.arange(samples) % 4 > 0], axis=1)
     ours = problem.on_features(problem.fit(c, torch.tensor(used), None, 1e-7)).logits(features)
     for logits, rows in zip(ours.split(10, dim=1), used.T, strict=True):
@@ -40,6 +42,7 @@ def test_the_fit_is_scikit_learns(monkeypatch, c, dtype, samples):
         assert np.abs(logits.softmax(dim=1).numpy() - theirs.predict_proba(standard)).max() < 0.02
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("samples", "spread"), [(400, 0), (1500, 2)])
 def test_the_probe_is_no_worse_than_a_tuned_scikit_learn(samples, spread):
     rng = np.random.default_rng(0)
@@ -52,11 +55,11 @@ def test_the_probe_is_no_worse_than_a_tuned_scikit_learn(samples, spread):
 
     bank, queries = torch.tensor(x).float().split([samples, 20_000])
     probe, val = fitted(bank, y[:samples]), labelled(y[samples:])
-    (answers,) = probe.answers(Examples(val, queries))
-    assert val.score(answers)["top1"] / 100 > theirs - 0.005
+    (answers,) = probe.predict(Examples(val, queries))
+    assert val.score(answers).to_json()["top1"] / 100 > theirs - 0.005
     assert 0.4 < theirs < 0.95
-    assert probe.facts["held_out_top1"] == pytest.approx(100 * theirs, abs=6)
-    assert val.task.of_a_head(answers, val.labels)["ece"] < 0.05
+    assert probe.settings()["held_out_top1"] == pytest.approx(100 * theirs, abs=6)
+    assert val.task.with_diagnostics(val.score(answers), answers, val.labels).ece < 0.05
 
 
 def test_the_head_that_sees_more_wins_only_when_that_helps():
@@ -65,13 +68,13 @@ def test_the_head_that_sees_more_wins_only_when_that_helps():
     signal, noise = torch.eye(3)[y] + 0.4 * torch.randn(300, 3), torch.randn(300, 100)
     for x, width, winner in (([signal, noise], 3, "one"), ([noise, signal], 100, "both")):
         heads = {"one": slice(width), "both": slice(None)}
-        assert fitted(torch.cat(x, dim=1), y, heads).facts["head"] == winner
+        assert fitted(torch.cat(x, dim=1), y, heads).settings()["head"] == winner
 
 
 def test_one_image_per_class_still_gives_an_answer():
     probe = fitted(torch.eye(3), [0, 1, 2])
     assert probe.linear.logits(torch.eye(3)).argmax(dim=1).tolist() == [0, 1, 2]
-    assert probe.facts["held_out_top1"] is None
+    assert probe.settings()["held_out_top1"] is None
 
 
 def test_a_probe_that_never_errs_is_sure_but_not_certain():
@@ -82,6 +85,7 @@ def test_a_probe_that_never_errs_is_sure_but_not_certain():
     assert 0.95 < confidence.mean() < 0.999
 
 
+@pytest.mark.slow
 def test_two_ranks_give_the_same_score_and_val_never_decides(trained, shards, tmp_path, unseen):
     val = write_images(tmp_path / "val", {"ant": 21, "cat": 20}, seed=1)
     flags = ["--image-size", 128, "--precision", "fp32", "--json", tmp_path / "probe.json"]
@@ -116,7 +120,7 @@ def test_accuracies_equal_scikit_learns_and_wilsons_formula():
     truth = torch.tensor([0] * 70 + [2] * 20 + [6] * 10)
     scores = torch.eye(7)[truth] + torch.rand(100, 7) * 2
     val, first = labelled(truth), scores.argmax(dim=1)
-    result = val.score(val.task.answers(scores))
+    result = val.score(val.task.predict(scores)).to_json()
     assert (result["metric"], result["score"]) == ("top1", result["top1"])
     assert val.task.chance(None, truth) == 70
     areas = [roc_auc_score(truth == i, scores.softmax(dim=1)[:, i]) for i in (0, 2, 6)]
@@ -137,14 +141,14 @@ def test_the_balanced_interval_covers_the_truth_as_often_as_it_says():
     covered, val = 0, labelled(truth)
     for _ in range(200):
         answers = torch.where(torch.rand(215) < recall[truth], truth, 1 - truth)
-        low, high = val.score(answering(val, answers))["balanced_interval"]
+        low, high = val.score(answering(val, answers)).to_json()["balanced_interval"]
         covered += low < 70 < high
     assert 182 <= covered < 200
 
 
 def test_too_many_classes_are_refused_before_any_image_is_embedded(trained, shards, monkeypatch):
     monkeypatch.setattr(linear_probe, "MAX_CLASSES", 2)
-    monkeypatch.delattr("sslvit.evaluation.features.Extractor.run")
+    monkeypatch.delattr("sslvit.features.extraction.Extractor.run")
     with pytest.raises(sslvit.InputError, match="3 classes, and a linear probe takes at most 2"):
         sslvit.score_probe(trained, shards, shards)
     with pytest.raises(sslvit.InputError, match="use sslvit knn"):

@@ -1,7 +1,5 @@
 """From the files as they are published to scores that scikit-learn gives too."""
 
-import tarfile
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,18 +7,10 @@ from PIL import Image
 from sklearn.metrics import average_precision_score, jaccard_score
 
 import sslvit
-from support import shared
+from support import unpacked
 
 
-def unpacked(name, folder, every):
-    with tarfile.open(shared(f"{name}.tar.xz")) as archive:
-        files = [member for member in archive if member.isfile()]
-        stems = sorted({member.name.rpartition("/")[2][:-4] for member in files})[::every]
-        kept = [m for m in files if m.name.rpartition("/")[2][:-4] in {*stems, "tags"}]
-        archive.extractall(folder, kept, filter="data")
-    return folder / name
-
-
+@pytest.mark.slow
 def test_map_on_uc_merced(trained, tmp_path):
     data = unpacked("ucmerced", tmp_path, every=5)
     sslvit.pack(data / "images", tmp_path / "all", labels=data / "tags.txt")
@@ -33,6 +23,7 @@ def test_map_on_uc_merced(trained, tmp_path):
     assert result["map"] == pytest.approx(100 * average_precision_score(truth, scores), abs=0.01)
 
 
+@pytest.mark.slow
 def test_miou_on_camvid(trained, tmp_path):
     data = unpacked("camvid", tmp_path, every=12)
     train, test = tmp_path / "train", tmp_path / "test"

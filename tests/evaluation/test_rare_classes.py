@@ -30,9 +30,11 @@ def test_the_probe_is_scikit_learns_with_balanced_class_weights():
     probe = linear_probe.fit(train, {"cls": slice(None)}, torch.device("cpu"))
     x = train.features.double().numpy()
     x = (x - x.mean(axis=0)) / (
-        x.std(axis=0) if probe.facts["standardized"] else x.var(0).mean() ** 0.5
+        x.std(axis=0) if probe.settings()["standardized"] else x.var(0).mean() ** 0.5
     )
-    theirs = LogisticRegression(C=probe.facts["c"], class_weight="balanced", tol=1e-8).fit(x, TRUTH)
+    theirs = LogisticRegression(C=probe.settings()["c"], class_weight="balanced", tol=1e-8).fit(
+        x, TRUTH
+    )
     ours = probe.linear.logits(train.features).argmax(dim=1).numpy()
     assert (ours == theirs.predict(x)).mean() > 0.99
 
@@ -40,9 +42,11 @@ def test_the_probe_is_scikit_learns_with_balanced_class_weights():
 def test_neither_a_probe_nor_a_vote_loses_the_rare_classes():
     def scores(task):
         train, val = examples(task, 0), examples(task, 1)
-        probe = linear_probe.fit(train, {"cls": slice(None)}, torch.device("cpu")).answers(val)
-        knn = weighted_knn.answers(train, val, [20], distributed.start())
-        return np.array([val.labelled.score(each[0])["balanced"] for each in (probe, knn)])
+        probe = linear_probe.fit(train, {"cls": slice(None)}, torch.device("cpu")).predict(val)
+        knn = weighted_knn.predict(train, val, [20], distributed.start())
+        return np.array(
+            [val.labelled.score(each[0]).to_json()["balanced"] for each in (probe, knn)]
+        )
 
     assert (scores(Balanced("abc")) > scores(Classification("abc")) + 8).all()
 
@@ -57,7 +61,7 @@ def test_a_head_that_trains_on_batches_learns_no_preference_for_the_common_class
 def test_the_paired_test_weighs_each_class_alike_and_knows_how_few_images_decide():
     val, common = labelled(TRUTH, task=Balanced("abc")), np.zeros(len(TRUTH), int)
     better = np.where(np.arange(len(TRUTH)) < 30, 1, TRUTH)  # 30 common ones lost, 56 rare won
-    ours, theirs = (val.evidence(answering(val, each)) for each in (better, common))
+    ours, theirs = (val.group_errors(answering(val, each)) for each in (better, common))
     assert ours.score == pytest.approx(100 * balanced_accuracy_score(TRUTH, better))
     assert significance.compare({"a": ours}, [{"a": theirs}]).verdict == "better"
 
@@ -66,6 +70,7 @@ def test_the_paired_test_weighs_each_class_alike_and_knows_how_few_images_decide
     assert significance.sign_flip(gains).p == pytest.approx(exact, abs=0.01)
 
 
+@pytest.mark.slow
 def test_the_labels_choose_the_metric_and_a_flag_overrules_them(trained, images, tmp_path):
     rare = write_images(tmp_path / "rare", {"ant": 30, "bee": 6, "cat": 5}, seed=1)
     for train, val in ((rare, None), (rare, images), (images, rare)):

@@ -6,8 +6,8 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 from sklearn.neighbors import KNeighborsClassifier
 
 import sslvit
+from sslvit.api import scoring
 from sslvit.data.sources.opening import open_data
-from sslvit.evaluation.comparison_table import table
 from sslvit.runtime.run_folder import RunFolder
 from support import checks, metrics, tiny
 
@@ -86,7 +86,7 @@ def test_fine_tuning_validates_by_map(trained, tagged, tmp_path, recipe):
 
 def test_compare_checks_and_split_take_tags(trained, tagged, images, tmp_path):
     train, val = tagged
-    assert "mAP in percent" in table(sslvit.compare([trained], train, val))
+    assert "mAP in percent" in scoring.compare([trained], train, val).describe()
     more = [f"data.val={val}", f"backbone.weights={trained}", "train.steps=2"]
     start = checks(sslvit.train("cifar/mae_vit", tiny(train, tmp_path / "run", *more)))[0]
     assert (start["metric"], start["classes"], start["chance"]) == (

@@ -82,6 +82,19 @@ def make_labels(expected):
         expected["scores"][data] = score["score"]
 
 
+def make_numbers(expected):
+    """A pack with measurements, and a saved regression probe."""
+    files = sorted(path.relative_to("photos") for path in Path("photos").rglob("*.png"))
+    rows = [f"{file},{i / 4},{1000 * i if i % 5 else ''}" for i, file in enumerate(files)]
+    Path("numbers.csv").write_text("\n".join(["file,a,b", *rows]))
+    pack("photos", "measured", labels="numbers.csv", label_column="a,b")
+    sslvit.score_probe("start", "measured", save="measured-probe", precision="fp32")
+    rows = sslvit.predict("measured-probe", "photos", precision="fp32")
+    expected["measurements"] = {"measured-probe": [row[1:] for row in rows]}
+    score = sslvit.score_knn("start", "measured", crop=True, precision="fp32")
+    expected["scores"]["measured"] = score["score"]
+
+
 def make_adaptations(expected):
     expected["jobs"] = {"adapt": {}, "distill": {"student": "start"}}
     for command, options in expected["jobs"].items():
@@ -111,6 +124,7 @@ def make():
         export(name, Path(folder), library)
     make_bands(expected)
     make_labels(expected)
+    make_numbers(expected)
     make_adaptations(expected)
     for model in (*RUNS, *exports, "adapt-job/model", "distill-job/model"):
         features = sslvit.embed(model, "packed", precision="fp32", workers=0)["features"]

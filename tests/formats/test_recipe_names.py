@@ -12,6 +12,7 @@ from sslvit.run.config import load_config
 from support import losses, on_cpu_only, tiny
 
 
+@pytest.mark.slow
 @on_cpu_only
 @pytest.mark.parametrize("run", ["dinov2", "lejepa", "infonce", "classify", "lars", "sgd"])
 def test_a_stored_run_resumes_by_its_command(tmp_path, monkeypatch, run):

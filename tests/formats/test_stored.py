@@ -13,7 +13,7 @@ import sslvit
 from sslvit.data.sources import opening
 from sslvit.data.sources.index import INDEX
 from sslvit.data.sources.opening import open_data
-from sslvit.interchange import fitting
+from sslvit.features import fitting
 from sslvit.interchange.export import export
 from sslvit.interchange.load import load_backbone
 from sslvit.interchange.timm_folder import BACKBONE
@@ -58,6 +58,7 @@ def test_data_keeps_its_images_names_and_labels(expected, folder):
     assert all(data.startswith(b"\x89PNG") for data, _ in found.values())
 
 
+@pytest.mark.slow
 def test_checkpoints_and_exports_give_the_same_features(expected):
     for data, key in (("packed", "features"), ("tiles", "features of tiles")):
         for model, features in expected.get(key, {}).items():
@@ -72,8 +73,12 @@ def test_tags_groups_and_masks_give_the_same_scores_and_their_probes_the_same_an
     for model, confidences in expected.get("confidences", {}).items():
         found = [row[2] for row in sslvit.predict(model, "photos", precision="fp32")]
         assert found == pytest.approx(confidences, abs=2e-3), model
+    for model, values in expected.get("measurements", {}).items():
+        found = [row[1:] for row in sslvit.predict(model, "photos", precision="fp32")]
+        np.testing.assert_allclose(found, values, rtol=1e-2, atol=1e-2)
 
 
+@pytest.mark.slow
 def test_a_job_gives_its_result_again_and_resumes_by_its_plan(expected):
     for command, options in expected.get("jobs", {}).items():
         result = Path(options["out"], "result.json")
@@ -112,6 +117,7 @@ def test_a_run_keeps_the_files_that_its_folder_listed_when_it_began(images, tmp_
     assert (state["data_samples"], len(open_data(data))) == (53, 54)
 
 
+@pytest.mark.slow
 @on_cpu_only
 def test_runs_resume_to_the_losses_they_would_have_had(expected):
     for run, whole in expected["losses"].items():

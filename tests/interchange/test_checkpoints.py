@@ -111,6 +111,7 @@ def test_what_cannot_be_right_is_refused(hard, model, size, message):
         sslvit.load(hard / model, image_size=size)
 
 
+@pytest.mark.slow
 def test_compare_believes_the_size_of_its_first_model(saved, images):
     file = saved(peer(img_size=(16, 24)).state_dict())
     rows = sslvit.compare([file, file], images, image_size="16x24", workers=0)["models"]

@@ -16,6 +16,7 @@ from sslvit.runtime.run_folder import RunFolder
 from support import tiny
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "size"),
     [

@@ -13,8 +13,8 @@ import sslvit
 from sslvit import InputError
 from sslvit.backbones.base import Backbone
 from sslvit.data.sources.opening import open_data
-from sslvit.evaluation.features import decoder_for
-from sslvit.interchange import fitting
+from sslvit.features import fitting
+from sslvit.features.extraction import decoder_for
 from sslvit.interchange.export import export
 from sslvit.interchange.load import load_backbone
 from support import timm_folder, tiny

@@ -103,7 +103,8 @@ def test_transformers_class_names_and_a_head_for_regression(classifier):
     edit(classifier / "config.json", id2label=None, label2id={"c": 2, "a": 0, "b": "1"})
     assert load_backbone(classifier).spec.classes == ("a", "b", "c")
     edit(classifier / "config.json", problem_type="regression")
-    assert load_backbone(classifier).spec.classes == ()
+    spec = load_backbone(classifier).spec
+    assert (spec.classes, spec.task) == (("a", "b", "c"), "regression")
 
 
 def test_timms_class_names(tmp_path):

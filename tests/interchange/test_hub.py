@@ -27,9 +27,9 @@ def served(tmp_path, monkeypatch):
             raise LocalEntryNotFoundError("lost") if (remote / file).exists() else Absent()
         return shutil.copy(remote / file, cache)
 
-    monkeypatch.setattr("sslvit.interchange.hub.hf_hub_download", fetch)
+    monkeypatch.setattr("sslvit.interchange.locate.hf_hub_download", fetch)
     monkeypatch.setattr(
-        "sslvit.interchange.hub.try_to_load_from_cache", lambda name, file: str(cache / file)
+        "sslvit.interchange.locate.try_to_load_from_cache", lambda name, file: str(cache / file)
     )
     return remote
 
@@ -75,7 +75,7 @@ def test_a_gated_model_asks_for_a_login(monkeypatch):
     def refuse(name, file):
         raise Gated
 
-    monkeypatch.setattr("sslvit.interchange.hub.hf_hub_download", refuse)
+    monkeypatch.setattr("sslvit.interchange.locate.hf_hub_download", refuse)
     with pytest.raises(sslvit.InputError, match=r"gated.*hf auth login"):
         sslvit.load("someone/model")
 

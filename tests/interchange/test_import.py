@@ -83,6 +83,7 @@ def first_two_blocks(folder, out):
     return out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PUBLIC)
 @torch.no_grad()
 def test_public_models_give_transformers_pixels_and_features(name):
@@ -96,6 +97,7 @@ def test_public_models_give_transformers_pixels_and_features(name):
         torch.testing.assert_close(transform(photo), theirs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PUBLIC)
 @torch.no_grad()
 def test_public_models_give_the_same_features_after_each_export(name, tmp_path):
@@ -113,6 +115,7 @@ def test_public_models_give_the_same_features_after_each_export(name, tmp_path):
     torch.testing.assert_close(again(two_photos(), return_tensors="pt").pixel_values, images)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PUBLIC[2:])
 @torch.no_grad()
 def test_resized_positions_keep_public_features_where_fresh_ones_lose_them(name):
@@ -132,6 +135,7 @@ def test_resized_positions_keep_public_features_where_fresh_ones_lose_them(name)
     assert lost < 0.5
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_predict_names_the_classes_that_transformers_names(tmp_path):
     folder = hub("google/vit-base-patch16-224")
@@ -145,6 +149,7 @@ def test_predict_names_the_classes_that_transformers_names(tmp_path):
     assert len(rows) == 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [
@@ -318,7 +323,7 @@ def test_other_folders_say_why_they_do_not_load(tmp_path, config, message):
 
 def test_a_mistyped_run_is_not_looked_up_on_the_hub(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("sslvit.interchange.hub.download", None)
+    monkeypatch.setattr("sslvit.interchange.locate.download", None)
     (tmp_path / "runs").mkdir()
     with pytest.raises(InputError, match=r"No model at runs/typo\. Give"):
         sslvit.load("runs/typo")

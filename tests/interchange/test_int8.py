@@ -12,7 +12,7 @@ import sslvit
 from sslvit import InputError, RunError
 from sslvit.backbones.build import create
 from sslvit.backbones.spec import BackboneSpec
-from sslvit.interchange import agreement, check_images, gptq, proof, saving
+from sslvit.interchange import agreement, check_images, int8_graph, parity, saving
 from sslvit.interchange.export import export
 from sslvit.interchange.load import load_backbone
 from sslvit.interchange.locate import locate
@@ -45,6 +45,7 @@ def touchy(tmp_path_factory):
     return saved(backbone, tmp_path_factory.mktemp("touchy") / "model")
 
 
+@pytest.mark.slow
 def test_a_probe_keeps_its_answers_by_default_and_on_the_card(touchy, images, unseen, tmp_path):
     private = shutil.copytree(images, tmp_path / "private")
     sslvit.score_probe(touchy, private, save=tmp_path / "first", precision="fp32", workers=0)
@@ -63,6 +64,7 @@ def test_a_probe_keeps_its_answers_by_default_and_on_the_card(touchy, images, un
         assert answer(file) == (name, pytest.approx(confidence, abs=1e-6))
 
 
+@pytest.mark.slow
 def test_only_the_sensitive_layers_stay_in_float(touchy, images, tmp_path, monkeypatch):
     monkeypatch.setattr(agreement, "LEAST_COSINE", 0.9999)
     export(touchy, tmp_path / "out", int8=True, data=images)
@@ -72,28 +74,31 @@ def test_only_the_sensitive_layers_stay_in_float(touchy, images, tmp_path, monke
     assert len(halves) <= 3
 
 
+@pytest.mark.slow
 def test_without_images_a_sensitive_classifier_stays_in_float(unseen, tmp_path):
     torch.manual_seed(0)
     backbone = randomised(create(VIT.changed(classes=CLASSES)))
     backbone.set_head(torch.randn(3, 64), torch.zeros(3))
     export(saved(backbone, tmp_path / "model"), tmp_path / "out", int8=True)
     assert "made-up pictures changed" in (tmp_path / "out" / "README.md").read_text()
-    x = proof.pictures(backbone, 64, seed=10**6)
+    x = parity.pictures(backbone, 64, seed=10**6)
     assert (load_backbone(tmp_path / "out").logits(x) - backbone.logits(x)).abs().mean() < 0.01
 
 
+@pytest.mark.slow
 def test_a_model_of_close_calls_is_refused(images, tmp_path):
     torch.manual_seed(0)
     backbone = randomised(create(VIT.changed(classes=CLASSES)))
     with torch.no_grad():  # so that all images have nearly the same features
         backbone.net.patch_embed.proj.weight *= 1e-5
         head = torch.randn(3, 64)
-        backbone.set_head(head, -head @ backbone.pooled(proof.pictures(backbone, 64)).mean(dim=0))
+        backbone.set_head(head, -head @ backbone.pooled(parity.pictures(backbone, 64)).mean(dim=0))
     with pytest.raises(RunError, match=r"cannot keep its answers in int8.*without --int8"):
         export(saved(backbone, tmp_path / "model"), tmp_path / "out", int8=True, data=images)
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
 
 
+@pytest.mark.slow
 @torch.no_grad()
 @pytest.mark.parametrize("task", ["classification", "tags", "masks"])
 def test_each_task_counts_its_changed_answers(task, images, tmp_path):
@@ -104,6 +109,7 @@ def test_each_task_counts_its_changed_answers(task, images, tmp_path):
     assert not reference.compare(lambda x: torch.nan * backbone.logits(x)).passes
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_sure_answers_to_made_up_pictures_do_not_hide_shifted_logits(tmp_path):
     backbone = create(VIT.changed(classes=CLASSES)).eval()
@@ -113,6 +119,7 @@ def test_sure_answers_to_made_up_pictures_do_not_hide_shifted_logits(tmp_path):
     assert not reference.compare(lambda x: backbone.logits(x) + torch.tensor([0, 0.1, 0])).passes
 
 
+@pytest.mark.slow
 def test_a_run_is_checked_on_its_val_images_until_they_have_gone(images, tmp_path):
     train, val = (shutil.copytree(images, tmp_path / name) for name in ("train", "val"))
     shutil.rmtree(val)
@@ -131,20 +138,21 @@ def test_rounding_makes_up_for_its_errors_on_similar_inputs():
     torch.manual_seed(0)
     x = torch.randn(2000, 8) @ torch.randn(8, 160) + 0.05 * torch.randn(2000, 160)
     weights = torch.randn(160, 40)
-    levels, scales, smoothing = gptq.rounded(weights, x[:1000].T @ x[:1000], block=32)
+    levels, scales, smoothing = int8_graph.rounded(weights, x[:1000].T @ x[:1000], block=32)
     ours = smoothing[:, None] * (levels * scales).flatten(0, 1)
     step = weights.abs().amax(dim=0) / 127
     errors = [(x[1000:] @ (w - weights)).std() for w in (ours, (weights / step).round() * step)]
     assert errors[0] < errors[1] / 3
 
 
+@pytest.mark.slow
 def test_an_int8_file_of_the_last_release_answers_alike_in_any_batch(tmp_path):
     model = saved(randomised(create(VIT.changed(classes=CLASSES))), tmp_path / "model")
     export(model, tmp_path / "out", "onnx")
     graph = onnx.load(file := tmp_path / "out" / "model.onnx")
     del graph.graph.value_info[:]
     quantize_dynamic(graph, file, ["MatMul"], per_channel=True, reduce_range=True)
-    old, images = load_backbone(file), proof.pictures(load_backbone(model), 3)
+    old, images = load_backbone(file), parity.pictures(load_backbone(model), 3)
     assert torch.equal(old.logits(images)[:1], old.logits(images[:1]))
     right = load_backbone(model).eval().logits(images)
     torch.testing.assert_close(old.logits(images), right, rtol=0, atol=0.2)

@@ -18,7 +18,7 @@ from sslvit.backbones.build import create, with_spec
 from sslvit.backbones.preprocessing import evaluation_view
 from sslvit.backbones.spec import BackboneSpec
 from sslvit.data.images.decoder import Decoder
-from sslvit.interchange import proof, snippet, timm_folder
+from sslvit.interchange import parity, snippet, timm_folder
 from sslvit.interchange.export import export
 from sslvit.interchange.load import load_backbone
 from support import CLASSES, as_the_card_loads_it, picture, randomised, tiny
@@ -71,6 +71,7 @@ def few(images, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_an_export_embeds_and_scores_like_its_model(made, images):
     model, out = made("classes")
     ours, shipped = (
@@ -87,6 +88,7 @@ def test_an_export_embeds_and_scores_like_its_model(made, images):
     assert [output.name for output in session.get_outputs()] == ["features", "logits"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_the_card_and_predict_give_the_models_answers(made, few, name):
     model, out = made(name)
@@ -166,6 +168,7 @@ def test_only_its_decoding_changes_and_its_state_tells_it_from_others(made):
     assert not torch.equal(scaled.state_dict()["digest"], other.state_dict()["digest"])
 
 
+@pytest.mark.slow
 def test_a_first_version_export_scores_without_patches(made, images, tmp_path):
     model, out = made("classes")
     old = shutil.copytree(out, tmp_path / "old")
@@ -197,7 +200,7 @@ def test_int8_is_smaller_and_the_same_in_any_batch(made, name):
     assert (out / "model.onnx").stat().st_size < (model / "model.safetensors").stat().st_size / 2
     assert "real images changed" in (out / "README.md").read_text()
     exported = load_backbone(out)
-    images = proof.pictures(exported, 3)
+    images = parity.pictures(exported, 3)
     torch.testing.assert_close(exported.logits(images)[:1], exported.logits(images[:1]))
 
 

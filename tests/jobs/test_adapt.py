@@ -11,18 +11,18 @@ from PIL import Image
 import sslvit
 from ranks import Ranks
 from sslvit.data.sources.opening import open_data
-from sslvit.evaluation import labels, speed
-from sslvit.evaluation.features import Extractor
-from sslvit.evaluation.protocol import Protocol
-from sslvit.interchange import bands
+from sslvit.evaluation import labels
+from sslvit.evaluation.eval_split import EvalSplit
+from sslvit.features import bands, speed
+from sslvit.features.extraction import Extractor
 from sslvit.interchange.load import load_backbone
-from sslvit.jobs import held_out, measuring, planning, scoring, summary, symmetries
-from sslvit.jobs.adapt import Adapt, AdaptPlan
+from sslvit.jobs import held_out, planning, profiling, scoring, symmetries
+from sslvit.jobs.adapt import AdaptJob, AdaptPlan
 from sslvit.run import budget, datasets
 from sslvit.run.config import load_config
 from sslvit.runtime import clock, distributed, hardware
 from sslvit.training.trainer import Trainer
-from support import Killed, on_cpu_only, picture, timm_folder, write_images
+from support import Killed, on_cpu_only, picture, text_of, timm_folder, write_images
 
 STEPS = "from sslvit.run import budget; budget.fit_to_minutes = lambda *_: 3"
 VIT = {"img_size": 32, "patch_size": 4, "embed_dim": 32, "depth": 3, "num_heads": 2}
@@ -93,10 +93,19 @@ def assert_is_the_start(model, start, size):
     torch.testing.assert_close(ours.net.state_dict(), given.net.state_dict())
 
 
-def all_of(protocol):
-    return planning.ScoringPlan([], len(protocol.train), len(protocol.val or ()))
+def moved(trained, start):
+    """The share of the parameters that training has changed."""
+    ours = load_backbone(trained)
+    given = load_backbone(start, image_size=ours.image_size, classes=())
+    pairs = zip(ours.parameters(), given.parameters(), strict=True)
+    return np.mean([not torch.equal(*pair) for pair in pairs])
 
 
+def all_of(split):
+    return planning.ScoringPlan([], len(split.train), len(split.val or ()))
+
+
+@pytest.mark.slow
 def test_a_start_that_is_not_beaten_is_the_model_at_its_best_size(start, images, tmp_path):
     val = write_images(tmp_path / "val", {"ant": 9, "bee": 9, "cat": 9}, seed=1)
     result = sslvit.adapt(images, images, val, start=start, out=tmp_path / "out")
@@ -121,6 +130,29 @@ def test_a_start_that_is_not_beaten_is_the_model_at_its_best_size(start, images,
     assert str(tmp_path) not in page + json.dumps(result)
 
 
+@pytest.mark.slow
+def test_measurements_in_a_table_are_the_proof_and_its_patients_count(start, tmp_path):
+    rng, rows = np.random.default_rng(0), ["file,patient,thickness"]
+    for i, share in enumerate(rng.random(90)):
+        name = f"{'val' if i < 30 else 'all'}/{i}.png"
+        save(tmp_path / name, 40 + 170 * share * np.eye(3)[0] + rng.normal(0, 4, (32, 32, 3)))
+        # The last ten have no label, and are of the patients of ten val images.
+        rows.append(f"{name},p{i % 80},{f'{500 + 100 * share:.2f}' if i < 80 else ''}")
+    (table := tmp_path / "t.csv").write_text("\n".join(rows))
+    data, val, out = tmp_path / "all", tmp_path / "val", tmp_path / "out"
+    result = sslvit.adapt(data, val=val, labels=table, start=start, out=out)
+
+    starts = [row for row in result["models"] if row["model"] == "start"]
+    best = min(starts, key=lambda row: row["knn"]["score"] + row["probe"]["score"])
+    assert [row for row in result["models"] if row["winner"]] == [best]
+    probe = sslvit.score_probe(start, data, val, labels=table, image_size=best["image_size"][0])
+    assert (result["metric"], best["probe"]["score"]) == ("rmse", probe["rmse"])
+    page = (out / "report.html").read_text()
+    assert "Lower is better." in page
+    assert "10 are of groups that it has too." in page
+
+
+@pytest.mark.slow
 def test_a_model_that_learns_is_called_better_and_kept(start, tmp_path, monkeypatch):
     def faint(kind, rng):
         """The paper's brightness, which the two views do not share, swamps its tint."""
@@ -139,7 +171,7 @@ def test_a_model_that_learns_is_called_better_and_kept(start, tmp_path, monkeypa
     monkeypatch.setattr(budget, "fit_to_minutes", lambda *_: 100)
     data, few, val = (drawn(tmp_path / f"{n}", faint, n, seed=n) for n in (200, 12, 100))
     result = sslvit.adapt(data, few, val, start=start, image_size=16, out=tmp_path / "out")
-    assert (result["verdict"], result["winner"]) == ("better", "adapted"), summary.text(result)
+    assert (result["verdict"], result["winner"]) == ("better", "adapted"), text_of(result)
     kept, trained, given = (tmp_path / "out/model", tmp_path / "out/run", start)
     torch.testing.assert_close(*(load_backbone(model).state_dict() for model in (kept, trained)))
     ours, theirs = (load_backbone(model).net.blocks for model in (kept, given))
@@ -151,12 +183,13 @@ def test_a_model_that_learns_is_called_better_and_kept(start, tmp_path, monkeypa
     assert "Better" in (tmp_path / "export/README.md").read_text()
 
 
+@pytest.mark.slow
 def test_without_labels_the_start_stays_the_model_until_labels_score_the_other(
     start, images, tmp_path, monkeypatch
 ):
     result = sslvit.adapt(images, start=start, out=tmp_path)
     assert (result["verdict"], result["winner"], result["proof"]) == ("not scored", "start", None)
-    assert "Not scored" in summary.text(result)
+    assert "Not scored" in text_of(result)
     assert "Not scored" in (tmp_path / "report.html").read_text()
     assert_is_the_start(tmp_path / "model", start, 32)
     adapted = features(tmp_path / "run", images)
@@ -167,6 +200,7 @@ def test_without_labels_the_start_stays_the_model_until_labels_score_the_other(
     np.testing.assert_array_equal(features(tmp_path / "run", images), adapted)
 
 
+@pytest.mark.slow
 def test_a_finished_job_refuses_other_content_and_rebuilds_what_is_missing(start, images, tmp_path):
     data, out = tmp_path / "data", tmp_path / "out"
     for i in range(10):
@@ -183,6 +217,7 @@ def test_a_finished_job_refuses_other_content_and_rebuilds_what_is_missing(start
         sslvit.adapt(data, start=start, out=out)
 
 
+@pytest.mark.slow
 def test_too_short_a_budget_is_refused_and_names_one_that_works(start, images, tmp_path):
     with pytest.raises(sslvit.InputError, match="leaves no time to train") as refusal:
         sslvit.adapt(images, images, start=start, minutes=0.05, out=tmp_path)
@@ -193,6 +228,7 @@ def test_too_short_a_budget_is_refused_and_names_one_that_works(start, images, t
     assert result["views"] == result["steps"] * 32 == 96
 
 
+@pytest.mark.slow
 @on_cpu_only
 def test_it_resumes_exactly_and_refuses_another_request(start, images, tmp_path, monkeypatch):
     def adapt(out, **changes):
@@ -211,7 +247,7 @@ def test_it_resumes_exactly_and_refuses_another_request(start, images, tmp_path,
         patch.setattr(Trainer, "step", killed)
         adapt("broken", image_size=8)
     monkeypatch.setattr(budget, "fit_to_minutes", None)
-    monkeypatch.setattr(Adapt, "measure", None)
+    monkeypatch.setattr(AdaptJob, "measure", None)
     with pytest.raises(sslvit.InputError, match="differs in --minutes, --image-size"):
         adapt("broken", minutes=5)
     assert adapt("broken", image_size=8) | {"minutes": 0} == whole | {"minutes": 0}
@@ -221,6 +257,7 @@ def test_it_resumes_exactly_and_refuses_another_request(start, images, tmp_path,
     assert adapt("whole", image_size=8) == whole
 
 
+@pytest.mark.slow
 def test_two_ranks_leave_one_result(start, images, tmp_path):
     words = ["adapt", images, "--labelled", images, "--from", start, "--out", tmp_path]
     said = Ranks(2, *words, prelude=STEPS).end()
@@ -229,6 +266,7 @@ def test_two_ranks_leave_one_result(start, images, tmp_path):
     assert json.loads((tmp_path / "result.json").read_text())["steps"] == 3
 
 
+@pytest.mark.slow
 def test_it_counts_val_images_that_it_pretrained_on_or_has_labels_of(start, images, tmp_path):
     few = write_images(tmp_path / "few", {"ant": 4, "bee": 4}, seed=1)
     val = write_images(tmp_path / "val", {"ant": 6, "bee": 6}, seed=2)
@@ -238,15 +276,15 @@ def test_it_counts_val_images_that_it_pretrained_on_or_has_labels_of(start, imag
         shutil.copy(few / "bee" / f"{i}.png", val / "bee" / f"known{i}.png")
     result = sslvit.adapt(images, few, val, start=start, out=tmp_path / "out")
     assert (result["proof"]["left_out"], result["proof"]["samples"]) == (2, 17)
-    assert "5 of the 17 held-out images are also in the pretraining" in summary.text(result)
+    assert "5 of the 17 held-out images are also in the pretraining" in text_of(result)
 
 
 def test_no_group_both_selects_and_is_tested(tmp_path, extractor):
     data = patients(drawn(tmp_path / "images", tints), tmp_path, per_patient=4)
-    protocol = Protocol(labels.labelled(open_data(data)), None)
+    split = EvalSplit(labels.labelled(open_data(data)), None)
     for afforded in (80, 60):
-        held = held_out.hold_out(protocol, planning.ScoringPlan([], afforded), extractor)
-        tested = held.scored.part(held.tested(held.scored))
+        held = held_out.hold_out(split, planning.ScoringPlan([], afforded), extractor)
+        tested = held.scored.subset(held.tested(held.scored))
         selecting, tested = (set(part.source.groups()) for part in (held.selection, tested))
         assert len(selecting) >= 4 <= len(tested)
         assert not selecting & tested
@@ -257,19 +295,20 @@ def test_val_images_of_a_labelled_patient_are_not_scored(tmp_path, extractor):
     groups = np.array(every.source.groups())
     known = np.isin(groups, ["p0", "p19"])
     known[np.flatnonzero(groups == "p5")[0]] = True
-    sides = (every.part(np.flatnonzero(side)) for side in (known, ~known))
-    protocol = Protocol(*sides)
-    held = held_out.hold_out(protocol, all_of(protocol), extractor)
-    assert (held.protocol.leaks.left_out, len(held.scored)) == (3, 68)
+    sides = (every.subset(np.flatnonzero(side)) for side in (known, ~known))
+    split = EvalSplit(*sides)
+    held = held_out.hold_out(split, all_of(split), extractor)
+    assert (held.split.leaks.left_out, len(held.scored)) == (3, 68)
 
 
 def test_val_that_is_the_labelled_set_gives_way_to_cross_validation(images, extractor, capsys):
     both = labels.labelled(open_data(images))
-    protocol = Protocol(both, both)
-    assert held_out.hold_out(protocol, all_of(protocol), extractor).protocol.val is None
+    split = EvalSplit(both, both)
+    assert held_out.hold_out(split, all_of(split), extractor).split.val is None
     assert "cross-validated instead" in "".join(capsys.readouterr())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("draw", "turns", "flip"),
     [(tints, "yes", "yes"), (stripes, "no; they change", "yes"), (halves, "no; the images", "no")],
@@ -287,11 +326,12 @@ def test_turns_and_flips_follow_from_images_and_labels(
     assert (objective.turns, objective.flip) == (turns == "yes", flip == "yes")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("side", "minutes", "size"), [(8, 20, 32), (32, 0.6, 16), (99, 20, 48)])
 def test_the_size_follows_from_the_images_and_the_budget(
     start, images, tmp_path, monkeypatch, side, minutes, size
 ):
-    monkeypatch.setattr(measuring, "usual_side", lambda _: side)
+    monkeypatch.setattr(profiling, "median_side", lambda _: side)
     monkeypatch.setattr(clock, "elapsed", lambda: 15)
     result = sslvit.adapt(images, start=start, minutes=minutes, out=tmp_path)
     assert result["models"][-1]["image_size"] == [size, size]
@@ -309,6 +349,7 @@ def five_bands(folder):
     return folder
 
 
+@pytest.mark.slow
 def test_further_bands_reach_the_features_and_the_start_gets_its_best_three(start, tmp_path):
     tiles = five_bands(tmp_path / "tiles")
     with pytest.raises(sslvit.InputError, match="--bands"):
@@ -332,6 +373,7 @@ def test_labelled_images_of_other_bands_are_refused_at_the_start(start, images, 
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("metric", ["map", "miou"])
 def test_tags_and_masks_are_scored_by_their_own_metric(start, tmp_path, metric):
     rows = ["file,tags"]
@@ -349,9 +391,14 @@ def test_tags_and_masks_are_scored_by_their_own_metric(start, tmp_path, metric):
     result = sslvit.adapt(
         tmp_path / "images", tmp_path / "packed", start=start, out=tmp_path / "out"
     )
-    assert (result["metric"], result["verdict"]) == (metric, "cannot tell")
+    assert result["metric"] == metric
+    for row, model in zip(result["models"][-2:], (start, tmp_path / "out/run"), strict=True):
+        alone = sslvit.score_knn(model, tmp_path / "packed", image_size=row["image_size"][0])
+        assert row["knn"]["score"] == pytest.approx(alone[metric])
+    assert moved(tmp_path / "out/run", start) > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "args"),
     [
@@ -373,7 +420,10 @@ def test_other_families_adapt(images, tmp_path, name, args):
     timm_folder(tmp_path / "start", name, **args)
     result = sslvit.adapt(images, images, start=tmp_path / "start", out=tmp_path / "out")
     assert sum(row["model"] == "start" for row in result["models"]) > 1
-    assert np.isfinite(features(tmp_path / "out/run", images)).all()
+    assert 0 < moved(tmp_path / "out/run", tmp_path / "start") < 1
+    size = result["models"][-1]["image_size"][0]
+    ours, given = (features(tmp_path / m, images, image_size=size) for m in ("out/run", "start"))
+    assert 0 < np.linalg.norm(ours - given) < np.linalg.norm(given) / 2
 
 
 def test_bad_input_is_refused_before_anything_is_written(start, images, tmp_path):
@@ -395,6 +445,7 @@ def test_bad_input_is_refused_before_anything_is_written(start, images, tmp_path
         sslvit.adapt(images, start=start, out=out)
 
 
+@pytest.mark.slow
 def test_a_job_of_an_earlier_release_opens_without_named_colours(start, tmp_path, monkeypatch):
     tiles, out = five_bands(tmp_path / "tiles"), tmp_path / "out"
     with monkeypatch.context() as patch:

@@ -14,10 +14,10 @@ from ranks import Ranks
 from servers import serve
 from sslvit import cli
 from sslvit.data.sources.opening import open_data
-from sslvit.evaluation import embedding, speed
+from sslvit.features import embedding, speed
 from sslvit.interchange.load import load_backbone
-from sslvit.jobs import scoring, summary
-from sslvit.jobs.distill import Distill, DistillPlan
+from sslvit.jobs import scoring
+from sslvit.jobs.distill import DistillJob, DistillPlan
 from sslvit.jobs.folder import JobFolder
 from sslvit.run import budget
 from sslvit.run.config import load_config
@@ -27,6 +27,7 @@ from support import (
     Killed,
     on_cpu_only,
     picture,
+    text_of,
     timm_folder,
     tiny_teacher,
     write_images,
@@ -62,6 +63,7 @@ def features(model, data):
     return sslvit.embed(model, data, precision="fp32", workers=0)["features"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("student", "family"), [("vit", "ViT"), (" Swin", "Swin")])
 def test_the_student_is_the_model_and_is_scored_as_it_is_handed_over(
     images, tmp_path, student, family
@@ -82,15 +84,16 @@ def test_the_student_is_the_model_and_is_scored_as_it_is_handed_over(
 
     backbone = load_backbone(model)
     assert backbone.family == family
-    assert ours["parameters"] == sum(p.numel() for p in backbone.plain().parameters()) < 1.5e6
+    assert ours["parameters"] == sum(p.numel() for p in backbone.to_timm().parameters()) < 1.5e6
     stored = (model / "model.safetensors").stat().st_size
     assert ours["megabytes"] == pytest.approx(stored / 1e6, rel=0.01)
     page = (tmp_path / "report.html").read_text()
     assert all(title in page for title in ("parameters", "MB", "latency", "student at 32x32"))
-    assert "adapted" not in page + summary.text(result)
+    assert "adapted" not in page + text_of(result)
     assert str(tmp_path) not in page + json.dumps(result)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("teacher", "size", "targets"),
     [
@@ -125,6 +128,7 @@ def tars(tmp_path):
         yield f"{server.url}/{{00..29}}.tar"
 
 
+@pytest.mark.slow
 def test_a_stream_is_taught_live_and_whole(tars, tmp_path):
     result = distill(tars, out=tmp_path / "out")
     assert result["images"] == 120
@@ -132,6 +136,7 @@ def test_a_stream_is_taught_live_and_whole(tars, tmp_path):
     assert distill(tars, out=tmp_path / "out") == result
 
 
+@pytest.mark.slow
 def test_a_part_of_remote_data_comes_from_a_few_shards_all_over_it(tars, tmp_path, monkeypatch):
     cli.app(["index", tars, str(tmp_path / "indexed")], standalone_mode=False)
     machine(monkeypatch, teacher=0.04)
@@ -144,6 +149,7 @@ def test_a_part_of_remote_data_comes_from_a_few_shards_all_over_it(tars, tmp_pat
     assert {shard // 10 for shard in shards} == {0, 1, 2}
 
 
+@pytest.mark.slow
 def test_the_cache_holds_as_many_images_as_it_has_room_for(tmp_path, monkeypatch):
     monkeypatch.setenv(
         "SSLVIT_CACHE_GB", str(2 * 70.5 * embedding.room_needed(1, 24 + 36 * 24) / 1e9)
@@ -152,6 +158,7 @@ def test_the_cache_holds_as_many_images_as_it_has_room_for(tmp_path, monkeypatch
     assert distill(images, out=tmp_path / "out")["images"] == 70
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("side", "student", "size", "patch"),
     [(28, 1000, 32, 4), (64, 1000, 64, 8), (500, 1000, 224, 16)],
@@ -167,6 +174,7 @@ def test_the_student_suits_the_images_and_the_budget(
     assert (model.image_size, model.patch_size) == ((size, size), patch)
 
 
+@pytest.mark.slow
 def test_a_student_may_be_an_architecture_or_a_model(images, tmp_path):
     distill(images, images, student="test_resnet", image_size=32, out=tmp_path / "fresh")
     assert load_backbone(tmp_path / "fresh/model").spec.architecture == "test_resnet"
@@ -177,13 +185,15 @@ def test_a_student_may_be_an_architecture_or_a_model(images, tmp_path):
     assert 0 < (ours.net.stem[0].weight - given.net.stem[0].weight).abs().max() < 1e-3
 
 
+@pytest.mark.slow
 def test_an_onnx_file_teaches_at_its_one_size(images, tmp_path):
     sslvit.export(tiny_teacher(), tmp_path / "onnx", "onnx")
     result = distill(images, images, start=tmp_path / "onnx", out=tmp_path / "out")
     assert [row["model"] for row in result["models"]] == ["teacher", "student"]
-    assert "times the speed of the teacher at 24x24." in summary.text(result)
+    assert "times the speed of the teacher at 24x24." in text_of(result)
 
 
+@pytest.mark.slow
 def test_the_student_reads_bands_that_its_teacher_cannot(tmp_path):
     for i, tile in enumerate(np.random.default_rng(0).integers(0, 3000, (24, 16, 16, 5), "u2")):
         (folder := tmp_path / "tiles" / str(i % 2)).mkdir(parents=True, exist_ok=True)
@@ -193,6 +203,20 @@ def test_the_student_reads_bands_that_its_teacher_cannot(tmp_path):
     assert load_backbone(tmp_path / "out/model").spec.bands == (4, 3, 2, 5)
 
 
+@pytest.mark.slow
+def test_measurements_score_the_student_by_its_error(images, tmp_path):
+    files = sorted(images.rglob("*.png"))
+    reds = [np.asarray(Image.open(file).convert("RGB"))[..., 0].mean() for file in files]
+    rows = [f"{file},{red:.3f}" for file, red in zip(files, reds, strict=True)]
+    (table := tmp_path / "t.csv").write_text("\n".join(["file,red", *rows]))
+    result = distill(images, labels=table, out=tmp_path / "out")
+    *teachers, student = (row["probe"]["score"] for row in result["models"])
+    assert result["metric"] == "rmse"
+    assert result["tests"]["probe"]["start"] == pytest.approx(min(teachers))
+    assert student < np.std(reds)
+
+
+@pytest.mark.slow
 def test_masks_get_a_finer_grid_and_their_own_metric(tmp_path):
     for name in ("images", "masks"):
         (tmp_path / name).mkdir()
@@ -208,6 +232,7 @@ def test_masks_get_a_finer_grid_and_their_own_metric(tmp_path):
     assert load_backbone(tmp_path / "out/model").grid == (16, 16)
 
 
+@pytest.mark.slow
 @on_cpu_only
 def test_it_resumes_exactly_and_refuses_another_request(images, tmp_path, monkeypatch):
     def killed(self, batches, at, *rest, step=Trainer.step):
@@ -219,7 +244,7 @@ def test_it_resumes_exactly_and_refuses_another_request(images, tmp_path, monkey
     with monkeypatch.context() as patch, pytest.raises(Killed):
         patch.setattr(Trainer, "step", killed)
         distill(images, images, out=tmp_path / "broken")
-    monkeypatch.setattr(Distill, "measure", None)
+    monkeypatch.setattr(DistillJob, "measure", None)
     with pytest.raises(sslvit.InputError, match="differs in --student"):
         distill(images, images, student="swin", out=tmp_path / "broken")
     with pytest.raises(sslvit.InputError, match="differs in the command"):
@@ -231,6 +256,7 @@ def test_it_resumes_exactly_and_refuses_another_request(images, tmp_path, monkey
     )
 
 
+@pytest.mark.slow
 def test_two_ranks_leave_one_result(images, tmp_path):
     words = ["distill", images, "--labelled", images, "--from", tiny_teacher(), "--out", tmp_path]
     said = Ranks(2, *words, prelude=STEPS).end()
@@ -250,6 +276,7 @@ def test_bad_input_is_refused_before_anything_is_written(images, tmp_path):
         assert not list((tmp_path / "out").glob("[!.]*"))
 
 
+@pytest.mark.slow
 def test_the_manuals_walk_ends_in_a_small_int8_classifier(tmp_path, monkeypatch, capsys):
     rng = np.random.default_rng(0)
     for name, count in {"images": 60, "labelled": 12, "test": 40}.items():
@@ -272,5 +299,6 @@ def test_the_manuals_walk_ends_in_a_small_int8_classifier(tmp_path, monkeypatch,
     stem = load_backbone("classifier").net.patch_embed.proj.weight.detach().numpy()
     stored = onnx.load("shipped/model.onnx").graph.initializer
     assert any(np.array_equal(onnx.numpy_helper.to_array(each), stem) for each in stored)
-    assert "Of the 40 images that have a label, 100.00% get" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert re.search(r"On the 40 images that have a label.*\s+top-1 100\.00%", said)
     assert all(key.startswith(name) for key, name, _ in sslvit.predict("shipped", "test"))

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from sslvit.evaluation.speed import Machine
+from sslvit.features.speed import Machine
 from sslvit.jobs import adapt, distill, planning
 from sslvit.jobs.planning import LabelCosts, Measurements, ModelCost
 
@@ -82,12 +82,13 @@ def test_twenty_minutes_of_adapting(machine, images, side, batch, steps):
 )
 def test_twenty_minutes_of_distilling(machine, images, teacher, targets, cached, batch):
     plan = distilling(measured(machine, images), 1200)
-    assert (plan.trained.image_size, plan.start.image_size[0]) == ((64, 64), teacher)
+    assert (plan.trained.image_size, plan.pretrained.image_size[0]) == ((64, 64), teacher)
     assert (plan.targets, plan.batch_size) == (targets, batch)
     assert cached[0] <= plan.images <= cached[1] if cached else plan.images is None
     assert plan.steps >= 500
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("machine", MACHINES)
 @pytest.mark.parametrize("images", [16, 200, 2_000_000])
 @pytest.mark.parametrize("decoding", [TILE, PHOTO, LARGE_PHOTO])
@@ -125,7 +126,7 @@ def test_where_loading_is_the_limit_no_model_is_shrunk_for_it():
     found = measured("H100", 2_000_000, decoding=2.0, labels=0)
     assert adapting(found, 300).trained.image_size == (224, 224)
     plan = partial(distilling, sides=(224, 128, 64))(found, 1200)
-    assert (plan.trained.image_size, plan.start.image_size) == ((224, 224), (224, 224))
+    assert (plan.trained.image_size, plan.pretrained.image_size) == ((224, 224), (224, 224))
 
 
 def test_large_photos_get_a_worker_on_a_cpu_and_tiles_do_not():

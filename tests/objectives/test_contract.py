@@ -53,7 +53,7 @@ def traits(recipe):
 
 
 def distinct(recipes):
-    """Few of them, which among them have every trait that any has."""
+    """LabelBudget of them, which among them have every trait that any has."""
     left, chosen = {recipe: traits(recipe) for recipe in recipes}, []
     while any(left.values()):
         chosen.append(max(left, key=lambda recipe: len(left[recipe])))
@@ -72,6 +72,7 @@ def test_every_objective_has_a_recipe():
     assert {load_config(each).objective.name for each in RECIPES} == set(objectives.available())
 
 
+@pytest.mark.slow
 @on_cpu_only
 @pytest.mark.parametrize("recipe", distinct(RECIPES))
 def test_it_steps_resumes_bit_identically_and_exports(shards, tmp_path, recipe):
@@ -92,6 +93,7 @@ def test_it_steps_resumes_bit_identically_and_exports(shards, tmp_path, recipe):
     assert export(whole, tmp_path / "export") < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*copying from a non-meta parameter")  # a teacher's weights
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_it_builds_at_full_size(recipe):
@@ -102,6 +104,7 @@ def test_it_builds_at_full_size(recipe):
     assert objective.encoder().image_size[0] == (load_config(recipe).backbone.image_size or 224)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_step_descends_reaches_every_parameter_and_reads_nothing_back(shards, tmp_path, recipe):
     """On a GPU, each of these operators would make the host wait. DDP needs every gradient."""

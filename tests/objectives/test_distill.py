@@ -10,13 +10,13 @@ from PIL import Image
 
 import sslvit
 from ranks import Ranks
-from sslvit.backbones.whitening import whiten_stem
+from sslvit.backbones.build import whiten_stem
 from sslvit.data.sources.opening import open_data
 from sslvit.data.transforms.crops import RandomCrop
-from sslvit.evaluation import features, speed
-from sslvit.interchange.descent import descent_of
-from sslvit.interchange.fitting import bands_of_teacher
+from sslvit.features import extraction, speed
+from sslvit.features.fitting import bands_of_teacher
 from sslvit.interchange.load import load_backbone
+from sslvit.interchange.provenance import provenance_of
 from sslvit.objectives.distill import Distill
 from sslvit.run import budget
 from sslvit.runtime.run_folder import RunFolder
@@ -77,7 +77,7 @@ def between(grid, y, x):
 def through_timm(objective, image, keep):
     """The student's tokens, [K, D], by timm's own forward pass on what it is to see."""
     backbone = objective.backbone
-    net = backbone.plain()
+    net = backbone.to_timm()
     if backbone.family == "ViT":
         tokens = net._pos_embed(net.patch_embed(image[None]))
         tokens = torch.cat([tokens[:, :1], tokens[:, 1 + keep]], dim=1)
@@ -111,7 +111,7 @@ def test_the_loss_and_its_gradient_are_the_formulas(recipe, mask_ratio):
         assert len(keep) == 16 * (1 - mask_ratio)
         with torch.no_grad():
             seen = teacher.normalize(batch["teacher_images"][i : i + 1])
-            theirs = teacher.plain().forward_features(seen)[0]
+            theirs = teacher.to_timm().forward_features(seen)[0]
         net, ours = through_timm(objective, objective.backbone.normalize(batch["images"])[i], keep)
         loss = error("pooled", ours.mean(dim=0), theirs[0])
         for token, number in zip(ours, keep.tolist(), strict=True):
@@ -154,6 +154,7 @@ def test_cached_targets_are_the_live_ones_of_a_whole_image(tmp_path, recipe):
     assert cached == pytest.approx(live, rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", [VIT, SWIN])
 def test_the_student_learns_both_kinds_of_features(shards, tmp_path, recipe):
     more = CACHED, "objective.mask_ratio=0", "train.steps=150", "optim.lr=1e-2"
@@ -161,6 +162,7 @@ def test_the_student_learns_both_kinds_of_features(shards, tmp_path, recipe):
     assert max(last["pooled_loss"], last["patches_loss"]) < 0.5  # guessing gives 1
 
 
+@pytest.mark.slow
 def test_the_teacher_sees_each_image_once_however_often_it_is_stopped(
     images, tmp_path, taught, monkeypatch
 ):
@@ -171,8 +173,8 @@ def test_the_teacher_sees_each_image_once_however_often_it_is_stopped(
             raise Killed
         return counted(self, found)
 
-    monkeypatch.setattr(features, "batch_size", lambda *_: 6)
-    monkeypatch.setattr(features, "_BYTES_PER_DOWNLOAD", 1)
+    monkeypatch.setattr(extraction, "batch_size", lambda *_: 6)
+    monkeypatch.setattr(extraction, "_BYTES_PER_DOWNLOAD", 1)
     with monkeypatch.context() as patch, pytest.raises(Killed):
         patch.setattr(Distill, "as_rows", killed)
         train(images, tmp_path / "a", CACHED)
@@ -183,6 +185,7 @@ def test_the_teacher_sees_each_image_once_however_often_it_is_stopped(
     assert sum(taught) >= 2 * (total - 1)
 
 
+@pytest.mark.slow
 @on_cpu_only
 def test_a_resumed_run_keeps_its_choice_and_refills_a_lost_cache(shards, tmp_path, monkeypatch):
     def settings(name):
@@ -198,6 +201,7 @@ def test_a_resumed_run_keeps_its_choice_and_refills_a_lost_cache(shards, tmp_pat
     assert_bit_identical(sslvit.train(VIT, settings("broken")), whole)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("epochs", "room", "how"), [(1, 1, "live"), (3, 1, "once"), (3, 1e-5, "live"), (101, 1, "live")]
 )
@@ -218,10 +222,13 @@ def test_features_that_the_cache_cannot_hold_are_refused(shards, tmp_path, monke
 
 
 def test_an_unreadable_image_is_replaced_with_its_targets(images, tmp_path):
-    data = shutil.copytree(images, tmp_path / "images")
-    (data / "bee" / "0.png").write_bytes((data / "bee" / "0.png").read_bytes()[:60])
-    run = train(data, tmp_path / "run", CACHED, "train.steps=8", "data.max_unreadable=0.5")
-    assert np.isfinite(losses(run)).all()
+    broken, copied = (shutil.copytree(images, tmp_path / name) for name in ("broken", "copied"))
+    (broken / "bee" / "0.png").write_bytes((images / "bee" / "0.png").read_bytes()[:60])
+    shutil.copy(images / "bee" / "1.png", copied / "bee" / "0.png")  # which stands in for it
+    more = CACHED, "train.steps=8", "data.max_unreadable=0.5", "backbone.whitened_stem=false"
+    ours, theirs = (train(data, tmp_path / f"{data.name}-run", *more) for data in (broken, copied))
+    assert any(line.get("unreadable_images") for line in metrics(ours))
+    assert losses(ours) == pytest.approx(losses(theirs), rel=1e-4)
 
 
 def test_spawned_workers_can_read_the_cache_even_once_it_is_evicted(shards, tmp_path, monkeypatch):
@@ -230,7 +237,7 @@ def test_spawned_workers_can_read_the_cache_even_once_it_is_evicted(shards, tmp_
     def check(self, *_):
         next(tmp_path.rglob("*.features")).unlink()
         copied = pickle.loads(
-            pickle.dumps((self.objective.companion(), self.objective.transform()))
+            pickle.dumps((self.objective.extra_input(), self.objective.transform()))
         )
         assert torch.equal(copied[0](3, b""), self.objective.cache(3, b""))
         raise Killed
@@ -240,6 +247,7 @@ def test_spawned_workers_can_read_the_cache_even_once_it_is_evicted(shards, tmp_
         train(shards, tmp_path / "run", CACHED)
 
 
+@pytest.mark.slow
 def test_the_teacher_is_named_but_never_saved_and_may_not_change(shards, tmp_path):
     teacher = shutil.copytree(tiny_teacher(), tmp_path / "tutor")
     more = f"objective.teacher={teacher}", "train.report=true"
@@ -249,7 +257,7 @@ def test_the_teacher_is_named_but_never_saved_and_may_not_change(shards, tmp_pat
     of_its_width = [name for file in files for name, t in file.items() if 24 in t.shape]
     assert of_its_width
     assert all("heads." in name for name in of_its_width)
-    assert "Its teacher: Began as `tutor`, whose licence still applies." in descent_of(run)
+    assert "Its teacher: Began as `tutor`, whose licence still applies." in provenance_of(run)
     assert str(tmp_path) not in (run / "report.html").read_text()
     assert "What the student sees" in (run / "report.html").read_text()
 
@@ -259,6 +267,7 @@ def test_the_teacher_is_named_but_never_saved_and_may_not_change(shards, tmp_pat
         sslvit.train(VIT, settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("more", [[CACHED], [LIVE], [CACHED, "train.fsdp=true"]])
 def test_two_ranks_take_the_steps_of_one(shards, tmp_path, more):
     words = tiny(shards, tmp_path / "two", "train.steps=3", "optim.name=adamw", *more, recipe=VIT)
@@ -267,6 +276,7 @@ def test_two_ranks_take_the_steps_of_one(shards, tmp_path, more):
     assert losses(tmp_path / "two") == pytest.approx(losses(one), rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [CACHED, LIVE])
 def test_a_cnn_teaches_and_learns_and_an_onnx_file_teaches(shards, tmp_path, how):
     timm_folder(tmp_path / "cnn", "test_resnet")
@@ -286,6 +296,7 @@ def test_a_cnn_teaches_and_learns_and_an_onnx_file_teaches(shards, tmp_path, how
     assert from_onnx == pytest.approx(from_run, rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [CACHED, LIVE])
 def test_teacher_and_student_each_read_their_own_bands(tmp_path, how):
     def tiles(name, changed=None):

@@ -11,8 +11,7 @@ from torch.nn.functional import cosine_similarity
 import sslvit
 from ranks import Ranks
 from sslvit import InputError
-from sslvit.objectives.parts.losses import koleo_loss
-from sslvit.objectives.parts.targets import sinkhorn
+from sslvit.objectives.parts.self_distillation import koleo_loss, sinkhorn
 from sslvit.run import assembly
 from sslvit.run.config import load_config
 from sslvit.runtime.run_folder import RunFolder
@@ -172,6 +171,7 @@ def test_the_last_layer_is_truly_frozen_and_the_teacher_is_what_loads(shards, tm
     assert 0 < (exported - first).norm() < 0.1 * (weights["backbone.net.pos_embed"] - first).norm()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "setting"),
     [("dino_vit_s", "objective.region_loss=true"), ("dinov2_vit_l", "objective.koleo_weight=0")],

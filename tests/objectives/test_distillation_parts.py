@@ -10,10 +10,9 @@ import torch.nn.functional as F
 from scipy import ndimage
 
 from ranks import Ranks
-from sslvit.objectives.parts import losses
-from sslvit.objectives.parts.head import ProjectionHead
+from sslvit.objectives.parts import self_distillation
 from sslvit.objectives.parts.masks import random_blocks, random_cells
-from sslvit.objectives.parts.targets import sinkhorn
+from sslvit.objectives.parts.self_distillation import ProjectionHead, sinkhorn
 
 
 @pytest.fixture(autouse=True)
@@ -42,9 +41,11 @@ def test_the_view_loss(views, pairs):
         if i != j
     ]
     assert len(terms) == 3 * pairs
-    ours = losses.view_loss(logits, targets, 0.1)
+    ours = self_distillation.view_loss(logits, targets, 0.1)
     assert_equal_with_gradients(ours, sum(terms) / len(terms), logits)
-    assert losses.view_loss(0 * logits, targets, 0.1).item() == pytest.approx(math.log(7))
+    assert self_distillation.view_loss(0 * logits, targets, 0.1).item() == pytest.approx(
+        math.log(7)
+    )
 
 
 def test_the_patch_loss_averages_within_an_image_first():
@@ -52,7 +53,7 @@ def test_the_patch_loss_averages_within_an_image_first():
     counts = [5, 0, 2]
     real = torch.arange(5) < torch.tensor(counts)[:, None]
     naive = sum(entropy(targets[i, :n], logits[i, :n]) / max(n, 1) for i, n in enumerate(counts))
-    ours = losses.patch_loss(logits, targets, real, 0.1).mean()
+    ours = self_distillation.patch_loss(logits, targets, real, 0.1).mean()
     assert_equal_with_gradients(ours, naive / 3, logits)
 
 
@@ -61,14 +62,14 @@ def test_the_koleo_loss():
     x = [row / row.norm() for row in features.double()]
     nearest = [min((a - b).norm() for b in x if b is not a) for a in x]
     naive = -sum(torch.log(distance + 1e-8) for distance in nearest) / 9
-    assert_equal_with_gradients(losses.koleo_loss(features), naive, features)
+    assert_equal_with_gradients(self_distillation.koleo_loss(features), naive, features)
 
 
 def test_koleo_survives_twins_and_a_lone_image():
     twins = torch.ones(2, 4, requires_grad=True)
-    losses.koleo_loss(twins).backward()
+    self_distillation.koleo_loss(twins).backward()
     assert twins.grad.isfinite().all()
-    assert losses.koleo_loss(twins[:1]) == 0
+    assert self_distillation.koleo_loss(twins[:1]) == 0
 
 
 def naive_sinkhorn(logits, temperature):
@@ -96,7 +97,7 @@ def test_sinkhorn_balances_over_all_ranks(tmp_path):
     torch.save(logits, tmp_path / "logits")
     prelude = f"""
 import os, torch
-from sslvit.objectives.parts.targets import sinkhorn
+from sslvit.objectives.parts.self_distillation import sinkhorn
 os.chdir({str(tmp_path)!r})
 torch.distributed.init_process_group("gloo")
 torch.save(sinkhorn(torch.load("logits").chunk(2)[rank], 0.1), f"{{rank}}.out")

@@ -24,7 +24,7 @@ def test_the_loss_and_its_gradient_are_simclrs_written_naively():
 @pytest.mark.parametrize("pool", ["cls", "mean"])
 def test_a_view_is_timms_vit_on_the_kept_patches_alone(pool):
     objective = build("adapt", f"backbone.pool={pool}")
-    batch, net = batch_of(objective, 3), objective.backbone.plain()
+    batch, net = batch_of(objective, 3), objective.backbone.to_timm()
     tokens = net._pos_embed(net.patch_embed(*objective.views(batch)))
     keep = 1 + batch["shuffles"].flatten(0, 1)[:, :8]  # half of 16, behind the class token
     kept = torch.stack([x[[0, *its]] for x, its in zip(tokens, keep.tolist(), strict=True)])

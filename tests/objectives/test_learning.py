@@ -8,7 +8,7 @@ import sslvit
 from sslvit import objectives
 from sslvit.data.packing.pack import pack
 from sslvit.objectives.mae import MAE
-from sslvit.objectives.parts.multiview import MultiView
+from sslvit.objectives.parts.multicrop import MultiView
 from sslvit.objectives.simmim import SimMIM
 from support import metrics, tiny
 
@@ -73,6 +73,7 @@ def test_every_objective_without_labels_or_a_teacher_has_a_case():
     assert set(CASES) == {name for name, k in kinds if not (k.supervised or k.frozen_models)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("objective", CASES)
 def test_it_improves_the_features_unless_its_loss_is_broken(sets, tmp_path, monkeypatch, objective):
     recipe, changes, term, solved = CASES[objective]

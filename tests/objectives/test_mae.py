@@ -55,6 +55,7 @@ def both_losses(mae, peer, images):
     return ours, peer(mae.backbone.normalize(images), noise=noise).loss
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_the_loss_equals_transformers_on_the_published_weights():
     folder, mae = hub("facebook/vit-mae-base"), build("mae_vit_b", shrink=False)

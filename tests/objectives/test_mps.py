@@ -78,6 +78,7 @@ class BlockingCopies(torch.overrides.TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
+@pytest.mark.slow
 @on_cpu_only
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_an_objective_starts_steps_and_draws(missing, recipe):

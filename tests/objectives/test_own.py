@@ -25,6 +25,7 @@ def project(tmp_path, monkeypatch):
     sys.modules.pop("rotation", None)
 
 
+@pytest.mark.slow
 def test_the_manuals_example_trains_and_its_run_loads_without_the_module(project, shards):
     overrides = [f"data.train={shards}", "data.workers=1", "train.log_every=10"]
     run = sslvit.train("rotation.yaml", overrides)

@@ -94,6 +94,7 @@ def test_loss_and_gradients_equal_transformers(pair, tmp_path):
     torch.testing.assert_close(simmim.mask_token.grad, expected, rtol=1e-3, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "cells", "masked"), [(192, 36, 22), (224, 49, 30)])
 def test_the_papers_masks(size, cells, masked):
     simmim = build("simmim_swin_b", f"backbone.image_size={size}", "objective.mask_size=32")

@@ -15,7 +15,7 @@ import sslvit
 from sslvit import InputError
 from sslvit.backbones.preprocessing import evaluation_view
 from sslvit.data.sources.opening import open_data
-from sslvit.evaluation import classifier
+from sslvit.evaluation import predictions
 from sslvit.evaluation.output_files import write_csv
 from sslvit.interchange.export import export
 from sslvit.interchange.load import load_backbone
@@ -38,6 +38,7 @@ from support import (
     shrunk,
     tiny,
     train_until,
+    with_value,
 )
 
 VIT, SWIN = "cifar/finetune_vit", "cifar/finetune_swin"
@@ -53,6 +54,7 @@ def finetuned(request, shards, images, trained, tmp_path_factory):
     return sslvit.train(request.param, tiny(shards, out, *more, recipe=request.param))
 
 
+@pytest.mark.slow
 def test_it_learns_and_predict_agrees_with_validation(finetuned, images):
     result = json.loads((finetuned / "val.json").read_text())
     assert result["top1"] == metrics(finetuned)[-1]["val_top1"] > 50
@@ -63,6 +65,7 @@ def test_it_learns_and_predict_agrees_with_validation(finetuned, images):
     assert 100 * sum(key[:3] == name for key, name, _ in rows) / 53 == pytest.approx(result["top1"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["timm", "transformers", "onnx"])
 @torch.no_grad()
 def test_an_exported_classifier_names_the_same_classes(finetuned, images, tmp_path, format):
@@ -100,8 +103,8 @@ def test_an_exported_classifier_names_the_same_classes(finetuned, images, tmp_pa
 
 
 def test_the_best_checkpoint_outlives_pruning_and_a_resume(shards, tmp_path, monkeypatch, unseen):
-    top1s, score = iter([10, 30, 20, 20, 30, 25, 5]), classifier.score
-    monkeypatch.setattr(classifier, "score", lambda *given: score(*given) | {"score": next(top1s)})
+    top1s, score = iter([10, 30, 20, 20, 30, 25, 5]), predictions.score
+    monkeypatch.setattr(predictions, "score", lambda *given: with_value(score(*given), next(top1s)))
     more = [f"data.val={unseen}", "train.validate_every=2", "train.keep_checkpoints=1"]
     overrides = tiny(shards, tmp_path, *more, "train.checkpoint_every=5", recipe=VIT)
     train_until(7, VIT, overrides)
@@ -247,7 +250,7 @@ def test_a_backbone_cannot_predict(trained, images):
 
 def test_names_stay_text_in_the_csv(tmp_path):
     rows = [("=1+1.png", "@home", 0.5), ('a,"b"\n.png', "-1", 1.0), ("caf\udce9.png", "猫", 0.25)]
-    write_csv(tmp_path / "out.csv", rows)
+    write_csv(tmp_path / "out.csv", rows, ("class", "confidence"))
     with (tmp_path / "out.csv").open(encoding="utf-8", newline="") as stream:
         assert list(csv.reader(stream)) == [
             ["key", "class", "confidence"],

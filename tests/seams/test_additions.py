@@ -1,5 +1,6 @@
 """An objective, a backbone family, an image format and a task each take one file and no line."""
 
+import itertools
 import shutil
 import sys
 from pathlib import Path
@@ -8,17 +9,20 @@ import numpy as np
 import pytest
 import timm
 from PIL import Image
-from sklearn.neighbors import KNeighborsClassifier
+from sklearn.neighbors import KNeighborsRegressor
 
 import sslvit
 from sslvit import objectives, tasks
+from sslvit.api import scoring
 from sslvit.backbones import families
 from sslvit.data.images import files, formats
 from sslvit.data.packing.pack import pack
+from sslvit.interchange import saving
 from sslvit.interchange.export import export
+from sslvit.interchange.load import load_backbone
 from sslvit.runtime import plugins
 from sslvit.runtime.run_folder import RunFolder
-from support import losses, metrics, saved_tensors, tiny, train_until, write_images
+from support import losses, metrics, saved_tensors, tiny, train_until
 
 FINETUNE = "cifar/finetune_vit"
 
@@ -83,18 +87,47 @@ def test_an_image_format_is_read_from_folders_and_shards(images, trained, tmp_pa
         np.testing.assert_allclose(found["features"][found["keys"].argsort()], expected, atol=1e-5)
 
 
-def test_a_task_is_scored_and_chooses_the_best_checkpoint(trained, tmp_path):
-    train, val = tmp_path / "train", tmp_path / "val"
-    for grade in range(4):  # each with images of its own, or rounding would choose the neighbour
-        write_images(train, {f"grade {grade}": 6}, seed=grade)
-        write_images(val, {f"grade {grade}": 6}, seed=4 + grade)
-    bank, queries = (sslvit.embed(trained, data, precision="fp32") for data in (train, val))
-    vote = KNeighborsClassifier(1, metric="cosine").fit(bank["features"], bank["labels"])
-    expected = 100 * np.mean(abs(vote.predict(queries["features"]) - queries["labels"]) <= 1)
-    result = sslvit.score_knn(trained, train, val, k=1, crop=True, precision="fp32")
-    assert (result["metric"], result["score"]) == ("near", pytest.approx(expected))
+@pytest.fixture
+def graded(tmp_path):
+    """Train and val, in which the grade is the brightness."""
+    rng = np.random.default_rng(0)
+    for side, grade, i in itertools.product(("train", "val"), range(4), range(8)):
+        (folder := tmp_path / side / f"grade {grade}").mkdir(parents=True, exist_ok=True)
+        pixels = rng.integers(0, 100, (4, 4, 3)) + 50 * grade
+        Image.fromarray(pixels.astype(np.uint8)).resize((16, 16)).save(folder / f"{i}.png")
+    return tmp_path / "train", tmp_path / "val"
 
-    more = [f"data.val={val}", f"backbone.weights={trained}", "train.steps=3"]
-    tuned = sslvit.train(FINETUNE, tiny(train, tmp_path / "tuned", *more, recipe=FINETUNE))
-    best = RunFolder(tuned).best_checkpoint()
-    assert best.score["near"] == max(line.get("val_near", 0) for line in metrics(tuned))
+
+def test_a_task_with_its_own_head_is_scored_saved_and_exported(trained, graded, tmp_path):
+    options = {"crop": True, "precision": "fp32"}
+    bank, queries = (sslvit.embed(trained, data, precision="fp32") for data in graded)
+    vote = KNeighborsRegressor(5, metric="cosine", weights=lambda d: np.exp(-d / 0.07))
+    errors = (
+        vote.fit(bank["features"], bank["labels"]).predict(queries["features"]) - queries["labels"]
+    )
+    result = sslvit.score_knn(trained, *graded, k=5, **options)
+    assert (result["metric"], result["score"]) == ("mse", pytest.approx(np.mean(errors**2), 1e-3))
+
+    probe = scoring.score_probe(trained, *graded, save=tmp_path / "probe", **options)
+    assert "%" not in probe.describe().replace("95%", "")
+    rows = sslvit.predict(tmp_path / "probe", graded[1], precision="fp32")
+    errors = np.float32([row[1] for row in rows]) - queries["labels"]
+    assert probe.result.score.value == pytest.approx(np.mean(errors**2), rel=1e-2)
+    assert probe.result.score.value < np.var(queries["labels"]) / 2
+    assert export(tmp_path / "probe", tmp_path / "out") < 1e-5
+
+
+def test_a_lower_error_wins_a_comparison_and_the_best_checkpoint(trained, graded, tmp_path):
+    blind = load_backbone(trained)
+    blind.net.patch_embed.proj.weight.data.zero_()
+    saving.save(blind, tmp_path / "blind", [])
+    rows = sslvit.compare([tmp_path / "blind", trained], *graded)["models"]
+    assert rows[1]["scores"][-1]["score"] < rows[0]["scores"][-1]["score"]
+    assert rows[1]["scores"][-1]["verdict"] == "better"
+
+    more = [f"data.val={graded[1]}", f"backbone.weights={trained}", "train.validate_every=2"]
+    more += ["train.report=true", "optim.lr=0.003"]
+    tuned = sslvit.train(FINETUNE, tiny(graded[0], tmp_path / "tuned", *more, recipe=FINETUNE))
+    errors = [line["val_mse"] for line in metrics(tuned) if "val_mse" in line]
+    assert RunFolder(tuned).best_checkpoint().score["mse"] == min(errors) < max(errors)
+    assert "val_mse" in (tuned / "report.html").read_text()

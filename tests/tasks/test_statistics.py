@@ -6,13 +6,13 @@ import torch
 from scipy.stats import binom
 from sklearn.metrics import average_precision_score
 
-from sslvit.data.sources.tag_sets import name_of
-from sslvit.tasks import calibration, intervals, significance
-from sslvit.tasks.significance import Evidence
+from sslvit.tasks import significance
+from sslvit.tasks.base import calibration_error
+from sslvit.tasks.significance import GroupErrors
 from sslvit.tasks.tags import Tags
 from support import answering, labelled
 
-SETS = [name_of(tags) for n in range(4) for tags in itertools.combinations("abc", n)]
+SETS = torch.tensor(list(itertools.product((False, True), repeat=3)))  # of three tags
 
 
 @pytest.mark.parametrize(
@@ -27,11 +27,12 @@ SETS = [name_of(tags) for n in range(4) for tags in itertools.combinations("abc"
 )
 def test_only_images_that_changed_count(changes, verdict):
     def errors(first, second):
-        return Evidence(0, [0] * first + [1] * second + [0] * 500)
+        return GroupErrors(0, [0] * first + [1] * second + [0] * 500)
 
     ours = {str(i): errors(won, lost) for i, (won, lost) in enumerate(changes)}
     theirs = {
-        str(i): Evidence(0, [1] * won + [0] * (lost + 500)) for i, (won, lost) in enumerate(changes)
+        str(i): GroupErrors(0, [1] * won + [0] * (lost + 500))
+        for i, (won, lost) in enumerate(changes)
     }
     comparison = significance.compare(ours, [theirs])
     tests = [test.paired for test in comparison.tests.values()]
@@ -52,7 +53,10 @@ def test_the_grouped_test_is_that_of_flipping_every_sign(seed):
 
 def test_many_images_of_three_patients_prove_nothing():
     assert significance.sign_flip(np.array([200, 200, 200])).p == pytest.approx(0.25)
-    assert significance.pair(Evidence(90, (), [90] * 3), Evidence(50, (), [50] * 3)).p == 0.25
+    assert (
+        significance.paired_test(GroupErrors(90, (), [90] * 3), GroupErrors(50, (), [50] * 3)).p
+        == 0.25
+    )
 
 
 def test_intervals_cover_the_truth_only_if_they_respect_groups():
@@ -63,8 +67,8 @@ def test_intervals_cover_the_truth_only_if_they_respect_groups():
         hits = torch.tensor(rng.random(600) < rng.beta(1.4, 0.6, 20)[groups])
         val = labelled(truth, groups)
         answers = answering(val, truth.where(hits, 1 - truth))
-        score = val.score(answers)
-        score["ungrouped_interval"] = intervals.wilson(score["top1"] / 100, 600)
+        score = val.score(answers).to_json()
+        score["ungrouped_interval"] = significance.wilson(score["top1"] / 100, 600)
         for name in covered:
             covered[name] += score[f"{name}_interval"][0] < 70 < score[f"{name}_interval"][1]
     assert min(covered["top1"], covered["balanced"]) >= 136
@@ -73,21 +77,21 @@ def test_intervals_cover_the_truth_only_if_they_respect_groups():
 
 def test_the_jackknife_of_map_is_scikit_learns_without_each_group():
     torch.manual_seed(0)
-    val = labelled(torch.randint(8, (120,)), np.arange(120) // 10, Tags("abc", SETS))
+    val = labelled(SETS[torch.randint(8, (120,))], np.arange(120) // 10, Tags("abc"))
     truth = val.task.targets(val.labels)
     scores = (truth + torch.randn(120, 3)).round()  # with ties
     without = [
         average_precision_score(truth[val.groups != g], scores[val.groups != g]) for g in range(12)
     ]
-    evidence = val.evidence(scores)
+    evidence = val.group_errors(scores)
     assert evidence.replicates == pytest.approx(100 * np.array(without))
-    assert evidence.score == pytest.approx(val.score(scores)["map"])
+    assert evidence.score == pytest.approx(val.score(scores).to_json()["map"])
 
 
 def test_a_perfect_map_on_eight_images_is_no_surer_than_a_perfect_accuracy():
-    val = labelled(torch.arange(8), task=Tags("abc", SETS))
+    val = labelled(SETS[torch.arange(8)], task=Tags("abc"))
     score = val.score(val.task.targets(val.labels))
-    assert [score["map"], *score["map_interval"]] == pytest.approx([100, 67.56, 100], abs=0.01)
+    assert [score.value, *score.interval] == pytest.approx([100, 67.56, 100], abs=0.01)
 
 
 def test_equal_models_of_tags_are_seldom_told_apart_and_unequal_ones_are():
@@ -96,13 +100,13 @@ def test_equal_models_of_tags_are_seldom_told_apart_and_unequal_ones_are():
 
     def evidence(skill):  # each model suits some patients better than others
         truth = val.task.targets(val.labels)
-        return val.evidence((skill + torch.randn(20, 1)[groups]) * truth + torch.randn(240, 3))
+        return val.group_errors((skill + torch.randn(20, 1)[groups]) * truth + torch.randn(240, 3))
 
     for _ in range(200):
-        val = labelled(torch.randint(8, (240,)), groups, Tags("abc", SETS))
-        alarms += significance.pair(evidence(1), evidence(1)).p < 0.05
+        val = labelled(SETS[torch.randint(8, (240,))], groups, Tags("abc"))
+        alarms += significance.paired_test(evidence(1), evidence(1)).p < 0.05
     assert alarms <= 16
-    assert significance.judge([significance.pair(evidence(3), evidence(1))]) == ["better"]
+    assert significance.judge([significance.paired_test(evidence(3), evidence(1))]) == ["better"]
 
 
 def test_the_temperature_undoes_a_factor_and_the_error_follows_its_formula():
@@ -110,7 +114,7 @@ def test_the_temperature_undoes_a_factor_and_the_error_follows_its_formula():
     logits = 2 * torch.randn(5000, 6)
     val = labelled(torch.multinomial(logits.softmax(dim=1), 1)[:, 0])
     for factor in (0.01, 4):
-        found = calibration.temperature(val.task, factor * logits, val.labels)
+        found = val.task.temperature(factor * logits, val.labels)
         assert found == pytest.approx(factor, rel=0.05)
-    error = calibration.error(np.array([0.9, 0.9, 0.5, 0.5]), np.array([1, 0, 1, 1]))
+    error = calibration_error(np.array([0.9, 0.9, 0.5, 0.5]), np.array([1, 0, 1, 1]))
     assert error == pytest.approx(0.5 * 0.4 + 0.5 * 0.5)

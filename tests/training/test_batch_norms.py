@@ -59,7 +59,7 @@ def test_ranks_end_a_step_with_the_mean_of_their_statistics(monkeypatch):
     snapshot = batch_norms.Snapshot(norm)
     norm(torch.tensor([[1.0, 2.0], [3.0, 6.0]]))
     other = torch.tensor([4.0, 0.0, 1.0, 1.0, 1.0])  # the change on another rank
-    monkeypatch.setattr(batch_norms.distributed, "over_ranks", lambda ours, _: ours + other)
+    monkeypatch.setattr(batch_norms.distributed, "all_reduce", lambda ours, _: ours + other)
     snapshot.keep_if(torch.tensor(True), ranks=2)
     found = norm.running_mean.tolist(), norm.running_var.tolist(), norm.num_batches_tracked.item()
     assert found == ([3, 2], [2, 5], 1)

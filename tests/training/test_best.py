@@ -9,12 +9,12 @@ import torch
 import sslvit
 from ranks import Ranks
 from sslvit import InputError
-from sslvit.evaluation import classifier
+from sslvit.evaluation import predictions
 from sslvit.interchange.export import export
 from sslvit.interchange.locate import locate
 from sslvit.run.report import page
 from sslvit.runtime.run_folder import RunFolder
-from support import hub, tiny, train_until, write_images
+from support import hub, tiny, train_until, with_value, write_images
 
 RECIPE = "cifar/finetune_vit"
 
@@ -29,10 +29,10 @@ def scores(monkeypatch):
     """The top-1s that validations will report, in turn."""
     queue = []
 
-    def score(*arguments, whole=classifier.score):
-        return whole(*arguments) | dict.fromkeys(["top1", "score"], queue.pop(0))
+    def score(*arguments, whole=predictions.score):
+        return with_value(whole(*arguments), queue.pop(0))
 
-    monkeypatch.setattr(classifier, "score", score)
+    monkeypatch.setattr(predictions, "score", score)
     return queue
 
 
@@ -77,7 +77,7 @@ def test_after_val_changes_the_best_is_scored_again_and_kept_unless_beaten(
     assert run.best.resolve() == run.checkpoint(step)
     assert run.best_checkpoint().score["samples"] == 12
     for text in (capsys.readouterr().out, page.write(run).read_text()):
-        assert f"gets {top1}.0% of the val" in text
+        assert f"val images is {top1}.0%" in text
         assert f"checkpoints/best, step {step}." in text
 
 

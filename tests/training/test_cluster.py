@@ -22,6 +22,7 @@ from sslvit.runtime.run_folder import RunFolder
 from support import ON_CPU, ROOT, losses, metrics, saved_tensors, tiny, write_images
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["dinov2_vit_l", "dino_swin_t", "finetune/vit_b"])
 def test_fsdp_follows_ddp_and_each_resumes_the_other(shards, tmp_path, recipe, unseen):
     def train(name, fsdp):
@@ -47,6 +48,7 @@ def test_fsdp_follows_ddp_and_each_resumes_the_other(shards, tmp_path, recipe, u
             torch.testing.assert_close(last(name), weights, rtol=0, atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "recipe"), [(1, "finetune/vit_b"), (2, "dino_vit_s")])
 def test_a_dry_run_goes_through_every_stage_and_keeps_nothing(
     shards, tmp_path, count, recipe, unseen
@@ -73,6 +75,7 @@ def test_accelerate_reads_the_shipped_settings():
     assert kinds == {"one_gpu": "NO", "one_node": "MULTI_GPU"} | {"several_nodes": "MULTI_GPU"}
 
 
+@pytest.mark.slow
 def test_two_nodes_train_on_five_times_their_caches_and_each_fetches_about_half(tmp_path):
     data = tmp_path / "served" / "data"
     pack(write_images(tmp_path / "images", {"a": 400, "b": 400}), data, shard_samples=20)
@@ -109,24 +112,26 @@ def test_two_nodes_train_on_five_times_their_caches_and_each_fetches_about_half(
     assert losses(tmp_path / "run") == pytest.approx(losses(local), abs=1e-3)
 
 
+@pytest.mark.slow
 def test_ranks_wait_for_one_that_indexes_for_longer_than_any_other_wait(shards, tmp_path):
     prelude = """
 import datetime, time
 from sslvit.run import setup as run
 from sslvit.runtime import distributed
 def open_datasets(*arguments, whole=run.open_datasets):
-    distributed.meet.__defaults__ = 0, datetime.timedelta(seconds=1)
+    distributed.all_reduce_max.__defaults__ = (datetime.timedelta(seconds=1),)
     time.sleep(3 * rank)
     return whole(*arguments)
-def wait_for_data(whole=distributed.wait_for_data, usual=distributed.meet.__defaults__):
+def wait_for_data(whole=distributed.wait_for_data, usual=distributed.all_reduce_max.__defaults__):
     whole()
-    distributed.meet.__defaults__ = usual
+    distributed.all_reduce_max.__defaults__ = usual
 run.open_datasets, distributed.wait_for_data = open_datasets, wait_for_data
 """
     words = ["pretrain", "--config", "cifar/mae_vit", *tiny(shards, tmp_path, "train.steps=2")]
     assert "processes: 2" in Ranks(2, *words, prelude=prelude).end()
 
 
+@pytest.mark.slow
 def test_the_script_passes_a_signal_to_the_ranks_which_save(shards, tmp_path):
     overrides = tiny(shards, tmp_path, "train.steps=9999", "train.checkpoint_every=9999")
     there = {"GPUS": "2", "PORT": str(free_port()), "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "0"}

@@ -23,6 +23,7 @@ RECIPES = ["mae_vit_b", "crossmae_vit_b", "simmim_swin_b", "dino_vit_s", "adapt_
 RECIPES += ["distill_vit_t", "cifar/lejepa_vit"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_run_hands_on_its_backbone_and_its_heads(shards, tmp_path, recipe):
     first = sslvit.train(recipe, tiny(shards, tmp_path / "a", "train.steps=3", recipe=recipe))
@@ -88,6 +89,7 @@ def test_only_untrained_heads_freeze_the_backbone(trained, recipe, more, share):
     assert settled(recipe, f"backbone.weights={trained}", *more).optim.freeze_backbone == share
 
 
+@pytest.mark.slow
 def test_a_reused_decoder_brings_its_settings_unless_the_user_set_others(shards, tmp_path):
     recipe, its = "cifar/mae_vit", ["objective.normalize_pixels=false", "objective.decoder_heads=4"]
     first = sslvit.train(recipe, tiny(shards, tmp_path / "first", "train.steps=1", *its))

@@ -61,6 +61,7 @@ def test_scores_report_an_unreadable_image(trained, images, tmp_path, capsys):
     assert "left out: bee/00.png" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("count", "number"), [(1, signal.SIGINT), (2, signal.SIGTERM), (2, signal.SIGUSR1)]
 )
@@ -156,6 +157,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(shards, trained, tmp_p
         sslvit.train(RECIPE, tiny(shards, folder.path))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", ["rank", "worker"])
 def test_a_dead_process_ends_the_others_with_a_message(shards, tmp_path, victim):
     ranks = start(2, shards, tmp_path, "train.steps=9999", "data.workers=1")
@@ -172,6 +174,7 @@ def test_a_dead_process_ends_the_others_with_a_message(shards, tmp_path, victim)
     assert RunFolder(tmp_path).latest_checkpoint() is not None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("poison", ["loss", "gradient", "statistic"])
 def test_a_step_that_is_not_finite_on_one_rank_changes_nothing_on_any(shards, tmp_path, poison):
     prelude = f"""

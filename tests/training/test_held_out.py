@@ -48,6 +48,7 @@ def test_the_training_set_is_refused_as_val_before_any_step(images, tmp_path, re
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_a_classifier_that_learned_noise_is_not_sure_of_new_images(tmp_path):
     for i in range(160):
         folder = tmp_path / ("new" if i >= 100 else "train") / str(i % 2)
@@ -119,4 +120,4 @@ def test_a_runs_own_knn_is_that_of_the_command(images, unseen, tmp_path):
 )
 def test_calibration_takes_a_fifth_or_a_thousand_but_never_half(images, per_group, held):
     every = labelled(np.arange(images) % 10, np.arange(images) // per_group)
-    assert datasets._some_groups(every, 0.2).sum() == pytest.approx(held, rel=0.1)
+    assert datasets._calibration_mask(every, 0.2).sum() == pytest.approx(held, rel=0.1)

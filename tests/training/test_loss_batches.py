@@ -34,6 +34,7 @@ def curves(run):
     return [line[key] for line in metrics(run) for key in ("loss", "grad_norm")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "more"),
     [
@@ -118,6 +119,7 @@ def test_a_node_of_eight_mixes_its_own_stretch_of_the_batch():
         assert np.ptp(part) > 500
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", yaml_config.recipes())
 def test_a_recipe_states_the_number_if_it_matters(recipe):
     train = load_config(recipe, shrunk(recipe)).train

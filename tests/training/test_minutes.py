@@ -8,8 +8,8 @@ import pytest
 
 import sslvit
 from ranks import Ranks
-from sslvit.evaluation import speed
-from sslvit.evaluation.features import Extractor
+from sslvit.features import speed
+from sslvit.features.extraction import Extractor
 from sslvit.run import budget, runner
 from sslvit.run.config import load_config
 from sslvit.runtime import clock
@@ -50,6 +50,7 @@ def steps_of(run):
     return load_config(RunFolder(run).config).train.steps
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", [RECIPE, "cifar/finetune_vit"])
 def test_the_budget_covers_starting_up_checks_and_scoring(
     shards, tmp_path, machine, recipe, unseen
@@ -60,6 +61,7 @@ def test_the_budget_covers_starting_up_checks_and_scoring(
     assert len(losses(run)) == steps_of(run) != 12
 
 
+@pytest.mark.slow
 @on_cpu_only
 def test_it_is_the_run_of_that_many_steps_even_if_resumed_on_a_faster_machine(
     shards, tmp_path, machine
@@ -109,6 +111,7 @@ def test_queued_batches_do_not_hide_a_slow_loader(machine):
     assert budget._time_steps(trainer, batches(), 9, 1e-6) == pytest.approx(30)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("more", [[], ["train.fsdp=true", "optim.name=adamw"]])
 def test_ranks_agree_on_the_steps_and_undo_their_trial(shards, tmp_path, more):
     ticks = "import itertools, sslvit.runtime.clock as c; t = itertools.count(0, 2 + rank)\n"

@@ -19,8 +19,8 @@ from sslvit.interchange.load import load_backbone
 from sslvit.objectives.classify import Classify
 from sslvit.objectives.parts.self_distillation import target_statistics
 from sslvit.objectives.simmim import SimMIM
-from sslvit.run.monitoring import checks as feature_checks
 from sslvit.run.monitoring import meters
+from sslvit.run.monitoring import online_eval as feature_checks
 from sslvit.run.monitoring.health import Health
 from sslvit.run.monitoring.verdict import verdict_of
 from sslvit.runtime.run_folder import Best, RunFolder
@@ -74,12 +74,14 @@ def warnings_of(capsys, recipe, data, out, *more):
     return capsys.readouterr().err.splitlines()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", [MAE, DINO, "cifar/dinov2_vit", "cifar/simmim_swin"])
 def test_a_sound_run_is_silent(capsys, digits, tmp_path, recipe):
     gentle = ["optim.lr=3e-4"] if "swin" in recipe else []
     assert warnings_of(capsys, recipe, digits, tmp_path, *gentle) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "fault", "words", "setting"),
     [
@@ -141,7 +143,7 @@ def test_a_classifier_must_surely_beat_guessing(right, mood):
     answers = torch.where(torch.arange(100) < right, truth, (truth + 1) % 10)
     val = labelled(truth)
     verdict = verdict_of(
-        Health(Classify, False, 8), Best(None, 9, val.score(answering(val, answers)))
+        Health(Classify, False, 8), Best(None, 9, val.score(answering(val, answers)).to_json())
     )
     assert (verdict.mood, f"{right}.0%" in verdict.headline) == (mood, True)
 
@@ -159,10 +161,10 @@ def scored(step, right):
         (110, 120, "good", "It beat its starting weights."),  # too few for an unpaired test
         (110, 113, "unclear", "Nothing clearly beat"),
         (118, 120, "unclear", "Nothing clearly beat"),
-        (170, 150, "bad", "Untouched, at 224x224 pixels, the start scores 85.0%."),
+        (170, 150, "bad", "Untouched, at 224x224 pixels, they score 85.0%."),
         (197, 200, "unclear", "no room to improve"),
         (197, 150, "bad", "Nothing beat"),
-        (None, 150, "unclear", "not scored at its own image size"),
+        (None, 150, "unclear", "not scored at their own image size"),
     ],
 )
 def test_a_gain_counts_only_over_the_start_as_it_was_given(as_given, best, mood, words):
@@ -176,6 +178,7 @@ def test_a_gain_counts_only_over_the_start_as_it_was_given(as_given, best, mood,
     assert "200 labelled images of 2 classes, where guessing scores 50%" in verdict.detail
 
 
+@pytest.mark.slow
 def test_a_run_at_a_smaller_size_scores_its_start_at_both(digits, good, tmp_path):
     def start(name, *more):
         more = [f"backbone.weights={good}", f"data.labelled={digits}", "train.steps=1", *more]
@@ -197,6 +200,7 @@ def test_even_a_short_run_scores_its_start_and_keeps_its_sample(digits, good, tm
     assert RunFolder(tmp_path).checkpoint(0).is_dir()
 
 
+@pytest.mark.slow
 def test_weights_that_only_get_worse_are_kept_as_they_were(capsys, digits, good, tmp_path):
     more = [
         f"backbone.weights={good}",
@@ -214,6 +218,7 @@ def test_weights_that_only_get_worse_are_kept_as_they_were(capsys, digits, good,
     assert "Nothing beat the starting weights" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_gain_over_the_start_is_kept_as_the_best(capsys, digits, trained, tmp_path_factory):
     tmp_path = tmp_path_factory.mktemp("run")
     blind, start = load_backbone(trained), tmp_path_factory.mktemp("weights") / "blind"
@@ -232,6 +237,7 @@ def test_a_gain_over_the_start_is_kept_as_the_best(capsys, digits, trained, tmp_
     assert "It beat its starting weights" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @on_cpu_only
 def test_checks_leave_the_run_alone_and_come_once_across_a_resume(shards, tmp_path):
     def overrides(name, *more):
@@ -246,6 +252,7 @@ def test_checks_leave_the_run_alone_and_come_once_across_a_resume(shards, tmp_pa
     assert checks(unwatched) == []
 
 
+@pytest.mark.slow
 def test_labels_may_come_from_another_set(digits, tmp_path):
     plain = write_images(tmp_path / "plain", {"": 12})
     assert "knn" not in checks(sslvit.train(MAE, tiny(plain, tmp_path / "without")))[0]
@@ -273,6 +280,7 @@ def test_rank_and_spread_of_known_shapes():
     assert (feature_checks.effective_rank(alike), feature_checks.spread(alike)) == (1, 0)
 
 
+@pytest.mark.slow
 def test_the_teachers_measures_cover_the_global_batch(shards, tmp_path):
     targets = torch.randn(6, 2, 24).softmax(dim=-1)
     expected = entropy(targets.numpy(), axis=-1).mean()

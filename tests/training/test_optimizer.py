@@ -34,6 +34,7 @@ def step_with_gradients(optimizer, step):
     return before, after, groups
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "by_thousandth"),
     [

@@ -14,13 +14,13 @@ import sslvit
 from sslvit import InputError
 from sslvit.data.images.decoder import Decoder
 from sslvit.objectives.mae import MAE
+from sslvit.run.assembly import phases_of
 from sslvit.run.config import load_config
 from sslvit.run.monitoring.health import Health
-from sslvit.run.resolutions import phases_of
 from sslvit.runtime import clock
 from sslvit.runtime.run_folder import RunFolder
 from sslvit.runtime.schedules import Step
-from sslvit.training import compiling
+from sslvit.training import plan
 from sslvit.training.trainer import Trainer
 from support import (
     assert_bit_identical,
@@ -57,6 +57,7 @@ def test_phases_come_in_order_with_equal_shares_and_any_run_ends_in_the_last():
         assert max(shares) - min(shares) <= 1
 
 
+@pytest.mark.slow
 @on_cpu_only
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_views_grow_and_a_run_resumes_exactly_within_and_between_phases(
@@ -83,6 +84,7 @@ def test_views_grow_and_a_run_resumes_exactly_within_and_between_phases(
     assert_bit_identical(sslvit.train(recipe, settings("broken")), whole)
 
 
+@pytest.mark.slow
 def test_ranks_workers_and_accumulation_change_size_at_the_same_step(shards, tmp_path):
     recipe, more = "cifar/mae_vit", ("data.workers=1", "train.micro_batch_size=3")
     alone = sslvit.train(recipe, tiny(shards, tmp_path / "one", *GROWING))
@@ -115,11 +117,12 @@ def test_local_crops_long_views_and_decoding_shrink_in_proportion():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["crossmae_vit_b", "simmim_swin_b", "dino_vit_s"])
 def test_each_size_compiles_once(recipe):
     torch.compiler.reset()
     objective, counter, graphs = build(recipe).train(), CompileCounter(), []
-    for module in compiling.compilable(objective):
+    for module in plan.compilable(objective):
         module.compile(backend=counter, fullgraph=True, dynamic=False)
     with torch._dynamo.config.patch(recompile_limit=99):
         for side in (12, 12, 16, 16, 12):
@@ -128,6 +131,7 @@ def test_each_size_compiles_once(recipe):
     assert 0 < graphs[0] == graphs[1] < graphs[2] == graphs[4]
 
 
+@pytest.mark.slow
 def test_a_time_budget_counts_the_cheap_steps_as_cheap(shards, tmp_path, monkeypatch):
     now, gradients = [0.0], Trainer._gradients
 

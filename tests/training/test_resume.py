@@ -29,6 +29,7 @@ def steps_saved(run):
     return [int(path.name[5:]) for path in RunFolder(run).saved_checkpoints()]
 
 
+@pytest.mark.slow
 def test_a_run_killed_mid_epoch_ends_bit_identical(shards, tmp_path):
     def words(name):
         more = ["train.steps=40", "train.checkpoint_every=7", "backbone.drop_path=0.2"]
@@ -59,6 +60,7 @@ Trainer.step = step
     assert [line["step"] for line in metrics(tmp_path / "killed")] == list(range(1, 41))
 
 
+@pytest.mark.slow
 def test_two_ranks_give_the_same_curve_and_resume_as_two_or_as_one(
     shards, trained, tmp_path, unseen
 ):
@@ -80,6 +82,7 @@ def test_two_ranks_give_the_same_curve_and_resume_as_two_or_as_one(
     assert losses(tmp_path) == pytest.approx(losses(trained), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_three_ranks_resume_one_process_with_a_batch_they_do_not_divide(shards, trained, tmp_path):
     train_until(6, RECIPE, tiny(shards, tmp_path))
     said = Ranks(3, "pretrain", "--config", RECIPE, *tiny(shards, tmp_path)).end()
@@ -143,6 +146,7 @@ def test_a_finished_run_is_left_alone_even_if_older_than_a_key(shards, trained, 
     assert_bit_identical(copy, trained)
 
 
+@pytest.mark.slow
 def test_old_checkpoints_go_only_once_the_new_one_is_whole(shards, tmp_path, monkeypatch):
     overrides = tiny(shards, tmp_path, "train.keep_checkpoints=1")
     train_until(5, RECIPE, overrides)
@@ -174,7 +178,7 @@ def test_checkpoints_hold_no_pickle_and_a_newer_version_is_refused(shards, train
 
 
 def test_a_folder_that_is_not_ours_or_is_busy_is_refused(shards, tmp_path, monkeypatch):
-    monkeypatch.setattr("sslvit.runtime.run_folder.LOCK_PATIENCE", 0.1)
+    monkeypatch.setattr("sslvit.runtime.run_folder.LOCK_TIMEOUT", 0.1)
     (tmp_path / "config.yaml").write_text("mine")
     with pytest.raises(InputError, match="not written by sslvit"):
         sslvit.train(RECIPE, tiny(shards, tmp_path))

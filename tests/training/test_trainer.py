@@ -18,7 +18,7 @@ from sslvit.run.config import load_config
 from sslvit.run.monitoring import tracking
 from sslvit.runtime import distributed, hardware
 from sslvit.runtime.schedules import Step
-from sslvit.training import compiling, plan, trial
+from sslvit.training import plan, trial
 from sslvit.training.trainer import Trainer
 from support import batch_of, build, launch, losses, metrics, tiny, train_until
 
@@ -32,6 +32,7 @@ def parts(shards, tmp_path, *more):
     return settings, objective, TrainingBatches(source, objective.transform(), order, Split(10))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("clip", [None, 0.1])
 def test_the_trainer_equals_a_plain_loop(shards, tmp_path, clip):
     more = ["optim.warmup=0.25", "optim.min_lr=1e-4", "optim.lr_batch_size=20"]
@@ -59,6 +60,7 @@ def test_the_trainer_equals_a_plain_loop(shards, tmp_path, clip):
     assert len(logged) == 12
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "setting",
     [
@@ -69,12 +71,13 @@ def test_the_trainer_equals_a_plain_loop(shards, tmp_path, clip):
     ],
 )
 def test_speed_settings_leave_the_loss_curve_alone(shards, trained, tmp_path, setting):
-    if "compile" in setting and compiling.fault_on(distributed.start().device):
+    if "compile" in setting and plan.compile_error(distributed.start().device):
         pytest.skip("needs a compiler")
     other = sslvit.train(RECIPE, tiny(shards, tmp_path, setting))
     assert losses(other) == pytest.approx(losses(trained), abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "recipe",
     ["mae_vit_b", "crossmae_vit_b", "simmim_swin_b", "dino_vit_s", "dino_swin_t", "dinov2_vit_l"],
@@ -86,7 +89,7 @@ def test_what_is_compiled_has_no_break_and_compiles_once_for_any_depth_and_batch
     def graphs_after(depth, steps):
         depth = f"[{depth},2]" if "swin" in recipe else depth
         objective = build(recipe, f"backbone.depth={depth}").train()
-        for module in compiling.compilable(objective):
+        for module in plan.compilable(objective):
             module.compile(backend=counter, fullgraph=True, dynamic=False)
         with torch._dynamo.config.patch(recompile_limit=99):
             for index in range(steps):
@@ -96,12 +99,14 @@ def test_what_is_compiled_has_no_break_and_compiles_once_for_any_depth_and_batch
     assert 0 < graphs_after(depth=2, steps=1) == graphs_after(depth=4, steps=3)
 
 
+@pytest.mark.slow
 def test_bf16_is_really_used_and_stays_close(shards, trained, tmp_path):
     half = losses(sslvit.train(RECIPE, tiny(shards, tmp_path, "train.precision=bf16")))
     assert half != pytest.approx(losses(trained), abs=1e-5)
     assert half == pytest.approx(losses(trained), abs=0.03)
 
 
+@pytest.mark.slow
 def test_checks_in_bf16_leave_the_ranks_joined(shards, tmp_path):
     more = (
         "train.precision=bf16",
@@ -153,6 +158,7 @@ def test_micro_batches_are_equal_only_if_that_costs_little(ranks, limit, size):
     assert Split(2048, 0, ranks, accumulation).micro_batch_size == size
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("broken", ["compiler", "one graph"])
 def test_auto_goes_on_when_compiling_fails(shards, trained, tmp_path, broken):
     prelude = f"""

@@ -13,10 +13,10 @@ def available() -> list[type[Backbone]]:
     return list(plugins.discover(__name__, Backbone).values())
 
 
-def of(architecture: str, net: Any = None) -> type[Backbone]:
-    """The family of one of timm's model names, if it takes that `net`, and else the fallback."""
+def find(architecture: str, net: Any = None) -> type[Backbone]:
+    """Return the family of a timm model name if it supports that `net`, or else `AnyTimm`."""
     for family in available():
         named = timm.models.is_model_in_modules(architecture, family.timm_modules)
-        if named and (net is None or family.takes(net)):
+        if named and (net is None or family.supports(net)):
             return family
     return AnyTimm

@@ -1,7 +1,7 @@
 """Any timm model that no other family takes, through timm's own interface alone."""
 
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import timm
 import torch
@@ -10,9 +10,7 @@ from timm.models import group_parameters
 from torch import Tensor, nn
 
 from sslvit.backbones.base import BUILD_ERRORS, Backbone, Features, Weights
-from sslvit.backbones.fit import load_strictly
-from sslvit.backbones.layers import last_map
-from sslvit.backbones.spec import BackboneSpec, Pool
+from sslvit.backbones.spec import BackboneSpec, Pool, Size, load_strictly
 from sslvit.errors import InputError, require
 from sslvit.runtime.console import say
 
@@ -23,13 +21,19 @@ _USUAL_GROUPS = {
 }
 
 
+class FeatureMap(NamedTuple):
+    grid: Size
+    prefix: int  # tokens before the patches
+    width: int
+
+
 class AnyTimm(Backbone):
     family = "timm model"
     timm_class, timm_modules = nn.Module, ()
     pools = ("own",)
     pretrains = False
 
-    def measure(self) -> None:
+    def read_shape(self) -> None:
         net, spec = self.net, self.spec
         self.dim, self._map = self._trace(spec)
         self._grid, _, self.patch_dim = self._map or ((1, 1), 0, self.dim)
@@ -44,17 +48,17 @@ class AnyTimm(Backbone):
         self._layers = group_parameters(net, patterns, reverse=True)
         self._head_layer = self._layers.pop("_last")
         del net._last
+        patches_fit_head = self._map and self.patch_dim == self.dim
         require(
-            not (spec.attentive or spec.task == "masks")
-            or (self._map and self.patch_dim == self.dim),
+            not (spec.attentive or spec.predicts_masks) or patches_fit_head,
             f"The head of {spec.architecture} takes {self.dim} pooled features, which are not "
             "those of its patches, so it cannot hold an attentive head or one for masks. Use a "
             "linear head on whole images, or a model such as a ViT, ResNet or ConvNeXt.",
         )
 
     @classmethod
-    def _trace(cls, spec: BackboneSpec) -> tuple[int, last_map.LastMap | None]:
-        """The pooled width and the last map, by a pass that does no arithmetic."""
+    def _trace(cls, spec: BackboneSpec) -> tuple[int, FeatureMap | None]:
+        """Return the pooled width and the last feature map, from a pass on the meta device."""
         net = cls.meta_net(spec).eval()
         try:
             with torch.device("meta"), torch.no_grad():
@@ -66,11 +70,11 @@ class AnyTimm(Backbone):
             pooled.ndim == 2,
             f"{spec.architecture} does not pool its features. Save it with a global_pool.",
         )
-        return pooled.shape[1], last_map.find(net, features, spec.image_size)
+        return pooled.shape[1], _last_map(net, features, spec.image_size)
 
     @classmethod
     def check(cls, spec: BackboneSpec) -> BackboneSpec:
-        """A recipe's pooling and rule for resizing give way to the model's."""
+        """Replace a recipe's pooling and position resizing with the model's own."""
         require(
             spec.pool != "cls",
             f"{spec.architecture} keeps its own pooling, and cannot pool by cls. Leave the "
@@ -98,17 +102,19 @@ class AnyTimm(Backbone):
         return net
 
     @classmethod
-    def through_timm(cls, spec: BackboneSpec, weights: Weights, was: BackboneSpec) -> Weights:
-        """As timm loads them for `spec`: under today's names, and with their positions resized."""
+    def load_through_timm(
+        cls, spec: BackboneSpec, weights: Weights, saved_as: BackboneSpec
+    ) -> Weights:
+        """Return `weights` as timm loads them for `spec`: renamed, and with positions resized."""
         # No other source is left to timm, so it fetches nothing.
         source: dict[str, Any] = dict.fromkeys(("url", "file", "hf_hub_id", "label_offset"))
         source |= {"state_dict": weights, "custom_load": False}
-        source |= {"num_classes": len(was.classes), "input_size": was.input_size}
+        source |= {"num_classes": len(saved_as.classes), "input_size": saved_as.input_size}
         net = cls.create_net(spec, pretrained=True, pretrained_cfg_overlay=source)
         return net.state_dict()
 
     @property
-    def grid(self) -> tuple[int, int]:
+    def grid(self) -> Size:
         return self._grid
 
     @property
@@ -118,21 +124,20 @@ class AnyTimm(Backbone):
     def forward(
         self, images: Tensor, mask: Tensor | None = None, mask_token: Tensor | None = None
     ) -> Features:
-        require(
-            mask is None, f"{self.spec.architecture} cannot mask its patches. Use a ViT or Swin."
-        )
+        name = self.spec.architecture
+        require(mask is None, f"{name} cannot mask its patches. Use a ViT or Swin.")
         features = self.net.forward_features(images)
         pooled = self.net.forward_head(features, pre_logits=True)
         if self._map is None:
             return Features(pooled, pooled[:, None][:, :0], pooled[:, None][:, :0])
-        tokens, prefix = last_map.tokens_of(self.net, features), self._map.prefix
+        tokens, prefix = tokens_of(self.net, features), self._map.prefix
         return Features(pooled, tokens[:, prefix:], tokens[:, :prefix])
 
     def fine_patches(self, images: Tensor) -> Tensor:
         return super().fine_patches(images) if self._map else self.pooled(images)[:, None, None]
 
     def logits(self, images: Tensor) -> Tensor:
-        if self.attentive or self.spec.task == "masks":
+        if self.attentive or self.spec.predicts_masks:
             return super().logits(images)
         x = self.net.forward_features(images)
         with torch.autocast(images.device.type, enabled=False):
@@ -141,9 +146,9 @@ class AnyTimm(Backbone):
         return logits if isinstance(logits, Tensor) else logits[0]
 
     def blocks(self) -> list[Any]:
-        """timm's groups of layers between the stem and the head, as names of parameters."""
+        """Return timm's groups of layers between the stem and the head, as parameter names."""
         groups = range(1, self._head_layer)
-        return [[name for name, its in self._layers.items() if its == i] for i in groups]
+        return [[name for name, layer in self._layers.items() if layer == i] for i in groups]
 
     def layer_of(self, name: str) -> int:
         return self._layers.get(name, self._head_layer)
@@ -159,12 +164,12 @@ class AnyTimm(Backbone):
             return self.net.state_dict()
         resized = replace(self.spec, image_size=spec.image_size)
         try:
-            return self.through_timm(resized, self.net.state_dict(), self.spec)
+            return self.load_through_timm(resized, self.net.state_dict(), self.spec)
         except BUILD_ERRORS as error:
             raise _bad_size(spec, error) from None
 
     def with_blank_head(self, weights: Weights, spec: BackboneSpec) -> Weights:
-        """The head is whatever a model without classes lacks, such as LeViT's last BatchNorm."""
+        """Renew all that a model without classes lacks, such as LeViT's last BatchNorm."""
         body = self.meta_net(replace(spec, classes=())).state_dict()
         fresh = self.create_net(spec).state_dict() if spec.classes else {}
         for name in filter(self.in_head, fresh.keys() - body.keys()):
@@ -172,17 +177,17 @@ class AnyTimm(Backbone):
         return fresh | {name: weights[name] for name in body}
 
     def set_head(self, weight: Tensor, bias: Tensor) -> None:
-        """It is tried out, since a few models do more with their features than one layer can."""
+        """Set the head and try it out, since a few models' heads do more than one layer can."""
         layers, was_training = self.head_layers(), self.training
         fits = bool(layers) and all(layer.weight.numel() == weight.numel() for layer in layers)
         if fits:
             super().set_head(weight, bias)
-        if fits and not self.attentive and self.spec.task != "masks":
+        if fits and not self.attentive and not self.spec.predicts_masks:
             with torch.no_grad():
                 images = self.shift.expand(1, *self.spec.input_size)
-                found, own = self.eval().logits(images), layers[0].weight.flatten(1)
-                expected = F.linear(self.pooled(images), own, bias.to(own))
-            fits = bool((found - expected).abs().max() <= 1e-2 * expected.abs().max() + 1e-4)
+                logits, stored = self.eval().logits(images), layers[0].weight.flatten(1)
+                expected = F.linear(self.pooled(images), stored, bias.to(stored))
+            fits = bool((logits - expected).abs().max() <= 1e-2 * expected.abs().max() + 1e-4)
             self.train(was_training)
         require(
             fits,
@@ -191,7 +196,7 @@ class AnyTimm(Backbone):
         )
 
     def set_drop_path(self, rate: float, rule: str = "linear") -> None:
-        """It is timm's own, so the model is built anew."""
+        """Rebuild the model with timm's own stochastic depth."""
         try:
             if rate:
                 self.net = self.create_net(self.spec, self.net.state_dict(), drop_path_rate=rate)
@@ -199,7 +204,7 @@ class AnyTimm(Backbone):
             say(f"{self.spec.architecture} has no stochastic depth for backbone.drop_path.")
 
     def train(self, mode: bool = True) -> Self:
-        """A frozen BatchNorm keeps its statistics too."""
+        """Set the mode, but let a frozen BatchNorm keep its statistics."""
         super().train(mode)
         for module in self.modules():
             learns = [parameter.requires_grad for parameter in module.parameters(recurse=False)]
@@ -209,9 +214,17 @@ class AnyTimm(Backbone):
 
 
 def is_sized(architecture: str) -> bool:
-    """Whether timm builds it for one image size."""
+    """Return whether timm builds the architecture for one fixed image size."""
     stock = timm.get_pretrained_cfg(architecture)
     return bool(stock and stock.fixed_input_size)
+
+
+def tokens_of(net: Any, features: Any) -> Tensor:  # [B, P + L, width]
+    """Flatten NCHW, NHWC or NLC features into tokens. Of several branches, take the last."""
+    x = features if isinstance(features, Tensor) else features[-1]
+    if x.ndim == 3:
+        return x
+    return x.flatten(1, 2) if _channels_last(net) else x.flatten(2).mT
 
 
 def _names(given: Any) -> tuple[str, ...]:
@@ -224,3 +237,30 @@ def _bad_size(spec: BackboneSpec, error: Exception, cure: str = "") -> InputErro
         f"timm cannot fit {spec.architecture} to images of {height}x{width} ({why}). Use the "
         f"model's own size{cure}."
     )
+
+
+def _last_map(net: Any, features: Any, size: Size) -> FeatureMap | None:
+    """Return the layout of `features` for images of `size`, or None if they form no grid."""
+    x = features if isinstance(features, Tensor) else features[-1]
+    _, count, width = tokens_of(net, x).shape
+    if x.ndim == 4:
+        rows, columns = x.shape[1:3] if _channels_last(net) else x.shape[2:]
+        return FeatureMap((rows, columns), 0, width)
+
+    def misfit(candidate: FeatureMap) -> int:
+        return abs(candidate.grid[0] * size[1] - candidate.grid[1] * size[0])
+
+    # Tokens do not show their rows, so take the grid that has the image's shape.
+    prefixes = [net.num_prefix_tokens] if hasattr(net, "num_prefix_tokens") else [0, 1]
+    maps = [
+        FeatureMap((rows, (count - prefix) // rows), prefix, width)
+        for prefix in prefixes
+        for rows in range(1, count - prefix + 1)
+        if (count - prefix) % rows == 0 and count > 2  # PiT shows only its class tokens
+    ]
+    best = min(maps, key=misfit, default=None)
+    return best if best and misfit(best) < sum(size) else None  # each side may be rounded
+
+
+def _channels_last(net: Any) -> bool:
+    return getattr(net, "output_fmt", None) == "NHWC"

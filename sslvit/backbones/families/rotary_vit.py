@@ -1,19 +1,34 @@
-"""DINOv3's ViT, which is timm's `Eva`: it turns queries and keys, and has no position table."""
+"""DINOv3's ViT, which is timm's `Eva`: it rotates queries and keys, and has no position table."""
 
+import math
 from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from timm.layers import RotaryEmbeddingDinoV3
 from timm.models.eva import Eva, EvaAttention, EvaBlock
 from torch import Tensor, nn
 
 from sslvit.backbones.families.vit import ViT
-from sslvit.backbones.layers.block import Positions
-from sslvit.backbones.layers.rotary import RotaryBlock, angles_of
-from sslvit.backbones.spec import BackboneSpec, Pool
+from sslvit.backbones.layers.block import Lean, Positions, fused_qkv
+from sslvit.backbones.spec import BackboneSpec, Pool, Size
 from sslvit.errors import require
 
 RESCALE = 2.0  # DINOv3's, which timm leaves off
+
+
+class RotaryBlock(Lean, EvaBlock):  # type: ignore[misc]
+    """A lean `EvaBlock`. It adds no state, so a timm block can become one in place."""
+
+    def _layer_scales(self) -> tuple[Tensor | None, Tensor | None]:
+        return self.gamma_1, self.gamma_2
+
+    def _qkv(self, x: Tensor, *positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        attn, (angles,) = self.attn, positions
+        parts = fused_qkv(attn, self.norm1(x)).unflatten(2, (3, attn.num_heads, -1)).unbind(2)
+        q, k, v = (part.transpose(1, 2) for part in parts)
+        q, k = (_rotate(part, angles).to(v.dtype) for part in (attn.q_norm(q), attn.k_norm(k)))
+        return q, k, v
 
 
 class RotaryViT(ViT):
@@ -24,7 +39,7 @@ class RotaryViT(ViT):
     block_class, fc_norm_arg = RotaryBlock, "use_fc_norm"
 
     @classmethod
-    def takes(cls, net: Any) -> bool:
+    def supports(cls, net: Any) -> bool:
         if type(net) is not Eva or type(net.rope) is not RotaryEmbeddingDinoV3:
             return False
         block: Any = net.blocks[0]
@@ -48,13 +63,13 @@ class RotaryViT(ViT):
 
     @classmethod
     def pool_of(cls, net: Any) -> Pool:
-        """timm averages the patches by default, but DINOv3 learned its class token."""
+        """Prefer the class token, which DINOv3 trained, to timm's default of the mean patch."""
         pool = super().pool_of(net)
-        unused = pool == "mean" and not net.num_classes and net.cls_token is not None
-        return "cls" if unused else pool
+        by_default = pool == "mean" and not net.num_classes and net.cls_token is not None
+        return "cls" if by_default else pool
 
     def shrink_residuals(self) -> None:
-        """timm has done so."""
+        """Do nothing, since timm's `Eva` shrinks them when it is built."""
 
     def _with_positions(self, x: Tensor) -> Tensor:
         return x.flatten(1, 2)
@@ -62,7 +77,7 @@ class RotaryViT(ViT):
     def _positions(self, images: Tensor) -> Positions:
         net = self.net
         grid = self.grid_at(images.shape[2:])
-        angles = angles_of(grid, net.rope.periods, net.num_prefix_tokens)
+        angles = _angles(grid, net.rope.periods, net.num_prefix_tokens)
         if not self.training:
             return [(angles,)] * len(net.blocks)
         # Each block scales the coordinates by its own log-uniform factor. It is drawn out here,
@@ -72,4 +87,18 @@ class RotaryViT(ViT):
 
 
 def rescale_of(spec: BackboneSpec) -> float:
+    """Return the largest factor by which training scales the rotary coordinates."""
     return spec.args.get("rope_rescale_coords") or RESCALE
+
+
+def _angles(grid: Size, periods: Tensor, prefix: int) -> Tensor:  # [N, d/2]
+    """Return angles by row, then by column, each axis from -1 to 1. The `prefix` tokens get 0."""
+    axes = [2 * (torch.arange(n, device=periods.device) + 0.5) / n - 1 for n in grid]
+    coordinates = torch.stack(torch.meshgrid(*axes, indexing="ij"), dim=2).flatten(0, 1)  # [L, 2]
+    return F.pad((2 * math.pi * coordinates[..., None] / periods).flatten(1), (0, 0, prefix, 0))
+
+
+def _rotate(x: Tensor, angles: Tensor) -> Tensor:
+    """Rotate each pair of channels j and j + d/2, in fp32."""
+    (a, b), cos, sin = x.float().chunk(2, dim=-1), angles.cos(), angles.sin()
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)

@@ -9,10 +9,9 @@ from timm.models import SwinTransformer
 from torch import Tensor
 
 from sslvit.backbones.base import Backbone, Features, Weights
-from sslvit.backbones.fit import check_side
 from sslvit.backbones.layers.positions import resize_bias
 from sslvit.backbones.layers.shifted_windows import AnySizeBlock
-from sslvit.backbones.spec import BackboneSpec, Size
+from sslvit.backbones.spec import BackboneSpec, Size, check_side
 from sslvit.errors import require
 from sslvit.runtime.console import say
 
@@ -44,22 +43,22 @@ class Swin(Backbone):
             block.attn.fused_attn = True
 
     @classmethod
-    def takes(cls, net: Any) -> bool:
-        """One window must tile every stage's grid, or hold all of it."""
-        if not super().takes(net):
+    def supports(cls, net: Any) -> bool:
+        """Also require that one window tiles every stage's grid, or holds all of it."""
+        if not super().supports(net):
             return False
         firsts = [stage.blocks[0] for stage in net.layers]
         return all(side % _stride(net) == 0 for side in net.patch_embed.img_size) and all(
-            its == min(window, side) and side % its == 0 and not block.always_partition
+            own == min(window, side) and side % own == 0 and not block.always_partition
             for block in firsts
-            for window, its, side in zip(
+            for window, own, side in zip(
                 firsts[0].window_size, block.window_size, block.input_resolution, strict=True
             )
         )
 
     @classmethod
     def check(cls, spec: BackboneSpec) -> BackboneSpec:
-        """Also gives it a window, if it has none."""
+        """Also check the image size and window, and choose a window if the spec has none."""
         super().check(spec)
         # At a size that leaves every stage a grid.
         net = cls.meta_net(replace(spec, image_size=(1024, 1024)))
@@ -68,10 +67,9 @@ class Swin(Backbone):
             "Each stage's width must divide by its heads. The width doubles from stage to stage.",
         )
         stride = _stride(net)
+        why = f"does not divide by the stride of {stride}"
         for side in spec.image_size:
-            check_side(
-                side, lambda n: n % stride == 0, f"does not divide by the stride of {stride}"
-            )
+            check_side(side, lambda n: n % stride == 0, why)
         usual = [_usual_window(side // stride) for side in spec.image_size]
         spec = _with_window(spec, spec.args.get("window_size") or usual)
         for side, window in zip(spec.image_size, _window(spec), strict=True):
@@ -92,7 +90,9 @@ class Swin(Backbone):
 
     @classmethod
     def from_timm(cls, net: Any, weights: Weights) -> tuple[dict[str, Any], Weights]:
-        return {"window_size": list(net.layers[0].blocks[0].window_size)}, todays_names(weights)
+        return {"window_size": list(net.layers[0].blocks[0].window_size)}, with_current_names(
+            weights
+        )
 
     def forward(
         self, images: Tensor, mask: Tensor | None = None, mask_token: Tensor | None = None
@@ -108,9 +108,8 @@ class Swin(Backbone):
             for block in stage.blocks:
                 x = block(x)
                 # As in EsViT: the final norm fits only the last stage's width.
-                pooled.append(
-                    (self.net.norm(x) if stage is self.net.layers[-1] else x).mean((1, 2))
-                )
+                output = self.net.norm(x) if stage is self.net.layers[-1] else x
+                pooled.append(output.mean((1, 2)))
         return pooled[-count:], pooled[-1]
 
     def fine_patches(self, images: Tensor) -> Tensor:
@@ -133,7 +132,7 @@ class Swin(Backbone):
         return before + int(rest[2]) + 1 if rest[1] == "blocks" else before
 
     def spec_at(self, size: Size, window: int | None = None) -> BackboneSpec:
-        """By default the window grows with the image, as when the authors fine-tune."""
+        """Grow the window with the image unless one is given, as the authors do to fine-tune."""
         if not window and size == self.image_size:
             return self.spec
         sides = zip(_window(self.spec), self.image_size, size, strict=True)
@@ -160,6 +159,20 @@ class Swin(Backbone):
             change = " to ".join("x".join(map(str, size)) for size in (old, window))
             say(f"Resized the relative position bias tables from windows of {change} ({rule}).")
         return weights
+
+
+def with_current_names(weights: Weights) -> Weights:
+    """Drop an older file's buffers, and move its merging layers to the start of the next stage."""
+    buffers = ("relative_position_index", "relative_coords_table", "attn_mask")
+    weights = {name: tensor for name, tensor in weights.items() if not name.endswith(buffers)}
+
+    def rename(name: str) -> str:
+        name = re.sub(r"\d+(?=\.downsample)", lambda stage: str(int(stage[0]) + 1), name)
+        return re.sub(r"^head\.(?!fc)", "head.fc.", name)
+
+    if "layers.0.downsample.reduction.weight" in weights:
+        return {rename(name): tensor for name, tensor in weights.items()}
+    return weights
 
 
 def _stride(net: Any) -> int:
@@ -192,19 +205,5 @@ def _check_window(side: int, window: int, stride: int, stages: int) -> None:
 
 
 def _usual_window(last_grid: int) -> int:
-    """The last stage's grid, as in the papers; or an earlier one's, where that is under 4."""
+    """Return the last stage's grid, as in the papers, or an earlier one's if that is under 4."""
     return last_grid if last_grid >= 4 else _usual_window(2 * last_grid)
-
-
-def todays_names(weights: Weights) -> Weights:
-    """Older files hold buffers, and close a stage with the merging that now opens the next."""
-    buffers = ("relative_position_index", "relative_coords_table", "attn_mask")
-    weights = {name: tensor for name, tensor in weights.items() if not name.endswith(buffers)}
-
-    def rename(name: str) -> str:
-        name = re.sub(r"\d+(?=\.downsample)", lambda stage: str(int(stage[0]) + 1), name)
-        return re.sub(r"^head\.(?!fc)", "head.fc.", name)
-
-    if "layers.0.downsample.reduction.weight" in weights:
-        return {rename(name): tensor for name, tensor in weights.items()}
-    return weights

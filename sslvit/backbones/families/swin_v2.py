@@ -17,14 +17,14 @@ class SwinV2(Swin):
     block_class = AnySizeV2Block
 
     def spec_at(self, size: Size, window: int | None = None) -> BackboneSpec:
-        """As when the authors fine-tune, each offset keeps its bias in another window."""
+        """Also keep each offset's bias in another window, as the authors do to fine-tune."""
         spec = super().spec_at(size, window)
         if spec == self.spec:
             return spec
         return replace(spec, args=spec.args | {"pretrained_window_sizes": self.learned_windows()})
 
     def learned_windows(self) -> list[Any]:
-        """By stage, those that the offsets are measured against: one side, or two that differ."""
+        """Return the window that scales each stage's offsets: a side, or [h, w] if not square."""
         attentions = [stage.blocks[0].attn for stage in self.net.layers]
         windows = [
             each.pretrained_window_size if each.pretrained_window_size[0] else each.window_size

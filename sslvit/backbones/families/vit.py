@@ -9,11 +9,10 @@ from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor
 
 from sslvit.backbones.base import Backbone, Features, Weights
-from sslvit.backbones.fit import check_side
 from sslvit.backbones.layers.block import ALL, LeanBlock, Positions, call, through
 from sslvit.backbones.layers.patches import take_patches
 from sslvit.backbones.layers.positions import resize_table, sincos_table
-from sslvit.backbones.spec import BackboneSpec, Size
+from sslvit.backbones.spec import BackboneSpec, Size, check_side
 from sslvit.errors import require
 from sslvit.runtime.console import say
 
@@ -45,9 +44,9 @@ class ViT(Backbone):
             block.__class__ = self.block_class
 
     @classmethod
-    def takes(cls, net: Any) -> bool:
+    def supports(cls, net: Any) -> bool:
         return (
-            super().takes(net)
+            super().supports(net)
             and type(net.patch_embed) is PatchEmbed
             and len(set(net.patch_embed.patch_size)) == 1
             and net.pos_embed is not None
@@ -59,7 +58,8 @@ class ViT(Backbone):
     @classmethod
     def check(cls, spec: BackboneSpec) -> BackboneSpec:
         net: Any = cls.meta_net(super().check(spec))
-        require(cls.takes(net), f"{spec.architecture} is not a plain {cls.family}. Choose another.")
+        name = spec.architecture
+        require(cls.supports(net), f"{name} is not a plain {cls.family}. Choose another.")
         cls.check_net(net)
         patch = net.patch_embed.patch_size[0]
         for side in spec.image_size:
@@ -73,7 +73,7 @@ class ViT(Backbone):
 
     @classmethod
     def check_net(cls, net: Any) -> None:
-        """Refuses a shape that timm builds and cannot run."""
+        """Refuse a shape that timm builds but cannot run."""
 
     @classmethod
     def args_for(cls, shape: dict[str, Any]) -> dict[str, Any]:
@@ -127,7 +127,7 @@ class ViT(Backbone):
         return self._with_prefix(self._with_positions(self._stem(images, mask, mask_token)))
 
     def _with_positions(self, x: Tensor) -> Tensor:  # [B, h, w, D] to [B, L, D]
-        table = self._table((x.shape[1], x.shape[2]))
+        table = self._position_table((x.shape[1], x.shape[2]))
         x = x.flatten(1, 2)
         return x + table[:, -x.shape[1] :]
 
@@ -137,7 +137,7 @@ class ViT(Backbone):
     def _embed_kept(self, images: Tensor, keep: Tensor) -> Tensor:
         x = self._embed_patches(take_patches(images, self.patch_size, keep))
         rows, columns = self.grid_at(images.shape[2:])
-        table = self._table((rows, columns))[0, -rows * columns :]
+        table = self._position_table((rows, columns))[0, -rows * columns :]
         return self._with_prefix(x + F.embedding(keep, table))
 
     def _with_prefix(self, x: Tensor) -> Tensor:
@@ -166,7 +166,7 @@ class ViT(Backbone):
         features = [self._features(self.net.norm(output)) for output in outputs]
         return [block.pooled for block in features], features[-1].patches.mean(dim=1)
 
-    def _table(self, grid: Size) -> Tensor:
+    def _position_table(self, grid: Size) -> Tensor:
         return resize_table(self.net.pos_embed, self.grid, grid, self.spec.position_resize)
 
     def set_drop_path(self, rate: float, rule: str = "linear") -> None:
@@ -175,13 +175,13 @@ class ViT(Backbone):
             block.dropped_share = rate if rule == "fixed_count" else 0.0
 
     @torch.no_grad()
-    def start_positions_as_sincos(self) -> None:
+    def init_sincos_positions(self) -> None:
         if self.net.pos_embed is not None:
             require(self.dim % 4 == 0, "For sincos positions, backbone.width must divide by 4.")
             self.net.pos_embed.zero_()  # a class token gets none
             self.net.pos_embed[0, -self.num_patches :] = sincos_table(self.grid, self.dim)
 
-    def fix_position_embeddings(self) -> None:
+    def freeze_position_embeddings(self) -> None:
         self.net.pos_embed.requires_grad_(False)
 
     def blocks(self) -> list[Any]:

@@ -9,10 +9,7 @@ _MOST_QUERIES = 32
 
 
 class AttentivePool(nn.Module):
-    """Each learned query pools the patches, and gives its own slice of the output.
-
-    It starts as the mean of the patches.
-    """
+    """A pooling in which each learned query gives one slice of the output. It starts as a mean."""
 
     def __init__(self, width: int) -> None:
         super().__init__()

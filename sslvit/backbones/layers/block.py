@@ -10,7 +10,7 @@ from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 
 ALL = slice(None)
-Positions = list[tuple[Tensor, ...]]  # what each block is given of them
+Positions = list[tuple[Tensor, ...]]  # for each block, its extra inputs, such as rotary angles
 
 
 class Lean(nn.Module):
@@ -24,7 +24,7 @@ class Lean(nn.Module):
     dropped_share = 0.0  # of the images, which skip each branch: DINOv2's stochastic depth
 
     def forward(self, x: Tensor, wanted: slice = ALL, *positions: Tensor) -> Tensor:
-        """The output for the `wanted` tokens of [B, N, D]. The others only serve as context."""
+        """Return the output for the `wanted` tokens of [B, N, D]. The others are only context."""
 
         def attention(x: Tensor) -> Tensor:
             q, k, v = self._qkv(x, *positions)
@@ -57,7 +57,7 @@ class Lean(nn.Module):
 
 
 class LeanBlock(Lean, Block):  # type: ignore[misc]
-    """It adds no state, so a timm block can become one in place."""
+    """A lean ViT block. It adds no state, so a timm block can become one in place."""
 
     def _layer_scales(self) -> tuple[Tensor | None, Tensor | None]:
         return getattr(self.ls1, "gamma", None), getattr(self.ls2, "gamma", None)
@@ -70,7 +70,7 @@ class LeanBlock(Lean, Block):  # type: ignore[misc]
 
 
 def fused_qkv(attn: Any, x: Tensor) -> Tensor:  # [..., D] to [..., 3D]
-    """For attention whose keys have no bias, which timm keeps apart from its linear layer."""
+    """Project to q, k and v with the q and v biases that timm keeps apart. Keys have none."""
     if attn.q_bias is None:
         return attn.qkv(x)
     bias = torch.cat([attn.q_bias, torch.zeros_like(attn.q_bias), attn.v_bias])
@@ -82,10 +82,6 @@ def attend(q: Tensor, k: Tensor, v: Tensor, fused: bool) -> Tensor:  # [B, A, N,
     return x.transpose(1, 2).flatten(2)
 
 
-def _weights(q: Tensor, k: Tensor) -> Tensor:
-    return ((q * q.shape[-1] ** -0.5) @ k.contiguous().mT).softmax(dim=-1)
-
-
 def call(block: nn.Module, recompute: bool, *inputs: object) -> Tensor:
     return checkpoint(block, *inputs) if recompute else block(*inputs)
 
@@ -93,7 +89,27 @@ def call(block: nn.Module, recompute: bool, *inputs: object) -> Tensor:
 def through(
     blocks: Any, x: Tensor, wanted: slice, recompute: bool, positions: Positions | None = None
 ) -> Tensor:
-    """The last block's output for the `wanted` tokens."""
-    for block, its in zip(blocks, positions or [()] * len(blocks), strict=True):
-        x = call(block, recompute, x, wanted if block is blocks[-1] else ALL, *its)
+    """Run the blocks in turn, and return the last one's output for the `wanted` tokens."""
+    for block, extra in zip(blocks, positions or [()] * len(blocks), strict=True):
+        x = call(block, recompute, x, wanted if block is blocks[-1] else ALL, *extra)
     return x
+
+
+class DropPath(nn.Module):
+    """Stochastic depth with a tensor rate. With timm's float, every block would compile anew."""
+
+    survival: Tensor
+
+    def __init__(self, rate: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("survival", 1 - rate, persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training:
+            return x
+        draw = torch.rand(len(x), *[1] * (x.ndim - 1), device=x.device)
+        return x * ((draw < self.survival) / self.survival).to(x.dtype)
+
+
+def _weights(q: Tensor, k: Tensor) -> Tensor:
+    return ((q * q.shape[-1] ** -0.5) @ k.contiguous().mT).softmax(dim=-1)

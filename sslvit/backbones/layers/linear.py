@@ -1,4 +1,4 @@
-"""Linear layers that spend less on their weights and biases, for autocast's results."""
+"""Linear layers that give autocast's results, with less work on their weights and biases."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ from sslvit.runtime import hardware, torch_internals
 
 
 def use_onednn(root: nn.Module) -> None:
-    """In place. It changes nothing but bf16 autocast on a CPU."""
+    """Make the linear layers `OneDNNLinear`s, in place. Only bf16 autocast on a CPU is affected."""
     if hardware.cpu_has_bf16() and torch.backends.mkldnn.is_available():
         for module in root.modules():
             if type(module) is nn.Linear:
@@ -20,13 +20,11 @@ def use_onednn(root: nn.Module) -> None:
 
 
 class OneDNNLinear(nn.Linear):
-    """torch's first fills the output with the bias, which can take half as long as the product."""
+    """A linear layer without torch's initial bias fill, which can cost half of the product."""
 
     def forward(self, x: Tensor) -> Tensor:
-        bf16 = (
-            torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
-        )
-        if not (bf16 and x.is_cpu and x.numel()) or self.bias is None:
+        dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+        if not (dtype == torch.bfloat16 and x.is_cpu and x.numel()) or self.bias is None:
             return super().forward(x)
         if torch.compiler.is_compiling():  # which adds it in the kernel that follows
             return F.linear(x, self.weight) + self.bias.bfloat16()
@@ -52,8 +50,8 @@ class _Product(torch.autograd.Function):
 
 
 @contextmanager
-def held_in(dtype: torch.dtype, blocks: Iterable[nn.Module]) -> Iterator[None]:
-    """Inside, their linear layers are cast once, where autocast would cast them for each batch."""
+def linear_layers_in(dtype: torch.dtype, blocks: Iterable[nn.Module]) -> Iterator[None]:
+    """Keep the blocks' linear layers in `dtype`, where autocast would cast them for each batch."""
     layers = [
         layer for block in blocks for layer in block.modules() if isinstance(layer, nn.Linear)
     ]

@@ -1,22 +1,22 @@
-"""Cutting images into patches. Chosen ones are cut out without copying the others."""
+"""Cuts images into patches. Chosen ones are cut out without copying the others."""
 
 import torch
 from torch import Tensor
 
 
 def all_patches(images: Tensor, patch_size: int) -> Tensor:
-    """[B, C, H, W] images give [B, H/p, W/p, C, p, p]."""
+    """Cut images [B, C, H, W] into patches [B, H/p, W/p, C, p, p]."""
     return _grid(images, patch_size).permute(0, 2, 4, 1, 3, 5)
 
 
 def take_patches(images: Tensor, patch_size: int, which: Tensor) -> Tensor:
-    """[B, C, H, W] images and [B, K] row-major patch numbers give [B, K, C, p, p]."""
+    """Return the patches [B, K, C, p, p] whose row-major numbers are `which` [B, K]."""
     grid, places = _places(images, patch_size, which)
     return grid[places]
 
 
 def put_patches(images: Tensor, which: Tensor, patches: Tensor) -> Tensor:
-    """A copy of the images with those patches replaced."""
+    """Return a copy of the images with the patches numbered in `which` [B, K] replaced."""
     images = images.clone()
     grid, places = _places(images, patches.shape[-1], which)
     grid[places] = patches

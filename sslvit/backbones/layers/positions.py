@@ -12,7 +12,7 @@ from sslvit.backbones.spec import PositionResize, Size
 
 
 def sincos_table(grid: Size, dim: int) -> Tensor:  # [L, D]
-    """MAE's fixed table: sine and cosine of the column, then of the row."""
+    """Return MAE's fixed table: sine and cosine of the column, then of the row."""
     omega = 10000.0 ** -(torch.arange(dim // 4, dtype=torch.float64) / (dim // 4))
     row, column = torch.meshgrid(torch.arange(grid[0]), torch.arange(grid[1]), indexing="ij")
     x, y = column.reshape(-1, 1) * omega, row.reshape(-1, 1) * omega
@@ -20,7 +20,7 @@ def sincos_table(grid: Size, dim: int) -> Tensor:  # [L, D]
 
 
 def resize_table(table: Tensor, old: Size, new: Size, rule: PositionResize = "bicubic") -> Tensor:
-    """[1, P + L, D] for a new grid, with the P rows kept.
+    """Resize position embeddings [1, P + L, D] to a new grid, and keep the P prefix rows.
 
     All three rules are bicubic, and they give different tables: MAE's resizes to the new size,
     DINO's scales by a factor with an `offset` of 0.1, and DINOv2 with registers has `antialias`.
@@ -42,7 +42,7 @@ def resize_table(table: Tensor, old: Size, new: Size, rule: PositionResize = "bi
 
 
 def resize_bias(table: Tensor, old: Size, new: Size, rule: PositionResize) -> Tensor:
-    """[(2h - 1)(2w - 1), heads] for a new window."""
+    """Resize a table of relative biases [(2h - 1)(2w - 1), heads] for a new window."""
     offsets = [(2 * h - 1, 2 * w - 1) for h, w in (old, new)]
     if rule != "geometric" or new == old:
         return resize_table(table[None], offsets[0], offsets[1])[0]
@@ -55,7 +55,7 @@ def resize_bias(table: Tensor, old: Size, new: Size, rule: PositionResize) -> Te
 
 
 def geometric_knots(old: int, new: int) -> NDArray[np.float64]:
-    """SimMIM's places for the old offsets: their gaps grow by a ratio q, so near ones stay put."""
+    """Place the old offsets as SimMIM does: their gaps grow by a ratio q, so near ones stay put."""
 
     def places(q: float) -> NDArray[np.float64]:
         return np.cumsum(q ** np.arange(old - 1))

@@ -20,7 +20,7 @@ _MOST_LOG_SCALE = math.log(100)  # of SwinV2's cosines
 
 
 class _AnySize:
-    """At its own size, timm's block. At another, the block of a Swin built for that size.
+    """A mixin that lets timm's block act, at any size, as that of a Swin built for that size.
 
     timm would keep its window and pad the grid. Tokens then attend to the padding, and across
     opposite edges of the image. Here the window shrinks until it tiles the grid.
@@ -87,7 +87,7 @@ class AnySizeV2Block(_AnySize, SwinTransformerV2Block):
 
 
 def relative_bias(table: Tensor, built_for: tuple[int, ...], window: Size) -> Tensor:  # [A, N, N]
-    """A smaller window spans only the short offsets, which lie at the centre of the table."""
+    """Return a window's biases. A smaller one spans only the offsets at the table's centre."""
     top, left = built_for[0] - window[0], built_for[1] - window[1]
     offsets = table.unflatten(0, (2 * built_for[0] - 1, -1))
     centre = offsets[top : top + 2 * window[0] - 1, left : left + 2 * window[1] - 1].flatten(0, 1)
@@ -103,7 +103,7 @@ def _partition(x: Tensor, window: Size) -> Tensor:  # [B, H, W, D] to [B, n, N, 
 def _orders(
     grid: Size, window: Size, shift: list[int], device: torch.device
 ) -> tuple[Tensor, Tensor]:
-    """From row-major tokens to those of one shifted window after another, and back."""
+    """Return the permutation from row-major order to shifted windows, and its inverse."""
     numbers = torch.arange(grid[0] * grid[1], device=device)
     rolled = numbers.view(1, *grid, 1).roll((-shift[0], -shift[1]), dims=(1, 2))
     order = _partition(rolled, window).flatten()
@@ -111,7 +111,7 @@ def _orders(
 
 
 class _Reorder(torch.autograd.Function):
-    """`x[:, order]` for a permutation, whose gradient needs no sums: it is only put `back`."""
+    """The permutation `x[:, order]`, whose gradient needs no sums: it is only put `back`."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, order: Tensor, back: Tensor) -> Tensor:

@@ -1,1 +1,1 @@
-"""From bytes to pixels."""
+"""Decodes image files of any format, depth and number of bands into pixels."""

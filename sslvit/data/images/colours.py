@@ -45,15 +45,15 @@ def contradicts_rgb(bands: Sequence[BandInfo]) -> bool:
 
 
 def colour_name(red: int, green: int, blue: int) -> str:
-    """Return "red", "green" or "blue" if one of them dominates that colour, and else nothing."""
+    """Return "red", "green" or "blue" if that channel dominates the colour, and else ""."""
     _, (second, _), (first, name) = sorted(zip((red, green, blue), NAMES, strict=True))
     return name if first > 2 * second else ""
 
 
 def _word(name: str) -> str:
     """Return "red" for "Red", "R" or "Band 4 (red)", but not for "red edge"."""
-    found = _NAME.fullmatch(" ".join(re.findall(r"[a-z0-9]+", name.lower())))
-    word = found[1] if found else ""
+    match = _NAME.fullmatch(" ".join(re.findall(r"[a-z0-9]+", name.lower())))
+    word = match[1] if match else ""
     return {colour[0]: colour for colour in NAMES}.get(word, word)
 
 
@@ -64,8 +64,8 @@ def _by_word(words: list[str]) -> Colours | None:
 
 
 def _wavelength_in(name: str) -> float | None:
-    found = _IN_NANOMETRES.search(name)
-    return float(found[1]) if found else None
+    match = _IN_NANOMETRES.search(name)
+    return float(match[1]) if match else None
 
 
 def _by_wavelength(wavelengths: list[float | None]) -> Colours | None:
@@ -83,9 +83,9 @@ def _by_wavelength(wavelengths: list[float | None]) -> Colours | None:
 
 
 def _by_satellite(names: list[str]) -> Colours | None:
-    """B4, B3 and B2 are the colours of Sentinel-2 and Landsat 8, but not of Landsat 7."""
-    found = [_SATELLITE_BAND.fullmatch(name.strip()) for name in names]
-    written = [match[1].upper() if match else "" for match in found]
+    """Take B4, B3 and B2 if the names fit Sentinel-2 or Landsat 8. Landsat 7's bands differ."""
+    matches = [_SATELLITE_BAND.fullmatch(name.strip()) for name in names]
+    written = [match[1].upper() if match else "" for match in matches]
     numbers = [number.lstrip("0") for number in written]
     recent = (
         "04" in written

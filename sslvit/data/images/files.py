@@ -1,4 +1,4 @@
-"""Which files are images, and reading their bytes."""
+"""Tells image files from other files, and reads their bytes."""
 
 import functools
 import os
@@ -7,13 +7,15 @@ from contextlib import suppress
 from pathlib import PurePath
 
 from sslvit.data.images import formats
+from sslvit.data.images.tiff_files import located
 
 MAX_BYTES = 256 << 20
 _HEAD = 132  # bytes, which hold any signature
-# Files that lie beside images, and deserve no word. An `ovr` holds a GeoTIFF's overviews.
+# Files that lie beside images, and need no warning. GDAL's `ovr` and `msk` are TIFFs too.
 _SIDECARS = frozenset(
     {"txt", "md", "log", "html", "py", "ipynb", "db", "ini", "readme", "license", "dicomdir"}
-    | {"json", "jsonl", "csv", "tsv", "xlsx", "xml", "yaml", "yml", "cls", "tfw", "prj", "ovr"}
+    | {"json", "jsonl", "csv", "tsv", "xlsx", "xml", "yaml", "yml", "cls", "tfw", "prj"}
+    | {"ovr", "msk", "ome"}
 )
 _CAMERA_RAW = frozenset({"dng", "cr2", "cr3", "nef", "arw"})  # TIFFs that show only a thumbnail
 
@@ -24,7 +26,7 @@ def known_extensions() -> frozenset[str]:
 
 
 def extension(name: str) -> str:
-    """Or the whole name, if it has none."""
+    """Return a file's extension in lower case, or its whole name if it has none."""
     return name.rpartition("/")[2].rpartition(".")[2].lower()
 
 
@@ -34,7 +36,7 @@ def is_image_name(name: str) -> bool:
 
 
 def is_image_file(path: str) -> bool:
-    """By its name, or else by how it starts."""
+    """Return whether a file is an image, by its name or else by its first bytes."""
     if is_image_name(path):
         return True
     if not is_sidecar(path) and extension(path) not in _CAMERA_RAW:
@@ -49,15 +51,15 @@ def is_sidecar(name: str) -> bool:
 
 
 def is_clutter(name: str) -> bool:
-    """Files and folders that systems leave among a user's own."""
+    """Return whether this is a file or folder that systems leave among a user's own."""
     return name.startswith(".") or name in ("__MACOSX", "@eaDir")
 
 
-def read_file(path: str, most: int = MAX_BYTES + 1) -> bytes:
-    """Past the limit it reads just enough for `Decoder` to refuse it."""
+def read_file(path: str, limit: int = MAX_BYTES + 1) -> bytes:
+    """Read up to `limit` bytes: by default, just enough for `Decoder` to refuse a huge file."""
     # Opening a named pipe would otherwise wait for a writer.
     with open(path, "rb", opener=lambda *args: os.open(args[0], args[1] | os.O_NONBLOCK)) as stream:
         status = os.fstat(stream.fileno())
         if not stat.S_ISREG(status.st_mode):
             raise OSError("not a regular file")
-        return stream.read(min(status.st_size, most))
+        return located(stream.read(min(status.st_size, limit)), str(path))

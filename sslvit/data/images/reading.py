@@ -1,4 +1,4 @@
-"""From a file's bytes to an upright image: Pillow's for an 8-bit photo, else a `Raster`."""
+"""Opens a file's bytes as an upright image: Pillow's for an 8-bit photo, else a `Raster`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,20 +14,20 @@ from sslvit.data.images.raster import Raster
 from sslvit.errors import InputError
 
 _END_OF_JPEG = b"\xff\xd9"
-_TURN = Image.Transpose
+_TRANSPOSE = Image.Transpose
 _UPRIGHT = {
-    2: _TURN.FLIP_LEFT_RIGHT,
-    3: _TURN.ROTATE_180,
-    4: _TURN.FLIP_TOP_BOTTOM,
-    5: _TURN.TRANSPOSE,
-    6: _TURN.ROTATE_270,
-    7: _TURN.TRANSVERSE,
-    8: _TURN.ROTATE_90,
+    2: _TRANSPOSE.FLIP_LEFT_RIGHT,
+    3: _TRANSPOSE.ROTATE_180,
+    4: _TRANSPOSE.FLIP_TOP_BOTTOM,
+    5: _TRANSPOSE.TRANSPOSE,
+    6: _TRANSPOSE.ROTATE_270,
+    7: _TRANSPOSE.TRANSVERSE,
+    8: _TRANSPOSE.ROTATE_90,
 }
 
 
 class UnreadableImage(Exception):
-    pass
+    """A file cannot be decoded. The message is a short reason, without the file's name."""
 
 
 @contextmanager
@@ -48,7 +48,7 @@ def unreadable_on_error() -> Iterator[None]:
 def open_image(
     data: bytes, resolution: Resolution | None = None
 ) -> tuple[Image.Image | Raster, ImageFormat]:
-    """A photo's pixels are not decoded yet."""
+    """Return the image and its format. A photo's pixels are not decoded until `loaded`."""
     if len(data) > MAX_BYTES:
         raise UnreadableImage(f"larger than {MAX_BYTES >> 20} MB")
     with unreadable_on_error():
@@ -60,33 +60,34 @@ def open_image(
 
 
 def loaded(image: Image.Image | Raster) -> Image.Image | Raster:
+    """Decode a photo and apply its EXIF orientation. One past 8 bits becomes a `Raster`."""
     if isinstance(image, Raster):
         return image
     with unreadable_on_error():
         image.load()
-    if (turn := turn_of(image)) is not None:
-        image = image.transpose(turn)
+    if (transpose := exif_orientation(image)) is not None:
+        image = image.transpose(transpose)
         image.info.pop("exif", None)
-    return Raster(np.atleast_3d(np.asarray(image))) if is_deep(image) else image
+    return Raster(np.atleast_3d(np.asarray(image))) if is_past_8_bits(image) else image
 
 
 def is_plain_jpeg(image: Image.Image | Raster, data: bytes) -> bool:
-    """Whether libjpeg alone gives what `loaded` would: in colour, upright, whole and unreduced."""
+    """Return whether libjpeg alone matches `loaded`: in colour, upright, whole and unreduced."""
     return (
         isinstance(image, JpegImageFile)
         and image.mode == "RGB"
         and image.decoderconfig in ((), (1, 0))  # the scale of a draft comes first
         and data.endswith(_END_OF_JPEG)  # libjpeg would fill a truncated file with grey
-        and turn_of(image) is None
+        and exif_orientation(image) is None
     )
 
 
-def is_deep(image: Image.Image) -> bool:
+def is_past_8_bits(image: Image.Image) -> bool:
     return image.mode == "F" or image.mode.startswith("I")
 
 
-def turn_of(image: Image.Image) -> Image.Transpose | None:
-    """What makes it upright."""
+def exif_orientation(image: Image.Image) -> Image.Transpose | None:
+    """Return the transpose that makes a photo upright, if its EXIF asks for one."""
     try:
         return _UPRIGHT.get(int(image.getexif().get(ExifTags.Base.Orientation, 1)))
     except Exception:  # faulty EXIF fails in many ways, and the pixels are sound

@@ -7,14 +7,8 @@ from xml.etree import ElementTree
 
 import tifffile
 
-from sslvit.data.images.colours import (
-    IN_ORDER,
-    BandInfo,
-    Colours,
-    colour_name,
-    contradicts_rgb,
-    find_colours,
-)
+from sslvit.data.images import colours
+from sslvit.data.images.colours import IN_ORDER, BandInfo, Colours, colour_name
 
 STORED_COLOURS = "sslvit_colours"  # in the description of a TIFF that `pack` wrote
 _GDAL_METADATA = 42112
@@ -23,7 +17,7 @@ _AS_RGB = tifffile.PHOTOMETRIC.RGB, tifffile.PHOTOMETRIC.YCBCR
 
 
 def colours_of(file: Any, page: Any, count: int) -> Colours | None:
-    """Return the red, green and blue one of the `count` bands of a series' first page."""
+    """Return the red, green and blue band among the `count` bands of a series' first `page`."""
     if count < 3:
         return None
     if stored := (file.shaped_metadata or [{}])[0].get(STORED_COLOURS):
@@ -32,19 +26,19 @@ def colours_of(file: Any, page: Any, count: int) -> Colours | None:
     # Faulty metadata names no colours, and spoils no pixels.
     with suppress(ElementTree.ParseError, ValueError, TypeError, IndexError, OverflowError):
         if gdal := page.tags.valueof(_GDAL_METADATA):
-            bands = _of_gdal(gdal, count)
+            bands = _gdal_bands(gdal, count)
         elif file.is_ome:
-            bands = _of_ome(file.ome_metadata)
+            bands = _ome_bands(file.ome_metadata)
         elif file.is_imagej:
-            bands = _of_imagej(file.imagej_metadata, count)
+            bands = _imagej_bands(file.imagej_metadata, count)
     bands = bands if len(bands) == count else ()
     # GDAL tags any three or four 8-bit bands as RGB, so their descriptions come first.
-    tagged_rgb = page.photometric in _AS_RGB and not contradicts_rgb(bands)
-    return find_colours(bands) or (IN_ORDER if tagged_rgb else None)
+    tagged_rgb = page.photometric in _AS_RGB and not colours.contradicts_rgb(bands)
+    return colours.find_colours(bands) or (IN_ORDER if tagged_rgb else None)
 
 
 @functools.lru_cache(16)  # the files of a dataset often say the same
-def _of_gdal(xml: str, count: int) -> tuple[BandInfo, ...]:
+def _gdal_bands(xml: str, count: int) -> tuple[BandInfo, ...]:
     items: list[dict[str, str]] = [{} for _ in range(count)]
     for item in ElementTree.fromstring(xml).iter("Item"):
         if (sample := item.get("sample")) is not None:
@@ -59,7 +53,7 @@ def _of_gdal(xml: str, count: int) -> tuple[BandInfo, ...]:
     )
 
 
-def _of_ome(xml: str) -> tuple[BandInfo, ...]:
+def _ome_bands(xml: str) -> tuple[BandInfo, ...]:
     channels = ElementTree.fromstring(xml).findall("{*}Image[1]/{*}Pixels/{*}Channel")
     return tuple(
         BandInfo(
@@ -71,7 +65,7 @@ def _of_ome(xml: str) -> tuple[BandInfo, ...]:
     )
 
 
-def _of_imagej(metadata: dict[str, Any], count: int) -> tuple[BandInfo, ...]:
+def _imagej_bands(metadata: dict[str, Any], count: int) -> tuple[BandInfo, ...]:
     names = [*metadata.get("Labels", ()), *[""] * count]
     shown = [colour_name(*table[:, -1].tolist()) for table in metadata.get("LUTs", ())]
     shown += [""] * count

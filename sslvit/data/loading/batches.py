@@ -12,19 +12,20 @@ from torch import Tensor
 
 from sslvit.data.images.decoder import Decoder, Pixels
 from sslvit.data.images.reading import UnreadableImage
-from sslvit.data.loading.loader import Batch, Batches, Piece, collate, load
+from sslvit.data.loading.loader import Batch, Batches, Example, Piece, collate, load
 from sslvit.data.loading.order import Ints, Order
 from sslvit.data.loading.stream_order import WindowOrder
 from sslvit.data.sources.source import Source
+from sslvit.data.targets import Targets
 from sslvit.errors import InputError
 from sslvit.runtime import seeds
 from sslvit.runtime.schedules import Step
 
-Transform = Callable[..., Batch]  # of `Pixels`, and of any companion
-Companion = Callable[[int, bytes], Any]  # from a sample's number and file to what goes with it
+Transform = Callable[..., Batch]  # of `Pixels`, and of any extra_input
+ExtraInput = Callable[[int, bytes], Any]  # from a sample's number and file to what goes with it
 
-_STAND_INS = 100  # samples tried in place of an unreadable one
-_NAMED = 20  # unreadable images that one process names
+_MAX_REPLACEMENTS = 100  # samples tried in place of an unreadable one
+_MAX_REPORTED = 20  # unreadable images that one process warns of
 # So many loss batches mix the lanes of one stretch of the batch, as a node's eight GPUs would.
 # A node that takes whole stretches needs only its part of the shards.
 LOSS_BATCHES_PER_STRETCH = 8
@@ -41,7 +42,8 @@ class Split:
     node: range | None = None  # the ranks on this machine, if there are several
 
     def part(self, positions: Ints, micro: int) -> Ints:
-        """A node takes one stretch, to need few shards, and deals it out in turn, to mix them."""
+        """Return the positions of this rank's micro-batch, from those of the global batch."""
+        # A node takes one stretch, to need few shards, and deals it out in turn, to mix them.
         node = self.node or range(self.rank, self.rank + 1)
         ours = np.concatenate(np.array_split(positions, self.ranks)[node.start : node.stop])
         return ours[node.index(self.rank) :: len(node)][micro :: self.accumulation]
@@ -51,7 +53,7 @@ class Split:
         return math.ceil(self.batch_size / (self.ranks * self.accumulation))
 
     def counts(self, micro: int) -> bool:
-        """Whether this rank's micro-batch adds to the loss."""
+        """Return whether this rank's micro-batch adds to the loss."""
         return True
 
     def seed(self, micro: int) -> tuple[int, int]:
@@ -105,12 +107,12 @@ class Length:
     steps_for: Callable[[int], int]  # given the samples in an epoch
 
     def steps(self, done: int) -> int:
-        """In a stream's first epoch it is an estimate, which follows from the steps `done`."""
+        """Return the run's steps. In a stream's first epoch, estimate them from those `done`."""
         return max(done, self.steps_for(self.order.epoch_size(done * self.batch_size)))
 
 
 class Phase(NamedTuple):
-    """From a file to its views, for a part of the run."""
+    """The decoder and transform that turn a file into its views, for one part of the run."""
 
     decoder: Decoder
     transform: Transform
@@ -126,9 +128,10 @@ class TrainingBatches:
     split: Split
     decoder: Decoder = field(default_factory=Decoder)
     length: Length | None = None  # of the run, past which nothing is fetched
-    companion: Companion | None = None
-    earlier: Sequence[Phase] = ()  # than that of `decoder` and `transform`. They need `length`.
-    _named: set[int] = field(default_factory=set)
+    extra_input: ExtraInput | None = None
+    earlier: Sequence[Phase] = ()  # before that of `decoder` and `transform`; they need `length`
+    targets: Targets | None = None  # of `source`, in place of its stored labels
+    _reported: set[int] = field(default_factory=set)
 
     @property
     def batch_size(self) -> int:
@@ -149,58 +152,57 @@ class TrainingBatches:
         positions = piece.of(self._positions(step, micro).tolist())
         samples = self.order.samples_at(np.array(positions, dtype=np.int64)).tolist()
         if self.source.is_fetched:
-            self.source.expect(samples)  # so that several shards come at once
+            self.source.prefetch(samples)  # so that several shards come at once
 
         decoder, transform = Step(step, total).pick(self.phases)
-        views = []
-        contents = self.source.iterate(samples)
-        for position, sample, content in zip(positions, samples, contents, strict=True):
-            inputs, label, replaced = self._readable(decoder, sample, *content)
+        views, used = [], []
+        files = self.source.iterate(samples)
+        for position, sample, data in zip(positions, samples, files, strict=True):
+            inputs, readable = self._decode(decoder, sample, data)
             seeds.seed_host(self.order.seed, "view", position)
-            views.append({**transform(*inputs), "labels": label, "unreadable": replaced})
+            views.append({**transform(*inputs), "unreadable": readable != sample})
+            used.append(readable)
+        labels = self.targets.values[used] if self.targets else self.source.labels(used)
         if self.source.is_fetched and piece.number == 0:
             self._fetch_ahead(step, micro, total)
-        return collate(views)
+        return collate(views) | {"labels": torch.from_numpy(labels)} if views else {}
 
-    def blank(self) -> dict[str, Any]:
+    def blank(self) -> Example:
         return blank_sample(self.transform, self.decoder)
 
     def _fetch_ahead(self, step: int, micro: int, total: int) -> None:
         size = self.split.batch_size
         later = self.order.look_ahead(step * size, end=total * size)
         if later is not None:
-            self.source.expect(
-                self.order.samples_at(self._positions(later // size, micro)).tolist()
-            )
+            samples = self.order.samples_at(self._positions(later // size, micro))
+            self.source.prefetch(samples.tolist())
 
     def _positions(self, step: int, micro: int) -> Ints:
         return self.split.part(self.order.batch(step, self.split.batch_size), micro)
 
-    def _readable(
-        self, decoder: Decoder, sample: int, data: bytes, label: int
-    ) -> tuple[list[Any], int, bool]:
-        """In place of an unreadable image comes a readable neighbour, with its label."""
-        for skipped in range(_STAND_INS):
+    def _decode(self, decoder: Decoder, sample: int, data: bytes) -> tuple[list[Any], int]:
+        """Return the transform's arguments and their sample, a neighbour if this is unreadable."""
+        for _ in range(_MAX_REPLACEMENTS):
             try:
                 image = decoder(data)
-                inputs = [image, self.companion(sample, data)] if self.companion else [image]
-                return inputs, label, skipped > 0
+                inputs = [image, self.extra_input(sample, data)] if self.extra_input else [image]
+                return inputs, sample
             except UnreadableImage as error:
-                if sample not in self._named and len(self._named) < _NAMED:
-                    self._named.add(sample)
+                if sample not in self._reported and len(self._reported) < _MAX_REPORTED:
+                    self._reported.add(sample)
                     key = self.source.key(sample)
                     print(f"Warning: Cannot read {key} ({error}): replaced.", file=sys.stderr)
-            sample = self.source.stand_in(sample)
-            ((data, label),) = self.source.read([sample])
+            sample = self.source.replacement_for(sample)
+            data = self.source.read(sample)
         raise InputError(
-            f"{_STAND_INS} images in a row cannot be read in {self.source.name}, up to "
+            f"{_MAX_REPLACEMENTS} images in a row cannot be read in {self.source.name}, up to "
             f"{self.source.key(sample)}. Check that data."
         )
 
     def steps(
         self, start: int, stop: int | None, workers: int | None, device: torch.device
     ) -> Batches:
-        """Without `stop`, for as long as they are asked for."""
+        """Load the micro-batches of steps `start` to `stop`, or without end if it is None."""
         per_step = self.split.accumulation
         micro_batches = range(start * per_step, stop * per_step if stop else 2**40)
         return load(self, micro_batches, workers, device)
@@ -208,7 +210,7 @@ class TrainingBatches:
 
 @dataclass(frozen=True)
 class EvaluationBatches:
-    """The samples in their order. The last batch may be short; none is padded."""
+    """Batches of the samples in their order. The last may be short; none is padded."""
 
     source: Source
     decoder: Decoder
@@ -221,24 +223,20 @@ class EvaluationBatches:
     def make(self, piece: Piece) -> Batch:
         rest = range(len(self.source))[piece.batch * self.batch_size :]
         samples = piece.of(rest[: self.batch_size])
-        views = [self._view(data) for data, _ in self.source.iterate(samples)]
+        views = [self._view(data) for data in self.source.iterate(samples)]
         if self.source.is_fetched:
-            self.source.expect(rest[max(self.source.shard_sizes) :][:1])
+            self.source.prefetch(rest[max(self.source.shard_sizes) :][:1])
         return collate(views)
 
-    def blank(self) -> dict[str, Any]:
-        return {
-            "images": self.view(self.decoder.blank(1)),
-            "unreadable": True,
-        }
+    def blank(self) -> Example:
+        return {"images": self.view(self.decoder.blank(1)), "unreadable": True}
 
-    def _view(self, data: bytes) -> dict[str, Any]:
+    def _view(self, data: bytes) -> Example:
         try:
             return {"images": self.view(self.decoder(data)), "unreadable": False}
         except UnreadableImage:
             return self.blank()
 
 
-def blank_sample(transform: Transform, decoder: Decoder) -> dict[str, Any]:
-    image = decoder.blank(256)
-    return {**transform(image), "labels": 0, "unreadable": False}
+def blank_sample(transform: Transform, decoder: Decoder, label: object = 0) -> Example:
+    return {**transform(decoder.blank(256)), "labels": label, "unreadable": False}

@@ -1,4 +1,4 @@
-"""From worker processes to the device, with a bounded number of bytes on the way.
+"""Loading of batches from worker processes to the device, with bounded memory in flight.
 
 A worker makes a piece of a batch at a time, and the pieces are joined on the device. So the
 memory in flight grows neither with the batch nor with the number of workers.
@@ -7,7 +7,7 @@ memory in flight grows neither with the batch nor with the number of workers.
 import itertools
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial
@@ -22,6 +22,7 @@ from torch.utils.data import default_collate
 from sslvit.runtime import hardware
 from sslvit.runtime import workers as processes
 
+Example = Mapping[str, object]  # one sample of a batch, before it is collated
 Batch = dict[str, Tensor]
 Batches = AbstractContextManager[Iterator[Batch]]
 
@@ -29,8 +30,8 @@ BYTES_IN_FLIGHT = 512 << 20  # for each training or scoring process
 _PIECE_BYTES = 16 << 20
 _PIECE_SAMPLES = 32  # in a long pass, smaller pieces would keep the main process busy
 _TURNS = 4  # pieces for each worker in a short pass, so that all finish at about the same time
-_REPAYS_A_FORK, _REPAYS_A_SPAWN = 8, 256  # samples
-_KEPT_BY_A_WORKER = 128 << 20  # bytes of freed memory
+_SAMPLES_PER_FORK, _SAMPLES_PER_SPAWN = 8, 256  # that make starting one more worker worthwhile
+_WORKER_KEPT_BYTES = 128 << 20  # of freed memory
 
 
 class Piece(NamedTuple):
@@ -50,18 +51,18 @@ class BatchMaker(Protocol):
     @property
     def batch_size(self) -> int: ...
 
-    def blank(self) -> dict[str, Any]:
-        """A sample of the usual shapes."""
+    def blank(self) -> Example:
+        """Return a sample of the usual shapes."""
 
     def make(self, piece: Piece) -> Batch:
-        """Empty if the piece has no samples."""
+        """Return that piece of a batch, which is empty if the piece has no samples."""
 
 
 @contextmanager
 def load(
     maker: BatchMaker, numbers: Sequence[int], workers: int | None, device: torch.device
 ) -> Iterator[Iterator[Batch]]:
-    """Yields the numbered batches on the device, in order.
+    """Yield the numbered batches on the device, in order.
 
     The workers start when the first batch is asked for, and stop when the context is left.
     """
@@ -71,39 +72,39 @@ def load(
 
     def on_device() -> Iterator[Batch]:
         if count:
-            pool = processes.pool(
-                partial(_make_in_worker, maker), min(count, len(numbers) * pieces)
-            )
+            needed = min(count, len(numbers) * pieces)
+            pool = processes.pool(partial(_make_in_worker, maker), needed)
             receive = cleanup.enter_context(_receiving(device))
             made = cleanup.enter_context(pool).map(wanted, queued, receive)
         else:
             made = map(maker.make, wanted)
             made = map(_pinned, made) if device.type == "cuda" else made
         for _ in numbers:
-            filled = filter(None, itertools.islice(made, pieces))
-            yield _joined([_moved(piece, device) for piece in filled])
+            yield _joined(filter(None, itertools.islice(made, pieces)), device)
 
     with ExitStack() as cleanup:
         yield on_device()
 
 
 def batches_ahead(maker: BatchMaker, workers: int | None, device: torch.device) -> int:
-    """Returns how many batches a long pass may have made before they are asked for."""
+    """Return how many batches a long pass may have made before they are asked for."""
     count = _worker_count(maker, sys.maxsize, workers, device)
     pieces, queued = _pieces_and_queue(maker, count) if count else (1, 0)
     return math.ceil(count * queued / pieces)
 
 
-def collate(samples: list[dict[str, Any]]) -> Batch:
+def collate(samples: Sequence[Example]) -> Batch:
     return _gathered(samples, default_collate)
 
 
-def _joined(pieces: list[Batch]) -> Batch:
-    return pieces[0] if len(pieces) == 1 else _gathered(pieces, torch.cat)
+def _joined(pieces: Iterator[Batch], device: torch.device) -> Batch:
+    """Move the pieces to the device, and join them there."""
+    moved = [{name: hardware.to_device(t, device) for name, t in each.items()} for each in pieces]
+    return moved[0] if len(moved) == 1 else _gathered(moved, torch.cat)
 
 
-def _gathered(parts: list[dict[str, Any]], gather: Callable[[list[Any]], Tensor]) -> Batch:
-    """Images stay interleaved, as they were decoded: the device separates channels faster."""
+def _gathered(parts: Sequence[Example], gather: Callable[[list[Any]], Tensor]) -> Batch:
+    """Gather by key. Images stay channels-last, as decoded: the device reorders them faster."""
 
     def column(values: list[Any]) -> Tensor:
         if isinstance(first := values[0], Tensor) and first.ndim > 2 and first.stride(-3) == 1:
@@ -116,22 +117,22 @@ def _gathered(parts: list[dict[str, Any]], gather: Callable[[list[Any]], Tensor]
 
 
 def _worker_count(maker: BatchMaker, batches: int, asked: int | None, device: torch.device) -> int:
-    """Returns the number that was asked for, or else as many as the work repays."""
+    """Return the number of workers asked for, or else as many as are worth starting."""
     samples = batches * maker.batch_size
     if batches == 1:  # it may be far from full
         samples = min(samples, len(maker.source))
     if asked is not None:
         return min(asked, samples)
-    repaid = samples // _REPAYS_A_FORK
+    worthwhile = samples // _SAMPLES_PER_FORK
     if not processes.are_forked():
-        repaid = min(repaid, max(processes.idle(), samples // _REPAYS_A_SPAWN))
-    return min(hardware.default_workers(device), repaid)
+        worthwhile = min(worthwhile, max(processes.idle(), samples // _SAMPLES_PER_SPAWN))
+    return min(hardware.default_workers(device), worthwhile)
 
 
 def _pieces_and_queue(
     maker: BatchMaker, workers: int, batches: int = sys.maxsize
 ) -> tuple[int, int]:
-    """Returns the number of pieces in a batch, and how many each worker may have made ahead."""
+    """Return the number of pieces in a batch, and how many each worker may have made ahead."""
     sample_bytes = sum(tensor.nbytes for tensor in collate([maker.blank()]).values())
     piece_bytes = min(_PIECE_BYTES, BYTES_IN_FLIGHT // (2 * workers))
     by_bytes = math.ceil(maker.batch_size / max(piece_bytes // sample_bytes, 1))
@@ -169,31 +170,27 @@ def _make_in_worker(maker: BatchMaker, piece: Piece) -> dict[str, _RawTensor]:
 
 @cache
 def _tune_worker() -> None:
-    hardware.keep_freed_memory(_KEPT_BY_A_WORKER)
+    hardware.keep_freed_memory(_WORKER_KEPT_BYTES)
 
 
 @contextmanager
 def _receiving(device: torch.device) -> Iterator[Callable[[dict[str, _RawTensor]], Batch]]:
-    """Yields the function that turns a worker's answer into tensors, pinned for a GPU."""
+    """Yield the function that turns a worker's result into tensors, pinned for a GPU."""
 
     def restored(raw: dict[str, _RawTensor]) -> Batch:
         return {name: each.tensor() for name, each in raw.items()}
 
-    def settle() -> None:
+    def set_up_thread() -> None:
         torch.set_num_threads(1)  # or each copy would take all the cores
-        torch.cuda.set_device(card)  # or pinning would start CUDA on the first card too
+        torch.cuda.set_device(gpu)  # or pinning would start CUDA on the first GPU too
 
     if device.type != "cuda":
         yield restored
         return
-    card = torch.cuda.current_device() if device.index is None else device.index
-    with ThreadPoolExecutor(1, "sslvit-pinning", settle) as pinning:
+    gpu = torch.cuda.current_device() if device.index is None else device.index
+    with ThreadPoolExecutor(1, "sslvit-pinning", set_up_thread) as pinning:
         yield lambda raw: pinning.submit(_pinned, restored(raw)).result()
 
 
 def _pinned(piece: Batch) -> Batch:
     return {name: tensor.pin_memory() for name, tensor in piece.items()}
-
-
-def _moved(piece: Batch, device: torch.device) -> Batch:
-    return {name: hardware.to_device(tensor, device) for name, tensor in piece.items()}

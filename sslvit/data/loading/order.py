@@ -14,13 +14,16 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from sslvit.data.sources.source import Source
 from sslvit.runtime import seeds
+from sslvit.runtime.console import say, warn
 
 Ints = NDArray[np.int64]
 Words = NDArray[np.uint64]
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # 2^64 over the golden ratio
 _FEISTEL_ROUNDS = 8
+LANES = 128
 
 
 class Order:
@@ -42,12 +45,12 @@ class Order:
         self._lane_start[along_line] = np.cumsum(lengths) - lengths
 
     def batch(self, step: int, size: int) -> Ints:
-        """The positions of a step, arranged so that a slice of them stays within few lanes."""
+        """Return a step's positions, arranged so that any slice of them stays within few lanes."""
         positions = np.arange(step * size, (step + 1) * size, dtype=np.int64)
         return positions[np.argsort(self.on_line(positions), kind="stable")]
 
     def samples_at(self, positions: Ints) -> Ints:
-        """Each position's sample, numbered through the shards as they are stored."""
+        """Return each position's sample, numbered through the shards as they are stored."""
         epochs = positions // self.samples
         places = self.on_line(positions)
         samples = np.empty_like(positions)
@@ -60,11 +63,12 @@ class Order:
         return self.samples
 
     def look_ahead(self, position: int, end: int) -> int | None:
-        """The position whose shards to fetch now, half a shard on in each lane, if before `end`."""
+        """Return the position to prefetch, half a shard on in each lane, if it is before `end`."""
         later = position + self.lanes * int(self.sizes.mean()) // 2
         return later if later < end else None
 
     def on_line(self, positions: Ints) -> Ints:
+        """Return each position's place on its epoch's line of shards."""
         depth, turn = np.divmod(positions % self.samples, self.lanes)
         return self._lane_start[turn] + depth
 
@@ -79,15 +83,34 @@ class Order:
         return self._first[shard] + _permute(inside, self.sizes[shard], keys[shard])
 
 
+def choose_lanes(source: Source, asked: int | None, batch_size: int, nodes: int) -> int:
+    """Choose the number of lanes. Each needs room in its node's cache for two shards."""
+    at_once = source.shards_at_once()
+    if at_once is None:
+        return asked or LANES
+    most = max(1, at_once // 2)  # a lane holds the shard that it reads, and the next
+    if asked is None and most * nodes < LANES:
+        # If the lanes divide the batch, no lane is ever shared between two nodes.
+        fitting = (n * nodes for n in range(most, 0, -1) if batch_size % (n * nodes) == 0)
+        asked = next(fitting, most * nodes)
+        say(f"The cache holds {at_once} shards, so {asked} are read side by side (data.lanes).")
+    elif (asked or LANES) > max(1, at_once) * nodes:
+        warn(
+            f"{asked} lanes need more than the {at_once} shards that the cache holds, so shards "
+            "will be fetched again and again. Raise SSLVIT_CACHE_GB."
+        )
+    return asked or LANES
+
+
 def _mix(x: Words) -> Words:
-    """SplitMix64's finaliser: a bijection in which every input bit moves every output bit."""
+    """Apply SplitMix64's finaliser, a bijection in which each input bit moves each output bit."""
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return x ^ (x >> np.uint64(31))
 
 
 def _permute(index: Ints, size: Ints, key: Words) -> Ints:
-    """Where a keyed permutation of range(size) sends each index, with no table in memory.
+    """Return where a keyed permutation of range(size) sends each index, with no table in memory.
 
     A Feistel network permutes the smallest square that holds the range. Applying it again to
     whatever lands outside (cycle walking) makes that a permutation of the range itself.

@@ -22,19 +22,19 @@ FIRST_WINDOW = 8  # tars
 
 
 def windows(tars: int, lanes: int) -> list[range]:
-    found = []
-    start = 0
-    size = min(FIRST_WINDOW, lanes)
+    """Cut the tars' numbers into the windows of the first epoch."""
+    ranges = []
+    start, size = 0, min(FIRST_WINDOW, lanes)
     while left := tars - start:
         taken = left if left <= size else min(size, math.ceil(left / 2))  # no tiny one at the end
-        found.append(range(start, start + taken))
+        ranges.append(range(start, start + taken))
         start += taken
         size = min(2 * size, lanes)
-    return found
+    return ranges
 
 
 class WindowOrder:
-    """As `Order`, but it waits for the counts that a position needs."""
+    """An order with the methods of `Order`, which waits for the counts that a position needs."""
 
     def __init__(self, source: StreamedTars, seed: int, lanes: int) -> None:
         self.source = source
@@ -59,7 +59,7 @@ class WindowOrder:
         return samples
 
     def epoch_size(self, seen: int) -> int:
-        """Estimated from the windows that the first `seen` positions lie in; exact in the last."""
+        """Estimate it from the windows of the first `seen` positions. In the last it is exact."""
         counted = OPENING
         if seen:
             counted = self.windows[min(self._window_at(seen - 1), len(self.windows) - 1)].stop
@@ -68,7 +68,7 @@ class WindowOrder:
         return self._estimates[counted]
 
     def look_ahead(self, position: int, end: int) -> int | None:
-        """Starts on the next window, at twice the pace of reading this one."""
+        """Count the next window at twice the pace of reading, and return a position to prefetch."""
         number = self._window_at(position)
         if number + 1 < len(self.windows):
             start, stop = self._starts[number : number + 2]
@@ -83,7 +83,7 @@ class WindowOrder:
         return stop  # by uneven counts, this machine may also need a tar that another one counted
 
     def _window_at(self, position: int) -> int:
-        """`len(windows)` in later epochs."""
+        """Return the number of a position's window, or `len(windows)` in later epochs."""
         while position >= self._starts[-1] and len(self._starts) <= len(self.windows):
             tars = self.windows[len(self._starts) - 1]
             self.source.count(tars)
@@ -91,7 +91,7 @@ class WindowOrder:
         return bisect.bisect_right(self._starts, position) - 1
 
     def _parts(self, positions: Ints) -> Iterator[tuple[np.ndarray, Order, int]]:
-        """For each window among the positions: which they are, its order and its start."""
+        """Yield for each window among the positions a mask of them, its order and its start."""
         self._window_at(int(positions.max(initial=0)))
         numbers = np.searchsorted(self._starts, positions, side="right") - 1
         for number in np.unique(numbers).tolist():

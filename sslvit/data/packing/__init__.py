@@ -1,1 +1,1 @@
-"""`sslvit pack`: from a folder of images to WebDataset shards."""
+"""Packs images and their labels into WebDataset shards, for `sslvit pack`."""

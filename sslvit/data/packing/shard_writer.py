@@ -1,10 +1,12 @@
-"""One shard of a packed dataset, as one of `pack`'s workers writes it."""
+"""Writes one shard of a packed dataset, in one of `pack`'s workers."""
 
 import hashlib
 import json
+import os
+import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,32 +14,35 @@ from PIL import Image
 from webdataset import TarWriter
 
 from sslvit.data import contrast
+from sslvit.data.images import tiff_files
 from sslvit.data.images.decoder import on_white
 from sslvit.data.images.files import extension, is_image_name, known_extensions, read_file
 from sslvit.data.images.formats.base import ImageFormat
 from sslvit.data.images.raster import Raster
 from sslvit.data.images.reading import UnreadableImage, loaded, open_image, unreadable_on_error
+from sslvit.data.images.tiff_series import can_be_copied
 from sslvit.data.packing.encoding import encode, shrink
 from sslvit.data.packing.listing import Entry
-from sslvit.data.packing.neighbours import group_of_frame
+from sslvit.data.packing.tiles import group_of_frame
 from sslvit.data.sources import index
-from sslvit.data.sources.source import IGNORED
 from sslvit.data.sources.tars import MASK
+from sslvit.data.targets import IGNORED
 from sslvit.runtime import faults
+from sslvit.runtime.storage import Json
 
 _LOSSY = ("jpg", "webp", "avif", "heic", "heif")
 
 
 @dataclass
-class Written:
+class ShardStats:
     photos: int = 0
     moments: NDArray[np.float64] = field(default_factory=lambda: np.zeros((3, 2)))  # their sum
     hashes: list[tuple[bytes, str]] = field(default_factory=list)
     unreadable: dict[str, str] = field(default_factory=dict)  # file name: why
-    other_bands: dict[str, int] = field(default_factory=dict)  # file name: how many
+    other_bands: dict[str, str] = field(default_factory=dict)  # file name: "4 bands", say
 
 
-class _Sample(NamedTuple):
+class _Frame(NamedTuple):
     image: Image.Image | Raster
     suffix: str
     data: bytes
@@ -50,36 +55,46 @@ class ShardWriter:
     bands: int  # that most images have
     max_side: int | None = None
     several_files: bool = False  # then a stack is one group, and otherwise each run of its frames
-    verbatim: bool = False  # a file keeps its bytes, unless they may name a patient
+    verbatim: bool = (
+        False  # a file keeps its bytes, if they are one whole image and name no patient
+    )
+    has_numbers: bool = False  # then an entry's label is `encode_numbers` of its measurements
 
-    def __call__(self, tar: Path, first: int, files: list[Entry]) -> tuple[index.Shard, Written]:
+    def __call__(self, tar: Path, first: int, files: list[Entry]) -> tuple[index.Shard, ShardStats]:
+        """Write `files` to `tar`, with keys numbered from `first`, and index the shard."""
         labels = {name: b"%d" % i for i, name in enumerate(self.classes)}
-        written = Written()
+        stats = ShardStats()
         with tar.open("wb") as stream, TarWriter(stream, encoder=False, mtime=0) as writer:
             for number, entry in enumerate(files, first):
-                samples = self._read(entry, written)
+                samples = self._read(entry, stats)
                 for frame, sample in enumerate(samples, 1):
                     # WebDataset ends a key at its first dot, so the name travels in the JSON.
                     key, name, label, group = f"{number:09d}", entry.name, entry.label, entry.group
                     if len(samples) > 1:
                         key, name = f"{key}-{frame}", f"{name}#frame={frame}"
                         run = group_of_frame(entry.name, frame, len(samples))
-                        group = group or (entry.name if self.several_files else run)
+                        group = group or (entry.name if self._has_several_files else run)
                     members = {"__key__": key, sample.suffix: sample.data}
-                    more: dict[str, Any] = {"group": group} if group else {}
+                    extra: Json = {"group": group} if group else {}
                     if entry.mask:
                         members[MASK], label = self._mask(Path(entry.mask), sample.image.size)
-                        more["mask_classes"] = self.classes
-                    note = {"file": name, "class": label} | more | (entry.origin or {})
+                        extra["mask_classes"] = self.classes
+                    elif label and self.has_numbers:
+                        extra["numbers"], label = json.loads(label), None
+                    note = {"file": name, "class": label} | extra | (entry.origin or {})
                     members["json"] = json.dumps(note).encode()
                     if label is not None:
                         members["cls"] = labels[label]
                     writer.write(members)
         with tar.open("rb") as packed:
-            return index.scan(packed, str(tar), tar.with_suffix(".npz"))[0], written
+            return index.scan(packed, str(tar), tar.with_suffix(".npz"))[0], stats
+
+    @property
+    def _has_several_files(self) -> bool:
+        return self.several_files or self.verbatim
 
     def _mask(self, path: Path, size: tuple[int, int]) -> tuple[bytes, str | None]:
-        """At its image's size, and its commonest class."""
+        """Return a mask's PNG, at the image's `size` unless verbatim, and its commonest class."""
         with Image.open(path) as stored:
             size = stored.size if self.verbatim else size
             mask = stored.resize(size, Image.Resampling.NEAREST)
@@ -87,52 +102,57 @@ class ShardWriter:
         counts = mask.histogram()[:IGNORED]
         return data, self.classes[np.argmax(counts)] if any(counts) else None
 
-    def _read(self, entry: Entry, written: Written) -> list[_Sample]:
+    def _read(self, entry: Entry, stats: ShardStats) -> list[_Frame]:
         try:
-            data = read_file(entry.staged or f"{self.root}/{entry.name}")
+            data = read_entry(self.root, entry)
+            if self._has_several_files and tiff_files.is_further_part(data):
+                return []
             with unreadable_on_error():
-                samples = self._samples(entry.name, data)
+                samples = self._frames(entry.name, data)
         except (OSError, UnreadableImage) as error:
             if isinstance(error, OSError) and error.errno in faults.OUT_OF_FILES:
                 raise  # the image is sound, and must not be left out
-            written.unreadable[entry.name] = getattr(error, "strerror", None) or str(error)
+            stats.unreadable[entry.name] = getattr(error, "strerror", None) or str(error)
             return []
         if entry.staged:
             Path(entry.staged).unlink()  # so that the disk need not hold everything twice
-        written.hashes.append((hashlib.sha256(data).digest()[:16], entry.name))
+        stats.hashes.append((hashlib.sha256(data).digest()[:16], entry.name))
         image = samples[0].image
         if isinstance(image, Image.Image):
-            written.photos += 1
-            written.moments += contrast.moments(on_white(image, "RGB"))
+            stats.photos += 1
+            stats.moments += contrast.moments(on_white(image, "RGB"))
         bands = image.bands if isinstance(image, Raster) else 3
         if bands != self.bands and {bands, self.bands} != {1, 3}:
-            written.other_bands[entry.name] = bands
+            stats.other_bands[entry.name] = f"{bands} bands"
         return samples
 
-    def _samples(self, name: str, data: bytes) -> list[_Sample]:
-        """One for each frame."""
+    def _frames(self, name: str, data: bytes) -> list[_Frame]:
+        """Return each frame of a file as it is to be stored."""
         opened, reader = open_image(data)
         named = is_image_name(name) and not self.verbatim  # a key outlives a change of format
         suffix = extension(name) if named else _usual_suffix(opened, reader)
         suffix = "jpg" if suffix in ("jpeg", "jpe", "jfif") else suffix
         image = loaded(opened)
-        if self.verbatim and not reader.has_private_header:
-            return [_Sample(image, suffix, data)]
         if reader.has_private_header or (isinstance(image, Raster) and image.frames > 1):
             frames = (replace(raster, frames=1).simplified() for raster in reader.frames(data))
-            return [_Sample(frame, *encode(self._shrunk(frame))) for frame in frames]
+            return [_Frame(frame, *encode(shrink(frame, self.max_side))) for frame in frames]
         if self.max_side and max(image.size) > self.max_side:
             image = on_white(image, "RGB") if isinstance(image, Image.Image) else image
-            image = self._shrunk(image)
+            image = shrink(image, self.max_side)
             suffix, data = encode(image, lossy=suffix in _LOSSY)
-        return [_Sample(image, suffix, data)]
+        elif re.match(tiff_files.SIGNATURE, data) and not can_be_copied(data):
+            if isinstance(image, Image.Image) and image.mode not in ("L", "LA", "RGBA"):
+                image = on_white(image, "RGB")
+            suffix, data = encode(image)
+        return [_Frame(image, suffix, data)]
 
-    def _shrunk(self, image: Image.Image | Raster) -> Image.Image | Raster:
-        return (
-            shrink(image, self.max_side)
-            if self.max_side and max(image.size) > self.max_side
-            else image
-        )
+
+def read_entry(root: Path, entry: Entry) -> bytes:
+    """Read an entry's file. A staged copy of a TIFF still finds the files beside its original."""
+    original = f"{root}/{entry.name}"
+    data = read_file(entry.staged or original)
+    is_copy = entry.staged and os.path.isfile(original)  # noqa: PTH113 (a key may be no valid path)
+    return tiff_files.located(data, original) if is_copy else data
 
 
 def _usual_suffix(image: Image.Image | Raster, reader: ImageFormat) -> str:

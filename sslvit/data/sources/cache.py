@@ -1,7 +1,7 @@
-"""Local, uncompressed copies of remote or gzipped shards, shared by a machine's processes.
+"""The cache: uncompressed copies of remote or gzipped shards, shared by a machine's processes.
 
-Files of records, such as features, share their room. The least recently used go first. One that
-is being read stays readable, even if it is removed.
+Files of records, such as features, count towards the same limit. The least recently used files
+are evicted first. One that is being read stays readable, even if it is removed.
 """
 
 import gzip
@@ -22,7 +22,7 @@ from sslvit.data.sources import remote
 from sslvit.errors import InputError, RunError, require
 from sslvit.runtime import storage
 
-RECORDS = ".features", ".hashes"  # the suffixes of those files
+RECORDS = ".features", ".hashes"  # the suffixes of files of records
 _DEFAULT_GB = "50"
 
 
@@ -38,7 +38,7 @@ def folder() -> Path:
 
 @contextmanager
 def explained(name: str) -> Iterator[None]:
-    """Turn a failure to keep `name` in the cache into a message that gives the cure."""
+    """Turn a failure to keep `name` in the cache into a message that says what to do."""
     try:
         yield
     except OSError as error:
@@ -50,6 +50,7 @@ def explained(name: str) -> Iterator[None]:
 
 
 def limit() -> int:
+    """Return the cache's capacity in bytes."""
     text = os.environ.get("SSLVIT_CACHE_GB") or _DEFAULT_GB
     try:
         return int(float(text) * 1e9)
@@ -58,9 +59,7 @@ def limit() -> int:
 
 
 def is_gzipped(location: str) -> bool:
-    return any(
-        name.lower().endswith((".gz", ".tgz")) for name in (remote.redact(location), location)
-    )
+    return remote.has_suffix(location, (".gz", ".tgz"))
 
 
 def is_needed(location: str) -> bool:
@@ -69,34 +68,36 @@ def is_needed(location: str) -> bool:
 
 @dataclass(frozen=True)
 class File:
+    """A local or remote file, which `open` reads through the cache if need be."""
+
     location: str
     version: str  # changes with the content
-    size: int | None  # as stored, if known
-    room: int  # that it takes once unpacked, or a guess; 0 if there is none
+    size: int | None  # in bytes as stored, if known
+    room: int  # the bytes that it takes once unpacked, or a guess; 0 if unknown
     versioned: bool = True  # false if its server gives no ETag or date for `version`
 
     def open(self) -> IO[bytes]:
         if not is_needed(self.location):
             return Path(self.location).open("rb", buffering=0)
         with suppress(OSError):
-            return _use(self._copy)
+            return _open_and_mark(self._copy)
         with explained(remote.redact(self.location)):
             folder().mkdir(parents=True, exist_ok=True)
             with storage.locked(self._copy.with_suffix(".lock")):
                 with suppress(OSError):  # another process has fetched it meanwhile
-                    return _use(self._copy)
+                    return _open_and_mark(self._copy)
                 self._fetch()
-                return _use(self._copy)
+                return _open_and_mark(self._copy)
 
     def fetch(self) -> None:
         self.open().close()
 
     def keep(self) -> bool:
-        """Marks the copy as in use. False if it has yet to be fetched."""
+        """Mark the copy as in use, or return False if it has yet to be fetched."""
         if not is_needed(self.location):
             return True
         try:
-            _use(self._copy).close()
+            _open_and_mark(self._copy).close()
         except OSError:
             return False
         return True
@@ -127,14 +128,14 @@ class File:
             f"{name} needs {needed / 1e9:.2g} GB, more than the cache has. Raise SSLVIT_CACHE_GB.",
         )
         try:
-            _wait_for_room(reserved, needed)
+            _reserve(reserved, needed)
             if url:
                 remote.download(self.location, download, self.size, limit())
             if gzipped:
                 _gunzip(download if url else Path(self.location), unpacking, name)
             fetched = unpacking if gzipped else download
             if not self.room:  # its size is known only now
-                _wait_for_room(reserved, min(fetched.stat().st_size, limit()))
+                _reserve(reserved, min(fetched.stat().st_size, limit()))
             with storage.locked(reserved.parent / "room.lock"):
                 fetched.replace(self._copy)
                 reserved.unlink(missing_ok=True)
@@ -148,7 +149,7 @@ def largest_file() -> int:
     return limit() // 2
 
 
-def own_file(name: str, size: int, header: bytes) -> IO[bytes] | None:
+def open_record_file(name: str, size: int, header: bytes) -> IO[bytes] | None:
     """Open a file of that size to read and write, new or as it was left, and write its header.
 
     Returns None if it is too large for the cache, and raises OSError if that cannot be written.
@@ -169,46 +170,43 @@ def own_file(name: str, size: int, header: bytes) -> IO[bytes] | None:
 
 
 def mark_used(stream: IO[bytes]) -> None:
-    """Make that file the last to be evicted."""
+    """Make an open file the last to be evicted."""
     with suppress(OSError):  # another user's file, or a read-only disk
         os.utime(stream.fileno())
 
 
-def _use(copy: Path) -> IO[bytes]:
+def _open_and_mark(copy: Path) -> IO[bytes]:
     stream = copy.open("rb", buffering=0)
     mark_used(stream)
     return stream
 
 
-def _wait_for_room(reserved: Path, needed: int) -> None:
-    while not _reserve(reserved, needed):
+def _reserve(reserved: Path, needed: int) -> None:
+    """Wait until `needed` bytes are free, and hold them with a sparse file of that size."""
+    while True:
+        with storage.locked(reserved.parent / "room.lock"):
+            reserved.unlink(missing_ok=True)  # left by a process that was killed
+            if _make_room(needed):
+                with reserved.open("wb") as stream:
+                    stream.truncate(needed)
+                return
         time.sleep(0.1)  # the rest of the cache is being filled by other processes
 
 
-def _reserve(reserved: Path, needed: int) -> bool:
-    """Makes room, and holds it with a sparse file of that size."""
-    with storage.locked(reserved.parent / "room.lock"):
-        reserved.unlink(missing_ok=True)  # left by a process that was killed
-        if has_room := _make_room(needed):
-            with reserved.open("wb") as stream:
-                stream.truncate(needed)
-        return has_room
-
-
 def _make_room(needed: int) -> bool:
-    """Evict files until so many more bytes fit, and return whether they do. Hold `room.lock`."""
-    found = {}
+    """Evict files until `needed` more bytes fit, and return whether they do. Hold `room.lock`."""
+    stats = {}
     for path in folder().iterdir():
         if path.suffix in (".tar", ".reserved", *RECORDS):
             with suppress(FileNotFoundError):
-                found[path] = path.stat()
-    excess = sum(status.st_size for status in found.values()) + needed - limit()
-    for path in sorted(found, key=lambda path: found[path].st_mtime_ns):
+                stats[path] = path.stat()
+    excess = sum(status.st_size for status in stats.values()) + needed - limit()
+    for path in sorted(stats, key=lambda path: stats[path].st_mtime_ns):
         if excess <= 0:
             break
         with suppress(Timeout):  # it is being fetched
             _evict(path)
-            excess -= found[path].st_size
+            excess -= stats[path].st_size
     return excess <= 0
 
 

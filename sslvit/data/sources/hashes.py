@@ -35,31 +35,31 @@ def were_read(hashes: Hashes) -> NDArray[np.bool_]:
     return hashes["id"] != content_id(b"")
 
 
-def remembered(
+def look_up(
     place: str, versions: Keys, compute: Callable[[Rows], Iterable[tuple[bytes, int]]]
 ) -> Hashes:
-    """Return the hashes of some images, from the cache or else computed.
+    """Return the hashes of some images from the cache, computing those that it lacks.
 
     Args:
-        place: Where the images lie. Only what was remembered for it is searched.
+        place: Where the images lie. Only the hashes cached for it are searched.
         versions: For each image, a key that is its own and changes whenever it does.
         compute: Gives `hashes_of` the images at those rows of `versions`.
     """
-    found = np.zeros(len(versions), HASHES)
+    hashes = np.zeros(len(versions), HASHES)
 
     def keep(rows: Rows, values: Values) -> None:
-        found[rows] = values.view(HASHES)[:, 0]
+        hashes[rows] = values.view(HASHES)[:, 0]
 
-    cached = RecordCache(place, HASHES.itemsize, ".hashes")
-    records, known = cached.find(versions, keep)
+    cache = RecordCache(place, HASHES.itemsize, ".hashes")
+    records, known = cache.find(versions, keep)
     missing = np.flatnonzero(~known)
     quiet = len(missing) < _IMAGES_AT_ONCE
     with closing(records), Progress("Reading", len(missing), quiet=quiet) as progress:
-        cached.reserve(versions, records)
+        cache.reserve(versions, records)
         for start in range(0, len(missing), _IMAGES_AT_ONCE):
             rows = missing[start : start + _IMAGES_AT_ONCE]
-            found[rows] = list(compute(rows))
-            good = rows[were_read(found[rows])]
-            records.try_write(good, found[good, None].view(np.uint8))
+            hashes[rows] = list(compute(rows))
+            good = rows[were_read(hashes[rows])]
+            records.try_write(good, hashes[good, None].view(np.uint8))
             progress.advance(len(rows))
-    return found
+    return hashes

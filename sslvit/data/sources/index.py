@@ -22,13 +22,16 @@ from sslvit.data.sources import cache, remote
 from sslvit.data.sources.tars import Findings, samples_in
 from sslvit.errors import InputError, RunError, require
 from sslvit.runtime import storage
+from sslvit.runtime.storage import Json
 
-INDEX = storage.Format("sslvit-index", 2)
+INDEX = storage.Format("sslvit-index", 3)
 INDEX_FILE = "index.json"
 TABLES = "index"
 ROW = np.dtype([("offset", "<i8"), ("size", "<i8"), ("crc32", "<u4"), ("label", "<i4")])
-_ARRAYS = "rows", "keys", "groups", "masks"  # the last two only where a sample has one
+_ARRAYS = "rows", "keys", "groups", "masks", "numbers"  # the last three only where a sample has one
 _TABLE_BYTES_PER_SAMPLE = 100  # a guess, to make room for a remote table
+
+Table = dict[str, np.ndarray]  # the `_ARRAYS` of one shard, each with an entry per sample
 
 
 @dataclass(frozen=True)
@@ -49,23 +52,21 @@ class Shard:
     def file(self) -> cache.File:
         return cache.File(self.tar, self.version or self.digest, self.size or None, self.plain_size)
 
-    def rows(self) -> NDArray[np.void]:
-        return self.arrays()["rows"]
-
     def keys(self) -> list[str]:
-        return _texts(self.arrays()["keys"])
+        return _decode_texts(self.arrays()["keys"])
 
-    def groups(self) -> list[str]:
-        return _texts(self.arrays().get("groups", ())) or [""] * self.samples
+    def texts(self, array: str) -> list[str]:
+        """Return each sample's "groups" or "numbers", which is empty if it has none."""
+        return _decode_texts(self.arrays().get(array, ())) or [""] * self.samples
 
-    def arrays(self) -> dict[str, NDArray[Any]]:
+    def arrays(self) -> Table:
         file = cache.File(self.table, self.digest, None, _TABLE_BYTES_PER_SAMPLE * self.samples)
         try:
             with file.open() as stream, np.load(stream, allow_pickle=False) as arrays:
-                found = {key: arrays[key] for key in _ARRAYS if key in arrays}
-            if _digest(found) != self.digest:
+                table = {key: arrays[key] for key in _ARRAYS if key in arrays}
+            if _digest(table) != self.digest:
                 raise ValueError("it has changed")
-            return found
+            return table
         except (InputError, RunError):
             raise
         except Exception as error:  # a damaged archive fails in zipfile, zlib or NumPy
@@ -89,14 +90,15 @@ class Index:
     survey: Survey | None = None
     eight_bit: bool = False  # see `Source`
     has_masks: bool = False
+    has_numbers: bool = False
 
 
-def entry_of(shard: Shard, file: str) -> dict[str, Any]:
+def entry_of(shard: Shard, file: str) -> Json:
     sizes = {"samples": shard.samples, "bytes": shard.size, "plain_bytes": shard.plain_size}
     return {"file": file, **sizes, "digest": shard.digest}
 
 
-def shard_of(entry: dict[str, Any], tar: str, table: str, version: str = "") -> Shard:
+def shard_of(entry: Json, tar: str, table: str, version: str = "") -> Shard:
     sizes = entry["samples"], entry["bytes"], entry["plain_bytes"]
     return Shard(tar, table, *sizes, entry["digest"], version)
 
@@ -105,15 +107,13 @@ def table_of(folder: str, number: int) -> str:
     return remote.join(folder, f"{TABLES}/shard-{number:06d}.npz")
 
 
-def write_index(
-    folder: Path, entries: Sequence[dict[str, Any]], classes: list[str], **facts: Any
-) -> None:
-    INDEX.write(folder / INDEX_FILE, {"classes": classes, **facts, "shards": entries})
+def write_index(folder: Path, entries: Sequence[Json], classes: list[str], **extra: object) -> None:
+    INDEX.write(folder / INDEX_FILE, {"classes": classes, **extra, "shards": entries})
 
 
 def read_index(folder: str) -> Index | None:
-    """That of a packed or indexed folder; None for any other folder."""
-    content = _content(folder)
+    """Return the index of a packed or indexed folder, or None for any other folder."""
+    content = _read_index_file(folder)
     if not isinstance(content, dict) or content.get("format") != INDEX.name:
         return None  # other tools use this file name too
     name = remote.redact(remote.join(folder, INDEX_FILE))
@@ -130,11 +130,41 @@ def read_index(folder: str) -> Index | None:
         raise InputError(f"{name} is damaged ({error!r}). Copy or pack it again.") from None
     eight_bit = content.get("eight_bit", content["version"] == 1)
     names = [dict(enumerate(classes))] * len(shards)
-    facts = value_range or None, bands or None, survey, eight_bit, content.get("has_masks", False)
-    return Index(shards, classes, names, *facts)
+    options = value_range or None, bands or None, survey, eight_bit, content.get("has_masks", False)
+    return Index(shards, classes, names, *options, content.get("has_numbers", False))
 
 
-def _content(folder: str) -> object:
+def scan(stream: IO[bytes], tar: str, table: Path) -> tuple[Shard, Findings]:
+    """Read an uncompressed tar once, and write its table to the path `table`."""
+    findings = Findings()
+    name = remote.redact(tar)
+    try:
+        samples = list(samples_in(stream, name, findings))
+    except (OSError, tarfile.TarError, ValueError) as error:
+        raise InputError(_explain_bad_tar(stream, name, error)) from None
+    arrays = {
+        "rows": np.array([sample.row for sample in samples], dtype=ROW),
+        "keys": _encode_texts([sample.key for sample in samples]),
+    }
+    if any(sample.group for sample in samples):
+        arrays["groups"] = _encode_texts([sample.group for sample in samples])
+    if findings.has_numbers:
+        arrays["numbers"] = _encode_texts([sample.numbers for sample in samples])
+    if findings.has_masks:
+        arrays["masks"] = np.array([sample.mask for sample in samples], dtype=ROW)
+    digest = write_table(table, arrays)
+    size = os.fstat(stream.fileno()).st_size
+    return Shard(tar, str(table), len(samples), size, size, digest), findings
+
+
+def write_table(path: Path, arrays: dict[str, Any]) -> str:
+    """Write a table, and return its digest."""
+    with storage.new_file(path) as partial, partial.open("wb") as stream:
+        np.savez(stream, **arrays)
+    return _digest(arrays)
+
+
+def _read_index_file(folder: str) -> object:
     location = remote.join(folder, INDEX_FILE)
     if remote.is_url(folder):
         return remote.read_json(location)
@@ -147,28 +177,7 @@ def _content(folder: str) -> object:
     return storage.read_json(Path(location))
 
 
-def scan(stream: IO[bytes], tar: str, table: Path) -> tuple[Shard, Findings]:
-    """Reads an uncompressed tar once and writes its table."""
-    findings = Findings()
-    name = remote.redact(tar)
-    try:
-        found = list(samples_in(stream, name, findings))
-    except (OSError, tarfile.TarError, ValueError) as error:
-        raise InputError(_fault(stream, name, error)) from None
-    arrays = {
-        "rows": np.array([sample.row for sample in found], dtype=ROW),
-        "keys": _array([sample.key for sample in found]),
-    }
-    if any(sample.group for sample in found):
-        arrays["groups"] = _array([sample.group for sample in found])
-    if findings.has_masks:
-        arrays["masks"] = np.array([sample.mask for sample in found], dtype=ROW)
-    digest = write_table(table, arrays)
-    size = os.fstat(stream.fileno()).st_size
-    return Shard(tar, str(table), len(found), size, size, digest), findings
-
-
-def _fault(stream: IO[bytes], name: str, error: Exception) -> str:
+def _explain_bad_tar(stream: IO[bytes], name: str, error: Exception) -> str:
     head = os.pread(stream.fileno(), 512, 0)
     if head.startswith(b"PAR1"):
         return f"{name} is a Parquet file: give it to sslvit pack."
@@ -179,20 +188,14 @@ def _fault(stream: IO[bytes], name: str, error: Exception) -> str:
     return f"{name} is not a tar. Give WebDataset tars, or images or their folder on this machine."
 
 
-def write_table(path: Path, arrays: dict[str, Any]) -> str:
-    with storage.new_file(path) as partial, partial.open("wb") as stream:
-        np.savez(stream, **arrays)
-    return _digest(arrays)
-
-
-def _digest(arrays: dict[str, NDArray[Any]]) -> str:
+def _digest(arrays: Table) -> str:
     content = b"".join(arrays[name].tobytes() for name in _ARRAYS if name in arrays)
     return hashlib.sha256(content).hexdigest()
 
 
-def _array(texts: list[str]) -> NDArray[np.bytes_]:
+def _encode_texts(texts: list[str]) -> NDArray[np.bytes_]:
     return np.array([text.encode("utf-8", "surrogateescape") for text in texts], dtype=bytes)
 
 
-def _texts(array: Iterable[bytes]) -> list[str]:
+def _decode_texts(array: Iterable[bytes]) -> list[str]:
     return [text.decode("utf-8", "surrogateescape") for text in array]

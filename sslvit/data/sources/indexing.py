@@ -1,4 +1,4 @@
-"""Indexing other people's tars: one scan each, kept in the cache or in a folder to share."""
+"""Indexing of tars that come without an index: one scan each, cached or saved to share."""
 
 import hashlib
 import json
@@ -10,22 +10,22 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 from joblib import delayed
-from numpy.typing import NDArray
 
 from sslvit.data.sources import cache, index, parallel, remote
-from sslvit.data.sources.by_folder import LabelledByFolder
-from sslvit.data.sources.index import INDEX, Index, Shard
-from sslvit.data.sources.review import warn_if_several_splits
+from sslvit.data.sources.folder import warn_if_several_splits
+from sslvit.data.sources.index import INDEX, Index, Shard, Table
 from sslvit.data.sources.shards import Shards
-from sslvit.data.sources.source import Source, digest_of
+from sslvit.data.sources.source import Relabelled, Source, digest_of
 from sslvit.data.sources.tars import Findings
+from sslvit.data.targets import sort_classes
 from sslvit.errors import InputError, RunError, require, some_of
 from sslvit.runtime import hardware, storage
 from sslvit.runtime.console import Progress, warn
+from sslvit.runtime.storage import Json
 
 _SCAN_ALONE = 1 << 30  # bytes; for fewer, starting workers takes longer than the scan
 
@@ -35,11 +35,11 @@ class _Scanned(Shard):
     """A tar that sslvit has scanned, and scans again if the cached table is lost or damaged."""
 
     time: float = 0.0  # of the scan
-    held: dict[str, NDArray[Any]] = field(default_factory=dict, compare=False)  # if not cached
+    held: Table = field(default_factory=dict, compare=False)  # if not cached
 
-    def arrays(self) -> dict[str, NDArray[Any]]:
-        if found := dict(self.held) or self.cached_arrays():
-            return found
+    def arrays(self) -> Table:
+        if arrays := dict(self.held) or self.cached_arrays():
+            return arrays
         again, _ = _scan_once(self.file, lambda shard: shard.cached_arrays() is not None)
         require(
             again.digest == self.digest,
@@ -48,7 +48,7 @@ class _Scanned(Shard):
         self.held.update(again.held)
         return dict(again.held) or Shard.arrays(again)
 
-    def cached_arrays(self) -> dict[str, NDArray[Any]] | None:
+    def cached_arrays(self) -> Table | None:
         try:
             return Shard.arrays(replace(self, version=""))  # which then leaves the file alone
         except InputError:
@@ -59,7 +59,7 @@ Scan = tuple[_Scanned, Findings]
 
 
 def index_tars(name: str, tars: list[str], opened: float | None = None) -> Index:
-    """Index the tars. `opened` is as for `indexed`, and by default now."""
+    """Index the tars. `opened` is as for `index_tar`, and by default now."""
     scans = _index_all(parallel.in_threads(describe, tars), opened or time.time())
 
     shards: list[Shard] = []
@@ -84,14 +84,16 @@ def index_tars(name: str, tars: list[str], opened: float | None = None) -> Index
 
     numberings = {id(numbering): numbering for numbering in names}.values()  # most are shared
     classes = {text for numbering in numberings for text in numbering.values()}
-    by_number = all(text.isdecimal() for text in classes)
-    ordered = sorted(classes, key=int if by_number else None)
-    return Index(shards, ordered, names, has_masks=any(masked))
+    has_numbers = any(findings.has_numbers for _, findings in scans)
+    require(not (has_numbers and classes), f"Only some tars of {name} have numbers. Give one kind.")
+    return Index(
+        shards, sort_classes(classes), names, has_masks=any(masked), has_numbers=has_numbers
+    )
 
 
 def write_shareable(source: Source, out: Path) -> None:
-    """A folder that stands for these tars, so that nobody has to scan them again."""
-    tars = source.whole if isinstance(source, LabelledByFolder) else source
+    """Write an index of these tars to `out`, so that nobody has to scan them again."""
+    tars = source.whole if isinstance(source, Relabelled) else source
     if not isinstance(tars, Shards):
         raise InputError(f"{source.name} holds images, not tars. Use sslvit pack.")
     require(
@@ -106,18 +108,18 @@ def write_shareable(source: Source, out: Path) -> None:
     with storage.new_folder(out) as folder:
         entries, starts = [], np.cumsum([0, *tars.shard_sizes])
         for number, shard in enumerate(tars.shards):
-            arrays, samples = shard.arrays(), slice(*starts[number : number + 2])
-            labels = tars.labels_in(number) if tars is source else source.labels()[samples]
+            arrays, labels = shard.arrays(), source.labels(range(*starts[number : number + 2]))
             arrays["rows"] = arrays["rows"].copy()
             arrays["rows"]["label"] = labels
             digest = index.write_table(Path(index.table_of(str(folder), number)), arrays)
             url = remote.is_url(shard.tar)
             file = shard.tar if url else os.path.relpath(Path(shard.tar).resolve(), out.resolve())
             entries.append(index.entry_of(replace(shard, digest=digest), file))
-        index.write_index(folder, entries, source.classes, **source.facts())
+        index.write_index(folder, entries, source.classes, **source.reading_options())
 
 
 def describe(tar: str) -> cache.File:
+    """Return the tar as a `cache.File`, whose version changes when the tar does."""
     if remote.is_url(tar):
         size, stamp = remote.describe(tar)
     else:
@@ -127,7 +129,7 @@ def describe(tar: str) -> cache.File:
     return cache.File(tar, f"{size} {stamp}", size, room=size or 0, versioned=bool(stamp))
 
 
-def indexed(file: cache.File, opened: float) -> Scan:
+def index_tar(file: cache.File, opened: float) -> Scan:
     """Return the tar's cached index, or else scan it.
 
     Args:
@@ -135,59 +137,59 @@ def indexed(file: cache.File, opened: float) -> Scan:
             gives no ETag or date, since nothing would show that the tar has changed.
     """
     is_good = _is_current(file, opened)
-    return _cached(file, is_good) or _scan_once(file, is_good)
+    return _cached_scan(file, is_good) or _scan_once(file, is_good)
 
 
 def _index_all(files: list[cache.File], opened: float) -> list[Scan]:
-    found = {file: scan for file in files if (scan := _cached(file, _is_current(file, opened)))}
-    new = [file for file in files if file not in found]
+    done = {file: scan for file in files if (scan := _cached_scan(file, _is_current(file, opened)))}
+    new = [file for file in files if file not in done]
     # Ranks that share a cache start at different tars, and so share the work.
     first = len(new) * int(os.environ.get("RANK", "0")) // int(os.environ.get("WORLD_SIZE", "1"))
     new = new[first:] + new[:first]
-    jobs = (delayed(indexed)(file, opened) for file in new)
+    jobs = (delayed(index_tar)(file, opened) for file in new)
     workers = hardware.cores() if sum(file.room for file in new) > _SCAN_ALONE else 1
     workers = min(workers, max(len(new), 1))
     with parallel.in_processes(jobs, workers) as scans, Progress("Indexing", len(new)) as progress:
         for file, scan in zip(new, scans, strict=True):
-            found[file] = scan
+            done[file] = scan
             progress.advance(1)
-    return [found[file] for file in files]
+    return [done[file] for file in files]
 
 
 def _is_current(file: cache.File, opened: float) -> Callable[[_Scanned], bool]:
     return lambda shard: file.versioned or shard.time >= opened
 
 
-def _table(file: cache.File) -> Path:
+def _table_path(file: cache.File) -> Path:
     where = file.location if remote.is_url(file.location) else ""
     identity = os.fsencode(f"{where} {file.version} {INDEX.version}")
     return cache.home() / "index" / f"{hashlib.sha256(identity).hexdigest()}.npz"
 
 
-def _cached(file: cache.File, is_good: Callable[[_Scanned], bool]) -> Scan | None:
+def _cached_scan(file: cache.File, is_good: Callable[[_Scanned], bool]) -> Scan | None:
     """Return the cached scan, unless it is absent, damaged or not good."""
-    table = _table(file)
+    table = _table_path(file)
     with suppress(OSError, ValueError, TypeError, KeyError):
         summary = dict(json.loads(table.with_suffix(".json").read_bytes()))
         if summary.pop("check") == digest_of([table.name, summary]):
-            shard, findings = _scan_of(file, summary)
+            shard, findings = _scan_from_summary(file, summary)
             return (shard, findings) if is_good(shard) else None
     return None
 
 
-def _scan_of(file: cache.File, summary: dict[str, Any]) -> Scan:
-    shard = index.shard_of(summary, file.location, str(_table(file)), file.version)
+def _scan_from_summary(file: cache.File, summary: Json) -> Scan:
+    shard = index.shard_of(summary, file.location, str(_table_path(file)), file.version)
     return _Scanned(**asdict(shard), time=summary["time"]), Findings(**summary["findings"])
 
 
 def _scan_once(file: cache.File, is_good: Callable[[_Scanned], bool]) -> Scan:
     """Scan the tar, unless another process has just done so."""
-    table = _table(file)
+    table = _table_path(file)
     with ExitStack() as held:
         with suppress(OSError):  # a cache that cannot be written has nothing to guard
             table.parent.mkdir(parents=True, exist_ok=True)
             held.enter_context(storage.locked(table.with_suffix(".lock")))
-        return _cached(file, is_good) or _scan(file)
+        return _cached_scan(file, is_good) or _scan(file)
 
 
 def _scan(file: cache.File, fetch_again: bool = True) -> Scan:
@@ -204,14 +206,14 @@ def _scan(file: cache.File, fetch_again: bool = True) -> Scan:
 
 
 def _scan_into_cache(file: cache.File, stream: IO[bytes]) -> Scan | None:
-    """Return None if the cache is read-only or full."""
-    table = _table(file)
+    """Scan the tar and cache its table, or return None if the cache is read-only or full."""
+    table = _table_path(file)
     if os.access(table.parent, os.W_OK):
         with suppress(RunError):
             summary = _summary(file, *index.scan(stream, file.location, table))
             check = digest_of([table.name, summary])
             storage.write_json(table.with_suffix(".json"), summary | {"check": check})
-            return _scan_of(file, summary)
+            return _scan_from_summary(file, summary)
     return None
 
 
@@ -220,7 +222,7 @@ def _scan_into_memory(file: cache.File, stream: IO[bytes]) -> Scan:
     try:
         with tempfile.TemporaryDirectory() as scratch:
             shard, findings = index.scan(stream, file.location, Path(scratch, "table.npz"))
-            scan = _scan_of(file, _summary(file, shard, findings))
+            scan = _scan_from_summary(file, _summary(file, shard, findings))
             scan[0].held.update(shard.arrays())
             return scan
     except (OSError, RunError):
@@ -231,7 +233,7 @@ def _scan_into_memory(file: cache.File, stream: IO[bytes]) -> Scan:
         ) from None
 
 
-def _summary(file: cache.File, shard: Shard, findings: Findings) -> dict[str, Any]:
+def _summary(file: cache.File, shard: Shard, findings: Findings) -> Json:
     if cache.is_gzipped(file.location):  # the scan saw it unpacked
         shard = replace(shard, size=file.size or 0)
     more = {"findings": asdict(findings), "time": time.time()}

@@ -1,10 +1,11 @@
-"""From what the user calls DATA to a source of samples."""
+"""Opening of DATA: from a path, pattern, URL or list of files to a source of samples."""
 
 import glob
 import math
 import os
 import re
 import shlex
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,47 +14,49 @@ from typing import NamedTuple
 from braceexpand import braceexpand
 
 from sslvit.data.images.files import extension, is_image_file, known_extensions
-from sslvit.data.sources import index, indexing, remote
-from sslvit.data.sources.by_folder import with_folder_labels
-from sslvit.data.sources.folder import Folder
-from sslvit.data.sources.image_files import ImageFiles
-from sslvit.data.sources.review import review
+from sslvit.data.sources import index, indexing, masks_beside, remote
+from sslvit.data.sources.folder import LISTING as LISTING
+from sslvit.data.sources.folder import (
+    ImageFiles,
+    ImageFolder,
+    are_splits,
+    number_classes,
+    warn_about_layout,
+)
 from sslvit.data.sources.shards import Shards
-from sslvit.data.sources.source import Source
+from sslvit.data.sources.source import Relabelled, Source
+from sslvit.data.targets import Targets
 from sslvit.errors import InputError, require, some_of
+from sslvit.runtime.console import say
 
 Data = str | Path | Sequence[str | Path]
 MAX_SHARDS = 1_000_000
-# The version of the rules for what a folder or tar holds. A run keeps the one that it began with.
-LISTING = 2
-_EXTENSIONS_OF_LISTING = {
-    1: {"jpg", "jpeg", "jpe", "jfif", "png", "webp", "tif", "tiff", "bmp",
-        "gif", "ppm", "pgm", "avif"}
-}  # fmt: skip
 _TARS = (".tar", ".tar.gz", ".tgz")
+_MAX_SAMPLES = 5_000_000  # whose keys are read just to look for folders
 
 
 class Tars(NamedTuple):
-    """Other people's, which have no index yet."""
+    """Tars that have no index yet, such as another tool's."""
 
     name: str
     locations: list[str]
 
 
 def open_data(data: Data, given_as: str = "DATA", listing: int = LISTING) -> Source:
-    """`given_as` is the key or flag that held the path, for messages."""
+    """Open a dataset. `given_as` is the key or flag that held the path, for messages."""
     return opened(find(data, given_as, listing), listing)
 
 
 def opened(found: Source | Tars, listing: int = LISTING) -> Source:
+    """Turn what `find` returned into a source, indexing any tars. Refuse an empty one."""
     source = Shards(found.name, indexing.index_tars(*found)) if isinstance(found, Tars) else found
     kinds = ", ".join(sorted(known_extensions()))
     require(len(source), f"No images in {source.name}. sslvit reads {kinds}.")
-    return with_folder_labels(source) if listing > 1 else source
+    return with_folder_labels(source, listing) if listing > 1 else source
 
 
 def find(data: Data, given_as: str, listing: int = LISTING) -> Source | Tars:
-    """It reads no tar."""
+    """Resolve `data` to a source, or to tars that need an index, without reading any tar."""
     if not isinstance(data, str | os.PathLike):
         return _open_list(list(data), given_as)
     name = os.fspath(data)
@@ -67,6 +70,26 @@ def find(data: Data, given_as: str, listing: int = LISTING) -> Source | Tars:
     patterns = [part if remote.is_url(part) else str(Path(part).expanduser()) for part in parts]
     tars = [tar for pattern in patterns for tar in _expand(pattern, given_as)]
     return _open_files(remote.redact(name), list(dict.fromkeys(tars)))
+
+
+def with_folder_labels(source: Source, listing: int = LISTING) -> Source:
+    """Label the samples of unlabelled tars by their folders, if those look like classes."""
+    if not isinstance(source, Shards) or source.classes or source.has_numbers:
+        return source
+    if len(source) > _MAX_SAMPLES or not all(shard.version for shard in source.shards):
+        return source  # too many, or with an index that already fixes their labels
+    parents = [key.removeprefix("./").rpartition("/")[0] for key in source.keys()]
+    warn_about_layout(
+        source.name, [], [], sorted({path.partition("/")[0] for path in parents} - {""})
+    )
+    folders = [unicodedata.normalize("NFC", path.rpartition("/")[2]) for path in parents]
+    if not 1 < len(set(folders) - {""}) <= len(folders) / 2:
+        return source
+    if listing > 2 and are_splits(names := sorted(set(folders) - {""})):
+        source.splits = names
+        return source
+    say(f"{source.name} has no labels but its folders, which are taken for the classes.")
+    return Relabelled(source, Targets.from_labels(source.name, *number_classes(folders)))
 
 
 def _open_list(files: list[str | Path], given_as: str) -> Source | Tars:
@@ -93,7 +116,7 @@ def _refuse_pipe(data: str, given_as: str) -> None:
 def _open_folder(path: Path, listing: int) -> Source | Tars:
     if packed := index.read_index(str(path)):
         return Shards(str(path), packed)
-    folder = Folder(path, _EXTENSIONS_OF_LISTING.get(listing))
+    folder = ImageFolder(path, listing)
     tars = [name for name in folder.other_files if name.lower().endswith(_TARS)]
     at_top = [name for name in tars if "/" not in name]
     # An array beside tars holds their labels or statistics.
@@ -103,7 +126,10 @@ def _open_folder(path: Path, listing: int) -> Source | Tars:
             f"{path} holds both images and tars ({some_of(at_top)}). Give the tars as "
             f"{shlex.quote(str(path / '*.tar'))}, or move them out.",
         )
-        review(folder.name, folder.files, folder.other_files, folder.classes)
+        masks_beside.say_left_out(folder.name, folder.mask_files)
+        warn_about_layout(
+            folder.name, folder.files, folder.other_files, folder.splits or folder.classes
+        )
         return folder
     parquet = [name for name in folder.other_files if extension(name) == "parquet"]
     require(tars or not parquet, f"{path} holds Parquet files. Give it to sslvit pack first.")
@@ -114,11 +140,11 @@ def _open_folder(path: Path, listing: int) -> Source | Tars:
 
 def _open_url(url: str, given_as: str) -> Source | Tars:
     name = remote.redact(url)
-    if _is_tar(url) or "{" in url or remote.is_pattern(url):
+    if remote.has_suffix(url, _TARS) or "{" in url or remote.is_pattern(url):
         return _open_tars(name, _expand(url, given_as))
     if packed := index.read_index(url):
         return Shards(name, packed)
-    tars = [file for file in remote.expand(remote.join(url, "*")) if _is_tar(file)]
+    tars = [file for file in remote.expand(remote.join(url, "*")) if remote.has_suffix(file, _TARS)]
     require(
         tars,
         f"Found neither an {index.INDEX_FILE} nor tars at {name}. Check the address and your "
@@ -128,6 +154,7 @@ def _open_url(url: str, given_as: str) -> Source | Tars:
 
 
 def _expand(pattern: str, given_as: str) -> list[str]:
+    """Return the files that a pattern with braces or wildcards names."""
     name = remote.redact(pattern)
     url = remote.is_url(pattern)
     # Counted first, because braceexpand lists each range in memory.
@@ -145,32 +172,32 @@ def _expand(pattern: str, given_as: str) -> list[str]:
         f"  sslvit pack IMAGE_FOLDER {shlex.quote(name)}\n"
         f"or point {given_as} at packed data, WebDataset tars or a folder of images.",
     )
-    found: list[str] = []
+    files: list[str] = []
     for part in parts:
         matches = remote.expand(part) if url else _glob(part)
         require(matches, f"No file matches {remote.redact(part)}. Check the pattern in {given_as}.")
-        found += matches
-    return list(dict.fromkeys(found))
+        files += matches
+    return list(dict.fromkeys(files))
 
 
 def _glob(pattern: str) -> list[str]:
-    """A folder that exists means itself, even with brackets in its name."""
+    """Return the sorted matches. A path that exists matches itself, even if it has brackets."""
     path = Path(pattern)
     base = next(
         parent for parent in (path, *path.parents) if parent.exists() or parent == parent.parent
     )
     if base == path:
         return [pattern]
-    found = glob.glob(str(path.relative_to(base)), root_dir=base, recursive=True)  # noqa: PTH207
-    return sorted(str(base / name) for name in found)
+    matches = glob.glob(str(path.relative_to(base)), root_dir=base, recursive=True)  # noqa: PTH207
+    return sorted(str(base / name) for name in matches)
 
 
 def _open_files(name: str, files: list[str]) -> Source | Tars:
-    """Images, or else tars."""
+    """Open the files as images, or as tars if none is an image."""
     local = [file for file in files if not remote.is_url(file)]
     folders = [file for file in local if Path(file).is_dir()]
     require(not folders, f"{some_of(folders, 2)}: no file. Give tars, images, or one folder.")
-    images = {file for file in local if not _is_tar(file) and is_image_file(file)}
+    images = {file for file in local if not remote.has_suffix(file, _TARS) and is_image_file(file)}
     if not images:
         return _open_tars(name, files)
     others = [remote.redact(file) for file in files if file not in images]
@@ -187,8 +214,3 @@ def _open_tars(name: str, tars: list[str]) -> Source | Tars:
         if all(tar in known for tar in wanted):
             return Shards(name, replace(packed, shards=[known[tar] for tar in wanted]))
     return Tars(name, tars)
-
-
-def _is_tar(url: str) -> bool:
-    """By its path, or by a query such as `?file=a.tar`."""
-    return any(name.lower().endswith(_TARS) for name in (remote.redact(url), url))

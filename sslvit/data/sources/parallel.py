@@ -1,5 +1,6 @@
 """Threads and worker processes that do not outlast an error or a signal."""
 
+import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -7,16 +8,17 @@ from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
-from sslvit.errors import RunError
+from sslvit.errors import InputError, RunError
 from sslvit.runtime import faults, workers
 
 T = TypeVar("T")
 R = TypeVar("R")
 Job = tuple[Callable[..., R], tuple[Any, ...], dict[str, Any]]  # as joblib's `delayed` makes it
+_MAX_FETCHES = 4  # at once, in each process
 
 
 def in_threads(function: Callable[[T], R], items: Iterable[T], threads: int = 16) -> list[R]:
-    """Returns the function's result for each item, or raises the first item's error.
+    """Return the function's result for each item, or raise the first item's error.
 
     A ThreadPoolExecutor would hold up the exit until a stalled server had answered. The pool of
     `multiprocessing` has semaphores, which a kill leaks where processes are spawned.
@@ -43,12 +45,12 @@ def in_threads(function: Callable[[T], R], items: Iterable[T], threads: int = 16
 
 @contextmanager
 def in_processes(jobs: Iterable[Job[R]], count: int) -> Iterator[Iterator[R]]:
-    """Yields the jobs' results in order. With a `count` of 1, this process does them itself."""
+    """Yield the jobs' results in order. With a `count` of 1, this process runs them itself."""
     if count <= 1:
-        yield map(_do, jobs)
+        yield map(_run_job, jobs)
         return
     try:
-        with workers.pool(_do, count) as pool:
+        with workers.pool(_run_job, count) as pool:
             yield pool.map(jobs, ahead=2)
     except faults.WorkerDied:
         raise RunError(
@@ -57,6 +59,24 @@ def in_processes(jobs: Iterable[Job[R]], count: int) -> Iterator[Iterator[R]]:
         ) from None
 
 
-def _do(job: Job[R]) -> R:
+class Prefetcher:
+    def __init__(self) -> None:
+        self._running: set[tuple[int, int]] = set()  # with the process, since a worker gets a copy
+
+    def start(self, shard: int, fetch: Callable[[], object]) -> None:
+        """Run `fetch` in a thread, unless that shard or too many others are being fetched."""
+        job = os.getpid(), shard
+        ours = [running for running in list(self._running) if running[0] == job[0]]
+        if job not in ours and len(ours) < _MAX_FETCHES:
+            self._running.add(job)
+            threading.Thread(target=self._run, args=(job, fetch), daemon=True).start()
+
+    def _run(self, job: tuple[int, int], fetch: Callable[[], object]) -> None:
+        with suppress(InputError, RunError):  # the read will fail too, and report it
+            fetch()
+        self._running.discard(job)
+
+
+def _run_job(job: Job[R]) -> R:
     function, arguments, keywords = job
     return function(*arguments, **keywords)

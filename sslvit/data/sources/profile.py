@@ -7,8 +7,8 @@ from PIL import Image
 
 from sslvit.data.images import colours
 from sslvit.data.images.raster import Raster, ValueRange
-from sslvit.data.images.reading import is_deep, loaded
-from sslvit.data.images.survey import MOST_IMAGES, Survey, some_rasters, survey_of_image
+from sslvit.data.images.reading import is_past_8_bits, loaded
+from sslvit.data.images.survey import MAX_SURVEY_IMAGES, Survey, sample_rasters, survey_of_image
 from sslvit.data.sources.source import Source
 
 _IMAGES_READ = 16
@@ -25,19 +25,19 @@ class Profile:
 
     @classmethod
     def of(cls, source: Source, value_range: ValueRange | None) -> Self:
-        """The colours are read from the files, so that packs of any age give them."""
+        """Profile a dataset. Colours are read from its files, so that older packs give them too."""
         survey, rasters = source.survey(value_range), []
         if survey.ranges or survey.kinds:
-            part = source.at_hand()
-            samples = part.spread(MOST_IMAGES if survey.kinds else _IMAGES_READ)
-            rasters = some_rasters(part.read([sample])[0][0] for sample in samples)
+            part = source.preview()
+            samples = part.spread(MAX_SURVEY_IMAGES if survey.kinds else _IMAGES_READ)
+            rasters = sample_rasters(part.read(sample) for sample in samples)
         return cls(source.name, survey, rasters, value_range, source.bands, source.eight_bit)
 
     @classmethod
     def of_image(
         cls, name: str, image: Image.Image | Raster, value_range: ValueRange | None
     ) -> Self:
-        if isinstance(image, Image.Image) and is_deep(image):
+        if isinstance(image, Image.Image) and is_past_8_bits(image):
             image = loaded(image)
         rasters = [image] if isinstance(image, Raster) else []
         return cls(name, survey_of_image(image, value_range), rasters, value_range)
@@ -48,7 +48,7 @@ class Profile:
 
     @property
     def colours(self) -> colours.Colours | None:
-        """The red, green and blue band, if the files name them and agree."""
+        """The red, green and blue bands, if the files name them and agree."""
         if self.bands == 3 and not self.survey.ranges:
             return colours.IN_ORDER
         named = {raster.colours for raster in self.rasters if raster.bands == self.bands} - {None}
@@ -62,5 +62,5 @@ class Profile:
 
     @property
     def unscaled(self) -> list[Raster]:
-        """The rasters that bring no black and white, as 8 bits and a DICOM window do."""
+        """The rasters without a value range of their own, which 8 bits or a DICOM window give."""
         return [raster for raster in self.rasters if not raster.own_range]

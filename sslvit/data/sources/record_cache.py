@@ -1,6 +1,6 @@
 """Records in the cache by key, such as a model's features by the id of each image.
 
-Each command puts the records that were lacking into one new file: first their keys, then a slot
+Each command puts the records that it lacks into one new file: first their keys, then a slot
 for each. A key's slot never moves, so processes fill and read a file without locks, and the next
 command completes what a killed one left. A database would need locks, which some shared disks
 lack, and could not give back its room while a run still reads from it.
@@ -38,9 +38,7 @@ class RecordCache:
     size: int  # of a record's values, in bytes
     suffix: str  # of its files, from `cache.RECORDS`
 
-    def find(
-        self, keys: Keys, keep: Keep = lambda rows, values: None
-    ) -> tuple[Records, NDArray[np.bool_]]:
+    def find(self, keys: Keys, keep: Keep) -> tuple[Records, NDArray[np.bool_]]:
         """Return a record for each key, and whether it is cached. `keep` gets those that are."""
         if len(self._paths()) > _MOST_FILES:
             with suppress(OSError), storage.locked(cache.folder() / "merge.lock"):
@@ -54,11 +52,11 @@ class RecordCache:
         if not len(rows):
             return
         firsts, places = np.unique(first_occurrences(keys[rows]), return_inverse=True)
-        header = keys[rows[firsts]].tobytes()
+        header, size = keys[rows[firsts]].tobytes(), room_for(len(firsts), self.size)
         # Named by its keys, so that ranks that lack the same records share one file.
         name = f"{self._prefix}-{len(firsts)}-{hashlib.sha256(header).hexdigest()[:32]}"
         with suppress(OSError):
-            if file := cache.own_file(name + self.suffix, room_for(len(firsts), self.size), header):
+            if file := cache.open_record_file(name + self.suffix, size, header):
                 records.place(rows, file, places, start=len(header))
 
     @property
@@ -72,7 +70,7 @@ class RecordCache:
             paths = [path for path in cache.folder().iterdir() if ours.fullmatch(path.name)]
         except OSError:
             return []
-        return sorted(paths, key=lambda path: (-_count(path), path))
+        return sorted(paths, key=lambda path: (-_slot_count(path), path))
 
     def _find(self, keys: Keys, paths: list[Path], keep: Keep) -> tuple[Records, NDArray[np.bool_]]:
         words = np.ascontiguousarray(keys).view("<u4").reshape(len(keys), KEY.itemsize // 4)
@@ -84,13 +82,13 @@ class RecordCache:
                 break
             if not (file := _open(path)):
                 continue
-            places = _places_of(distinct, _keys_in(file, _count(path)))[numbers]
+            places = _places_of(distinct, _keys_in(file, _slot_count(path)))[numbers]
             rows = np.flatnonzero((places >= 0) & ~known)
-            rows, start = rows[np.argsort(places[rows])], KEY.itemsize * _count(path)
-            there = Records.unplaced(self.size, salts)
-            there.place(rows, file, places[rows], start)
-            for part in there.chunks(rows):
-                values, intact = there[part].read()
+            rows, start = rows[np.argsort(places[rows])], KEY.itemsize * _slot_count(path)
+            in_file = Records.unplaced(self.size, salts)
+            in_file.place(rows, file, places[rows], start)
+            for part in in_file.chunks(rows):
+                values, intact = in_file[part].read()
                 known[part] = intact
                 keep(part[intact], values[intact])
             # An empty or damaged slot is the place to write that record.
@@ -107,7 +105,7 @@ class RecordCache:
         listed = [np.empty(0, KEY)]
         for path in paths:
             with path.open("rb", buffering=0) as file:
-                listed.append(_keys_in(file, _count(path)))
+                listed.append(_keys_in(file, _slot_count(path)))
         keys = np.concatenate(listed)
         old, known = self._find(keys, paths, lambda rows, values: None)
         new = Records.unplaced(self.size, old.slots["salt"])
@@ -121,7 +119,7 @@ class RecordCache:
 
 
 def room_for(records: int, size: int) -> int:
-    """Return the bytes that so many records of that size take in the cache."""
+    """Return the bytes that `records` records of `size` bytes each take in the cache."""
     return records * (KEY.itemsize + size + CHECK_BYTES)
 
 
@@ -131,7 +129,7 @@ def first_occurrences(keys: Keys) -> Rows:
     return firsts[numbers]
 
 
-def _count(path: Path) -> int:
+def _slot_count(path: Path) -> int:
     """Return a file's number of slots. It stands in the name, where no damage changes it."""
     return int(path.name.split("-")[1])
 

@@ -1,6 +1,6 @@
 """Records of one size in open files, written in any order and by any process.
 
-Each ends in a checksum, so one that is missing, torn or another's is never believed.
+Each ends in a checksum, so one that is missing, torn or another's is never used.
 """
 
 import os
@@ -18,7 +18,7 @@ CHECK_BYTES = 4
 _NOWHERE = -1
 _SLOT = np.dtype([("file", "<i4"), ("offset", "<i8"), ("salt", "<u4")])
 _BYTES_AT_ONCE = 1 << 23
-_MOST_AT_ONCE = 1 << 14  # records, each of which becomes Python objects
+_RECORDS_AT_ONCE = 1 << 14  # records, each of which becomes Python objects
 
 Rows = NDArray[np.int64]
 Values = NDArray[np.uint8]  # [n, size]
@@ -59,7 +59,7 @@ class Records:
 
     def chunks(self, rows: Rows) -> Iterator[Rows]:
         """Cut `rows` into parts whose values take little memory."""
-        step = min(max(_BYTES_AT_ONCE // self.size, 1), _MOST_AT_ONCE)
+        step = min(max(_BYTES_AT_ONCE // self.size, 1), _RECORDS_AT_ONCE)
         return (rows[start : start + step] for start in range(0, len(rows), step))
 
     def read(self) -> tuple[Values, NDArray[np.bool_]]:
@@ -72,14 +72,14 @@ class Records:
                 count = os.preadv(self.files[file].fileno(), [data, check], offset)
             except OSError:
                 continue
-            intact[row] = count == self.size + CHECK_BYTES and check == _check(data, salt)
+            intact[row] = count == self.size + CHECK_BYTES and check == _checksum(data, salt)
         return values, intact
 
     def write(self, values: Values) -> None:
-        """Write every record. It raises OSError if a disk is full or read-only."""
+        """Write every record, or raise OSError if a disk is full or read-only."""
         for row, (file, offset, salt) in zip(values, self.slots.tolist(), strict=True):
             data = row.tobytes()
-            rest = data + _check(data, salt)
+            rest = data + _checksum(data, salt)
             while rest:  # a full disk takes a part before it fails
                 written = os.pwrite(self.files[file].fileno(), rest, offset)
                 rest, offset = rest[written:], offset + written
@@ -103,6 +103,6 @@ def _reopened(size: int, slots: NDArray[np.void], handed: list[Any]) -> Records:
     return Records(size, slots, [os.fdopen(each.detach(), "rb", buffering=0) for each in handed])
 
 
-def _check(data: bytes | memoryview, salt: int) -> bytes:
-    """Return the checksum. It is never 0, which is what a record reads as before it is written."""
+def _checksum(data: bytes | memoryview, salt: int) -> bytes:
+    """Return a CRC-32 that is never 0, which is what a record reads as before it is written."""
     return (zlib.crc32(data, salt) or 1).to_bytes(CHECK_BYTES)

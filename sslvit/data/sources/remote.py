@@ -40,12 +40,12 @@ _SEPARATOR = re.compile(r"::(?=\w+://|(?![^\[]*\])[^@:]*\.(?:tar|tgz))")
 _PACKAGES = {"http": "aiohttp", "https": "aiohttp", "s3": "s3fs", "gs": "gcsfs", "az": "adlfs"}
 _PACKAGES |= {"hf": "huggingface-hub"}
 _STAMPS = ("ETag", "Last-Modified", "LastModified", "blob_id")
-_OF_OUR_DISK = errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG
+_DISK_ERRORS = errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG
 _unsigned: set[str] = set()  # buckets
 
 
 class Missing(InputError):
-    """Not there, or not for us: S3 does not tell those apart."""
+    """A file is absent or access to it is refused: S3 does not tell those apart."""
 
 
 class _WrongSize(OSError):
@@ -61,17 +61,22 @@ def is_pattern(url: str) -> bool:
 
 
 def split(locations: str) -> list[str]:
-    """`a.tar::b.tar` names two."""
+    """Split `a.tar::b.tar` into its locations."""
     return _SEPARATOR.split(locations) if is_url(locations) else locations.split("::")
 
 
 def redact(location: str) -> str:
-    """Without a password or a query."""
+    """Return the location without any password or query."""
     return "::".join(_SECRETS.sub("", part) if is_url(part) else part for part in split(location))
 
 
+def has_suffix(location: str, suffixes: tuple[str, ...]) -> bool:
+    """Return whether its path ends in one of them, or else a query such as `?file=a.tar`."""
+    return any(name.lower().endswith(suffixes) for name in (redact(location), location))
+
+
 def folder_of(location: str) -> str:
-    """With the query, as `join` takes it."""
+    """Return the parent folder, with any query of a URL kept, as `join` takes it."""
     if not is_url(location):
         return str(Path(location).parent)
     path, mark, query = location.partition("?")
@@ -97,7 +102,7 @@ def describe(url: str) -> tuple[int | None, str]:
 
 
 def read_json(url: str) -> object:
-    """None if there is no such file, or it holds something else."""
+    """Return the file's JSON, or None if it is missing or holds something else."""
     try:
         return json.loads(_attempt(url, lambda system: system.cat_file(url)))
     except (Missing, ValueError):
@@ -105,17 +110,17 @@ def read_json(url: str) -> object:
 
 
 def expand(pattern: str) -> list[str]:
-    """Any query goes with the request for the listing, and with each match."""
+    """Return the URLs that match. Any query goes with the listing's request and each match."""
     if not is_pattern(pattern):
         return [pattern]
     path, mark, query = pattern.partition("?") if pattern.startswith("http") else (pattern, "", "")
     scheme = path.partition("://")[0]
-    found = _attempt(pattern, lambda system: system.glob(path))
-    return sorted((url if is_url(url) else f"{scheme}://{url}") + mark + query for url in found)
+    matches = _attempt(pattern, lambda system: system.glob(path))
+    return sorted((url if is_url(url) else f"{scheme}://{url}") + mark + query for url in matches)
 
 
 def download(url: str, path: Path, size: int | None, room: int) -> None:
-    """`room` is that of the whole cache, and bounds a file whose size is not known."""
+    """Download to `path`, checking any known `size`. The cache's capacity `room` bounds it."""
 
     class Limit(Callback):
         def call(self, *_: object, **__: object) -> None:
@@ -135,21 +140,22 @@ def download(url: str, path: Path, size: int | None, room: int) -> None:
 
 
 def _attempt(url: str, action: Callable[[Any], T]) -> T:
+    """Run `action` on the URL's file system, with retries, and explain any failure."""
     system = _file_system(url)
 
     def act() -> T:
         try:
             return action(system)
         except Exception as error:
-            if not _lacks_credentials(error):
+            if type(_origin(error)).__name__ != "NoCredentialsError":
                 raise
         _unsigned.add(_bucket(url))  # a public bucket needs none, if the request is not signed
         return action(_file_system(url))
 
     retrying = Retrying(
-        retry=retry_if_exception(_may_pass),
+        retry=retry_if_exception(_is_transient),
         stop=stop_after_attempt(ATTEMPTS),
-        wait=_wait,
+        wait=_backoff,
         reraise=True,
     )
     try:
@@ -157,9 +163,9 @@ def _attempt(url: str, action: Callable[[Any], T]) -> T:
     except InputError:
         raise
     except Exception as error:  # each file system has errors of its own
-        if _is_of_our_disk(error):
+        if _is_disk_error(error):
             raise  # for the cache to explain
-        if _refused(error):
+        if _is_refused(error):
             raise Missing(
                 f"{redact(url)} is missing, or access to it is refused ({_cause(error)}). "
                 "Check the address and your credentials."
@@ -170,24 +176,24 @@ def _attempt(url: str, action: Callable[[Any], T]) -> T:
         ) from None
 
 
-def _may_pass(error: BaseException) -> bool:
-    lasting = isinstance(error, InputError) or _refused(error) or _is_of_our_disk(error)
+def _is_transient(error: BaseException) -> bool:
+    lasting = isinstance(error, InputError) or _is_refused(error) or _is_disk_error(error)
     return isinstance(error, Exception) and not lasting
 
 
-def _is_of_our_disk(error: BaseException) -> bool:
-    return isinstance(error, OSError) and error.errno in _OF_OUR_DISK
+def _is_disk_error(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in _DISK_ERRORS
 
 
-def _wait(state: RetryCallState) -> float:
-    """The random part keeps a run's workers from all coming back at once."""
+def _backoff(state: RetryCallState) -> float:
+    """Return the seconds to wait. The random part keeps workers from all retrying at once."""
     error = state.outcome.exception() if state.outcome else None
     asked = _retry_after(error) if error else 0.0
     return min(asked, LONGEST_WAIT) + wait_random_exponential(FIRST_WAIT)(state)
 
 
 def _retry_after(error: BaseException) -> float:
-    """The seconds that the server asks us to wait, which it gives as a number or as a date."""
+    """Return the seconds that the server asks us to wait, as a number or as a date."""
     origin = error if hasattr(error, "response") else error.__cause__ or error  # it may be wrapped
     response = getattr(origin, "response", origin)
     if isinstance(response, dict):  # S3's
@@ -218,8 +224,7 @@ def _file_system(url: str) -> Any:
                 use_listings_cache=False,
             )
         if scheme in ("http", "https"):
-            listing = is_pattern(url)
-            return _http(os.getpid(), TIMEOUT, url.partition("?")[2] if listing else "")
+            return _http(os.getpid(), TIMEOUT, url.partition("?")[2] if is_pattern(url) else "")
         return fsspec.filesystem(scheme)
     except ImportError:
         package = _PACKAGES[scheme]
@@ -230,13 +235,13 @@ def _file_system(url: str) -> Any:
 
 @functools.lru_cache
 def _http(process: int, timeout: float, listing_query: str) -> Any:
-    """One for each process, as connections do not survive a fork."""
+    """Return a file system for each `process`, since connections do not survive a fork."""
     from aiohttp import ClientTimeout
     from fsspec.implementations.http import HTTPFileSystem
     from yarl import URL
 
     class Verbatim(HTTPFileSystem):
-        """aiohttp would tidy an address (`%2F` to `/`), which breaks its signature."""
+        """Sends a URL as it is: aiohttp would turn `%2F` into `/`, and break its signature."""
 
         cachable = False
 
@@ -255,7 +260,7 @@ def _bucket(url: str) -> str:
 
 
 def _origin(error: BaseException) -> BaseException:
-    """fsspec reports any failure to describe a URL as a missing file."""
+    """Return the real error: fsspec reports any failure to describe a URL as a missing file."""
     return (error.__cause__ or error) if isinstance(error, FileNotFoundError) else error
 
 
@@ -266,15 +271,10 @@ def _status(error: BaseException) -> int | None:
     return getattr(_origin(error), "status", None) or getattr(response, "status_code", None)
 
 
-def _refused(error: BaseException) -> bool:
+def _is_refused(error: BaseException) -> bool:
     if status := _status(error):
         return 400 <= status < 500 and status not in (408, 429)
-    origin = _origin(error)
-    return isinstance(origin, FileNotFoundError | PermissionError)
-
-
-def _lacks_credentials(error: BaseException) -> bool:
-    return type(_origin(error)).__name__ == "NoCredentialsError"
+    return isinstance(_origin(error), FileNotFoundError | PermissionError)
 
 
 def _cause(error: BaseException) -> str:

@@ -9,43 +9,49 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 from webdataset.tariterators import base_plus_ext
 
 from sslvit.data.images.files import MAX_BYTES, extension, is_clutter, is_sidecar, known_extensions
 from sslvit.data.images.formats.pillow import Pillow
-from sslvit.data.sources.source import UNLABELLED
+from sslvit.data.targets import UNLABELLED
 from sslvit.errors import require
 from sslvit.runtime import seeds
+from sslvit.runtime.storage import Json
 
 Row = tuple[int, int, int, int]  # an image's offset, size, crc32 and label
 MASK = "mask.png"  # the member, in tars from `pack`
 _LABEL_FIELDS = ("label", "cls", "class", "class_id", "category")
 _MAX_HEADER_BYTES = 1 << 20
-_MOST_LINKS = 8  # in a row
+_MAX_LINKS = 8  # in a row
 _PHOTOS = frozenset(Pillow.extensions) | {"tif", "tiff"}
 Group = dict[str, tarfile.TarInfo]  # the members of one key, by what follows its first dot
+Keyed = tuple[str, Group]  # a key and its members
 
 
 @dataclass
 class Findings:
     classes: dict[str, str] = field(default_factory=dict)  # the name of each label number
-    remarks: dict[str, list[str]] = field(default_factory=dict)  # what the tar "has": the members
+    remarks: dict[str, list[str]] = field(default_factory=dict)  # each warning's members
     has_masks: bool = False
+    has_numbers: bool = False
 
     def note(self, remark: str, member: str) -> None:
         self.remarks.setdefault(remark, []).append(member)
 
 
-class Sample(NamedTuple):
+class TarSample(NamedTuple):
     key: str
     row: Row
     group: str
     mask: Row  # of size 0, if it has none
+    numbers: str  # see `encode_numbers`
 
 
-def samples_in(stream: IO[bytes], name: str, findings: Findings) -> Iterator[Sample]:
+def samples_in(stream: IO[bytes], name: str, findings: Findings) -> Iterator[TarSample]:
+    """Yield the samples of an uncompressed tar, and note classes and oddities in `findings`."""
+
     def content(member: tarfile.TarInfo) -> bytes:
         return os.pread(stream.fileno(), member.size, member.offset_data)
 
@@ -54,40 +60,48 @@ def samples_in(stream: IO[bytes], name: str, findings: Findings) -> Iterator[Sam
             return 0, 0, 0, label
         return member.offset_data, member.size, zlib.crc32(content(member)), label
 
-    def note_of(members: Group) -> tuple[dict[str, Any], bool]:
-        """And whether it is from `pack`."""
-        note = _as_dict(content(members["json"])) if "json" in members else {}
-        return note, list(note)[:2] == ["file", "class"] and isinstance(note["file"], str)
+    def metadata_of(members: Group) -> tuple[Json, bool]:
+        """Return a sample's JSON member, and whether `pack` wrote it."""
+        meta = _json_object(content(members["json"])) if "json" in members else {}
+        return meta, list(meta)[:2] == ["file", "class"] and isinstance(meta["file"], str)
 
-    groups = _groups(_files(stream, findings), findings)
+    groups = _group_by_key(_list_files(stream, findings), findings)
     for _, members in groups:
-        note, ours = note_of(members) if MASK in members else ({}, False)
-        if ours and isinstance(classes := note.get("mask_classes"), list):
-            members["our mask"] = members.pop(MASK)  # so that it is taken for no image
+        meta, packed = metadata_of(members) if MASK in members else ({}, False)
+        if packed and isinstance(classes := meta.get("mask_classes"), list):
+            members["our mask"] = members.pop(MASK)  # so that it is not taken for an image
             findings.classes.update((str(i), str(text)) for i, text in enumerate(classes))
             findings.has_masks = True
 
-    for key, members in _samples(groups, findings):
-        note, ours = note_of(members)
-        given = next((note[field] for field in _LABEL_FIELDS if note.get(field) is not None), None)
+    for key, members in _find_samples(groups, findings):
+        meta, packed = metadata_of(members)
+        given = next((meta[field] for field in _LABEL_FIELDS if meta.get(field) is not None), None)
         if "cls" in members:
-            label, text = _label(content(members["cls"]).decode(errors="replace"), key, name)
-            text = str(given) if ours else text
+            label, text = _parse_label(content(members["cls"]).decode(errors="replace"), key, name)
+            text = str(given) if packed else text
         elif isinstance(given, list | dict):
             label, text = UNLABELLED, ""
             findings.note("JSON labels that are no single value, and are not used", key)
         else:
             whole = isinstance(given, int | float) and float(given).is_integer()  # 2.0, true
-            label, text = _label(str(int(given) if whole else given or ""), key, name)  # type: ignore[arg-type]
+            label, text = _parse_label(str(int(given) if whole else given or ""), key, name)  # type: ignore[arg-type]
         if label != UNLABELLED and findings.classes.setdefault(str(label), text) != text:
             raise ValueError(f"label {label} is both {findings.classes[str(label)]} and {text}")
-        key, group = (note["file"], str(note.get("group", ""))) if ours else (key, "")
+        key, group = (meta["file"], str(meta.get("group", ""))) if packed else (key, "")
         mask = row_of(members.get("our mask"), label)
-        yield Sample(key, row_of(members["image"], label), group, mask)
+        numbers = meta.get("numbers") if packed else None
+        findings.has_numbers |= bool(numbers)
+        yield TarSample(
+            key,
+            row_of(members["image"], label),
+            group,
+            mask,
+            json.dumps(numbers) if numbers else "",
+        )
 
 
-def _label(text: str, key: str, name: str) -> tuple[int, str]:
-    """A class's number and name. A name gets a number that is the same in every shard."""
+def _parse_label(text: str, key: str, name: str) -> tuple[int, str]:
+    """Return a class's number and name. A name gets the same number in every shard."""
     text = text.strip()
     require(len(text) <= 1000, f"The label of {key} in {name} is too long for a class's name.")
     if text in ("", "-1"):
@@ -110,8 +124,8 @@ class _Member(tarfile.TarInfo):
             raise ValueError(f"its member {self.name[:200]} is larger than {most >> 20} MB")
 
 
-def _files(stream: IO[bytes], findings: Findings) -> list[tuple[str, tarfile.TarInfo]]:
-    """Each file's name, and the member that holds its bytes: another, if it is a link."""
+def _list_files(stream: IO[bytes], findings: Findings) -> list[tuple[str, tarfile.TarInfo]]:
+    """Return each file's name and the member that holds its bytes: for a link, its target."""
     with tarfile.open(fileobj=stream, mode="r:", tarinfo=_Member) as archive:
         members = archive.getmembers()
         # tarfile takes a cut or damaged header for the end of the archive.
@@ -123,7 +137,7 @@ def _files(stream: IO[bytes], findings: Findings) -> list[tuple[str, tarfile.Tar
         if member.isdir() or any(map(is_clutter, PurePosixPath(member.name).parts)):
             continue
         target: tarfile.TarInfo | None = member
-        for _ in range(_MOST_LINKS):
+        for _ in range(_MAX_LINKS):
             if target and (target.islnk() or target.issym()):
                 folder = posixpath.dirname(target.name) if target.issym() else ""
                 target = by_name.get(posixpath.normpath(posixpath.join(folder, target.linkname)))
@@ -134,11 +148,9 @@ def _files(stream: IO[bytes], findings: Findings) -> list[tuple[str, tarfile.Tar
     return files
 
 
-def _groups(
-    files: list[tuple[str, tarfile.TarInfo]], findings: Findings
-) -> list[tuple[str, Group]]:
-    """By WebDataset's key, which ends at the first dot, even where members lie apart."""
-    groups, latest = list[tuple[str, Group]](), dict[str, Group]()
+def _group_by_key(files: list[tuple[str, tarfile.TarInfo]], findings: Findings) -> list[Keyed]:
+    """Group members by WebDataset's key, which ends at the first dot, even if they lie apart."""
+    groups, latest = list[Keyed](), dict[str, Group]()
     for name, member in files:
         key, suffix = base_plus_ext(name)
         if key is None:
@@ -157,8 +169,8 @@ def _groups(
     return groups
 
 
-def _samples(groups: list[tuple[str, Group]], findings: Findings) -> Iterator[tuple[str, Group]]:
-    """Each sample's key and members, with the picture as `image`."""
+def _find_samples(groups: list[Keyed], findings: Findings) -> Iterator[Keyed]:
+    """Yield each sample's key and members, with its image under "image"."""
     # What every key has beside its image, as in x.jpg with x.png, is a mask or the like.
     everywhere = set.intersection(*(set(group) for _, group in groups)) if groups else set()
     for key, group in groups:
@@ -188,9 +200,9 @@ def _samples(groups: list[tuple[str, Group]], findings: Findings) -> Iterator[tu
             yield f"{key}.{middle or suffix}", by_middle[""] | own | {"image": group[suffix]}
 
 
-def _as_dict(data: bytes) -> dict[str, Any]:
+def _json_object(data: bytes) -> Json:
     try:
-        note = json.loads(data)
+        content = json.loads(data)
     except (ValueError, RecursionError):
         return {}
-    return note if isinstance(note, dict) else {}
+    return content if isinstance(content, dict) else {}

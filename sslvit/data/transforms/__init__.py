@@ -1,1 +1,1 @@
-"""Augmentations."""
+"""Augmentations: random crops on the workers, and colour changes on the device."""

@@ -25,7 +25,7 @@ class Colour:
     blur_sigma: tuple[float, ...]  # least and greatest, in pixels
 
     def draw(self, blur_prob: float, solarize_prob: float) -> list[float]:
-        """One view's numbers: the blends before and after the turn of hue, then four more."""
+        """Draw one view's 22 numbers: 6 blends of 3 weights, then hue, grey, sigma and solarize."""
         before, after, hue = [], [], 0.0
         if random.random() < self.jitter_prob:
             b, c, s = (random.uniform(max(0, 1 - by), 1 + by) for by in self.jitter[:_BLENDS])
@@ -34,6 +34,7 @@ class Colour:
             place = random.randint(0, _BLENDS)
             before, after = blends[:place], blends[place:]
             hue = random.uniform(-self.jitter[3], self.jitter[3])
+        # The first three slots come before the turn of hue, and the others after it.
         slots = [*before, *[_NEUTRAL] * (2 * _BLENDS - len(before) - len(after)), *after]
         grey = random.random() < self.grey_prob
         sigma = random.uniform(*self.blur_sigma) if random.random() < blur_prob else 0.0
@@ -41,7 +42,7 @@ class Colour:
         return [*(weight for slot in slots for weight in slot), hue, grey, sigma, solarize]
 
     def apply(self, images: Tensor, draws: Tensor, blur: bool = True) -> Tensor:
-        """[B, C, H, W] and [B, 22] draws give floats. Only uint8 is held between 0 and 255."""
+        """Augment [B, C, H, W] by `draws` [B, 22], as floats. Only uint8 is held in 0 to 255."""
         *weights, hue, grey, sigma, solarize = draws.T[..., None, None, None]
         x = images.to(torch.float32, memory_format=torch.contiguous_format)
         for slot in range(2 * _BLENDS):
@@ -68,7 +69,7 @@ def _blend(x: Tensor, of_pixel: Tensor, of_grey: Tensor, of_mean: Tensor) -> Ten
 
 
 def turn_hue(x: Tensor, turn: Tensor) -> Tensor:
-    """Turning the hue keeps each pixel's largest and smallest channel value."""
+    """Rotate the hue by `turn` of a circle, keeping each pixel's largest and smallest channel."""
     red, green, blue = x.split(1, dim=1)
     value = x.amax(dim=1, keepdim=True)
     chroma = value - x.amin(dim=1, keepdim=True)
@@ -82,7 +83,7 @@ def turn_hue(x: Tensor, turn: Tensor) -> Tensor:
 
 
 def gaussian_blur(x: Tensor, sigma: Tensor, radius: int) -> Tensor:
-    """Each image with its own sigma [B, 1, 1, 1]; 0 leaves it as it is."""
+    """Blur each image with its own `sigma` [B, 1, 1, 1]. A sigma of 0 changes nothing."""
     height, width = x.shape[2:]
     radius = min(radius, height - 1, width - 1)
     taps = torch.arange(-radius, radius + 1, device=x.device)[:, None, None, None, None]

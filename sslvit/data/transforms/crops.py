@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image
 from torch import Tensor
 
 from sslvit.data.images.decoder import Pixels, size_of
@@ -21,7 +20,7 @@ _CENTRE_IS_ENOUGH = 0.8  # of the image
 
 
 class Window(NamedTuple):
-    """A part of an image, which is flipped and then turned."""
+    """A box in an image, which is flipped and then rotated by `turns` quarter turns."""
 
     box: tuple[float, ...]  # left, top, right and bottom, from 0 to 1
     flip: bool = False
@@ -33,12 +32,8 @@ class Window(NamedTuple):
         left, top = min(left, width - 1), min(top, height - 1)
         return left, top, max(right, left + 1), max(bottom, top + 1)
 
-    def upright(self, size: tuple[int, int]) -> tuple[int, int]:
-        """The height and width that give `size` after the turns."""
-        return size[::-1] if self.turns % 2 else size
-
     def centres(self, grid: tuple[int, int], cells: Tensor) -> Tensor:
-        """Of the view's [K] row-major cells: [K, 2], their x and y in the image from -1 to 1."""
+        """Return x and y in the image, [K, 2] from -1 to 1, of the view's row-major `cells`."""
         row, column = np.divmod(cells.numpy(), grid[1])
         x, y = (column + 0.5) / grid[1], (row + 0.5) / grid[0]
         for _ in range(self.turns):
@@ -53,7 +48,7 @@ WHOLE = Window((0, 0, 1, 1))
 
 @dataclass(frozen=True)
 class RandomCrop:
-    """The papers' random resized crop and horizontal flip, and quarter turns if asked for."""
+    """The papers' random resized crop and horizontal flip, with optional quarter turns."""
 
     size: tuple[int, int]  # height, width
     area: Sequence[float]  # least and greatest fraction of the image
@@ -73,16 +68,15 @@ class RandomCrop:
 
     def cut(self, image: Pixels, window: Window) -> Tensor:  # [C, H, W]
         left, top, right, bottom = box = window.pixels(*size_of(image))
-        crop = (
-            image.crop(box) if isinstance(image, Image.Image) else image[:, top:bottom, left:right]
-        )
+        crop = image[:, top:bottom, left:right] if isinstance(image, Tensor) else image.crop(box)
         return self._resize(as_tensor(crop), window).movedim(-1, -3)
 
     @property
     def resolution(self) -> Resolution:
         return Resolution(math.prod(self.size) * _ASPECT / self.area[0], max(self.size))
 
-    def several(self, pixels: Tensor, count: int) -> Tensor:  # [H, W, C] to [count, C, H, W]
+    def several(self, pixels: Tensor, count: int) -> Tensor:
+        """Return `count` random views [count, C, H, W] of `pixels` [H, W, C]."""
         views, (height, width) = [], pixels.shape[:2]
         for _ in range(count):
             window = self.draw(width, height)
@@ -91,14 +85,15 @@ class RandomCrop:
         return torch.stack(views).movedim(-1, -3)
 
     def _resize(self, pixels: Tensor, window: Window) -> Tensor:  # [H, W, C]
+        size = self.size[::-1] if window.turns % 2 else self.size  # before the turns
         # torch resizes channels-last uint8 with vector instructions, to Pillow's formula.
-        view, size = pixels[None].permute(0, 3, 1, 2), window.upright(self.size)
+        view = pixels[None].permute(0, 3, 1, 2)
         view = F.interpolate(view, size, mode=self.resampling, antialias=True)
         view = (view.flip(3) if window.flip else view)[0].permute(1, 2, 0)
         return view.rot90(window.turns).contiguous() if window.turns else view
 
     def box(self, width: int, height: int) -> tuple[int, int, int, int]:
-        """Left, top, right and bottom of a crop."""
+        """Draw a crop's left, top, right and bottom, in pixels."""
         shape = self.size[1] / self.size[0]  # so that a wide view is cut wide, not stretched
         for _ in range(_TRIES):
             area = width * height * random.uniform(*self.area)

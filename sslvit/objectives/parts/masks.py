@@ -9,8 +9,8 @@ from torch import Tensor
 
 from sslvit.backbones.spec import Size
 
-_LEAST_AREA = 4
-_LEAST_ASPECT = 0.3
+_MIN_AREA = 4
+_MIN_ASPECT = 0.3
 _TRIES = 10
 
 
@@ -19,10 +19,10 @@ def random_cells(grid: Size, count: int) -> Tensor:  # [h, w]
 
 
 def random_blocks(grid: Size, count: int) -> Tensor:  # [h, w]
-    """Rectangles that hide at most `count` cells: it may fall short when none fits any more."""
+    """Mask random rectangles of `count` cells in all, or fewer if no other rectangle fits."""
     mask, failures = np.zeros(grid, dtype=bool), 0
     while (left := count - int(mask.sum())) > 0 and failures < _TRIES:
-        area, aspect = random.uniform(_LEAST_AREA, left), _LEAST_ASPECT ** random.uniform(-1, 1)
+        area, aspect = random.uniform(_MIN_AREA, left), _MIN_ASPECT ** random.uniform(-1, 1)
         h, w = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
         failures += 1
         if h < grid[0] and w < grid[1]:

@@ -1,19 +1,22 @@
 """DINO's views: two global crops and some small local ones, each with its own colours."""
 
+import operator
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import Annotated
 
 import torch
 from torch import Tensor
 
 from sslvit.backbones.base import Backbone
-from sslvit.backbones.fit import check_side
-from sslvit.backbones.spec import Size
+from sslvit.backbones.spec import Size, check_side
 from sslvit.data.images.decoder import Pixels
-from sslvit.data.loading.batches import Batch
+from sslvit.data.images.formats.base import Resolution
+from sslvit.data.loading.batches import Batch, Transform
 from sslvit.data.transforms.colour import Colour
 from sslvit.data.transforms.crops import RandomCrop, as_tensor
 from sslvit.errors import require
+from sslvit.objectives.base import Fused, Objective, ObjectiveConfig
 from sslvit.runtime.ranges import (
     ASCENDING,
     Count,
@@ -51,12 +54,12 @@ class MultiCropConfig:
 
 
 class MultiCrop:
-    """Called in a worker, it cuts the crops and draws their colours, which the device applies."""
+    """A transform that cuts the crops and draws their colour changes, which the device applies."""
 
     def __init__(
         self, config: MultiCropConfig, backbone: Backbone, size: Size | None = None
     ) -> None:
-        """At a smaller `size` than the backbone's, the local crops shrink with the global ones."""
+        """Set up global crops of `size`, by default the backbone's. Local ones shrink with them."""
         spec, size = backbone.spec, size or backbone.image_size
         if spec.channels != 3 and (spec.band_ranges or spec.channels > 1):
             # Between other bands there is no hue, saturation or grey, and no negative.
@@ -84,7 +87,7 @@ class MultiCrop:
         return sample
 
     def crops_in(self, batch: Batch) -> list[tuple[Tensor, Tensor, bool]]:
-        """For each size of crop, the arguments of `Colour.apply`."""
+        """Return the arguments of `Colour.apply` for each size of crop."""
         return [
             (
                 batch[name].flatten(0, 1),
@@ -105,3 +108,37 @@ def _local_size(side: int, backbone: Backbone, scale: float) -> Size:
     )
     side = backbone.stride * max(1, round(side * scale / backbone.stride))
     return side, side
+
+
+class MultiView(Objective):
+    reads_labels = False
+    takes_tensors = takes_uint8 = True
+
+    def __init__(self, config: ObjectiveConfig, backbone: Backbone, crops: MultiCropConfig) -> None:
+        super().__init__(config, backbone)
+        self.multicrop = MultiCrop(crops, backbone)
+        self.colour = Fused(self.multicrop.colour.apply)
+
+    def transform(self) -> Transform:
+        return self.transform_at(self.backbone.image_size)
+
+    def transform_at(self, size: Size) -> Transform:
+        return MultiCrop(self.multicrop.config, self.backbone, size)
+
+    def needed_resolution(self) -> Resolution:
+        return reduce(operator.or_, (crop.resolution for crop in self.multicrop.crops.values()))
+
+    def views(self, batch: Batch) -> list[Tensor]:
+        """Return the global views [B·2, C, H, W], then any local ones. An image's are adjacent."""
+        coloured = (self.colour(*crops) for crops in self.multicrop.crops_in(batch))
+        return [self.backbone.normalize(views) for views in coloured]
+
+    def pictures(self, batch: Batch) -> dict[str, Tensor]:
+        large, *small = (by_image([views], len(batch["global"])) for views in self.views(batch))
+        rows = {"First global view": large[:, 0], "Second global view": large[:, 1]}
+        return rows | ({"A local view": small[0][:, 0]} if small else {})
+
+
+def by_image(parts: list[Tensor], images: int) -> Tensor:
+    """Join the global views' [B·2, ...] and the local ones' [B·n, ...] into [B, 2 + n, ...]."""
+    return torch.cat([part.unflatten(0, (images, -1)) for part in parts], dim=1)

@@ -1,4 +1,4 @@
-"""What the steps since the last log line add up to. It stays on the device until it is read."""
+"""Running sums over the steps since the last log line, kept on the device until they are read."""
 
 import time
 from collections.abc import Iterator
@@ -52,7 +52,7 @@ class Meters:
         self.steps += 1
 
     def read(self) -> dict[str, float | None]:
-        """Means over the steps that were finite, and counts of what went wrong. It starts anew."""
+        """Return the means over finite steps and the counts of what went wrong, and reset."""
         assert isinstance(self._streak, Tensor)
         *numbers, streak = torch.stack([*self._sums.values(), self._streak.float()]).tolist()
         sums = dict(zip(self._sums, numbers, strict=True))
@@ -73,7 +73,8 @@ class Meters:
         self.reset()
         return values | {name: count for name, count in counts.items() if count}
 
-    def stop_if_hopeless(self, done: int, last: bool) -> None:
+    def check_limits(self, done: int, last: bool) -> None:
+        """Raise if too many steps in a row were skipped, or too many images were unreadable."""
         if self.skipped_in_a_row >= self.most_skipped:
             raise RunError(
                 f"Training diverged: the {self.skipped_in_a_row} steps up to {done:,} had a NaN or "

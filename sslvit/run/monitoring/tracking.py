@@ -1,4 +1,4 @@
-"""Where numbers go: always the run's own logs, and Accelerate's trackers."""
+"""Writes a run's numbers to its own logs, and to any of Accelerate's trackers."""
 
 import json
 import os
@@ -15,17 +15,14 @@ from sslvit.errors import RunError, require, suggestion
 from sslvit.runtime import storage
 from sslvit.runtime.console import is_main
 from sslvit.runtime.run_folder import RUN, RunFolder, read_log
+from sslvit.runtime.yaml_config import Settings
 
 _PROJECT = "sslvit"
-_ID_OF = {
-    "wandb": attrgetter("id"),
-    "trackio": attrgetter("name"),
-    "mlflow": attrgetter("info.run_id"),
-}
+_ID_ATTRIBUTES = {"wandb": "id", "trackio": "name", "mlflow": "info.run_id"}
 
 
 def check_trackers(names: list[str]) -> None:
-    """Accelerate would drop a tracker that is not installed without a word."""
+    """Refuse a tracker that is unknown or not installed, which Accelerate would drop silently."""
     installed = {str(tracker) for tracker in get_available_trackers()}
     for name in names:
         require(
@@ -37,18 +34,16 @@ def check_trackers(names: list[str]) -> None:
 
 
 class Tracker:
-    """Records from step `start` on. What a killed run logged past that step is dropped."""
+    """Logs from step `start` on, after dropping what a killed run logged past that step."""
 
-    def __init__(
-        self, names: list[str], run: RunFolder, start: int, settings: dict[str, Any]
-    ) -> None:
+    def __init__(self, names: list[str], run: RunFolder, start: int, settings: Settings) -> None:
         self.run = run
         self.trackers: list[Any] = []
-        self.earlier_checks = _cut(run.checks, start)
-        self.earlier_metrics = _cut(run.metrics, start)
+        self.earlier_evals = _truncate(run.checks, start)
+        self.earlier_metrics = _truncate(run.metrics, start)
         if is_main():
             with self._writing():
-                self.trackers = [_started(n, run, start, settings) for n in dict.fromkeys(names)]
+                self.trackers = [_start(n, run, start, settings) for n in dict.fromkeys(names)]
 
     def __enter__(self) -> Self:
         self._excepthook, threading.excepthook = threading.excepthook, self._on_thread_error
@@ -63,10 +58,10 @@ class Tracker:
     def log(self, step: int, values: dict[str, float | None]) -> None:
         self._write(self.run.metrics, step, values, "")
 
-    def log_check(self, step: int, values: dict[str, Any]) -> None:
+    def log_eval(self, step: int, values: storage.Json) -> None:
         self._write(self.run.checks, step, values, "check/")
 
-    def _write(self, path: Path, step: int, values: dict[str, Any], prefix: str) -> None:
+    def _write(self, path: Path, step: int, values: storage.Json, prefix: str) -> None:
         if is_main():
             storage.append_line(path, json.dumps({"step": step, **values}))
             numbers = {prefix + k: v for k, v in values.items() if isinstance(v, int | float)}
@@ -85,14 +80,14 @@ class Tracker:
             ) from None
 
     def _on_thread_error(self, failure: threading.ExceptHookArgs) -> None:
-        """TensorBoard's thread would print a traceback for what its next call raises anyway."""
+        """Hide the traceback of TensorBoard's thread, since its next call raises the error."""
         theirs = type(failure.thread).__module__.startswith("tensorboard.")
         if not (theirs and isinstance(failure.exc_value, OSError)):
             self._excepthook(failure)
 
 
-def _cut(log: Path, step: int) -> list[dict[str, Any]]:
-    """Drops the lines after that step, and returns the others. Only the main process has any."""
+def _truncate(log: Path, step: int) -> list[storage.Json]:
+    """Drop the log's lines after `step` and return the others, or none off the main process."""
     if not is_main():
         return []
     kept = [line for line in read_log(log) if line["step"] <= step]
@@ -100,8 +95,8 @@ def _cut(log: Path, step: int) -> list[dict[str, Any]]:
     return kept
 
 
-def _started(name: str, run: RunFolder, start: int, settings: dict[str, Any]) -> Any:
-    """A resumed run goes on in the tracker's run that it began."""
+def _start(name: str, run: RunFolder, start: int, settings: Settings) -> Any:
+    """Start a tracker. A resumed run continues the tracker's run that it began."""
     marker = RUN.read(run.marker)
     ids = marker.get("tracker_ids", {})
     project, options = _PROJECT, dict[str, Any]()
@@ -120,8 +115,9 @@ def _started(name: str, run: RunFolder, start: int, settings: dict[str, Any]) ->
     folder = [run.tensorboard] if kind.requires_logging_directory else []
     tracker = kind(project, *folder, **options)
     tracker.start()
-    if name in _ID_OF:
-        RUN.write(run.marker, marker | {"tracker_ids": ids | {name: _ID_OF[name](tracker.tracker)}})
+    if name in _ID_ATTRIBUTES:
+        run_id = attrgetter(_ID_ATTRIBUTES[name])(tracker.tracker)
+        RUN.write(run.marker, marker | {"tracker_ids": ids | {name: run_id}})
     # TensorBoard would show them as a second, empty run, and MLflow lets none change.
     if name != "tensorboard" and not (name == "mlflow" and earlier):
         tracker.store_init_configuration(settings)

@@ -3,9 +3,9 @@
 import io
 import math
 import zipfile
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -20,8 +20,8 @@ from sslvit.data.images.raster import Raster
 from sslvit.data.images.reading import UnreadableImage
 from sslvit.data.sources.source import Source
 from sslvit.errors import InputError
-from sslvit.evaluation.features import decoder_for
-from sslvit.run.monitoring import checks
+from sslvit.features.extraction import decoder_for
+from sslvit.run.monitoring import online_eval
 from sslvit.run.setup import Run
 from sslvit.runtime import storage
 
@@ -31,21 +31,21 @@ _MOST_ASPECT = 8  # WebP cannot hold a very long strip
 _MARGIN = 1.5  # over the model's size, for crops to be cut from
 
 
-@dataclass(frozen=True)
-class Item:
+class Item(NamedTuple):
     image: Pixels
     key: str
     label: str
 
 
-def save(run: Run, sample: checks.Sample) -> None:
-    """The images that the checks embed, or more if those are too few to have neighbours."""
+def save(run: Run, sample: online_eval.EvalSample) -> None:
+    """Store the images of online evaluation, or more if those are too few to have neighbours."""
     if run.resumed and run.folder.gallery.exists():
         return
     source, backbone = sample.source, run.objective.encoder()
     if len(source) < _LEAST_IMAGES and run.config.train.monitor_images is None:
-        pool = run.data.train.at_hand(), run.data.labelled
-        source = checks.sample_of(*pool, checks.draw(*pool, _LEAST_IMAGES, run.config.seed)).source
+        train, labelled = run.data.train.preview(), run.data.labelled
+        chosen = online_eval.draw(train, labelled, _LEAST_IMAGES, run.config.seed)
+        source = online_eval.sample_of(train, labelled, chosen).source
     _write(run.folder.gallery, source, decoder_for(backbone, source), backbone.image_size)
 
 
@@ -56,12 +56,12 @@ def _write(path: Path, source: Source, decoder: Decoder, size: Size) -> None:
     decoder = replace(decoder, resolution=Resolution(0, side))
     files, keys, labels = [], [], []
     for sample in np.linspace(0, len(source) - 1, count).round().astype(int).tolist():
-        ((data, label),) = source.read([sample])
         try:
-            files.append(_thumbnail(decoder(data), side))
+            files.append(_thumbnail(decoder(source.read(sample)), side))
         except UnreadableImage:
             continue
         keys.append(source.key(sample))
+        (label,) = source.labels([sample])
         labels.append(source.classes[label] if label >= 0 else "")
     with storage.new_file(path) as partial, partial.open("wb") as stream:
         joined, ends = np.frombuffer(b"".join(files), np.uint8), np.cumsum([len(f) for f in files])
@@ -79,7 +79,7 @@ def _thumbnail(image: Any, side: int) -> bytes:
 
 
 def load(path: Path, backbone: Backbone) -> list[Item]:
-    """In a mixed order, whatever that of the data. Their bands and scale are the model's."""
+    """Return the stored images, shuffled, with the bands and the scale of the backbone."""
     decoder = Decoder(backbone.spec.channels, band_ranges=backbone.spec.band_ranges)
     try:
         with np.load(path) as stored:
@@ -92,7 +92,7 @@ def load(path: Path, backbone: Backbone) -> list[Item]:
 
 
 def encode(image: Image.Image) -> bytes:
-    """As WebP, without loss where every pixel shows."""
+    """Encode an image as WebP, losslessly if it is so small that every pixel shows."""
     stream = io.BytesIO()
     image.save(stream, "webp", lossless=max(image.size) <= 96, quality=90, method=1)
     return stream.getvalue()

@@ -1,7 +1,8 @@
-"""What a model is shown, and what it makes of it."""
+"""The report's panels of images: what a model is shown, and the features that it computes."""
 
 import base64
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -19,23 +20,20 @@ from sslvit.objectives.base import Objective
 from sslvit.run.report.gallery import Item, encode
 from sslvit.runtime import hardware, seeds
 
-_COLUMNS = 8
-_QUERIES = 6
+_COLUMNS, _QUERIES = 8, 6  # images in a row, and rows of nearest neighbours
 
 
-@dataclass(frozen=True)
-class Tile:
+class Tile(NamedTuple):
     uri: str
     key: str
     caption: str = ""
-    agrees: bool | None = None  # with the class of the first in its row
+    agrees: bool | None = None  # whether its class is that of the first in its row
 
 
-@dataclass(frozen=True)
-class Panel:
+class Panel(NamedTuple):
     title: str
     about: str
-    rows: list[tuple[str, list[Tile]]] = field(default_factory=list)
+    rows: list[tuple[str, list[Tile]]]
 
 
 @torch.no_grad()
@@ -68,7 +66,9 @@ def features(backbone: Backbone, items: list[Item]) -> list[Panel]:
         ("Patch features, by PCA as colours", _tiles(_pca(backbone, shown), items)),
     ]
     if (attention := backbone.attention(shown)) is not None:
-        heat = _heat(attention.mean(dim=1).cpu())
+        maps = attention.mean(dim=1).cpu()  # [B, h, w]
+        scaled = (maps / maps.amax(dim=(1, 2), keepdim=True)).numpy()
+        heat = torch.from_numpy(colormaps["inferno"](scaled, bytes=True)[..., :3]).movedim(-1, 1)
         rows.append(("Attention of the last block, over all heads", _tiles(heat, items)))
     about = (
         "Similar colours mean similar features. In a good backbone they follow objects and parts."
@@ -100,11 +100,6 @@ def _bands_shown(backbone: Backbone) -> str:
     return f" Red, green and blue show bands {', '.join(map(str, shown))}."
 
 
-def _heat(maps: Tensor) -> Tensor:  # [B, h, w] to [B, 3, h, w]
-    scaled = (maps / maps.amax(dim=(1, 2), keepdim=True)).numpy()
-    return torch.from_numpy(colormaps["inferno"](scaled, bytes=True)[..., :3]).movedim(-1, 1)
-
-
 def _neighbours(pooled: Tensor, pixels: Tensor, items: list[Item]) -> Panel:
     x, rows = F.normalize(pooled), []
     for query, similarity in enumerate(x[:_QUERIES] @ x.T):
@@ -125,6 +120,6 @@ def _tiles(images: Tensor, items: list[Item]) -> list[Tile]:
 
 
 def _uri(image: Tensor) -> str:
-    """Of more channels than three, the first three."""
+    """Return the first three channels of an image [C, H, W] as a data URI."""
     shown = image[[0, 1, 1] if len(image) == 2 else slice(3)].float().clamp(0, 255).round().byte()
     return "data:image/webp;base64," + base64.b64encode(encode(to_pil_image(shown.cpu()))).decode()

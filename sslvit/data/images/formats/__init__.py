@@ -1,4 +1,4 @@
-"""One file for each way to read an image."""
+"""The image formats, one to a file. Every `ImageFormat` in this package is discovered."""
 
 import functools
 

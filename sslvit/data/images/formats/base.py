@@ -1,4 +1,4 @@
-"""What the decoder asks of an image format."""
+"""The interface of an image format, and the limits and helpers that formats share."""
 
 import importlib
 import math
@@ -19,7 +19,7 @@ MAX_VALUES = 4 * MAX_PIXELS
 
 @dataclass(frozen=True)
 class Resolution:
-    """The least that a whole image must keep, for no view of it to be enlarged."""
+    """The smallest size at which an image can be decoded without any view being enlarged."""
 
     pixels: float
     side: int  # the shorter one
@@ -28,7 +28,7 @@ class Resolution:
         return Resolution(max(self.pixels, other.pixels), max(self.side, other.side))
 
     def scaled(self, factor: float) -> "Resolution":
-        """For views whose sides are that many times as long."""
+        """Return the resolution for views whose sides are `factor` times as long."""
         return Resolution(self.pixels * factor**2, math.ceil(self.side * factor))
 
     def size_for(self, width: int, height: int) -> tuple[int, int]:
@@ -47,24 +47,24 @@ class ImageFormat(ABC):
 
     @abstractmethod
     def open(self, data: bytes, resolution: Resolution | None) -> Image.Image | Raster | None:
-        """The image or first frame; None leaves the file to the next format that recognises it.
+        """Return the image or first frame, or None to pass it to the next matching format.
 
         It may come at a reduced scale that keeps `resolution`. Any error marks it as unreadable.
         """
 
     def frames(self, data: bytes) -> Iterator[Raster]:
-        """All of them, for a format whose rasters may say that they have several."""
+        """Yield every frame. Only a format that can set `Raster.frames` above 1 needs this."""
         raise NotImplementedError
 
 
 def check_size(width: int, height: int, bands: int = 3) -> None:
-    """Call it before decoding any pixels. `bands` counts those of all frames."""
+    """Refuse a huge image, before any pixel is decoded. `bands` counts those of all frames."""
     if width * height > MAX_PIXELS or width * height * bands > MAX_VALUES:
         raise Image.DecompressionBombError
 
 
-def optional(module: str, package: str, what: str) -> Any:
-    """Imports what only some users need."""
+def import_optional(module: str, package: str, what: str) -> Any:
+    """Import an optional `module`, or name the `package` that reading `what` needs."""
     try:
         return importlib.import_module(module)
     except ImportError:

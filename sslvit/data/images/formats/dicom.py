@@ -1,4 +1,4 @@
-"""DICOM. Its headers name patients, so nothing of them leaves this file but what scales pixels."""
+"""Reads DICOM. Its headers name patients, so only what scales the pixels leaves this module."""
 
 import io
 import logging
@@ -10,9 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from sslvit.data.images.formats.base import ImageFormat, Resolution, check_size, optional
+from sslvit.data.images import dicom_codecs
+from sslvit.data.images.formats.base import ImageFormat, Resolution, check_size, import_optional
 from sslvit.data.images.raster import Raster, ValueRange
 from sslvit.errors import InputError
+
+_BESIDE_A_SLIDE = {"LABEL", "OVERVIEW", "THUMBNAIL"}
 
 
 class DICOM(ImageFormat):
@@ -24,16 +27,20 @@ class DICOM(ImageFormat):
         return next(self.frames(data)).simplified()
 
     def frames(self, data: bytes) -> Iterator[Raster]:
-        pydicom = optional("pydicom", "pydicom python-gdcm", "DICOM")
+        pydicom = import_optional("pydicom", "pydicom python-gdcm", "DICOM")
         logging.getLogger("pydicom").disabled = True  # its messages quote the header
         try:
             with warnings.catch_warnings(action="ignore"):
                 header = pydicom.dcmread(io.BytesIO(data), force=True)
-                rasters = _rasters(pydicom, header) if "Rows" in header else None
+                kinds = header.get("ImageType") or ()
+                is_label = header.get("Modality") == "SM" and _BESIDE_A_SLIDE.intersection(kinds)
+                rasters = _rasters(pydicom, header) if "Rows" in header and not is_label else None
         except (InputError, Image.DecompressionBombError):
             raise
         except Exception as error:
             raise ValueError(f"DICOM that pydicom cannot decode: {type(error).__name__}") from None
+        if is_label:
+            raise ValueError("a slide's label, overview or thumbnail, which may name a patient")
         if not rasters:
             raise ValueError("DICOM without an image")
         return iter(rasters)
@@ -44,14 +51,14 @@ def _rasters(pydicom: Any, header: Any) -> list[Raster]:
     check_size(header.Columns, header.Rows, count * header.SamplesPerPixel)
     if "TransferSyntaxUID" not in header.file_meta:
         header.file_meta.TransferSyntaxUID = pydicom.uid.ImplicitVRLittleEndian
+    dicom_codecs.register(pydicom)
     if not pydicom.pixels.get_decoder(header.file_meta.TransferSyntaxUID).is_available:
-        optional("gdcm", "python-gdcm", "compressed DICOM")
+        import_optional("gdcm", "python-gdcm", "compressed DICOM")
 
     rasters = []
     window: ValueRange | None
-    for frame, stored in enumerate(
-        header.pixel_array.reshape(count, header.Rows, header.Columns, -1)
-    ):
+    stack = header.pixel_array.reshape(count, header.Rows, header.Columns, -1)
+    for frame, stored in enumerate(stack):
         if header.PhotometricInterpretation == "PALETTE COLOR":
             values = pydicom.pixels.apply_color_lut(stored[..., 0], header)[..., :3]
             window = None if values.dtype == np.uint8 else (0.0, 65535.0)
@@ -66,14 +73,15 @@ def _rasters(pydicom: Any, header: Any) -> list[Raster]:
 def _grey(
     pixels: Any, stored: NDArray, header: Any, frame: int
 ) -> tuple[NDArray, ValueRange | None]:
-    """In the modality's units, such as Hounsfield's, with white as the highest."""
-    padding = stored == header.get("PixelPaddingValue")
+    """Return values in the modality's units (Hounsfield's, say), white highest, and a window."""
+    padding = _padding(stored, header)
     if padding.any() and not padding.all():
         inside = stored[~padding]
         stored = np.where(padding, inside.max() if _is_inverted(header) else inside.min(), stored)
     modality = _group(header, frame, "PixelValueTransformationSequence")
     values = pixels.apply_modality_lut(stored, modality)
-    values, window, mirror = _windowed(pixels, values, _group(header, frame, "FrameVOILUTSequence"))
+    voi = _group(header, frame, "FrameVOILUTSequence")
+    values, window, mirror = _windowed(values, voi, header.file_meta.TransferSyntaxUID)
     if _is_inverted(header):
         if mirror is None:
             bits = header.get("BitsStored", 0)
@@ -85,16 +93,40 @@ def _grey(
     return _narrowest(values, stored.dtype), window
 
 
-def _windowed(
-    pixels: Any, values: NDArray, voi: Any
-) -> tuple[NDArray, ValueRange | None, float | None]:
-    """The first window. A linear one is only noted, so that a given value range can replace it.
+def _padding(stored: NDArray, header: Any) -> NDArray:
+    """Return which pixels lie from the padding value to its range limit, in either order."""
+    kind = {"float32": "Float", "float64": "DoubleFloat"}.get(stored.dtype.name, "")
+    stated = (header.get(f"{kind}PixelPadding{end}") for end in ("Value", "RangeLimit"))
+    ends = np.array([end for end in stated if isinstance(end, int | float)])
+    if not len(ends):
+        return np.zeros(stored.shape, bool)
+    if stored.dtype == np.int16:  # some writers state a negative value as unsigned
+        ends = ends.astype(np.int16)
+    return (ends.min() <= stored) & (stored <= ends.max())
 
-    Any other is applied, and then the sum of black and white comes third.
+
+def _voi_table(lut: Any, syntax: Any) -> NDArray:
+    if not isinstance(lut.LUTData, bytes):
+        return np.array(lut.LUTData, ndmin=1).astype(np.uint16)
+    entries = lut.LUTDescriptor[0] or 2**16
+    word = "<u2" if syntax.is_little_endian else ">u2"
+    return np.frombuffer(lut.LUTData, word if len(lut.LUTData) >= 2 * entries else "u1", entries)
+
+
+def _windowed(
+    values: NDArray, voi: Any, syntax: Any
+) -> tuple[NDArray, ValueRange | None, float | None]:
+    """Return the values, the first window and, if that was applied, black plus white.
+
+    A linear window is not applied, so that a given value range can replace it. Any other is.
     """
     if voi.get("VOILUTSequence"):
-        white = 2.0 ** voi.VOILUTSequence[0].LUTDescriptor[2] - 1
-        return pixels.apply_voi(values.round().astype(np.int64), voi), (0, white), white
+        lut = voi.VOILUTSequence[0]
+        table = _voi_table(lut, syntax)
+        # Many tables declare 16 bits and use fewer, so the entries decide.
+        white = 2.0 ** max(int(table.max()).bit_length(), 8) - 1
+        places = values.round().astype(np.int64) - lut.LUTDescriptor[1]
+        return table.take(places, mode="clip").astype(np.uint16), (0, white), white
     if voi.get("WindowCenter") is None or voi.get("WindowWidth") is None:
         return values, None, None
     centre, width = (float(np.ravel(voi[key].value)[0]) for key in ("WindowCenter", "WindowWidth"))
@@ -109,7 +141,7 @@ def _windowed(
 
 
 def _group(header: Any, frame: int, name: str) -> Any:
-    """Where a frame's settings lie: in its own group, in that of all frames, or at the top."""
+    """Return the dataset with a frame's settings: its own group, the shared one, or the header."""
     own = header.get("PerFrameFunctionalGroupsSequence", [])[frame : frame + 1]
     for group in (*own, *header.get("SharedFunctionalGroupsSequence", [])):
         if group.get(name):

@@ -1,4 +1,4 @@
-"""The formats of ordinary photos."""
+"""Reads the formats of ordinary photos through Pillow."""
 
 import io
 import logging

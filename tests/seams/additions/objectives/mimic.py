@@ -6,8 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from sslvit.data.transforms.crops import RandomCrop
-from sslvit.objectives.base import Objective, ObjectiveConfig
-from sslvit.objectives.parts.supervised import OneView
+from sslvit.objectives.base import Objective, ObjectiveConfig, OneView
 
 
 @dataclass

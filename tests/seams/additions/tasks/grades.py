@@ -1,19 +1,49 @@
-"""Ordered classes, in folders such as `grade 2`, where one grade off is good enough."""
+"""Folders such as `grade 2` as a regression, whose error is better when it is lower."""
 
-from sslvit.tasks.classification import Classification
+from dataclasses import replace
+
+import numpy as np
+import torch.nn.functional as F
+
+from sslvit.tasks.base import Task
+from sslvit.tasks.score import Metric, Score
+from sslvit.tasks.significance import GroupErrors, group_sums, grouped_margin
 
 
-class Grades(Classification):
-    name, metric, title = "grades", "near", "near enough"
-    figures = ("near", "top1")
+class Grades(Task):
+    name, metrics = "grades", (Metric("mse", "squared error", False, (0, np.inf)),)
 
     @classmethod
-    def claims(cls, source):
-        return all(name.startswith("grade ") for name in source.classes)
+    def claims(cls, targets):
+        return all(name.startswith("grade ") for name in targets.names)
 
-    def measure(self, answers, labels, groups):
-        figures = super().measure(answers, labels, groups)
-        near = 100 * ((answers[:, 0] - labels).abs() <= 1).double()
-        for i, name in enumerate(self.classes):
-            figures["per_class"][name]["near"] = near[labels == i].mean().item()
-        return figures | {"near": near.mean().item(), "near_interval": [0, 100]}
+    @classmethod
+    def of(cls, train, val=None):
+        return cls(["grade"])
+
+    def encode(self, targets):
+        grades = np.float32([name.split()[1] for name in targets.names])[targets.values, None]
+        return replace(targets, kind="numbers", names=self.outputs, values=grades)
+
+    def loss(self, logits, targets):
+        return F.mse_loss(logits.float(), targets)
+
+    def loss_and_gradient(self, logits, labels):
+        error = logits - labels[:, None]
+        return error.square().sum(dim=2), 2 * error
+
+    def measure(self, predictions, labels, groups):
+        errors = (predictions - labels).square()[:, 0].double().numpy()
+        mean, margin = errors.mean(), grouped_margin((errors - errors.mean()) / len(errors), groups)
+        interval, chance = [mean - margin, mean + margin], self.chance(predictions, labels)
+        return Score(self.metrics, {"mse": mean}, {"mse": interval}, chance=chance)
+
+    def group_errors(self, predictions, labels, groups):
+        errors = (predictions - labels).square()[:, 0].double().numpy()
+        return GroupErrors(errors.mean(), group_sums(errors, groups).tolist())
+
+    def chance(self, predictions, labels):
+        return float(labels.var(correction=0))
+
+    def decode(self, row):
+        return (f"{row[0]:.4f}", 1.0) if row else ("", 0.0)

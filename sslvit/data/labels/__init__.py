@@ -1,0 +1,1 @@
+"""Labels that lie apart from their images, in tables and mask files. `attach` joins the two."""

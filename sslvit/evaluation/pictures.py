@@ -1,0 +1,121 @@
+"""Pictures of a model's mistakes, and the report of a score that shows them."""
+
+import base64
+import io
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageColor
+
+from sslvit import report, tasks
+from sslvit.backbones.base import Backbone
+from sslvit.data.images.reading import UnreadableImage
+from sslvit.data.sources.source import Source
+from sslvit.data.targets import IGNORED, Mask
+from sslvit.evaluation.labels import Labelled
+from sslvit.features.extraction import ample_resolution, decoder_for
+from sslvit.report.scores import ScoreSection
+from sslvit.runtime import outputs
+from sslvit.tasks.score import Score
+
+MASKS_SHOWN = 6
+_SIDE = 192  # pixels, of a mistake's picture at most
+_MOST_IN_LEGEND = 40
+_OPACITY = 0.65
+_BACKGROUNDS = "0", "background", "#000000"
+
+
+def write_report(path: Path, title: str, section: ScoreSection) -> None:
+    score = section.score
+    beats_chance = tasks.by_metric(score.metric.name).beats_chance(score)
+    how = f", by a head fitted to {score.train_samples:,}" if score.train_samples else ""
+    with outputs.new_file(path, outputs.REPORT) as partial:
+        values = {"name": title, "section": section, "beats_chance": beats_chance, "how": how}
+        report.render("score.html", partial, **values)
+
+
+def of_mistakes(score: Score, source: Source, backbone: Backbone) -> dict[str, str]:
+    """Return the images of a score's `mistakes`, in the model's bands, as URIs by key."""
+    wanted, pictures = {each["key"] for each in score.mistakes or ()}, {}
+    decoder = decoder_for(backbone, source, ample_resolution(backbone))
+    for sample, key in enumerate(source.unique_keys()):
+        if key in wanted:
+            with suppress(UnreadableImage):
+                image, stream = _as_rgb(decoder(source.read(sample))), io.BytesIO()
+                image.thumbnail((_SIDE, _SIDE))
+                image.save(stream, "webp", lossless=max(image.size) <= 96, quality=85)
+                pictures[key] = as_uri(stream.getvalue(), "webp")
+    return pictures
+
+
+def as_uri(data: bytes, kind: str) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
+
+
+def colours(classes: Sequence[str]) -> np.ndarray:
+    """Return the RGB colours [C, 3] of classes: their own if named so, and black for class 0."""
+    if are_colours(classes):
+        return np.array([ImageColor.getrgb(name) for name in classes], np.uint8)
+    names = ["black"] * (classes[0] in _BACKGROUNDS) + [
+        f"hsv({i * 137.5 % 360:.0f},{(85, 55, 95)[i % 3]}%,{(100, 75)[i // 3 % 2]}%)"
+        for i in range(len(classes))
+    ]
+    return np.array([ImageColor.getrgb(name) for name in names[: len(classes)]], np.uint8)
+
+
+def are_colours(classes: Sequence[str]) -> bool:
+    return all(re.fullmatch("#[0-9a-f]{6}", name) for name in classes)
+
+
+def of_masks(val: Labelled, predicted: dict[int, Mask], backbone: Backbone, title: str) -> bytes:
+    """Return a PNG of some samples, with their true and `predicted` masks painted over them."""
+    from matplotlib.figure import Figure
+    from matplotlib.patches import Patch
+
+    classes, truths = val.task.outputs, list(val.masks(list(predicted)))
+    palette = np.full((IGNORED + 1, 4), 255, np.uint8)
+    palette[: len(classes), :3], palette[:, 3] = colours(classes), round(255 * _OPACITY)
+    # Class 0 may also be the sky of a street scene, which is a class like any other.
+    is_commonest = np.mean([np.mean(truth == 0) for truth in truths]) > 0.5
+    if classes[0] == "background" or (classes[0] in _BACKGROUNDS and is_commonest):
+        palette[0] = 0
+
+    height = 2.4 * np.clip(truths[0].shape[0] / truths[0].shape[1], 0.3, 2)
+    figure = Figure((max(2.4 * len(truths), 7), 3 * height + 1.2), layout="constrained")
+    axes, present = figure.subplots(3, len(truths), squeeze=False), set[int]()
+    decoder = decoder_for(backbone, val.source)
+    for column, (sample, ours), truth in zip(axes.T, predicted.items(), truths, strict=True):
+        present |= {*np.unique(truth).tolist(), *np.unique(ours).tolist()}
+        image = _as_rgb(decoder(val.source.read(sample)))
+        for cell, mask in zip(column, (None, truth, ours), strict=True):
+            cell.imshow(
+                image if mask is None else image.convert("L").convert("RGB"), extent=(0, 1, 1, 0)
+            )
+            if mask is not None:
+                cell.imshow(palette[mask], extent=(0, 1, 1, 0))
+            cell.set(xticks=[], yticks=[], aspect=image.height / image.width)
+        name = val.source.key(sample)[-30:].encode(errors="replace").decode()
+        column[0].set_title(name, size=8, parse_math=False)
+    for cell, name in zip(axes[:, 0], ("Image", "Mask", "Prediction"), strict=True):
+        cell.set_ylabel(name)
+    names = dict(enumerate(classes)) | {IGNORED: "ignored"}
+    keys = [
+        Patch(facecolor=palette[i] / 255, edgecolor="grey", label=names[i].replace("$", r"\$"))
+        for i in sorted(present)[:_MOST_IN_LEGEND]
+    ]
+    figure.legend(handles=keys, loc="outside lower center", ncols=2 * max(len(truths), 3))
+    figure.suptitle(title)
+    stream = io.BytesIO()
+    figure.savefig(stream, format="png")
+    return stream.getvalue()
+
+
+def _as_rgb(image: Image.Image | torch.Tensor) -> Image.Image:
+    if isinstance(image, Image.Image):
+        return image.convert("RGB")
+    bands = image[:3] if len(image) >= 3 else image[[0, 0, 0]]
+    return Image.fromarray(bands.clamp(0, 255).byte().movedim(0, -1).numpy())

@@ -1,0 +1,144 @@
+"""The result of a job, which is stored as `result.json`."""
+
+from dataclasses import asdict, dataclass, field, fields
+from typing import Self
+
+from sslvit import tasks
+from sslvit.evaluation.comparison_result import METHODS
+from sslvit.jobs.planning import ModelCost
+from sslvit.runtime.storage import Json
+
+NOT_SCORED = "not scored"  # the verdict without labels
+_STORED_AS = {"pretrained": "start", "test_set": "proof"}
+
+
+@dataclass(frozen=True)
+class MethodScore:
+    score: float
+    interval: list[float]
+
+
+@dataclass(frozen=True)
+class ModelRow:
+    """The baseline at one size, or the trained model."""
+
+    model: str  # its `Role.key`
+    cost: ModelCost
+    scores: dict[str, MethodScore]  # by method, if there are labels
+    winner: bool = False
+
+    def to_json(self) -> Json:
+        scores = {method: asdict(score) for method, score in self.scores.items()}
+        return {"model": self.model, **asdict(self.cost), **scores, "winner": self.winner}
+
+    @classmethod
+    def from_json(cls, row: Json) -> Self:
+        scores = {method: MethodScore(**row[method]) for method in METHODS if method in row}
+        return cls(row["model"], ModelCost.from_json(row), scores, row["winner"])
+
+
+@dataclass(frozen=True)
+class MethodTest:
+    """The paired test of one method's scores."""
+
+    trained: float
+    start: float  # the baseline's best
+    p: float
+
+
+@dataclass(frozen=True)
+class ImagesNeeded:
+    """How many test images would show a difference of so many points."""
+
+    images: int
+    points: float
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """How many of the test images are also among the first `searched` of the pretraining data."""
+
+    images: int
+    of: int
+    in_its_groups: int
+    searched: int
+    whole: bool  # whether that is all of it
+
+
+@dataclass(frozen=True)
+class TestSet:
+    """What became of the labelled images."""
+
+    cross_validated: bool
+    samples: int  # that were scored
+    labelled: int  # that k-NN and the probe were fitted to
+    choosing: int  # that selected the settings
+    left_out: int  # since they leak
+    not_afforded: int
+    in_pretraining_data: Overlap
+    groups: int | None = None
+    leaks: Json | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """How the trained model compares with the best baseline."""
+
+    verdict: str = NOT_SCORED
+    tests: dict[str, MethodTest] = field(default_factory=dict)
+    won: list[str] = field(default_factory=list)  # methods
+    lost: list[str] = field(default_factory=list)
+    needed: ImagesNeeded | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobResult(Outcome):
+    command: str
+    metric: str | None
+    test_set: TestSet | None
+    models: list[ModelRow]  # the trained one last
+    pretrained: str
+    choices: dict[str, str]  # each in words, with its reason
+    images: int
+    views: int | None = None
+    steps: int
+    planned_steps: int
+    at_epoch_limit: bool = False
+    device: str
+    precision: str
+    budget_minutes: float
+    minutes: float
+
+    @property
+    def winner(self) -> ModelRow:
+        return next(row for row in self.models if row.winner)
+
+    @property
+    def best_baseline(self) -> int:
+        """The row of the baseline with the best mean over the methods."""
+        return best_of([row.scores for row in self.models[:-1]], self.metric)
+
+    def to_json(self) -> Json:
+        content = {_STORED_AS.get(key, key): value for key, value in asdict(self).items()}
+        if self.test_set and not self.test_set.groups:
+            del content["proof"]["groups"]
+        return content | {"winner": self.winner.model, "models": [m.to_json() for m in self.models]}
+
+    @classmethod
+    def from_json(cls, stored: Json) -> Self:
+        keys = {each.name: _STORED_AS.get(each.name, each.name) for each in fields(cls)}
+        values = {name: stored[key] for name, key in keys.items() if key in stored}
+        if proof := stored["proof"]:
+            overlap = Overlap(**proof["in_pretraining_data"])
+            values["test_set"] = TestSet(**proof | {"in_pretraining_data": overlap})
+        values["tests"] = {method: MethodTest(**test) for method, test in stored["tests"].items()}
+        values["needed"] = stored["needed"] and ImagesNeeded(**stored["needed"])
+        values["models"] = list(map(ModelRow.from_json, stored["models"]))
+        return cls(**values)
+
+
+def best_of(models: list[dict[str, MethodScore]], metric: str | None) -> int:
+    """Return which model has the best mean over the methods. Without scores, it is the first."""
+    merit = tasks.by_metric(metric).metrics[0].merit if metric else float
+    totals = [sum(merit(each.score) for each in scores.values()) for scores in models]
+    return totals.index(max(totals))
