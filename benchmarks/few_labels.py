@@ -1,32 +1,48 @@
-"""The probe beside `finetune/few_labels`, from the same labels, on the same test images.
+"""Scores variants of `finetune/few_labels` on training images that it did not learn from.
 
-    python benchmarks/few_labels.py MODEL TRAIN TEST LABEL_FRACTION OUT
+    python benchmarks/few_labels.py ROOT OUT eurosat-20 SEED "" "optim.lr=1e-4 train.steps=200" ...
 
-The fine-tuning gets no val images, so the test images choose and calibrate nothing.
+Each quoted variant is a list of overrides. `label_draws.py` describes ROOT and the draws.
 """
 
+import shutil
 import sys
+import time
+from pathlib import Path
 
-import numpy as np
+from label_draws import Draw, draw, score
 
 import sslvit
-from sslvit.data.sources.opening import open_data
-from sslvit.tasks.base import calibration_error
+from sslvit.runtime.console import quiet
 
 
-def main(model: str, train: str, test: str, fraction: str, out: str) -> None:
-    probe = sslvit.score_probe(model, train, test, label_fraction=float(fraction))
-    print(f"Probe, from {probe['train_samples']} labels: top-1 {probe['top1']:.1f}", end=", ")
-    print(f"ECE {probe['ece']:.3f}", flush=True)
+def score_variant(labels: Draw, seed: int, variant: str, run: Path) -> str:
+    settings = {
+        "output_dir": run,
+        "seed": seed,
+        "backbone.weights": "facebook/dinov2-small",
+        "data.train": labels.labelled,
+        "data.labels": labels.labelled.with_suffix(".csv"),
+        "data.task": labels.task,
+        "data.calibration_fraction": 0,
+        "train.report": False,
+        "train.monitor_images": 0,
+        "train.trackers": [],
+    }
+    overrides = [f"{key}={value}" for key, value in settings.items()] + variant.split()
+    shutil.rmtree(run, ignore_errors=True)
+    began = time.perf_counter()
+    with quiet():
+        sslvit.train("finetune/few_labels", overrides)
+        seconds = time.perf_counter() - began
+    return f"{score(run, labels.tuning, labels)}, in {seconds:.0f} s"
 
-    settings = {"backbone.weights": model, "data.train": train, "data.label_fraction": fraction}
-    overrides = [f"{key}={value}" for key, value in settings.items()]
-    run = sslvit.train("finetune/few_labels", [*overrides, f"output_dir={out}"])
-    _, answers, confidences = map(np.array, zip(*sslvit.predict(run, test), strict=True))
-    source = open_data(test)
-    hits = answers == np.array(source.classes)[source.labels()]
-    ece = calibration_error(confidences, hits)
-    print(f"Fine-tuned, on {len(hits)} images: top-1 {100 * hits.mean():.1f}, ECE {ece:.3f}")
+
+def main(root: str, out: str, name: str, seed: str, *variants: str) -> None:
+    labels = draw(Path(root), name, int(seed), Path(out))
+    for variant in variants:
+        result = score_variant(labels, int(seed), variant, labels.labelled.parent / "run")
+        print(f"| {name} | {seed} | {variant} | {result} |", flush=True)
 
 
 if __name__ == "__main__":

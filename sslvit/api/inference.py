@@ -195,7 +195,11 @@ def predict(
         probabilities: Whether each also gets a fourth item, a dict by class.
         json: A file for the model's score on the labelled images.
     """
+    score_file, report_file = (Path(path).expanduser() if path else None for path in (json, report))
     with start_ranks(precision, workers) as extractor:
+        for path, output in ((score_file, outputs.SCORE), (report_file, outputs.REPORT)):
+            if path:
+                outputs.check(path, output)
         backbone = open_model(model, image_size, None)
         require(
             backbone.spec.classes,
@@ -209,12 +213,6 @@ def predict(
         )
         source = open_data(data)
         backbone = fit_input(backbone, fitting.for_predicting, source, bands)
-        score_file, report_file = (
-            Path(path).expanduser() if path else None for path in (json, report)
-        )
-        for path, output in ((score_file, outputs.SCORE), (report_file, outputs.REPORT)):
-            if path:
-                outputs.check(path, output)
         asked = bool(json or report or metric or any(label_options.values()))
         try:
             source, labelled = _with_labels_for(backbone.spec, source, label_options, metric)

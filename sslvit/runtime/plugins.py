@@ -14,11 +14,12 @@ def discover(package: str, base: Any) -> dict[str, Any]:
     for entry in pkgutil.iter_modules(importlib.import_module(package).__path__):
         module = importlib.import_module(f"{package}.{entry.name}")
         for value in vars(module).values():
-            if not isinstance(value, type) or value.__module__ != module.__name__:
+            is_own = isinstance(value, type) and value.__module__ == module.__name__
+            if not (is_own and issubclass(value, base)):
                 continue
-            if implements(value, base):
+            if not inspect.isabstract(value):
                 classes[entry.name] = value
-            elif issubclass(value, base) and entry.name != "base":
+            elif entry.name != "base":
                 lacking = ", ".join(sorted(vars(value)["__abstractmethods__"]))
                 raise TypeError(f"{value.__name__} in {module.__name__} must define {lacking}.")
     return classes

@@ -18,10 +18,12 @@ from torch import Tensor
 from sslvit.data.targets import Targets
 from sslvit.errors import InputError, require, some_of
 from sslvit.runtime import hardware
+from sslvit.runtime.storage import Json
 from sslvit.tasks.score import Metric, Score
 from sslvit.tasks.significance import GroupErrors
 
 _BINS = 15  # of the expected calibration error
+_ACCURACIES = 95, 99  # in percent, at which coverage is reported
 
 
 class Head(NamedTuple):
@@ -243,3 +245,22 @@ def calibration_error(confidences: np.ndarray, hits: np.ndarray) -> float:
     """Return the expected calibration error, over bins of equal width."""
     bins = np.clip(np.ceil(confidences * _BINS) - 1, 0, _BINS - 1).astype(int)
     return float(np.abs(np.bincount(bins, confidences - hits)).sum() / len(hits))
+
+
+def coverage(confidences: np.ndarray, hits: np.ndarray) -> list[Json]:
+    """Return for each accuracy the largest share of surest answers that reaches it, in percent.
+
+    One more mistake is counted than was seen, as in conformal risk control (Angelopoulos et al.,
+    2024), so that a few right answers promise nothing: 99% takes at least 99 of them.
+    """
+    order = np.argsort(-confidences, kind="stable")
+    ranked, answered = confidences[order], np.arange(1, len(hits) + 1)
+    mistakes = np.cumsum(~hits[order])
+    can_stop = np.append(ranked[:-1] > ranked[1:], True)  # no threshold parts equal confidences
+    found = []
+    for accuracy in _ACCURACIES:
+        is_accurate = 100 * (mistakes + 1) <= (100 - accuracy) * (answered + 1)
+        count = int(answered[is_accurate & can_stop].max(initial=0))
+        least = float(ranked[count - 1]) if count else None
+        found.append({"accuracy": accuracy, "share": 100 * count / len(hits), "confidence": least})
+    return found

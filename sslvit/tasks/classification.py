@@ -9,7 +9,7 @@ from sklearn.metrics import roc_auc_score
 from torch import Tensor
 
 from sslvit.tasks import significance
-from sslvit.tasks.base import CategoricalTask, Mistake, calibration_error
+from sslvit.tasks.base import CategoricalTask, Mistake, calibration_error, coverage
 from sslvit.tasks.score import Metric, Score
 from sslvit.tasks.significance import GroupErrors
 
@@ -89,12 +89,13 @@ class Classification(CategoricalTask):
 
     def with_diagnostics(self, score: Score, predictions: Tensor, labels: Tensor) -> Score:
         pairs = torch.stack([labels, predictions[:, 0].long()], dim=1)
-        ece = calibration_error(predictions[:, TOP_K].numpy(), (pairs[:, 1] == labels).numpy())
+        answers = predictions[:, TOP_K].numpy(), (pairs[:, 1] == labels).numpy()
         pairs, counts = pairs.unique(dim=0, return_counts=True)
         confusion: dict[str, dict[str, int]] = {}
         for (true, predicted), count in zip(pairs.tolist(), counts.tolist(), strict=True):
             confusion.setdefault(self.outputs[true], {})[self.outputs[predicted]] = count
-        return replace(score, ece=ece, confusion=confusion)
+        ece = calibration_error(*answers)
+        return replace(score, ece=ece, coverage=coverage(*answers), confusion=confusion)
 
     def mistakes(self, predictions: Tensor, labels: Tensor, count: int) -> list[Mistake]:
         best, confidence = predictions[:, 0].long(), predictions[:, TOP_K]

@@ -9,7 +9,7 @@ from sslvit.runtime.storage import Json
 Figures = dict[str, float | None]  # by the names of metrics
 _OPTIONAL = (
     "samples", "groups", "folds", "train_samples", "chance", "ece", "confusion", "temperature",
-    "per_target", "mistakes", "points",
+    "coverage", "per_target", "mistakes", "points",
 )  # fmt: skip
 _MOST_PRINTED, _WEAKEST_PRINTED = 30, 10  # classes: all of them up to here, or else the weakest
 _PER_CLASS = {"top1": ("class", "recall"), "map": ("tag", "AP"), "miou": ("class", "IoU")}
@@ -62,6 +62,7 @@ class Score:
     ece: float | None = None
     confusion: dict[str, dict[str, int]] | None = None
     temperature: float | None = None
+    coverage: list[Json] | None = None  # for each `accuracy`, a `share` and its least `confidence`
     mistakes: list[Json] | None = None  # the worst, each with its `key`, `truth` and `predicted`
     per_target: dict[str, Figures] | None = None  # of a regression
     points: dict[str, list[list[float]]] | None = None  # some true and predicted values of each
@@ -120,6 +121,16 @@ class Score:
             for metric in self.metrics[1:]
             if (value := self.figures[metric.name]) is not None
             and (metric.name != "top5" or len(self.per_class) > 5)
+        ]
+
+    def describe_coverage(self) -> list[str]:
+        """Say what share of new images can be answered without a person, at each accuracy."""
+        return [
+            f"At {each['accuracy']}% accuracy, it can answer {each['share']:.0f}% of new images: "
+            f"those with a confidence of {each['confidence']:.4f} or more."
+            if each["share"]
+            else f"These images show no confidence at which it is {each['accuracy']}% accurate."
+            for each in self.coverage or ()
         ]
 
     def weakest_first(self) -> list[str]:

@@ -14,7 +14,7 @@ from sslvit.errors import require, some_of
 from sslvit.runtime.console import warn
 from sslvit.runtime.storage import Json
 from sslvit.tasks import significance
-from sslvit.tasks.base import CategoricalTask, Mistake, calibration_error
+from sslvit.tasks.base import CategoricalTask, Mistake, calibration_error, coverage
 from sslvit.tasks.classification import AUROC
 from sslvit.tasks.score import Metric, Score
 from sslvit.tasks.significance import GroupErrors
@@ -98,8 +98,12 @@ class Tags(CategoricalTask):
         return 100 * float(shares[shares > 0].mean())
 
     def with_diagnostics(self, score: Score, predictions: Tensor, labels: Tensor) -> Score:
-        pairs = predictions.sigmoid(), self.targets(labels)
-        return replace(score, ece=calibration_error(*(each.flatten().numpy() for each in pairs)))
+        """Count an image as right if all of its tags are, and as sure as its least sure tag."""
+        probabilities, truth = predictions.sigmoid().numpy(), self.targets(labels).numpy()
+        ece = calibration_error(probabilities.flatten(), truth.flatten())
+        confidences = np.maximum(probabilities, 1 - probabilities).min(axis=1)
+        hits = ((probabilities >= 0.5) == truth).all(axis=1)
+        return replace(score, ece=ece, coverage=coverage(confidences, hits))
 
     def mistakes(self, predictions: Tensor, labels: Tensor, count: int) -> list[Mistake]:
         probabilities, truth = predictions.sigmoid(), self.targets(labels)

@@ -21,8 +21,7 @@ class Finder:
 
     def __init__(self, names: list[str], root: Path) -> None:
         self.names = names
-        self._path = root.resolve()
-        self._root = [_nfc(part).casefold() for part in self._path.parts]
+        self._folder = root.resolve()
         self._exact = _places(names)
         self._forms: dict[int, dict[str, int]] = {}  # each is made when it is first needed
         self._stems = {_stem(name) for name in names}
@@ -59,16 +58,17 @@ class Finder:
 
     def _common_depth(self, above: tuple[str, ...]) -> int:
         """Count the last folders of `above` that are also the last of the image folder's path."""
-        same = map(str.__eq__, reversed(above), reversed(self._root))
+        pairs = zip(reversed(above), reversed(self._folder.parts), strict=False)
+        same = (named == _nfc(real).casefold() for named, real in pairs)
         return sum(itertools.takewhile(bool, same))
 
     def _is_in_another_split(self, at: int, above: tuple[str, ...]) -> bool:
         """Return whether a cell such as train/1.jpg names another file that lies beside test/."""
         depth = self._common_depth(above)
-        if at < 0 or depth >= min(len(above), len(self._path.parents)):
+        if at < 0 or depth >= min(len(above), len(self._folder.parents)):
             return False
-        ours, theirs = (self._path, *self._path.parents)[depth], above[-1 - depth]
-        image = self._path / self.names[at]
+        ours, theirs = (self._folder, *self._folder.parents)[depth], above[-1 - depth]
+        image = self._folder / self.names[at]
         if not (split_of(ours.name) and split_of(theirs) and image.is_file()):
             return False
         folders = (each for each in ours.parent.iterdir() if each.name.casefold() == theirs)
