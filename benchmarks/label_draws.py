@@ -88,5 +88,6 @@ def _link(table: pd.DataFrame, folder: Path) -> Path:
         for file, path in zip(files, table["path"], strict=True):
             (folder / file).unlink(missing_ok=True)
             (folder / file).symlink_to(path.resolve())
-        table.assign(file=files).drop(columns="path").to_csv(folder.with_suffix(".csv"), index=False)
+        table = table.assign(file=files).drop(columns="path")
+        table.to_csv(folder.with_suffix(".csv"), index=False)
     return folder

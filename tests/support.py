@@ -27,6 +27,7 @@ from sslvit.data.targets import Targets
 from sslvit.evaluation.labels import Labelled
 from sslvit.jobs.adapt import AdaptJob
 from sslvit.jobs.distill import DistillJob
+from sslvit.jobs.fit.job import FitJob, SmallFitJob
 from sslvit.jobs.result import JobResult
 from sslvit.jobs.summary import Summary
 from sslvit.run.assembly import build_objective
@@ -345,5 +346,6 @@ def with_value(score, value):
 
 def text_of(result):
     """What the command prints of a job's result.json."""
-    job = AdaptJob() if result["command"] == "adapt" else DistillJob("vit")
+    fit = SmallFitJob() if result["winner"] == "student" else FitJob()
+    job = {"adapt": AdaptJob(), "distill": DistillJob("vit"), "fit": fit}[result["command"]]
     return Summary(job, JobResult.from_json(result)).text()

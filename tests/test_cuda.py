@@ -171,6 +171,16 @@ def test_two_ranks_train_resume_and_score(shards, reference, tmp_path, recipe, p
 
 
 @pytest.mark.slow
+def test_two_ranks_fit_within_a_budget(shards, reference, tmp_path):
+    words = [shards, "--from", reference(MAE), "--out", tmp_path, "--minutes", "30"]
+    prelude = "from sslvit.run import budget; budget.fit_to_minutes = lambda *_: 2"
+    assert on_two_gpus("fit", *words, prelude=prelude).count("Run 4 of 4") == 1
+    result = json.loads((tmp_path / "result.json").read_text())
+    assert (result["device"], result["proof"]["samples"]) == ("cuda", 53)
+    assert on_cpu(jobs.embed, tmp_path / "model", shards).shape == (53, 32)
+
+
+@pytest.mark.slow
 def test_two_ranks_adapt_within_a_budget(shards, reference, tmp_path):
     words = [shards, "--labelled", shards, "--from", reference(MAE), "--out", tmp_path]
     said = on_two_gpus("adapt", *words, "--minutes", "30")  # which the limit on epochs ends early

@@ -10,6 +10,7 @@ from sslvit.api.inference import load as load
 from sslvit.api.splitting import split as split
 from sslvit.api.training import adapt as adapt
 from sslvit.api.training import distill as distill
+from sslvit.api.training import fit as fit
 from sslvit.api.training import train as train
 from sslvit.data.packing.pack import pack as pack
 from sslvit.evaluation.comparison_result import ComparisonResult

@@ -51,7 +51,7 @@ class Evaluation:
         return self.result.describe()
 
     def write_report(self, path: Path) -> None:
-        """Write the report_file that explains a probe's score."""
+        """Write the report that explains a probe's score."""
         result, val = self.result, self.split.val or self.split.train
         assert isinstance(result, probing.ProbeResult)
         if val.task.dense:

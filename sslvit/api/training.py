@@ -8,6 +8,7 @@ from typing import Unpack
 from sslvit.api.opening import ImageSize, open_split, start_ranks, with_shared_arguments
 from sslvit.data.labels.options import LabelKeywords
 from sslvit.data.sources.opening import Data, open_data
+from sslvit.data.sources.source import Source
 from sslvit.errors import require
 from sslvit.evaluation import probing
 from sslvit.evaluation.eval_split import EvalSplit
@@ -16,10 +17,13 @@ from sslvit.features.extraction import SMALLER_JOB
 from sslvit.jobs.adapt import AdaptJob
 from sslvit.jobs.base import Job
 from sslvit.jobs.distill import DistillJob
+from sslvit.jobs.fit.job import FitJob, SmallFitJob, student_recipe
+from sslvit.jobs.fit.runner import FitFolder, FitRunner
 from sslvit.jobs.folder import JobFolder
+from sslvit.jobs.label_free import LabelFreeRunner
 from sslvit.jobs.pretrained import Pretrained
 from sslvit.jobs.profiling import Profiler
-from sslvit.jobs.runner import JobRunner, JobSettings
+from sslvit.jobs.runner import JobSettings
 from sslvit.run import runner
 from sslvit.run.config import load_config
 from sslvit.run.datasets import Datasets, open_unlabelled
@@ -39,6 +43,38 @@ def train(config: str | Path, overrides: Iterable[str] = ()) -> Path:
         overrides: Settings as on the command line, such as `["data.train=shards", "seed=1"]`.
     """
     return runner.run(load_config(config, overrides))
+
+
+@with_shared_arguments
+def fit(
+    data: Data,
+    labelled: Data | None = None,
+    val: Data | None = None,
+    *,
+    start: str | Path = "facebook/dinov2-small",
+    minutes: float = 20,
+    image_size: ImageSize = None,
+    small: bool = False,
+    out: str | Path = "runs/fit",
+    bands: Sequence[int] | None = None,
+    metric: str | None = None,
+    keep_leaks: bool = False,
+    seed: int = 0,
+    **label_options: Unpack[LabelKeywords],
+) -> Json:
+    """Run or resume `sslvit fit`, and return its `result.json`.
+
+    Args:
+        labelled: The images to learn from, if they are not those of `data` that have a label.
+        val: Other labelled images, which only test the models. Without them, folds do.
+        start: The pretrained model, which the command calls `--from`.
+        image_size: The size to fine-tune at, in pixels. By default the images and budget decide.
+        small: Whether to distil the result, on all of `data`, into a model of under 2M parameters.
+        out: The job's folder, in which `model` predicts.
+    """
+    settings = JobSettings(minutes, image_size, metric, keep_leaks, any(label_options.values()))
+    job = SmallFitJob() if small else FitJob()
+    return _run(job, data, labelled, val, start, out, bands, seed, settings, label_options)
 
 
 @with_shared_arguments
@@ -124,20 +160,25 @@ def _run(
     keywords: LabelKeywords,
 ) -> Json:
     require(str(out), "--out is empty. Name a folder.")
-    folder, chosen = JobFolder(Path(out).expanduser()), tuple(bands) if bands else None
+    path, chosen, fits = Path(out).expanduser(), tuple(bands or ()) or None, isinstance(job, FitJob)
     with start_ranks("auto", None) as extractor:
-        overrides = [f"output_dir={folder.run}", f"seed={seed}"]
+        overrides = [f"output_dir={JobFolder(path).run}", f"seed={seed}"]
         recipe = job.recipe(
             str(model), overrides + ([f"data.bands={list(bands)}"] if bands else [])
         )
-        sets = open_unlabelled(recipe, data)
+        # Beside --labelled, only a student reads all of DATA, so that may be a stream.
+        reader = student_recipe(recipe, str(model)) if fits and labelled is not None else recipe
+        sets = open_unlabelled(reader, data)
         images = sets.train.preview()
         require(
             len(images) >= _LEAST_IMAGES,
             f"{images.name} has {len(images)} images, and sslvit {job.name} needs "
             f"{_LEAST_IMAGES} or more. Give all that you have as DATA, with or without labels.",
         )
-        split = _open_labels(sets, labelled, val, keywords, seed, settings.metric)
+        has_labels = fits or _gives_labels(images, labelled, val, keywords)
+        split = _open_labels(sets, labelled, val, keywords, seed, settings) if has_labels else None
+        if fits and split:
+            _check_for_fit(split)
         with quiet():  # of resized positions
             loaded = job.load(model)
         pretrained = Pretrained(model, loaded, images, chosen, sets.legacy)
@@ -146,7 +187,22 @@ def _run(
     recipe = replace(recipe, data=replace(recipe.data, train=sets.train.name))
     extractor = extractor.with_safe_precision([pretrained.own], images)
     profiler = Profiler(recipe, pretrained, sets.train, split, extractor)
-    return JobRunner(job, profiler, sets, folder, settings).run()
+    if fits:
+        return FitRunner(job, profiler, sets, FitFolder(path), settings).run()
+    return LabelFreeRunner(job, profiler, sets, JobFolder(path), settings).run()
+
+
+def _gives_labels(
+    data: Source, labelled: Data | None, val: Data | None, keywords: LabelKeywords
+) -> bool:
+    """Return whether there are labels to score by. DATA's subfolders may be dates, not classes."""
+    if labelled is None and val is None and not any(keywords.values()):
+        own = " If the classes of DATA are real ones, give it as --labelled too."
+        say(f"Without --labels or --labelled, nothing is scored.{own * (len(data.classes) > 1)}")
+        return False
+    has_labels = labelled is not None or any(keywords.values()) or data.targets().names
+    require(has_labels, "--val needs labels to learn from: --labels or --labelled.")
+    return True
 
 
 def _open_labels(
@@ -155,17 +211,24 @@ def _open_labels(
     val: Data | None,
     keywords: LabelKeywords,
     seed: int,
-    metric: str | None,
-) -> EvalSplit | None:
-    """Open a job's labels. DATA's subfolders may be dates, so they count only beside `val`."""
+    settings: JobSettings,
+) -> EvalSplit:
     data = sets.train.preview()
-    if labelled is None and val is None and not any(keywords.values()):
-        own = " If the classes of DATA are real ones, give it as --labelled too."
-        say(f"Without --labels or --labelled, nothing is scored.{own * (len(data.classes) > 1)}")
-        return None
-    has_labels = labelled is not None or any(keywords.values()) or data.targets().names
-    require(has_labels, "--val needs labels to learn from: --labels or --labelled.")
     known = data if labelled is None else open_data(labelled, "--labelled", sets.listing)
-    split = open_split(known, val, keywords, seed, metric, listing=sets.listing)
+    split = open_split(known, val, keywords, seed, settings.metric, listing=sets.listing)
     probing.check(split, "linear")
     return split
+
+
+def _check_for_fit(split: EvalSplit) -> None:
+    train = split.train
+    require(
+        not train.task.dense,
+        f"{train.source.name} has masks, and sslvit fit takes classes, tags or measurements. Use "
+        "sslvit probe --save.",
+    )
+    require(
+        len(train) >= _LEAST_IMAGES,
+        f"{len(train)} images of {train.source.name} have a label, and sslvit fit needs "
+        f"{_LEAST_IMAGES} or more.",
+    )

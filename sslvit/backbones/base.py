@@ -298,7 +298,10 @@ class Backbone(nn.Module, ABC):
             x = self(images).patches.unflatten(1, self.grid)
         else:
             x = self(images).patches if self.attentive else self.pooled(images)
-        with torch.autocast(images.device.type, enabled=False):  # half precision makes ties
+        return self.apply_head(x)
+
+    def apply_head(self, x: Tensor) -> Tensor:
+        with torch.autocast(x.device.type, enabled=False):  # half precision makes ties
             x = self.attentive(x.float()) if self.attentive else x.float()
             head = self.head_layers()[0]
             return F.linear(x, head.weight.flatten(1), head.bias)

@@ -17,13 +17,14 @@ from sslvit.runtime import clock, faults, interrupts
 from sslvit.runtime.console import is_main
 
 app = typer.Typer(
-    help="Pretrain vision transformers without labels, score them and export them.",
+    help="Fit, adapt or pretrain vision transformers on your images, score them and export them.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
 
+app.command()(training.fit)
 app.command()(training.adapt)
 app.command()(training.distill)
 app.command()(training.demo)

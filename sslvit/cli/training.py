@@ -20,7 +20,28 @@ Overrides = Annotated[
 ]
 DryRun = Annotated[bool, Option("--dry-run", help="Try every stage briefly; keep nothing.")]
 _STUDENT = "vit or swin, built to suit the images; one of timm's architectures; or a MODEL."
+_LEARNED = "The images to learn from.  [default: those of DATA that have a label]"
 _PRETRAINED = "facebook/dinov2-small"
+
+
+@with_flags(*(flag for flag in _JOB if flag != "labelled"))
+def fit(
+    data: Data,
+    labelled: Annotated[str | None, Option(metavar="DATA", help=_LEARNED)] = None,
+    start: Annotated[str, Option("--from", metavar="MODEL", help="What to tune.")] = _PRETRAINED,
+    image_size: TrainedSize = None,
+    small: Annotated[bool, Option("--small", help="Distil it to under 2M parameters.")] = False,
+    out: Out = Path("runs/fit"),
+    **flags: Any,
+) -> None:
+    """Get the best model that your labels and time allow, with proof. A rerun resumes it."""
+    from sslvit import api
+    from sslvit.jobs.fit.job import FitJob, SmallFitJob
+
+    result = api.fit(
+        data, labelled, start=start, image_size=image_size, small=small, out=out, **flags
+    )
+    _print_summary(SmallFitJob() if small else FitJob(), result, out)
 
 
 @with_flags(*_JOB)

@@ -96,12 +96,18 @@ def _correct_size(
         val[min(allowed, key=len)] = True
 
 
-def for_scoring(train: Labelled) -> Ints:
+def for_scoring(train: Labelled, count: int = FOLDS) -> Ints:
     """Return the folds [N] of a cross-validation, which never holds out a whole class."""
     scored = np.flatnonzero(~_in_lone_groups(train)[0])
     fold = np.full(len(train), NEVER)
-    fold[scored] = folds(train.strata[scored], train.groups[scored])
+    fold[scored] = folds(train.strata[scored], train.groups[scored], count)
     return fold
+
+
+def lone_classes(train: Labelled) -> list[str]:
+    """Return the classes that have one image or group, if they leave too few others to score."""
+    kept, names = _in_lone_groups(train)
+    return [] if kept.any() else names
 
 
 def report_lone_classes(train: Labelled) -> None:

@@ -22,7 +22,7 @@ from sslvit.data.loading.order import Ints
 from sslvit.data.sources.source import Source
 from sslvit.errors import InputError
 from sslvit.features import embedding
-from sslvit.features.extraction import Extractor
+from sslvit.features.extraction import Extracted, Extractor
 from sslvit.features.neighbours import QUERY_CHUNK, nearest
 from sslvit.runtime import distributed
 
@@ -48,6 +48,11 @@ def find(source: Source, extractor: Extractor, among: Source | None = None) -> I
         return np.empty((0, 2), np.int64)  # one has bands that the other lacks, or is unreadable
     search = functools.partial(_find_pairs, images, extractor.world.device)
     return images.samples[distributed.on_main(extractor.world, search, reads_data=True)]
+
+
+def readable(source: Source, extractor: Extractor) -> Extracted:
+    """Return the thumbnails that `find` compares, and with them which images can be read."""
+    return embedding.thumbnails(source, plain_decoder(source), SIDE, extractor)
 
 
 def plain_decoder(source: Source) -> Decoder:

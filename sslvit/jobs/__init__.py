@@ -1,1 +1,1 @@
-"""`sslvit adapt` and `sslvit distill`: train within a budget, and test the result on labels."""
+"""`sslvit fit`, `adapt` and `distill`: train within a budget, and test the result on labels."""

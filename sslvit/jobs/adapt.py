@@ -72,7 +72,7 @@ class AdaptJob(Job):
         depth = len(model.blocks())
         blocks, share = math.ceil(_TRAINED_SHARE * depth) or None, _TRAINED_SHARE
         why = f"the last {blocks} of {depth} blocks, to match two views of an image."
-        if bands not in (1, 3, model.spec.channels):
+        if profiler.pretrained.has_new_bands:
             blocks, share = None, 1
             why = f"everything, since the patch embedding must learn to read {bands} bands."
         # There are two views, each of half the patches or of all. Backward takes twice as long.

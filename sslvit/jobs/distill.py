@@ -1,6 +1,7 @@
 """`sslvit distill`: plans the student's size, the teacher's, and whether to cache the teacher."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
@@ -18,7 +19,7 @@ from sslvit.jobs import planning
 from sslvit.jobs.base import Job, Role
 from sslvit.jobs.planning import JobPlan, Measurements, ModelCost, Planner
 from sslvit.jobs.profiling import Profiler
-from sslvit.jobs.result import NOT_SCORED, JobResult
+from sslvit.jobs.result import NOT_SCORED, JobResult, Outcome
 from sslvit.objectives import distill
 from sslvit.objectives.base import Frozen
 from sslvit.run import assembly
@@ -86,7 +87,7 @@ class DistillJob(Job):
     def flags(self) -> dict[str, str]:
         return {"--student": self.student}
 
-    def keeps_trained(self, verdict: str) -> bool:
+    def keeps_trained(self, outcome: Outcome) -> bool:
         return True  # a student is wanted for its size
 
     def remarks(self, result: JobResult) -> list[str]:
@@ -122,6 +123,13 @@ class DistillJob(Job):
         return replace(config, backbone=replace(backbone, weights=self.student), optim=optim)
 
     def measure(self, profiler: Profiler, size: Size | None) -> tuple[Measurements, Planner]:
+        planner = self.planner(profiler, size)
+        return profiler.measure(), planner
+
+    def planner(
+        self, profiler: Profiler, size: Size | None
+    ) -> Callable[[Measurements, float], DistillPlan]:
+        """Time the students that there are to choose from."""
         # Other students have a size and patches of their own.
         suited = bool(profiler.recipe.backbone.patch_size)
         masks = bool(profiler.split and profiler.split.train.task.dense)
@@ -139,7 +147,7 @@ class DistillJob(Job):
             cost, room = profiler.cost_of(model), objective.cacheable_images()
             students.append(Student(cost, model.family, patch, objective.visible.share, room))
         why = "as asked" if size else "to suit the images" if suited else "its own"
-        return profiler.measure(), partial(plan, students, why)
+        return partial(plan, students, why)
 
 
 def plan(students: list[Student], why: str, measured: Measurements, seconds: float) -> DistillPlan:

@@ -1,4 +1,4 @@
-"""The folder that `sslvit adapt` or `sslvit distill` leaves, and the plan that is stored in it."""
+"""The folder that a job such as `sslvit adapt` leaves, and the plan that is stored in it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ from pathlib import Path
 from sslvit.errors import require
 from sslvit.jobs.planning import JobPlan, ModelCost, ScoringPlan
 from sslvit.runtime import faults, storage
-from sslvit.runtime.run_folder import LOCK_TIMEOUT
+from sslvit.runtime.run_folder import LOCK_TIMEOUT, RunFolder
 
 ADAPTATION = storage.Format("sslvit-adaptation", 2)
 
@@ -30,13 +30,13 @@ class JobFolder:
         self.model = path / "model"
         self.report = path / "report.html"
         self.result = path / "result.json"  # written last
+        self.parts = [self.run, self.model, self.report, self.result]
 
     @contextmanager
     def claim(self, command: str) -> Iterator[None]:
         """Keep other commands out of the folder, and clear away what a killed one left."""
         faults.check_utf8(self.path.resolve())
-        parts = self.run, self.model, self.report, self.result
-        for part in parts:
+        for part in self.parts:
             require(
                 self.plan.exists() or not part.exists(),
                 f"{part} was not written by sslvit {command}, which would replace it. Choose "
@@ -45,9 +45,12 @@ class JobFolder:
         storage.make_folder(self.path)
         busy = f"Another command is using {self.path}. Stop it, or choose another --out."
         with storage.exclusive(self.path / ".lock", busy, LOCK_TIMEOUT):
-            for part in (self.plan, *parts):
+            for part in (self.plan, *self.parts):
                 storage.remove_leftovers(self.path, part.name)
             yield
+
+    def has_checkpoints(self) -> bool:
+        return bool(RunFolder(self.run).saved_checkpoints())
 
     def write_plan(self, stored: StoredPlan) -> None:
         """Replace the plan, and with it any result that another plan gave."""
@@ -64,10 +67,10 @@ class JobFolder:
         )
         if stored["version"] == 1:
             stored |= _from_version_1(stored["plan"]) | {"is_trained": self.result.exists()}
-        plan, scoring, cost = stored["plan"], stored["scoring"], ModelCost.from_json
+        scoring, cost = stored["scoring"], ModelCost.from_json
         return StoredPlan(
             stored["request"],
-            kind(**plan | {key: cost(plan[key]) for key in ("trained", "pretrained")}),
+            kind.from_json(stored["plan"]),
             ScoringPlan(**scoring | {"baselines": list(map(cost, scoring["baselines"]))}),
             stored["is_trained"],
             stored["version"],

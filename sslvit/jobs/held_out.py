@@ -65,7 +65,7 @@ def hold_out(
         val, found = leaks.remove_leaks(train.source, afforded, extractor, keep_leaks)
         if val:
             unused += len(split.val) - len(afforded)
-            return HeldOut(EvalSplit(train, val, leaks=found), _selection(train), unused)
+            return HeldOut(EvalSplit(train, val, leaks=found), for_selection(train), unused)
         say("That leaves none, so the labelled images are cross-validated instead.")
 
     split = EvalSplit(train, None).without_leaks(extractor)
@@ -73,7 +73,7 @@ def hold_out(
     share = min(_SELECTION_SHARE, SELECTION_IMAGES / len(train))
     chosen = np.flatnonzero(splits.held_out(train.strata, train.groups, share))
     spare = len(chosen) <= 2 * _SELECTION_SHARE * len(train)  # a few large groups may not allow it
-    selection = _selection(train.subset(chosen)) if spare and len(chosen) else None
+    selection = for_selection(train.subset(chosen)) if spare and len(chosen) else None
     return HeldOut(split, selection, unused)
 
 
@@ -92,7 +92,7 @@ def subsample(labelled: Labelled, count: int) -> Labelled:
     )
 
 
-def _selection(labelled: Labelled) -> Labelled | None:
+def for_selection(labelled: Labelled) -> Labelled | None:
     """Return labels to select symmetries by. A mask turns with its image, so masks give none."""
     enough = len(labelled) >= _LEAST_PER_CLASS * len(labelled.task.outputs)
     return subsample(labelled, SELECTION_IMAGES) if enough and not labelled.task.dense else None

@@ -68,11 +68,14 @@ class LabelCosts:
         train = min(train, self.train, max(_MOST_TRAIN_LABELS, self.least))
         return train, min(images - train, self.val)
 
+    def fit_seconds(self, images: int) -> float:
+        return self.fitting * max(1, images / self.fitted) ** 0.7  # small fits are mostly overhead
+
     def seconds(self, images: int) -> float:
         """Return the seconds to fit a probe and predict, given the features of `images` images."""
         train, val = self.shares(images)
-        fit = self.fitting * max(1, train / self.fitted) ** 0.7  # small fits are mostly overhead
-        return fit * (1 if self.val else FOLDS) + self.predicting * (val or train)
+        fits = 1 if self.val else FOLDS
+        return fits * self.fit_seconds(train) + self.predicting * (val or train)
 
 
 @dataclass(frozen=True)
@@ -119,9 +122,17 @@ class JobPlan(ABC):
     flip: bool = True
     reasons: dict[str, str] = field(default_factory=dict)
 
+    @classmethod
+    def from_json(cls, stored: Json) -> Self:
+        costs: Json = {key: ModelCost.from_json(stored[key]) for key in ("trained", "pretrained")}
+        return cls(**stored | costs)
+
     @property
     def is_long_enough(self) -> bool:
         return self.steps >= self.least_steps
+
+    def with_symmetries(self, turns: bool, flip: bool, why: dict[str, str]) -> Self:
+        return replace(self, turns=turns, flip=flip, reasons=self.reasons | why)
 
     def training_set(self, images: Source) -> Source:
         return images
@@ -130,8 +141,8 @@ class JobPlan(ABC):
     def _with_job_settings(self, recipe: RunConfig) -> RunConfig:
         """Return the recipe with what only this command chooses."""
 
-    def applied_to(self, recipe: RunConfig, minutes: float) -> RunConfig:
-        """Return the recipe with this plan's choices, for a run of `minutes`."""
+    def applied_to(self, recipe: RunConfig, minutes: float | None) -> RunConfig:
+        """Return the recipe with this plan's choices, for a run of `minutes` if it is timed."""
         recipe = self._with_job_settings(recipe)
         every = max(50, self.steps // _CHECKPOINTS)
         slower = math.sqrt(min(1, self.steps_at_full_rate / self.steps))
@@ -151,6 +162,14 @@ class JobPlan(ABC):
 Planner = Callable[[Measurements, float], JobPlan]
 
 
+def baselines_with(measured: Measurements, pretrained: ModelCost) -> list[ModelCost]:
+    """Return the baselines, and `pretrained` as it runs in training, for each choice of bands."""
+    choices = list(dict.fromkeys(baseline.bands for baseline in measured.baselines))
+    sizes = {model.image_size: model for model in (*measured.baselines, pretrained)}
+    ordered = sorted(sizes, key=math.prod)
+    return [replace(sizes[size], bands=bands) for bands in choices for size in ordered]
+
+
 def plan_scoring(
     measured: Measurements, pretrained: ModelCost, trained: ModelCost, seconds: float
 ) -> ScoringPlan:
@@ -158,13 +177,7 @@ def plan_scoring(
     labels = measured.labels
     if labels is None:
         return ScoringPlan(measured.baselines)
-    choices = list(dict.fromkeys(baseline.bands for baseline in measured.baselines))
-    sizes = {model.image_size: model for model in (*measured.baselines, pretrained)}
-    baselines = [
-        replace(sizes[size], bands=bands)
-        for bands in choices
-        for size in sorted(sizes, key=math.prod)
-    ]
+    baselines = baselines_with(measured, pretrained)
     models = [*baselines, trained]
     thumbnail = measured.machine.seconds_per_image(0, labels.decoding, None)  # to find leaks
     per_image = 2 * thumbnail + sum(measured.embedding(model, labels.decoding) for model in models)
@@ -184,6 +197,12 @@ def training_seconds(
     measured: Measurements, pretrained: ModelCost, trained: ModelCost, seconds: float
 ) -> float:
     """Return the seconds left for training, of a budget of `seconds`, after all other work."""
+    scoring = plan_scoring(measured, pretrained, trained, seconds).seconds
+    return max(seconds - measured.spent - overhead_seconds(measured, trained) - scoring, 0)
+
+
+def overhead_seconds(measured: Measurements, trained: ModelCost) -> float:
+    """Return the seconds to try turns and flips, and for a run's work apart from its steps."""
     labels, small = measured.labels, measured.options[-1]
     rotated = min(ROT90_IMAGES, measured.images)
     symmetries = 2 * rotated * measured.embedding(small, measured.decoding)
@@ -192,9 +211,7 @@ def training_seconds(
             3 * min(SELECTION_IMAGES, labels.train) * measured.embedding(small, labels.decoding)
         )
     monitored = min(_RUN_IMAGES, 4 * measured.images)
-    run = _RUN_SECONDS + monitored * measured.embedding(trained, measured.decoding)
-    scoring = plan_scoring(measured, pretrained, trained, seconds).seconds
-    return max(seconds - measured.spent - symmetries - scoring - run, 0)
+    return symmetries + _RUN_SECONDS + monitored * measured.embedding(trained, measured.decoding)
 
 
 def loader_workers(machine: Machine, network: float, decoding: float) -> int:

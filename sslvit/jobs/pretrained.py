@@ -1,5 +1,6 @@
 """The model that `--from` names, at any size, fitted to the user's images."""
 
+import math
 from contextlib import suppress
 from pathlib import Path
 
@@ -44,6 +45,11 @@ class Pretrained:
     def bands_in_training(self) -> int:
         return len(self._bands)
 
+    @property
+    def has_new_bands(self) -> bool:
+        """Whether training widens the patch embedding."""
+        return self.bands_in_training not in (1, 3, self.own.spec.channels)
+
     def at(self, size: Size, bands: Bands | None = None) -> Backbone:
         """Reload the model at `size`, since resizing position embeddings twice blurs them."""
         with quiet():
@@ -51,14 +57,18 @@ class Pretrained:
             spec = fitting.for_scoring(backbone.spec, self._images, bands or self.own.spec.bands)
         return with_spec(backbone, spec.seen_whole())
 
-    def scaled(self, factor: float, square: bool = False) -> Size | None:
-        """Return its size times about `factor`, in whole patches, or None if it cannot take it."""
+    def scaled(self, factor: float, aspect: float | None = None) -> Size | None:
+        """Return its size times about `factor`, in whole patches, or None if it cannot take it.
+
+        An `aspect`, of width over height, changes the shape and keeps the area.
+        """
         own, stride = self.own, self.own.stride
-        if factor == 1:
+        if factor == 1 and aspect is None:
             return own.image_size
         if isinstance(own, OnnxBackbone):
             return None
-        sides = [min(own.image_size)] * 2 if square else own.image_size
+        area = math.prod(own.image_size)
+        sides = (math.sqrt(area / aspect), math.sqrt(area * aspect)) if aspect else own.image_size
         height, width = (max(_LEAST_PATCHES, round(factor * n / stride)) * stride for n in sides)
         with suppress(InputError):
             own.check(own.spec_at((height, width)))

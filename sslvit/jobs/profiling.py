@@ -53,10 +53,10 @@ class Profiler:
         resolution = Resolution(0, math.ceil(_LARGER * own)) if large else None
         return replace(self.given, resolution=resolution, quiet=True)
 
-    def measure(self, only_size: Size | None = None) -> Measurements:
-        """Time the pretrained model at each size, or at `only_size`, and the loading."""
+    def measure(self, *sizes: Size | None) -> Measurements:
+        """Time the loading, and the pretrained model at `sizes` or else at all that suit it."""
         images, own = self.data.preview(), self.pretrained.own
-        options = [only_size] if only_size else self._sizes(_RUN_AT)
+        options = list(dict.fromkeys(filter(None, sizes))) or self._sizes(_RUN_AT)
         baselines = [self._pretrained_cost(own.image_size)]
         if self.split:
             choices = self.pretrained.band_choices(self.split.train, self.extractor)

@@ -9,6 +9,7 @@ from sslvit.jobs.planning import ModelCost
 from sslvit.runtime.storage import Json
 
 NOT_SCORED = "not scored"  # the verdict without labels
+HEAD = "head"  # in place of a method, where each model answers by a head of its own
 _STORED_AS = {"pretrained": "start", "test_set": "proof"}
 
 
@@ -20,7 +21,7 @@ class MethodScore:
 
 @dataclass(frozen=True)
 class ModelRow:
-    """The baseline at one size, or the trained model."""
+    """The baseline at one size, or a trained model."""
 
     model: str  # its `Role.key`
     cost: ModelCost
@@ -29,11 +30,14 @@ class ModelRow:
 
     def to_json(self) -> Json:
         scores = {method: asdict(score) for method, score in self.scores.items()}
+        scores |= scores.pop(HEAD, {})
         return {"model": self.model, **asdict(self.cost), **scores, "winner": self.winner}
 
     @classmethod
     def from_json(cls, row: Json) -> Self:
         scores = {method: MethodScore(**row[method]) for method in METHODS if method in row}
+        if "score" in row:
+            scores[HEAD] = MethodScore(row["score"], row["interval"])
         return cls(row["model"], ModelCost.from_json(row), scores, row["winner"])
 
 
@@ -44,6 +48,7 @@ class MethodTest:
     trained: float
     start: float  # the baseline's best
     p: float
+    z: float | None = None  # the gain, in standard errors
 
 
 @dataclass(frozen=True)
@@ -75,9 +80,10 @@ class TestSet:
     choosing: int  # that selected the settings
     left_out: int  # since they leak
     not_afforded: int
-    in_pretraining_data: Overlap
+    in_pretraining_data: Overlap | None
     groups: int | None = None
     leaks: Json | None = None
+    probed: int | None = None  # of the labelled ones, if a probe could not afford them all
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,6 +114,7 @@ class JobResult(Outcome):
     precision: str
     budget_minutes: float
     minutes: float
+    score: Json | None = None  # the winner's whole score, if it has a head
 
     @property
     def winner(self) -> ModelRow:
@@ -116,12 +123,16 @@ class JobResult(Outcome):
     @property
     def best_baseline(self) -> int:
         """The row of the baseline with the best mean over the methods."""
-        return best_of([row.scores for row in self.models[:-1]], self.metric)
+        rows = (row for row in self.models if row.model == self.models[0].model)
+        return best_of([row.scores for row in rows], self.metric)
 
     def to_json(self) -> Json:
         content = {_STORED_AS.get(key, key): value for key, value in asdict(self).items()}
-        if self.test_set and not self.test_set.groups:
-            del content["proof"]["groups"]
+        for key in ("groups", "probed"):
+            if self.test_set and not content["proof"][key]:
+                del content["proof"][key]
+        if not self.score:
+            del content["score"]
         return content | {"winner": self.winner.model, "models": [m.to_json() for m in self.models]}
 
     @classmethod
@@ -129,7 +140,7 @@ class JobResult(Outcome):
         keys = {each.name: _STORED_AS.get(each.name, each.name) for each in fields(cls)}
         values = {name: stored[key] for name, key in keys.items() if key in stored}
         if proof := stored["proof"]:
-            overlap = Overlap(**proof["in_pretraining_data"])
+            overlap = proof["in_pretraining_data"] and Overlap(**proof["in_pretraining_data"])
             values["test_set"] = TestSet(**proof | {"in_pretraining_data": overlap})
         values["tests"] = {method: MethodTest(**test) for method, test in stored["tests"].items()}
         values["needed"] = stored["needed"] and ImagesNeeded(**stored["needed"])

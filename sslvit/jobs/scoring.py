@@ -10,7 +10,6 @@ from accelerate import PartialState
 from sslvit.backbones.base import Backbone
 from sslvit.evaluation import linear_probe
 from sslvit.evaluation.comparison import methods
-from sslvit.evaluation.comparison_result import METHODS
 from sslvit.evaluation.eval_split import Folds
 from sslvit.evaluation.examples import examples_of
 from sslvit.evaluation.labels import Labelled
@@ -73,22 +72,26 @@ def judge(trained: Scored, baselines: Sequence[Scored]) -> Outcome:
     comparison = significance.compare(trained.errors, [each.errors for each in baselines])
     tests, needed = comparison.tests, None
     if comparison.verdict == "cannot tell":
-        options = (_needed(test.ours, test.baseline, trained.samples) for test in tests.values())
+        options = (_needed(test, trained.samples, len(tests)) for test in tests.values())
         needed = min(filter(None, options), key=lambda each: each.images, default=None)
     return Outcome(
         verdict=comparison.verdict,
-        tests={m: MethodTest(t.ours.score, t.baseline.score, t.paired.p) for m, t in tests.items()},
+        tests={
+            m: MethodTest(t.ours.score, t.baseline.score, t.paired.p, t.paired.z)
+            for m, t in tests.items()
+        },
         won=comparison.won,
         lost=comparison.lost,
         needed=needed,
     )
 
 
-def _needed(ours: GroupErrors, baseline: GroupErrors, samples: int) -> ImagesNeeded | None:
+def _needed(test: significance.Test, samples: int, tests: int) -> ImagesNeeded | None:
     """Return the images that would show the difference seen, or None if there is no room."""
+    ours, baseline = test.ours, test.baseline
     gain = max(abs(ours.score - baseline.score), _LEAST_GAIN)
     if not ours.metric.is_percent or min(ours.score, baseline.score) + gain > 100:
         return None
-    images = significance.images_needed(ours, baseline, samples, gain, len(METHODS))
+    images = significance.images_needed(ours, baseline, samples, gain, tests)
     step = 10 ** max(int(math.log10(images)) - 1, 1)  # it is a rough figure
     return ImagesNeeded(step * math.ceil(max(images, samples + 1) / step), gain)

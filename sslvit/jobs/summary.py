@@ -7,9 +7,11 @@ from pathlib import Path
 from sslvit import report, tasks
 from sslvit.evaluation.comparison_result import METHODS
 from sslvit.jobs.base import Job
-from sslvit.jobs.result import JobResult, ModelRow, Overlap
+from sslvit.jobs.result import HEAD, JobResult, ModelRow, Overlap
+from sslvit.report.scores import ScoreSection
 from sslvit.tasks.score import Metric
 
+_TITLES = METHODS | {HEAD: "Score"}
 _COSTS = {  # a column's title, the field of `ModelCost` that it shows, and how
     "parameters": ("parameters", lambda count: f"{count / 1e6:,.2f}M"),
     "MB": ("megabytes", "{:,.1f}".format),
@@ -39,7 +41,7 @@ class Summary:
             advice = "For a verdict, repeat the command with a few labelled images as --labelled."
             return [f"{advice} That trains nothing again.", *job.remarks(result)]
         gains = ", ".join(
-            f"{METHODS[method]} {self.metric.format(test.start)} to "
+            f"{METHODS.get(method, self.metric.title)} {self.metric.format(test.start)} to "
             f"{self.metric.format(test.trained)} (p = {test.p:.2g})"
             for method, test in result.tests.items()
         )
@@ -79,6 +81,8 @@ class Summary:
             lines[0] += " Lower is better."
         if test.choosing and test.cross_validated:
             lines.append(f"The {test.choosing:,} images that selected settings are not scored.")
+        if test.probed:
+            lines.append(f"The budget let the probe use {test.probed:,} of them, at its best size.")
         if test.not_afforded:
             lines.append(f"The budget left {test.not_afforded:,} labelled images unused.")
         if test.left_out:
@@ -86,18 +90,18 @@ class Summary:
                 f"{test.left_out:,} val images share a picture or a group with --labelled, and "
                 "were left out."
             )
-        return [*lines, _describe_overlap(test.in_pretraining_data)]
+        seen = test.in_pretraining_data
+        return [*lines, _describe_overlap(seen)] if seen else lines
 
     def name_of(self, row: ModelRow) -> str:
-        role = self.job.trained if row is self.result.models[-1] else self.job.baseline
-        return f"{role.title} at {row.cost.describe_input()}"
+        return f"{self.job.title_of(row.model)} at {row.cost.describe_input()}"
 
     def table(self) -> dict[str, list[str]]:
         """Return each column by its title, with a cell for each model."""
         rows, columns = self.result.models, {}
         for method in rows[0].scores:
             scores = (row.scores[method] for row in rows)
-            columns[METHODS[method]] = [
+            columns[_TITLES[method]] = [
                 self.metric.format_interval(s.score, s.interval) for s in scores
             ]
         for title, (name, shown) in _COSTS.items():
@@ -111,13 +115,15 @@ class Summary:
             left, width = max(map(len, lines)), 2 + max(map(len, [title, *cells]))
             pairs = zip(lines, [title, *cells], strict=True)
             lines = [line.ljust(left) + cell.rjust(width) for line, cell in pairs]
-        details = [self.training(), *self.scoring()]
+        details, score = [self.training(), *self.scoring()], self.result.score
+        details += tasks.read_score(score).describe_coverage() if score else []
         return "\n".join(["", *lines, "", *details, "", self.headline, *self.findings()])
 
-    def write_report(self, path: Path) -> None:
-        charts = {METHODS[method]: self._chart(method) for method in self.result.tests}
-        name = path.resolve().parent.name
-        report.render("job.html", path, name=name, result=self.result, summary=self, charts=charts)
+    def write_report(self, path: Path, section: ScoreSection | None = None) -> None:
+        """Write the page. `section` explains the winner's score, if that has a head."""
+        charts = {_TITLES[method]: self._chart(method) for method in self.result.tests}
+        values = {"result": self.result, "summary": self, "charts": charts, "section": section}
+        report.render("job.html", path, name=path.resolve().parent.name, **values)
 
     def _chart(self, method: str) -> str:
         from sslvit.report import charts
@@ -129,10 +135,9 @@ class Summary:
                 speed, its.score, its.interval, label, f"{row.cost.image_size[1]} px"
             )
 
-        *baselines, trained = self.result.models
-        by_bands = groupby(baselines, key=lambda row: row.cost.bands)
-        lines = [list(map(point, rows)) for _, rows in by_bands]
-        return charts.score_against_speed(lines, point(trained))
+        kinds = groupby(self.result.models, key=lambda row: (row.model, row.cost.bands))
+        *lines, (trained,) = [list(map(point, rows)) for _, rows in kinds]
+        return charts.score_against_speed(lines, trained)
 
 
 def _describe_overlap(seen: Overlap) -> str:

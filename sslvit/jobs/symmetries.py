@@ -34,7 +34,7 @@ def find(
     pretrained: Pretrained, images: Source, selection: Labelled | None, extractor: Extractor
 ) -> Symmetries:
     """Allow quarter turns if the images have no up, and flips, unless either changes labels."""
-    small = pretrained.at(pretrained.scaled(0.375, square=True) or pretrained.own.image_size)
+    small = pretrained.at(pretrained.scaled(0.375, aspect=1) or pretrained.own.image_size)
     turns, why_turns = False, "no; the model takes no square image to try them on."
     if small.image_size[0] == small.image_size[1]:
         noticed = turns_noticed(small, images, extractor)

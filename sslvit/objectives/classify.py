@@ -1,6 +1,7 @@
 """Fine-tuning: the whole backbone and a head, with timm's augmentations."""
 
 import random
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -13,14 +14,19 @@ from torchvision.transforms.v2 import Compose, InterpolationMode, RandomAffine
 
 from sslvit.backbones.base import Backbone
 from sslvit.backbones.build import check_head
+from sslvit.data.images.decoder import Pixels
 from sslvit.data.images.formats.base import Resolution
 from sslvit.data.loading.batches import Batch, Transform
 from sslvit.data.transforms.crops import RandomCrop
 from sslvit.errors import InputError
 from sslvit.objectives.base import ObjectiveConfig, OneView, ParamOptions, Supervised
-from sslvit.runtime.ranges import Fraction, FractionInterval, NonNegative
+from sslvit.objectives.parts.masks import Visible
+from sslvit.runtime.ranges import BelowOne, Fraction, FractionInterval, NonNegative
 from sslvit.runtime.schedules import Step
 from sslvit.tasks.base import Task
+
+MASKED_UNTIL = 0.8  # of the run. The rest sees all patches, as in FLIP (Li et al., 2023).
+_FEWEST_PATCHES = 64  # With fewer, a step is hardly faster.
 
 
 @dataclass
@@ -33,6 +39,7 @@ class ClassifyConfig(ObjectiveConfig):
     mixup: NonNegative[float] = 0.8
     cutmix: NonNegative[float] = 1.0
     label_smoothing: Fraction[float] = 0.1
+    mask_ratio: BelowOne[float] = 0.0
     head: Literal["fresh", "probe"] = "fresh"
     head_std: NonNegative[float] = 2e-5
 
@@ -66,17 +73,23 @@ class Classify(Supervised):
             )
             for head in backbone.head_layers():
                 head.requires_grad_(False)
+        ratio = config.mask_ratio if backbone.drops_patches else 0.0
+        self.visible = Visible.of(backbone, ratio and 1 - kept_share(backbone.num_patches, ratio))
         self.starts_from_probe = config.head == "probe"
         self.mixes_images = bool(config.mixup or config.cutmix)
         mixes = float(self.mixes_images)
         self.mixup = timm.data.Mixup(config.mixup, config.cutmix, prob=mixes, label_smoothing=0)
 
     def transform(self) -> Transform:
+        view = self._view()
+        return OneView(view) if self.visible.is_all else _ViewAndPatches(view, self.visible)
+
+    def _view(self) -> Callable[[Pixels], Tensor]:
         config, spec = self.config, self.backbone.spec
         if self.image_decoder().gives_tensors:  # timm's augmentations are for 8-bit photos
             crop = RandomCrop(spec.image_size, config.crop_area, config.flip, turns=config.turns)
             warps = [_Warp(tuple(255 * mean for mean in spec.mean))] if config.rand_augment else []
-            return OneView(Compose([crop, *warps]))
+            return Compose([crop, *warps])
         aspect = spec.image_size[1] / spec.image_size[0]
         view = timm.data.create_transform(
             spec.input_size,
@@ -90,17 +103,20 @@ class Classify(Supervised):
             mean=spec.mean,
             normalize=False,
         )
-        return OneView(Compose([_random_rot90, view]) if config.turns else view)
+        return Compose([_random_rot90, view]) if config.turns else view
 
     def needed_resolution(self) -> Resolution:
         return RandomCrop(self.backbone.image_size, self.config.crop_area).resolution
 
     def forward(self, batch: Batch, step: Step) -> dict[str, Tensor]:
         images, targets = self._erase_and_mix(batch)
-        smoothing = self.config.label_smoothing
-        head = self.standardised_head
-        outputs = head(self.backbone.pooled(images)) if head else self.logits(images)
-        return {"loss": self.task.training_loss(outputs, targets, smoothing)}
+        backbone, head = self.backbone, self.standardised_head
+        # The first step is whole too, since it tries how many images the memory holds.
+        if "keep" in batch and 0 < step.progress < MASKED_UNTIL:
+            outputs = (head or backbone.apply_head)(backbone.pooled_kept(images, batch["keep"]))
+        else:
+            outputs = head(backbone.pooled(images)) if head else self.logits(images)
+        return {"loss": self.task.training_loss(outputs, targets, self.config.label_smoothing)}
 
     @torch.no_grad()
     def after_step(self, step: Step, means: dict[str, Tensor]) -> None:
@@ -136,6 +152,20 @@ class Classify(Supervised):
     def param_options(self, name: str, parameter: nn.Parameter) -> ParamOptions:
         positions = ("_token", "pos_embed", "bias_table")
         return {"decay": parameter.ndim > 1 and not name.endswith(positions)}
+
+
+def kept_share(patches: int, mask_ratio: float) -> float:
+    """Return the share of an image's patches that a masked step sees."""
+    return min(max(1 - mask_ratio, _FEWEST_PATCHES / patches), 1)
+
+
+@dataclass(frozen=True)
+class _ViewAndPatches:
+    view: Callable[[Pixels], Tensor]
+    visible: Visible
+
+    def __call__(self, image: Pixels) -> Batch:
+        return {"images": self.view(image), "keep": self.visible.draw()}
 
 
 @dataclass(frozen=True)

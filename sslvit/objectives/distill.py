@@ -27,7 +27,8 @@ from sslvit.errors import require
 from sslvit.features import embedding, fitting, speed
 from sslvit.features.extraction import ample_resolution
 from sslvit.objectives.base import Frozen, Objective, ObjectiveConfig, RunContext
-from sslvit.objectives.parts.distill_transform import CachedRows, Decoded, DistillTransform, Visible
+from sslvit.objectives.parts.distill_transform import CachedRows, Decoded, DistillTransform
+from sslvit.objectives.parts.masks import Visible
 from sslvit.runtime import distributed
 from sslvit.runtime.console import say
 from sslvit.runtime.ranges import BelowOne, FractionInterval, NonNegative

@@ -34,6 +34,7 @@ _GENTLE = {
     "erase_prob": 0.0,
     "mixup": 0.0,
     "cutmix": 0.0,
+    "mask_ratio": 0.0,
 }
 _MOST_LABELS = 5_000_000  # that are listed only for online evaluation
 _CALIBRATION_FRACTION, _MOST_TO_CALIBRATE = 0.2, 1000  # as a share, and in images

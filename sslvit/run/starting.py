@@ -17,7 +17,8 @@ from sslvit.run.setup import Run
 from sslvit.runtime import hardware, seeds
 from sslvit.runtime.console import say
 
-_WHITENING_IMAGES, _MAX_PROBE_IMAGES = 64, 20_000
+_WHITENING_IMAGES = 64
+_PROBE_IMAGES, TIMED_PROBE_IMAGES = 20_000, 2000  # at most: in any run, and in one of `minutes`
 
 
 def initialise(run: Run, first: TrainingBatches) -> None:
@@ -55,7 +56,8 @@ def _start_from_probe(run: Run) -> None:
     check_head(backbone, on_patches=False)
     linear_probe.check_classes(train.task)
     say("Fitting a linear probe to start the head from.")
-    subset = train.fraction(min(1, _MAX_PROBE_IMAGES / len(train)))
+    most = TIMED_PROBE_IMAGES if run.config.train.minutes else _PROBE_IMAGES
+    subset = train.fraction(min(1, most / len(train)))
     examples = examples_of(backbone, subset, run.extractor)
     probe = linear_probe.fit(examples, {"pooled": slice(None)}, run.world.device)
     assert isinstance(run.objective, Supervised)

@@ -16,6 +16,7 @@ from typing import Self
 import rich.progress
 
 _quiet = ContextVar("quiet", default=False)
+_keeps_progress = ContextVar("keeps_progress", default=False)
 
 
 def is_main() -> bool:
@@ -23,13 +24,15 @@ def is_main() -> bool:
 
 
 @contextmanager
-def quiet() -> Iterator[None]:
+def quiet(keep_progress: bool = False) -> Iterator[None]:
     """Drop what `say` would print inside the block. Warnings still appear."""
+    progress = _keeps_progress.set(keep_progress and not _quiet.get())
     token = _quiet.set(True)
     try:
         yield
     finally:
         _quiet.reset(token)
+        _keeps_progress.reset(progress)
 
 
 def say(message: str) -> None:
@@ -90,8 +93,8 @@ class Progress:
             self._marks.append((now, self.done))
 
     def _print(self) -> None:
-        if not self._quiet:
-            say(f"{self.title} {self._status()}")
+        if is_main() and not self._quiet and (_keeps_progress.get() or not _quiet.get()):
+            print(f"{self.title} {self._status()}", flush=True)
 
     def _status(self) -> str:
         now = time.monotonic()

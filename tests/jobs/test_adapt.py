@@ -13,10 +13,10 @@ from ranks import Ranks
 from sslvit.data.sources.opening import open_data
 from sslvit.evaluation import labels
 from sslvit.evaluation.eval_split import EvalSplit
-from sslvit.features import bands, speed
+from sslvit.features import bands
 from sslvit.features.extraction import Extractor
 from sslvit.interchange.load import load_backbone
-from sslvit.jobs import held_out, planning, profiling, scoring, symmetries
+from sslvit.jobs import held_out, planning, profiling, symmetries
 from sslvit.jobs.adapt import AdaptJob, AdaptPlan
 from sslvit.run import budget, datasets
 from sslvit.run.config import load_config
@@ -26,22 +26,7 @@ from support import Killed, on_cpu_only, picture, text_of, timm_folder, write_im
 
 STEPS = "from sslvit.run import budget; budget.fit_to_minutes = lambda *_: 3"
 VIT = {"img_size": 32, "patch_size": 4, "embed_dim": 32, "depth": 3, "num_heads": 2}
-
-
-@pytest.fixture(autouse=True)
-def untimed(monkeypatch):
-    """A machine that embeds 100 images a second at 32 px, and a run of three steps."""
-    monkeypatch.setattr(budget, "fit_to_minutes", lambda *_: 3)
-    monkeypatch.setattr(speed, "images_per_second", lambda net, *_: 6400 / net.num_patches)
-    monkeypatch.setattr(speed, "decoding_seconds", lambda *_: 1e-4)
-    monkeypatch.setattr(scoring, "time_methods", lambda *_: (0.1, 1e-4))
-
-
-@pytest.fixture(scope="module")
-def start(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("start")
-    timm_folder(folder, "vit_tiny_patch16_224", num_classes=0, **VIT)
-    return folder
+pytestmark = pytest.mark.usefixtures("untimed")
 
 
 @pytest.fixture

@@ -1,12 +1,14 @@
 """Plans for real machines and datasets, from their rates alone."""
 
-from dataclasses import replace
+import json
+from dataclasses import asdict, replace
 from functools import partial
 
 import pytest
 
 from sslvit.features.speed import Machine
 from sslvit.jobs import adapt, distill, planning
+from sslvit.jobs.fit import plan as fit
 from sslvit.jobs.planning import LabelCosts, Measurements, ModelCost
 
 # The machine, and the images a second that DINOv2-S embeds on one device at 224 px.
@@ -141,3 +143,48 @@ def test_a_longer_budget_is_never_refused_where_a_shorter_one_works(images, deco
     for planner in (adapting, partial(distilling, sides=(224, 128, 64, 32))):
         works = [planner(found, 20 * 1.06**n).is_long_enough for n in range(75)]
         assert works == sorted(works)
+
+
+def fitting(machine, labels, minutes, student=None, **others):
+    measurements = measured(machine, 30_000, labels=labels, **{"val": 0} | others)
+    blocks = 6 if labels < 1000 else None
+    training = fit.Training(blocks, "", 2 if blocks else 3, 14, 0.5, ample_area=100**2)
+    measurements = replace(measurements, options=measurements.options[1:])
+    return fit.plan(training, student, measurements, 60 * minutes)
+
+
+@pytest.mark.parametrize(
+    ("machine", "labels", "minutes", "side", "folding", "steps"),
+    [
+        ("two cores", 200, 20, 168, (3, 3), (125, 125)),  # twenty epochs, which end early
+        ("two cores", 200, 3, 112, (3, 3), (75, 125)),
+        ("two cores", 40, 20, 168, (3, 3), (80, 80)),  # in smaller batches
+        ("two cores", 4000, 20, 112, (8, 1), (700, 1200)),
+        ("two cores", 15_000, 20, 112, (10, 1), (1500, 2500)),
+        ("laptop", 200, 20, 112, (3, 3), (60, 110)),
+        ("H100", 200, 20, 168, (3, 3), (125, 125)),
+        ("H100", 100_000, 20, 168, (50, 1), (7000, 8000)),
+    ],
+)
+def test_fit_takes_the_largest_size_that_all_its_runs_can_afford(
+    machine, labels, minutes, side, folding, steps
+):
+    plan = fitting(machine, labels, minutes)
+    assert (plan.trained.image_size[0], plan.folding, plan.labels) == (side, folding, labels)
+    assert steps[0] <= plan.steps <= steps[1]
+
+
+def test_fit_reads_only_the_labels_that_it_can_learn_from():
+    assert 10_000 < fitting("two cores", 5_000_000, 20).labels < 100_000
+    assert fitting("two cores", 50_000, 20, decoding=LARGE_PHOTO).labels == 2000
+
+
+def test_too_short_a_fit_is_no_plan():
+    assert not fitting("laptop", 200, 1).is_long_enough
+
+
+def test_a_plan_with_a_student_is_stored_whole():
+    plan = fitting("two cores", 200, 20, student=distilling)
+    assert plan.is_long_enough
+    assert plan.student.pretrained == plan.trained
+    assert fit.FitPlan.from_json(json.loads(json.dumps(asdict(plan)))) == plan

@@ -1,56 +1,17 @@
 """Distillation's transform: a student's view of an image, with its teacher's input or features."""
 
-import math
-import random
 from dataclasses import dataclass, replace
-from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sslvit.backbones.base import Backbone
-from sslvit.backbones.spec import Size
 from sslvit.data.images.decoder import Decoder, Pixels, size_of
 from sslvit.data.images.reading import UnreadableImage
 from sslvit.data.loading.batches import Batch
 from sslvit.data.transforms.crops import WHOLE, RandomCrop
 from sslvit.features.embedding import OnDisk
-
-
-@dataclass(frozen=True)
-class Visible:
-    """The patches that a student sees: scattered ones, or a rectangle if it needs a grid."""
-
-    grid: Size
-    shape: Size  # of the rectangle, or (1, K) for K scattered patches
-    scattered: bool = False
-
-    @classmethod
-    def of(cls, student: Backbone, mask_ratio: float) -> Self:
-        if student.drops_patches:
-            count = max(1, round(student.num_patches * (1 - mask_ratio)))
-            return cls(student.grid, (1, count), scattered=True)
-        side = math.sqrt(1 - mask_ratio) if student.pretrains else 1
-        rows, columns = (max(1, round(side * count)) for count in student.grid)
-        return cls(student.grid, (rows, columns))
-
-    @property
-    def share(self) -> float:
-        return math.prod(self.shape) / math.prod(self.grid)
-
-    @property
-    def is_all(self) -> bool:
-        return self.share == 1
-
-    def draw(self) -> Tensor:
-        """Draw the row-major indices [K] of the visible patches."""
-        numbers, (rows, columns) = torch.arange(math.prod(self.grid)), self.shape
-        if self.scattered:
-            return numbers if self.is_all else torch.randperm(len(numbers))[:columns]
-        top = random.randint(0, self.grid[0] - rows)
-        left = random.randint(0, self.grid[1] - columns)
-        return numbers.view(self.grid)[top : top + rows, left : left + columns].flatten()
+from sslvit.objectives.parts.masks import Visible
 
 
 @dataclass(frozen=True)

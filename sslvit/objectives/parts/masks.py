@@ -1,12 +1,15 @@
-"""Random masks over a grid of cells. True hides a cell."""
+"""Random masks over a grid of cells, in which true hides a cell, and random visible patches."""
 
 import math
 import random
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from sslvit.backbones.base import Backbone
 from sslvit.backbones.spec import Size
 
 _MIN_AREA = 4
@@ -31,3 +34,38 @@ def random_blocks(grid: Size, count: int) -> Tensor:  # [h, w]
             if 0 < block.size - block.sum() <= left:
                 block[:], failures = True, 0
     return torch.from_numpy(mask)
+
+
+@dataclass(frozen=True)
+class Visible:
+    """The patches that a model sees: scattered ones, or a rectangle if it needs a grid."""
+
+    grid: Size
+    shape: Size  # of the rectangle, or (1, K) for K scattered patches
+    scattered: bool = False
+
+    @classmethod
+    def of(cls, model: Backbone, mask_ratio: float) -> Self:
+        if model.drops_patches:
+            count = max(1, round(model.num_patches * (1 - mask_ratio)))
+            return cls(model.grid, (1, count), scattered=True)
+        side = math.sqrt(1 - mask_ratio) if model.pretrains else 1
+        rows, columns = (max(1, round(side * count)) for count in model.grid)
+        return cls(model.grid, (rows, columns))
+
+    @property
+    def share(self) -> float:
+        return math.prod(self.shape) / math.prod(self.grid)
+
+    @property
+    def is_all(self) -> bool:
+        return self.share == 1
+
+    def draw(self) -> Tensor:
+        """Draw the row-major indices [K] of the visible patches."""
+        numbers, (rows, columns) = torch.arange(math.prod(self.grid)), self.shape
+        if self.scattered:
+            return numbers if self.is_all else torch.randperm(len(numbers))[:columns]
+        top = random.randint(0, self.grid[0] - rows)
+        left = random.randint(0, self.grid[1] - columns)
+        return numbers.view(self.grid)[top : top + rows, left : left + columns].flatten()

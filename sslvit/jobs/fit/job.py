@@ -1,0 +1,195 @@
+"""What `sslvit fit` tries on given images and labels, and how it words the outcome."""
+
+import math
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import ClassVar
+
+from sslvit.backbones.base import Backbone
+from sslvit.backbones.build import check_head
+from sslvit.backbones.spec import Size
+from sslvit.data.sources.source import Source
+from sslvit.errors import require
+from sslvit.evaluation.labels import Labelled
+from sslvit.interchange.load import load_weights
+from sslvit.jobs.base import Job, Role
+from sslvit.jobs.distill import DistillJob, DistillPlan
+from sslvit.jobs.fit.plan import FitPlan, StudentPlanner, Training, plan
+from sslvit.jobs.planning import Measurements, Planner
+from sslvit.jobs.pretrained import Pretrained
+from sslvit.jobs.profiling import Profiler, median_side
+from sslvit.jobs.result import HEAD, JobResult, Outcome
+from sslvit.objectives.classify import ClassifyConfig
+from sslvit.run.config import RunConfig, load_config
+from sslvit.runtime import yaml_config
+
+FINE_TUNED = Role("finetuned", "fine-tuned model")
+_SIZES = 1.5, 1, 0.75, 0.625, 0.5, 0.375, 0.25  # as shares of the pretrained model's own
+_TINY, _FOR_TINY_IMAGES, _AMPLE = 0.2, 0.75, 0.45  # shares too
+_PATCH_WEIGHT = 0.5  # A student's head reads only the pooled features.
+_RESHAPED_FROM, _MOST_ASPECT = 1.2, 8
+_MANY_LABELS = 1000  # with fewer, training the early blocks costs time and gains nothing
+# Fine-tuning wins on average, and a probe is the best of several. So a probe that is ahead is
+# handed over only at a smaller p than this.
+_PROBE_IS_LIKELY_BETTER = 0.2
+_MOST_PARAMETERS, _STUDENT_WIDTH = 2_000_000, 128
+
+
+class FitJob(Job):
+    name, Plan = "fit", FitPlan
+    baseline, trained = Role("probe", "probe"), FINE_TUNED
+    headlines: ClassVar = {
+        "better": "Better: fine-tuning beats the probe of the pretrained model at its best size.",
+        "cannot tell": "Cannot tell from these labels whether fine-tuning beats the probe.",
+        "worse": "Worse: fine-tuning did not help, so the probe is handed over.",
+    }
+
+    def flags(self) -> dict[str, str]:
+        return {"--small": "no"}
+
+    def load(self, model: str | Path) -> Backbone:
+        backbone = load_weights(model)
+        check_head(backbone, on_patches=False)
+        return backbone
+
+    def recipe(self, pretrained: str, settings: list[str]) -> RunConfig:
+        settings = [*settings, f"backbone.weights={pretrained}", "data.calibration_fraction=0"]
+        return load_config(yaml_config.recipes()["finetune/few_labels"], settings)
+
+    def measure(self, profiler: Profiler, size: Size | None) -> tuple[Measurements, Planner]:
+        assert profiler.split
+        pretrained, train = profiler.pretrained, profiler.split.train
+        sizes, why = ([size], "as asked") if size else _sizes(pretrained, train.source)
+        training = _training(pretrained, train, profiler.recipe)._replace(why_size=why)
+        student = self._student(profiler)
+        return profiler.measure(*sizes), partial(plan, training, student)
+
+    def _student(self, profiler: Profiler) -> StudentPlanner | None:
+        return None
+
+    def keeps_trained(self, outcome: Outcome) -> bool:
+        test = outcome.tests[HEAD]
+        return (test.z or 0) >= 0 or test.p >= _PROBE_IS_LIKELY_BETTER
+
+    def remarks(self, result: JobResult) -> list[str]:
+        lines = []
+        if result.verdict == "cannot tell":
+            lines.append(
+                "The fine-tuned model is handed over, since that is better on average."
+                if result.models[-1].winner
+                else "The probe is far enough ahead to be the better bet, so it is handed over."
+            )
+        return lines + _whose_estimate(result)
+
+
+class SmallFitJob(FitJob):
+    """`sslvit fit --small`, which distils the fine-tuned model into a student."""
+
+    trained = DistillJob.trained
+    headlines: ClassVar = {
+        "better": "Better: the student beats the probe of the pretrained model at its best size.",
+        "cannot tell": "Cannot tell from these labels whether the student beats the probe.",
+        "worse": "Worse: the student is less accurate than the probe of the pretrained model.",
+    }
+
+    def flags(self) -> dict[str, str]:
+        return {"--small": "yes"}
+
+    def title_of(self, key: str) -> str:
+        return FINE_TUNED.title if key == FINE_TUNED.key else super().title_of(key)
+
+    def keeps_trained(self, outcome: Outcome) -> bool:
+        return True  # a student is wanted for its size
+
+    def remarks(self, result: JobResult) -> list[str]:
+        teacher, student = (row.cost for row in result.models[-2:])
+        speed = student.images_per_second / teacher.images_per_second
+        lines = [f"The student has {speed:,.1f} times the speed of its teacher, finetuned/."]
+        if result.test_set and result.test_set.cross_validated:
+            lines.append(
+                "The student never saw the scored images, but its teacher learned their labels. So "
+                "its score may be optimistic, and it is called better only if its teacher's folds "
+                "are too. For a clean test, give other labelled images as --val."
+            )
+        return lines
+
+    def _student(self, profiler: Profiler) -> StudentPlanner:
+        assert profiler.split
+        recipe = student_recipe(profiler.recipe, str(profiler.pretrained.model))
+        planner = DistillJob("vit").planner(replace(profiler, recipe=recipe, split=None), None)
+        outputs = len(profiler.split.train.task.outputs)
+
+        def checked(measured: Measurements, seconds: float) -> DistillPlan:
+            found = planner(measured, seconds)
+            parameters = (found.trained.parameters or 0) + outputs * (_STUDENT_WIDTH + 1)
+            require(
+                parameters < _MOST_PARAMETERS,
+                f"With {outputs:,} outputs and these bands, the student has {parameters:,} "
+                "parameters, and --small promises under 2M. Leave it out, or use sslvit distill.",
+            )
+            return found
+
+        return checked
+
+
+def student_recipe(recipe: RunConfig, teacher: str) -> RunConfig:
+    """Return the config of the student's run, which lies beside that of `recipe`."""
+    settings = [f"output_dir={recipe.folder.path.with_name('student')}", f"seed={recipe.seed}"]
+    student = DistillJob("vit").recipe(teacher, [*settings, f"objective.patch_weight={_PATCH_WEIGHT}"])
+    return student.with_settings({"data.train": recipe.data.train, "data.bands": recipe.data.bands})
+
+
+def _sizes(pretrained: Pretrained, images: Source) -> tuple[list[Size], str]:
+    """Return the sizes to train at, largest first, and the reason for the first."""
+    own, survey = pretrained.own.image_size, images.survey(images.value_range)
+    scale = median_side(images) / math.sqrt(math.prod(own))
+    largest, why = 1.0, "the pretrained model's own"
+    if scale >= _SIZES[0]:
+        largest, why = _SIZES[0], "above the pretrained model's own, since the images are larger"
+    elif scale < _TINY:
+        largest, why = _FOR_TINY_IMAGES, "tiny images gain from being enlarged up to about this"
+    aspect = min(max(survey.aspect, 1 / _MOST_ASPECT), _MOST_ASPECT)
+    for shape in (aspect, None) if survey.mismatch(*own) >= _RESHAPED_FROM else (None,):
+        sizes = [pretrained.scaled(share, shape) for share in _SIZES if share <= largest]
+        if found := [size for size in sizes if size]:
+            return found, why + (", in the images' shape" if shape else "")
+    return [own], "the only one that the pretrained model takes"
+
+
+def _training(pretrained: Pretrained, train: Labelled, recipe: RunConfig) -> Training:
+    model, measures = pretrained.own, train.targets.kind == "numbers"
+    depth, blocks, share = len(model.blocks()), None, 1.0
+    if pretrained.has_new_bands:
+        bands = pretrained.bands_in_training
+        why = f"everything, since the patch embedding must learn to read {bands} bands."
+    elif measures:
+        why = "everything, which measurements gain from."
+    elif len(train) >= _MANY_LABELS or depth < 2:
+        why = "everything, since there are labels enough."
+    else:
+        blocks, share = math.ceil(depth / 2), 0.5
+        why = f"the last {blocks} of {depth} blocks; with few labels, more gain nothing."
+    assert isinstance(recipe.objective, ClassifyConfig)
+    return Training(
+        blocks,
+        why,
+        passes=1 + 2 * share,  # backward takes twice as long as forward
+        patch_size=model.stride,
+        mask_ratio=recipe.objective.mask_ratio if model.drops_patches and not measures else 0,
+        ample_area=_AMPLE**2 * math.prod(model.image_size),
+        has_new_bands=pretrained.has_new_bands,
+    )
+
+
+def _whose_estimate(result: JobResult) -> list[str]:
+    """Say whether the score is that of the very model that is handed over."""
+    test = result.test_set
+    if not (test and test.cross_validated):
+        return ["The scores belong to the very models, which saw no label of --val."]
+    if result.models[-1].winner and result.images < test.labelled:
+        return ["The score belongs to the model that is handed over, which never saw those images."]
+    return [
+        "The scores belong to models that each learned without a part of the labels. The one that "
+        "is handed over learned from all, so it is likely a little better."
+    ]

@@ -1,0 +1,107 @@
+"""Divides the labels of `sslvit fit` into folds, without unreadable images or leaks."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from sslvit.data.loading.order import Ints
+from sslvit.errors import require, some_of
+from sslvit.evaluation import leaks, splits
+from sslvit.evaluation.eval_split import EvalSplit
+from sslvit.evaluation.labels import Labelled
+from sslvit.features import duplicates
+from sslvit.features.extraction import Extractor
+from sslvit.jobs.fit.plan import Folding
+from sslvit.jobs.held_out import subsample
+from sslvit.jobs.result import TestSet
+from sslvit.runtime.console import warn
+
+
+@dataclass(frozen=True)
+class FoldedLabels:
+    train: Labelled
+    fold_of: Ints  # [N], and `splits.NEVER` for an image that no run holds out
+    val: Labelled | None = None
+    found: leaks.Leaks = field(default_factory=leaks.Leaks)
+    not_afforded: int = 0  # labelled images that the budget leaves unused
+
+    @classmethod
+    def of(cls, train: Labelled, folding: Folding) -> "FoldedLabels":
+        fold_of = splits.for_scoring(train, folding.folds)
+        return cls(train, np.where(fold_of < folding.held_out, fold_of, splits.NEVER))
+
+    @property
+    def folds(self) -> range:
+        return range(self.fold_of.max() + 1)
+
+    @property
+    def held_out(self) -> Labelled:
+        """The images that some run never sees, which calibrate the confidences."""
+        return self.train.subset(np.flatnonzero(self.fold_of != splits.NEVER))
+
+    @property
+    def scored(self) -> Labelled:
+        return self.val or self.held_out
+
+    def without(self, fold: int) -> Labelled:
+        return self.train.subset(np.flatnonzero(self.fold_of != fold))
+
+    def describe(self, probed: int) -> TestSet:
+        """Return what became of the labels, of which the probes could afford so many."""
+        return TestSet(
+            cross_validated=self.val is None,
+            samples=len(self.scored),
+            labelled=len(self.train),
+            choosing=0,
+            left_out=self.found.left_out,
+            not_afforded=self.not_afforded,
+            in_pretraining_data=None,
+            groups=self.scored.group_count,
+            leaks=self.found.to_json(),
+            probed=probed if probed < len(self.train) else None,
+        )
+
+
+def divide(
+    split: EvalSplit,
+    images: int,
+    folding: Folding,
+    val_images: int,
+    extractor: Extractor,
+    keep_leaks: bool,
+) -> FoldedLabels:
+    """Take about so many `images` of the labelled ones, and `val_images` of the val set."""
+    train = split.train.fraction(min(images / len(split.train), 1))
+    unused, train = len(split.train) - len(train), _readable(train, extractor)
+    groups, found = leaks.group_duplicates(train.source, train.groups, extractor)
+    train, val = replace(train, groups=groups), None
+    _check_folds(train)
+    splits.report_lone_classes(train)
+    if split.val:
+        val = subsample(split.val, val_images)
+        unused += len(split.val) - len(val)
+        clean = EvalSplit(train, _readable(val, extractor)).without_leaks(extractor, keep_leaks)
+        val, found = clean.val, clean.leaks
+    return replace(FoldedLabels.of(train, folding), val=val, found=found, not_afforded=unused)
+
+
+def _readable(labelled: Labelled, extractor: Extractor) -> Labelled:
+    read = duplicates.readable(labelled.source, replace(extractor, quiet=True))
+    if read.unreadable:
+        warn(f"Unreadable in {labelled.source.name}, and left out: {some_of(read.unreadable)}.")
+    return labelled.subset(read.samples)
+
+
+def _check_folds(train: Labelled) -> None:
+    cure = "Label more of them, or fit a head alone with sslvit probe --val DATA --save DIR."
+    require(
+        len(np.unique(train.groups)) > 1,
+        f"The labelled images of {train.source.name} are all one group or one picture, and sslvit "
+        f"fit must hold some out. {cure}",
+    )
+    lone = splits.lone_classes(train) if train.targets.kind == "classes" else []
+    require(
+        not lone,
+        f"Only one image or group has the label {some_of(lone)}, and sslvit fit needs two of most "
+        f"classes, to hold some out. {cure}",
+    )
