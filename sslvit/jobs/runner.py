@@ -220,7 +220,9 @@ class JobRunner(ABC, Generic[L]):
         return max(_AIM * self.seconds - reserve - _CLOSING_SECONDS, 1)
 
     def _last_checkpoint(self, run: Path) -> Path:
-        return self._on_main(RunFolder(run).saved_checkpoints)[-1]
+        saved = self._on_main(RunFolder(run).saved_checkpoints)
+        require(saved, f"The checkpoints of {run} are gone. Restore them, or choose another --out.")
+        return saved[-1]
 
     def _result(
         self,

@@ -95,6 +95,11 @@ def for_measurements(config: RunConfig, data: Datasets) -> RunConfig:
     """Turn off those of a recipe's augmentations that would change a size or a brightness."""
     if not (config.supervised and data.labelled and data.labelled.targets.kind == "numbers"):
         return config
+    require(
+        not config.train.fsdp,
+        "FSDP does not work with regression. Turn it off, in train.fsdp or in your Accelerate "
+        "settings.",
+    )
     keys = {
         f"objective.{key}": value
         for key, value in _GENTLE.items()
@@ -164,11 +169,6 @@ def _with_labels(config: RunConfig, data: Datasets) -> Datasets:
         labelled = labels.labelled(known, config.seed, _metric(config, data, known))
     else:
         return data
-    require(
-        not (supervised and config.train.fsdp and labelled.task.target_scale is not None),
-        "FSDP does not work with regression. Turn it off, in train.fsdp or in your Accelerate "
-        "settings.",
-    )
     require(
         not (supervised and labelled.task.dense),
         f"{known.name} has masks, and fine-tuning takes other labels. Use sslvit probe --save.",

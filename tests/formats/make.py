@@ -96,7 +96,7 @@ def make_numbers(expected):
 
 
 def make_adaptations(expected):
-    expected["jobs"] = {"adapt": {}, "distill": {"student": "start"}}
+    expected["jobs"] = {"adapt": {}, "distill": {"student": "start"}, "fit": {}}
     for command, options in expected["jobs"].items():
         options |= {"start": "start", "minutes": 1, "out": f"{command}-job"}
         with mock.patch.object(budget, "fit_to_minutes", lambda *_: 3):
@@ -126,7 +126,7 @@ def make():
     make_labels(expected)
     make_numbers(expected)
     make_adaptations(expected)
-    for model in (*RUNS, *exports, "adapt-job/model", "distill-job/model"):
+    for model in (*RUNS, *exports, "adapt-job/model", "distill-job/model", "fit-job/model"):
         features = sslvit.embed(model, "packed", precision="fp32", workers=0)["features"]
         expected["features"][model] = features.tolist()
     Path("expected.json").write_text(json.dumps(expected))

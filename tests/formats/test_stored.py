@@ -87,8 +87,9 @@ def test_a_job_gives_its_result_again_and_resumes_by_its_plan(expected):
         result.unlink()
         again = getattr(sslvit, command)("photos", **options)
         assert again["choices"] == stored["choices"]
+        scored_anew = dict.fromkeys(["winner", "score", "interval"])
         for row, was in zip(again["models"], stored["models"], strict=True):
-            assert row | {"winner": None} == {"bands": None} | was | {"winner": None}
+            assert row | scored_anew == {"bands": None} | was | scored_anew
 
 
 def test_a_first_version_model_sees_deep_files_in_eight_bits_as_it_did(tmp_path, monkeypatch):

@@ -10,11 +10,14 @@ from sklearn.metrics import accuracy_score, average_precision_score, root_mean_s
 
 import sslvit
 from ranks import Ranks
+from sslvit.data.sources.opening import open_data
+from sslvit.evaluation.labels import labelled
 from sslvit.interchange.load import load_backbone
 from sslvit.interchange.tensors import read_tensors
 from sslvit.jobs.fit import comparison, heads
 from sslvit.jobs.fit import plan as planning
 from sslvit.jobs.fit.job import FitJob
+from sslvit.jobs.fit.labels import FoldedLabels
 from sslvit.jobs.result import HEAD, MethodTest, Outcome
 from sslvit.run import budget, runner
 from sslvit.training.trainer import Trainer
@@ -263,10 +266,10 @@ def test_a_student_answers_as_its_teacher_would_and_never_sees_what_scores_it(
     out = tmp_path / "out"
     result = sslvit.fit(pool, images, start=start, small=True, out=out)
 
-    (_, fold), (_, labelled), (_, distilled) = runs
+    (_, fold), (_, learned), (_, distilled) = runs
     assert {f"copies/{key}" for key in fold} == {key for key in distilled if "copies" in key}
     assert len(distilled) == 70 + len(fold)
-    assert result["proof"]["samples"] == len(labelled - fold)
+    assert result["proof"]["samples"] == len(learned - fold)
     assert [row["model"] for row in result["models"][-2:]] == ["finetuned", "student"]
     student, teacher = load_backbone(out / "model"), load_backbone(out / "finetuned")
     assert winner(result)["parameters"] == sum(p.numel() for p in student.parameters()) < 2e6
@@ -281,10 +284,6 @@ def test_a_student_answers_as_its_teacher_would_and_never_sees_what_scores_it(
 
 
 def test_a_student_is_not_called_better_on_labels_that_only_its_teacher_learned(images):
-    from sslvit.data.sources.opening import open_data
-    from sslvit.evaluation.labels import labelled
-    from sslvit.jobs.fit.labels import FoldedLabels
-
     train = labelled(open_data(images))
     right = train.task.predict(train.task.targets(train.labels))
     wrong = train.task.predict(train.task.targets(train.labels).roll(1, dims=1))
@@ -331,7 +330,7 @@ def test_other_families_are_fitted_too(images, tmp_path, name, args):
 
 
 @pytest.mark.slow
-def test_a_class_that_only_a_fifth_band_shows_is_learned(start, tmp_path, monkeypatch):
+def test_a_class_that_only_a_fifth_band_shows_is_learned(start, tmp_path):
     rng = np.random.default_rng(0)
     for i in range(48):
         bands = rng.normal(2000, 200, (32, 32, 6)) + 2000 * (i % 2) * np.eye(6)[4]
@@ -341,7 +340,6 @@ def test_a_class_that_only_a_fifth_band_shows_is_learned(start, tmp_path, monkey
         tifffile.imwrite(
             path, bands.astype(np.uint16), photometric="minisblack", planarconfig="contig"
         )
-    monkeypatch.setattr(budget, "fit_to_minutes", lambda *_: 3)
     options = {"start": start, "bands": range(1, 7), "image_size": 16, "out": tmp_path / "out"}
     result = sslvit.fit(tmp_path / "images", **options)
     assert load_backbone(tmp_path / "out/finetuned").spec.channels == 6

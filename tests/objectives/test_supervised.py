@@ -286,3 +286,23 @@ def test_a_classifier_sees_the_whole_image_unless_told_otherwise(tmp_path, recip
     if whole:
         trained = objective.transform()(objective.image_decoder()(file.read_bytes()))["images"]
         assert trained[:, :, [0, -1]].min() > 128
+
+
+@pytest.mark.parametrize(("side", "kept"), [(32, None), (40, 64), (64, 128)])
+def test_masking_hides_patches_until_the_last_fifth_and_leaves_64(side, kept):
+    objective = build("finetune/few_labels", f"backbone.image_size={side}").eval()
+    torch.nn.init.normal_(objective.backbone.net.head.weight)
+    batch = batch_of(objective, 2) | {"labels": torch.tensor([0, 1])}
+    assert (batch["keep"].shape[1] if "keep" in batch else None) == kept
+
+    net, images = objective.backbone.to_timm(), objective.backbone.normalize(batch["images"])
+    whole = masked = F.cross_entropy(net(images), batch["labels"], label_smoothing=0.1)
+    if kept:
+        tokens = net._pos_embed(net.patch_embed(images))
+        seen = torch.stack(
+            [x[[0, *(1 + keep)]] for x, keep in zip(tokens, batch["keep"], strict=True)]
+        )
+        logits = net.forward_head(net.norm(net.blocks(seen)))
+        masked = F.cross_entropy(logits, batch["labels"], label_smoothing=0.1)
+    losses = [objective(batch, Step(index, 10))["loss"] for index in (0, 1, 7, 8)]
+    torch.testing.assert_close(losses, [whole, masked, masked, whole])

@@ -7,7 +7,7 @@ from scipy.stats import binom
 from sklearn.metrics import average_precision_score
 
 from sslvit.tasks import significance
-from sslvit.tasks.base import calibration_error
+from sslvit.tasks.base import calibration_error, coverage
 from sslvit.tasks.significance import GroupErrors
 from sslvit.tasks.tags import Tags
 from support import answering, labelled
@@ -118,3 +118,26 @@ def test_the_temperature_undoes_a_factor_and_the_error_follows_its_formula():
         assert found == pytest.approx(factor, rel=0.05)
     error = calibration_error(np.array([0.9, 0.9, 0.5, 0.5]), np.array([1, 0, 1, 1]))
     assert error == pytest.approx(0.5 * 0.4 + 0.5 * 0.5)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_coverage_is_the_largest_share_that_one_more_mistake_leaves_accurate(seed):
+    rng = np.random.default_rng(seed)
+    confidences = (1 - rng.random(600) ** 4).round(3)  # with ties
+    hits = rng.random(600) < confidences
+    for found in coverage(confidences, hits):
+        answered = {least: hits[confidences >= least] for least in confidences}
+        allowed = [
+            least
+            for least, its in answered.items()
+            if 100 * its.sum() >= found["accuracy"] * (len(its) + 1)
+        ]
+        assert found["confidence"] == min(allowed)
+        assert found["share"] == pytest.approx(100 * len(answered[min(allowed)]) / 600)
+
+
+def test_a_few_right_answers_promise_no_accuracy():
+    shares = [
+        [each["share"] for each in coverage(np.ones(n), np.ones(n, bool))] for n in (18, 98, 99)
+    ]
+    assert shares == [[0, 0], [100, 0], [100, 100]]

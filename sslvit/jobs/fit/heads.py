@@ -53,9 +53,11 @@ def temperature_after(of_folds: float, folding: Folding, labels: FoldedLabels) -
 
 def averaged(checkpoints: list[Path]) -> tuple[Backbone, list[str]]:
     """Return the mean of the runs' weights (Wortsman et al., 2022), and its provenance."""
-    *others, last = checkpoints
+    last, state = checkpoints[-1], read_state(checkpoints[-1])
+    half = state["data_samples"] / 2  # one large group may leave a fold's run little to learn from
+    others = [each for each in checkpoints[:-1] if read_state(each)["data_samples"] >= half]
     model, provenance = trained_model(last), provenance_of(last)
-    if not others or read_state(last)["step"] > _MOST_AVERAGED_STEPS:
+    if not others or state["step"] > _MOST_AVERAGED_STEPS:
         return model, provenance
     means = {name: t for name, t in model.net.state_dict().items() if t.is_floating_point()}
     for count, checkpoint in enumerate(others, 2):

@@ -26,7 +26,7 @@ from sslvit.runtime import yaml_config
 
 FINE_TUNED = Role("finetuned", "fine-tuned model")
 _SIZES = 1.5, 1, 0.75, 0.625, 0.5, 0.375, 0.25  # as shares of the pretrained model's own
-_TINY, _FOR_TINY_IMAGES, _AMPLE = 0.2, 0.75, 0.45  # shares too
+_AMPLE = 0.45  # such a share too
 _PATCH_WEIGHT = 0.5  # A student's head reads only the pooled features.
 _RESHAPED_FROM, _MOST_ASPECT = 1.2, 8
 _MANY_LABELS = 1000  # with fewer, training the early blocks costs time and gains nothing
@@ -136,7 +136,8 @@ class SmallFitJob(FitJob):
 def student_recipe(recipe: RunConfig, teacher: str) -> RunConfig:
     """Return the config of the student's run, which lies beside that of `recipe`."""
     settings = [f"output_dir={recipe.folder.path.with_name('student')}", f"seed={recipe.seed}"]
-    student = DistillJob("vit").recipe(teacher, [*settings, f"objective.patch_weight={_PATCH_WEIGHT}"])
+    settings.append(f"objective.patch_weight={_PATCH_WEIGHT}")
+    student = DistillJob("vit").recipe(teacher, settings)
     return student.with_settings({"data.train": recipe.data.train, "data.bands": recipe.data.bands})
 
 
@@ -144,11 +145,9 @@ def _sizes(pretrained: Pretrained, images: Source) -> tuple[list[Size], str]:
     """Return the sizes to train at, largest first, and the reason for the first."""
     own, survey = pretrained.own.image_size, images.survey(images.value_range)
     scale = median_side(images) / math.sqrt(math.prod(own))
-    largest, why = 1.0, "the pretrained model's own"
+    largest, why = 1.0, "as large as the pretrained model's own"
     if scale >= _SIZES[0]:
         largest, why = _SIZES[0], "above the pretrained model's own, since the images are larger"
-    elif scale < _TINY:
-        largest, why = _FOR_TINY_IMAGES, "tiny images gain from being enlarged up to about this"
     aspect = min(max(survey.aspect, 1 / _MOST_ASPECT), _MOST_ASPECT)
     for shape in (aspect, None) if survey.mismatch(*own) >= _RESHAPED_FROM else (None,):
         sizes = [pretrained.scaled(share, shape) for share in _SIZES if share <= largest]

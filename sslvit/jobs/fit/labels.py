@@ -16,6 +16,8 @@ from sslvit.jobs.held_out import subsample
 from sslvit.jobs.result import TestSet
 from sslvit.runtime.console import warn
 
+_CURE = "Label more of them, or fit a head alone with sslvit probe --val DATA --save DIR."
+
 
 @dataclass(frozen=True)
 class FoldedLabels:
@@ -75,8 +77,11 @@ def divide(
     unused, train = len(split.train) - len(train), _readable(train, extractor)
     groups, found = leaks.group_duplicates(train.source, train.groups, extractor)
     train, val = replace(train, groups=groups), None
-    _check_folds(train)
-    splits.report_lone_classes(train)
+    require(
+        len(np.unique(groups)) > 1,
+        f"The labelled images of {train.source.name} are all one group or one picture, and sslvit "
+        f"fit must hold some out. {_CURE}",
+    )
     if split.val:
         val = subsample(split.val, val_images)
         unused += len(split.val) - len(val)
@@ -92,16 +97,12 @@ def _readable(labelled: Labelled, extractor: Extractor) -> Labelled:
     return labelled.subset(read.samples)
 
 
-def _check_folds(train: Labelled) -> None:
-    cure = "Label more of them, or fit a head alone with sslvit probe --val DATA --save DIR."
-    require(
-        len(np.unique(train.groups)) > 1,
-        f"The labelled images of {train.source.name} are all one group or one picture, and sslvit "
-        f"fit must hold some out. {cure}",
-    )
+def check_classes(train: Labelled) -> None:
+    """Refuse labels with too few images or groups of each class to hold any out."""
     lone = splits.lone_classes(train) if train.targets.kind == "classes" else []
     require(
         not lone,
         f"Only one image or group has the label {some_of(lone)}, and sslvit fit needs two of most "
-        f"classes, to hold some out. {cure}",
+        f"classes, to hold some out. {_CURE}",
     )
+    splits.report_lone_classes(train)

@@ -17,8 +17,9 @@ from sslvit.runtime.storage import Json
 # Shares of the budget, at most.
 PROBE_SHARE, _VAL_SHARE, _READING_SHARE = 0.15, 0.12, 0.1
 TEACHER_SHARE = 0.4  # with --small, for all that comes before the student
-_EPOCHS, _FEWEST_STEPS, _BATCH = 20, 50, 32  # more gain nothing
-_ENOUGH = 0.6  # of those. A smaller size is chosen to allow them.
+_EPOCHS, _BATCH = 20, 32  # more epochs gain nothing
+_FEW_LABELS = 80  # fewer get as many views as these, in up to twice the epochs
+_ENOUGH = 0.6  # of the epochs. A smaller size is chosen to allow them.
 _ENOUGH_VIEWS = 2500  # that are worth a size under the ample ones
 _FEWEST_FOLDS, _MOST_FOLDS = 3, 10
 _HELD_OUT, _MOST_HELD_OUT = 500, 2000  # images: enough to calibrate on, and the most
@@ -217,7 +218,7 @@ def _plan_at(
     left = max(seconds - other - folding.held_out * _FOLD_SECONDS, 0) / folding.work
     left = max(left - start, 0)
 
-    most = max(_EPOCHS * labels, _FEWEST_STEPS * _BATCH)
+    most = _EPOCHS * max(labels, min(2 * labels, _FEW_LABELS))
     views = min(left / machine.seconds_per_image(network, costs.decoding, workers), most)
     batch = planning.batch_size(machine, views, labels // 2, _BATCH)
     steps = planning.steps(views, batch, left)

@@ -25,7 +25,7 @@ from sslvit.jobs.distill import DistillPlan
 from sslvit.jobs.fit import heads, probes
 from sslvit.jobs.fit.comparison import Answers, judge
 from sslvit.jobs.fit.job import FINE_TUNED, student_recipe
-from sslvit.jobs.fit.labels import FoldedLabels, divide
+from sslvit.jobs.fit.labels import FoldedLabels, check_classes, divide
 from sslvit.jobs.fit.plan import TEACHER_SHARE, FitPlan, Folding, plan_probes
 from sslvit.jobs.folder import ADAPTATION, JobFolder, StoredPlan
 from sslvit.jobs.held_out import for_selection, subsample
@@ -89,7 +89,9 @@ class FitRunner(JobRunner[FoldedLabels]):
         if scored.train == plan.labels or len(costs) == 1:
             return scored
         say("Choosing the probe's size on a part of the labels.")
-        few = subsample(self.split.train, min(scored.train // 2, _SIZE_LABELS))
+        train = self.split.train
+        count = max(min(scored.train // 2, _SIZE_LABELS), 3 * len(train.task.outputs))
+        few = subsample(train, count)
         with quiet():
             only = EvalSplit(few, None)
             labels = divide(only, len(few), Folding.of(len(few)), 0, self.extractor, False)
@@ -100,7 +102,9 @@ class FitRunner(JobRunner[FoldedLabels]):
     def _hold_out(self, plan: JobPlan, scored: ScoringPlan) -> FoldedLabels:
         assert isinstance(plan, FitPlan)
         extractor, keep = self.extractor, self.settings.keep_leaks
-        return divide(self.split, plan.labels, plan.folding, scored.val, extractor, keep)
+        labels = divide(self.split, plan.labels, plan.folding, scored.val, extractor, keep)
+        check_classes(labels.train)
+        return labels
 
     def _selection(self, labels: FoldedLabels) -> Labelled | None:
         return for_selection(self._for_training(labels.train))
@@ -215,17 +219,18 @@ class FitRunner(JobRunner[FoldedLabels]):
             shorter = replace(plan, most_steps=math.ceil(shares[0] * most))
             self._train_until(first_end, shorter, recipes[0], data)
         first = read_state(self._last_checkpoint(recipes[0].folder.path))
-        steps = min(first["settings"]["train.steps"] / shares[0], most)
+        steps = min(round(first["settings"]["train.steps"] / shares[0]), most)
         limits = Limits(plan.least_steps, deadline=end + OVERTIME * self.seconds)
         for run in range(1, len(parts)):
-            recipe = recipes[run].with_settings({"train.steps": round(shares[run] * steps)})
+            recipe = recipes[run].with_settings({"train.steps": math.ceil(shares[run] * steps)})
             with announced(run) as data:
                 runner.run(plan.applied_to(recipe, None), data, limits=limits)
         return [self._last_checkpoint(recipe.folder.path) for recipe in recipes]
 
     def _recipe(self, fold: int | None) -> RunConfig:
         """Return the recipe of a fold's run, or of the last run, which alone has a report."""
-        recipe = self.profiler.recipe.with_settings({"train.keep_checkpoints": 1})
+        settings = {"data.train": self.split.train.source.name, "train.keep_checkpoints": 1}
+        recipe = self.profiler.recipe.with_settings(settings)
         if fold is None:
             return recipe
         folder = self.folder.folds / str(fold + 1)
