@@ -10,6 +10,7 @@ from sslvit.jobs.base import Job
 from sslvit.jobs.result import HEAD, JobResult, ModelRow, Overlap
 from sslvit.report.scores import ScoreSection
 from sslvit.tasks.score import Metric
+from sslvit.tasks.significance import LEVEL
 
 _TITLES = METHODS | {HEAD: "Score"}
 _COSTS = {  # a column's title, the field of `ModelCost` that it shows, and how
@@ -46,6 +47,7 @@ class Summary:
             for method, test in result.tests.items()
         )
         lines = [f"From the {job.baseline.title} at its best to the {job.trained.title}: {gains}."]
+        is_clear = all(test.p <= LEVEL for test in result.tests.values())
         if needed := result.needed:
             lines.append(
                 f"{result.test_set.samples:,} scored images are too few to tell. A difference of "
@@ -54,7 +56,7 @@ class Summary:
         elif result.verdict == "split":
             won, lost = (" and ".join(METHODS[m] for m in of) for of in (result.won, result.lost))
             lines.append(f"Won: {won}. Lost: {lost}.")
-        elif result.verdict == "cannot tell" and self.metric.is_percent:
+        elif result.verdict == "cannot tell" and self.metric.is_percent and not is_clear:
             lines.append("These labels leave no room to tell the two apart.")
         return lines + job.remarks(result)
 

@@ -156,7 +156,7 @@ class Classify(Supervised):
 
 def kept_share(patches: int, mask_ratio: float) -> float:
     """Return the share of an image's patches that a masked step sees."""
-    return min(max(1 - mask_ratio, _FEWEST_PATCHES / patches), 1)
+    return min(max(1 - mask_ratio, _FEWEST_PATCHES / max(patches, 1)), 1)
 
 
 @dataclass(frozen=True)

@@ -117,7 +117,8 @@ def _train(run: Run, until: int | None, limits: Limits | None) -> Run:
         RunContext(source, config.data.bands, run.extractor, bool(run.resumed), views, minutes)
     )
     if not run.resumed:
-        starting.initialise(run, _batches(run, Split(objective.initial_images)))
+        first = _batches(run, Split(objective.initial_images))
+        starting.initialise(run, first, in_a_job=limits.deadline is not None)
     trainer = _make_trainer(run, length, with_forecast=standalone and not config.train.minutes)
     if config.train.minutes and not run.resumed:
         endless = _batches(run, trainer.plan.split)

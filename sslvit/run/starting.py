@@ -18,10 +18,10 @@ from sslvit.runtime import hardware, seeds
 from sslvit.runtime.console import say
 
 _WHITENING_IMAGES = 64
-_PROBE_IMAGES, TIMED_PROBE_IMAGES = 20_000, 2000  # at most: in any run, and in one of `minutes`
+_PROBE_IMAGES, PROBE_IMAGES_IN_A_JOB = 20_000, 2000  # at most
 
 
-def initialise(run: Run, first: TrainingBatches) -> None:
+def initialise(run: Run, first: TrainingBatches, in_a_job: bool = False) -> None:
     """Initialise from the data. `first` yields batches of the objective's `initial_images`."""
     objective, device = run.objective, run.world.device
     if run.config.backbone.whitened_stem:
@@ -33,7 +33,7 @@ def initialise(run: Run, first: TrainingBatches) -> None:
             batch = {name: hardware.to_device(each, device) for name, each in first[0].items()}
             objective.initialise(batch)
     if objective.starts_from_probe:
-        _start_from_probe(run)
+        _start_from_probe(run, PROBE_IMAGES_IN_A_JOB if in_a_job else _PROBE_IMAGES)
 
 
 def _whiten(run: Run) -> None:
@@ -49,14 +49,13 @@ def _whiten(run: Run) -> None:
             whiten_stem(module, backbone.normalize(batch["images"][~batch["unreadable"]]))
 
 
-def _start_from_probe(run: Run) -> None:
+def _start_from_probe(run: Run, most: int) -> None:
     """Start the head as a linear probe: a fresh one distorts features (Kumar et al., 2022)."""
     train, backbone = run.data.labelled, run.objective.encoder()
     assert train
     check_head(backbone, on_patches=False)
     linear_probe.check_classes(train.task)
     say("Fitting a linear probe to start the head from.")
-    most = TIMED_PROBE_IMAGES if run.config.train.minutes else _PROBE_IMAGES
     subset = train.fraction(min(1, most / len(train)))
     examples = examples_of(backbone, subset, run.extractor)
     probe = linear_probe.fit(examples, {"pooled": slice(None)}, run.world.device)

@@ -30,6 +30,7 @@ from support import (
     timm_folder,
     write_images,
 )
+from support import labelled as labels_of
 
 pytestmark = pytest.mark.usefixtures("untimed")
 
@@ -295,6 +296,35 @@ def test_a_student_is_not_called_better_on_labels_that_only_its_teacher_learned(
 
     assert verdict(wrong, None) == "cannot tell"
     assert verdict(right, None) == verdict(wrong, train) == "better"
+
+
+@pytest.mark.slow
+def test_a_student_keeps_most_images_where_every_patient_has_a_label(start, runs, tmp_path):
+    files = tinted(tmp_path / "images", np.random.default_rng(0).random((120, 3)))
+    names = ["abc"[i // 6] if i < 18 else "" for i in range(120)]
+    patients = [f"p{i % 6}" for i in range(120)]
+    labels = table(tmp_path / "t.csv", "file,label,patient", files, names, patients)
+    options = {"labels": labels, "start": start, "small": True, "out": tmp_path / "out"}
+    assert (
+        sslvit.fit(tmp_path / "images", **options)["choices"]["Its training"]
+        == "3 steps on 80 images."
+    )
+    assert len({patients[files.index(key)] for key in runs[-1][1]}) == 4
+
+
+@pytest.mark.parametrize(
+    ("sizes", "held", "trains_on_all"),
+    [([300, 300], 300, True), ([420, 120, 60], 60, False), ([300, 200, 100], 100, True)],
+)
+def test_a_few_large_groups_do_not_keep_many_labels_from_the_model(sizes, held, trains_on_all):
+    train = labels_of(np.arange(600) % 2, np.arange(len(sizes)).repeat(sizes))
+    found = FoldedLabels.of(train, planning.Folding(10, 1))
+    assert ((found.fold_of == 0).sum(), found.trains_on_all) == (held, trains_on_all)
+
+
+def test_a_patient_of_one_class_is_not_the_only_one_held_out():
+    train = labels_of([0] * 20 + [0, 1] * 20, np.arange(3).repeat(20))
+    assert not (FoldedLabels.of(train, planning.Folding(3, 1)).fold_of[:20] == 0).any()
 
 
 @pytest.mark.slow

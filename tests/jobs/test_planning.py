@@ -179,6 +179,10 @@ def test_fit_reads_only_the_labels_that_it_can_learn_from():
     assert fitting("two cores", 50_000, 20, decoding=LARGE_PHOTO).labels == 2000
 
 
+def test_many_gpus_take_enough_steps_on_a_few_labels():
+    assert fitting("8 H100s", 10, 20).is_long_enough
+
+
 def test_too_short_a_fit_is_no_plan():
     assert not fitting("laptop", 200, 1).is_long_enough
 

@@ -32,6 +32,6 @@ def judge(
     outcome = outcomes[-1]
     # Without val, a student's teacher has learned the very labels that the student is scored on.
     if outcome.verdict == "better" and not labels.val and outcomes[0].verdict != "better":
-        outcome = replace(outcome, verdict="cannot tell", won=[])
+        outcome = replace(outcome, verdict="cannot tell", won=[], needed=outcomes[0].needed)
     rows = [ModelRow(a.role, a.cost, its.scores) for a, its in zip(answers, found, strict=True)]
     return outcome, rows

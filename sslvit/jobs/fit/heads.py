@@ -16,7 +16,6 @@ from sslvit.features.extraction import Extractor
 from sslvit.interchange.provenance import provenance_of
 from sslvit.interchange.tensors import read_tensors
 from sslvit.jobs.fit.labels import FoldedLabels
-from sslvit.jobs.fit.plan import Folding
 from sslvit.jobs.runner import trained_model
 from sslvit.runtime.run_folder import CHECKPOINT_OBJECTIVE, read_state
 from sslvit.tasks.base import CategoricalTask
@@ -41,14 +40,15 @@ def held_out_logits(checkpoints: list[Path], labels: FoldedLabels, extractor: Ex
     return logits
 
 
-def temperature_after(of_folds: float, folding: Folding, labels: FoldedLabels) -> float:
+def temperature_after(of_folds: float, labels: FoldedLabels) -> float:
     """Return the temperature for the model that learned from all labels, given that of the folds.
 
     It is right more often than they are, with logits no larger, so theirs would leave it too timid.
     The root of their share of the labels is a fit to measurements, and no law.
     """
-    has_learned_more = folding.trains_on_all and isinstance(labels.train.task, CategoricalTask)
-    return of_folds * math.sqrt(folding.share) if has_learned_more else of_folds
+    has_learned_more = labels.trains_on_all and isinstance(labels.train.task, CategoricalTask)
+    share = 1 - len(labels.held_out) / len(labels.folds) / len(labels.train)
+    return of_folds * math.sqrt(share) if has_learned_more else of_folds
 
 
 def averaged(checkpoints: list[Path]) -> tuple[Backbone, list[str]]:

@@ -178,6 +178,7 @@ def _training(pretrained: Pretrained, train: Labelled, recipe: RunConfig) -> Tra
         mask_ratio=recipe.objective.mask_ratio if model.drops_patches and not measures else 0,
         ample_area=_AMPLE**2 * math.prod(model.image_size),
         has_new_bands=pretrained.has_new_bands,
+        has_groups=any(train.source.groups() or ()),
     )
 
 
@@ -188,7 +189,8 @@ def _whose_estimate(result: JobResult) -> list[str]:
         return ["The scores belong to the very models, which saw no label of --val."]
     if result.models[-1].winner and result.images < test.labelled:
         return ["The score belongs to the model that is handed over, which never saw those images."]
+    learned = "that part too" if test.probed and not result.models[-1].winner else "all"
     return [
         "The scores belong to models that each learned without a part of the labels. The one that "
-        "is handed over learned from all, so it is likely a little better."
+        f"is handed over learned from {learned}, so it is likely a little better."
     ]

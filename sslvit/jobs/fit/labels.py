@@ -12,10 +12,10 @@ from sslvit.evaluation.labels import Labelled
 from sslvit.features import duplicates
 from sslvit.features.extraction import Extractor
 from sslvit.jobs.fit.plan import Folding
-from sslvit.jobs.held_out import subsample
 from sslvit.jobs.result import TestSet
 from sslvit.runtime.console import warn
 
+_MOST_UNLEARNED = 0.15  # of the labels. Whole groups may make a fold larger than planned.
 _CURE = "Label more of them, or fit a head alone with sslvit probe --val DATA --save DIR."
 
 
@@ -26,11 +26,23 @@ class FoldedLabels:
     val: Labelled | None = None
     found: leaks.Leaks = field(default_factory=leaks.Leaks)
     not_afforded: int = 0  # labelled images that the budget leaves unused
+    trains_on_all: bool = True  # whether a last run follows those of the folds
 
     @classmethod
     def of(cls, train: Labelled, folding: Folding) -> "FoldedLabels":
-        fold_of = splits.for_scoring(train, folding.folds)
-        return cls(train, np.where(fold_of < folding.held_out, fold_of, splits.NEVER))
+        """Hold out the folds that are nearest to the planned size, and have a variety of labels."""
+        dealt, strata = splits.for_scoring(train, folding.folds), train.strata
+
+        def unfitness(fold: int) -> tuple[bool, float]:
+            its = strata[dealt == fold]
+            return len(np.unique(its)) < 2, abs(len(its) - len(train) / folding.folds) // 2
+
+        fold_of = np.full(len(train), splits.NEVER)
+        chosen = sorted(sorted(range(dealt.max() + 1), key=unfitness)[: folding.held_out])
+        for number, fold in enumerate(chosen):
+            fold_of[dealt == fold] = number
+        is_large = np.mean(fold_of != splits.NEVER) > _MOST_UNLEARNED
+        return cls(train, fold_of, trains_on_all=folding.trains_on_all or bool(is_large))
 
     @property
     def folds(self) -> range:
@@ -83,7 +95,7 @@ def divide(
         f"fit must hold some out. {_CURE}",
     )
     if split.val:
-        val = subsample(split.val, val_images)
+        val = split.val.fraction(min(val_images / len(split.val), 1))
         unused += len(split.val) - len(val)
         clean = EvalSplit(train, _readable(val, extractor)).without_leaks(extractor, keep_leaks)
         val, found = clean.val, clean.leaks

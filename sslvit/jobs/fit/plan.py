@@ -11,7 +11,7 @@ from sslvit.jobs.distill import DistillPlan
 from sslvit.jobs.planning import JobPlan, Measurements, ModelCost, ScoringPlan
 from sslvit.objectives.classify import MASKED_UNTIL, kept_share
 from sslvit.run.config import RunConfig
-from sslvit.run.starting import TIMED_PROBE_IMAGES
+from sslvit.run.starting import PROBE_IMAGES_IN_A_JOB
 from sslvit.runtime.storage import Json
 
 # Shares of the budget, at most.
@@ -27,6 +27,7 @@ _FOLD_SECONDS = 3  # to load, save and score a fold's model
 _LEAST_PROBED = 256  # labels, however short the budget
 _MOST_DISTILLED = 250_000  # images, among which copies of the scored ones are looked for
 _NEW_BANDS_LR_SCALE = 30  # their filters start at zero, and under the most layer decay
+_OF_GROUPS = " Groups stay whole, so the folds may be fewer or uneven."
 
 StudentPlanner = Callable[[Measurements, float], DistillPlan]
 
@@ -42,6 +43,7 @@ class Training(NamedTuple):
     ample_area: float  # in pixels. Below it, accuracy falls faster than more steps raise it.
     why_size: str = ""  # the reason for the first option
     has_new_bands: bool = False
+    has_groups: bool = False
 
     def seconds_at(self, size: ModelCost) -> float:
         """Return the seconds for which one device trains on an image, on average over a run."""
@@ -121,7 +123,8 @@ def plan(
     labels = _affordable_labels(training, ample[-1], measured, own)
     folding = Folding.of(labels)
     one_fold = folding._replace(held_out=1)
-    if student and measured.images < 5 * labels:  # a student never sees the held-out images
+    # A student sees neither the held-out images nor their groups, and must be left enough.
+    if student and (training.has_groups or measured.images < 5 * labels):
         folding = one_fold
 
     def at(size: ModelCost, folding: Folding) -> FitPlan:
@@ -146,7 +149,7 @@ def plan(
     reasons = {
         "Size": "{}x{} px; {}.".format(*chosen.trained.image_size, why),
         "Trained": training.why,
-        "Held out": _describe(chosen.folding),
+        "Held out": _describe(chosen.folding) + _OF_GROUPS * training.has_groups,
     }
     chosen = replace(chosen, reasons=reasons)
     return _with_student(chosen, student, measured, seconds) if student else chosen
@@ -211,7 +214,7 @@ def _plan_at(
         folding=folding,
     )
 
-    probed = min(labels, TIMED_PROBE_IMAGES)  # by each run, to start its head from
+    probed = min(labels, PROBE_IMAGES_IN_A_JOB)  # by each run, to start its head from
     start = probed * measured.embedding(size, costs.decoding) + costs.fit_seconds(probed) / 2
     other = measured.spent + planning.overhead_seconds(measured, size) + labels * _reading(measured)
     other += plan_probes(measured, planning.baselines_with(measured, size), bare, seconds).seconds
@@ -219,10 +222,11 @@ def _plan_at(
     left = max(left - start, 0)
 
     most = _EPOCHS * max(labels, min(2 * labels, _FEW_LABELS))
-    views = min(left / machine.seconds_per_image(network, costs.decoding, workers), most)
-    batch = planning.batch_size(machine, views, labels // 2, _BATCH)
-    steps = planning.steps(views, batch, left)
-    return replace(bare, batch_size=batch, steps=steps, most_steps=most // batch)
+    views = left / machine.seconds_per_image(network, costs.decoding, workers)
+    batch = planning.batch_size(machine, min(views, most), labels // 2, _BATCH)
+    most_steps = max(most // batch, math.ceil(FitPlan.least_steps / folding.share) + 1)
+    steps = min(planning.steps(views, batch, left), most_steps)
+    return replace(bare, batch_size=batch, steps=steps, most_steps=most_steps)
 
 
 def _with_student(

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import ClassVar, cast
 
@@ -13,6 +14,7 @@ from sslvit import tasks
 from sslvit.backbones.base import Backbone
 from sslvit.data.sources.source import Subset
 from sslvit.data.sources.streamed import StreamedTars
+from sslvit.errors import require
 from sslvit.evaluation import leaks, pictures
 from sslvit.evaluation.eval_split import EvalSplit
 from sslvit.evaluation.labels import Labelled
@@ -45,6 +47,7 @@ from sslvit.runtime.run_folder import RunFolder, read_state
 _SIZE_LABELS = 500  # that choose the probe's size, where the budget cannot embed all at every size
 _LAST_RUN_SECONDS = 6  # for its report, and to average and save the models
 _TRIAL_SECONDS = 5  # which only the first run spends
+_LEAST_DISTILLED = 4  # images
 _UNWATCHED = {"train.report": False, "train.monitor_images": 0, "train.trackers": []}
 
 
@@ -70,10 +73,13 @@ class FitRunner(JobRunner[FoldedLabels]):
     folder: FitFolder
     scoring_flags: ClassVar = {"--val", "--keep-leaks"}
 
-    @property
+    @cached_property
     def split(self) -> EvalSplit:
-        assert self.profiler.split
-        return self.profiler.split
+        """The labels. Rare classes in val may change how it is scored, but not what is learned."""
+        split = self.profiler.split
+        assert split
+        task = tasks.create(split.train.targets, metric=self.settings.metric)
+        return replace(split, train=replace(split.train, task=task))
 
     def _finished(self) -> storage.Json | None:
         folder = self.folder
@@ -107,7 +113,7 @@ class FitRunner(JobRunner[FoldedLabels]):
         return labels
 
     def _selection(self, labels: FoldedLabels) -> Labelled | None:
-        return for_selection(self._for_training(labels.train))
+        return for_selection(labels.train)
 
     def _carry_out(self, stored: StoredPlan, labels: FoldedLabels) -> JobResult:
         plan, costs = cast(FitPlan, stored.plan), stored.scoring.baselines
@@ -128,6 +134,8 @@ class FitRunner(JobRunner[FoldedLabels]):
         test_set = labels.describe(probed=len(pairs[0][0].train.labelled))
         result = self._result(plan, self._last_checkpoint(self.folder.run), outcome, rows, test_set)
         result = replace(result, score=score.to_json())
+        if plan.student:
+            result = replace(result, choices=result.choices | self._describe_student())
 
         def write() -> None:
             self._hand_over(model, provenance, result.verdict)
@@ -161,12 +169,17 @@ class FitRunner(JobRunner[FoldedLabels]):
         its_answers = Answers(self.job.trained.key, cost, predictions)
         return student, provenance_of(checkpoint), [answers, its_answers]
 
+    def _describe_student(self) -> dict[str, str]:
+        checkpoint = self._last_checkpoint(self.folder.student)
+        state = self._on_main(lambda: read_state(checkpoint))
+        return {"Its training": f"{state['step']:,} steps on {state['data_samples']:,} images."}
+
     def _probe(
         self, cost: ModelCost, labels: FoldedLabels, count: int
     ) -> tuple[probes.Probe, Answers]:
-        say(f"Scoring the probe at {cost.describe_input()}.")
         model = self.profiler.pretrained.at(cost.image_size, cost.bands)
         probe, predictions = probes.fit_and_predict(model, labels, count, self.extractor)
+        say(f"The probe at {cost.describe_input()} scores {labels.scored.score(predictions)}.")
         return probe, Answers(self.job.baseline.key, cost, predictions)
 
     def _with_probe(self, probe: probes.Probe, answers: Answers) -> tuple[Backbone, list[str]]:
@@ -174,11 +187,6 @@ class FitRunner(JobRunner[FoldedLabels]):
         model = probe.on_all.attach_to(pretrained.at(cost.image_size, cost.bands))
         stage = f"Given a head by a linear probe, from {len(probe.train.labelled):,} labels."
         return model, [*provenance_of(pretrained.model), stage]
-
-    def _for_training(self, labelled: Labelled) -> Labelled:
-        """Return the labels with a task that no label of val has had a say in."""
-        task = tasks.create(self.split.train.targets, metric=self.settings.metric)
-        return replace(labelled, task=task)
 
     def _fine_tune(self, plan: FitPlan, labels: FoldedLabels) -> None:
         """Take all runs, and write their calibrated model to `finetuned`."""
@@ -188,7 +196,7 @@ class FitRunner(JobRunner[FoldedLabels]):
 
         def write() -> None:
             model, provenance = heads.averaged(checkpoints)
-            model.temperature = heads.temperature_after(temperature, plan.folding, labels)
+            model.temperature = heads.temperature_after(temperature, labels)
             with storage.new_folder(self.folder.finetuned) as folder:
                 timm_folder.write(model, folder)
                 store_provenance(folder, provenance)
@@ -200,7 +208,7 @@ class FitRunner(JobRunner[FoldedLabels]):
     def _take_runs(self, plan: FitPlan, labels: FoldedLabels) -> list[Path]:
         """Return each run's last checkpoint. The first is timed, and sets the epochs of all."""
         parts = [labels.without(fold) for fold in labels.folds]
-        parts += [labels.train] * plan.folding.trains_on_all
+        parts += [labels.train] * labels.trains_on_all
         shares = [len(part) / len(labels.train) for part in parts]
         recipes = [*map(self._recipe, range(len(parts) - 1)), self._recipe(None)]
         end = self._end(self._scoring_seconds(plan.trained, labels) + _LAST_RUN_SECONDS)
@@ -208,7 +216,7 @@ class FitRunner(JobRunner[FoldedLabels]):
 
         @contextmanager
         def announced(run: int) -> Iterator[Datasets]:
-            part = self._for_training(parts[run])
+            part = parts[run]
             say(f"Run {run + 1} of {len(parts)}: fine-tuning on {len(part):,} labels.")
             with quiet(keep_progress=True):
                 yield Datasets(part.source, part, None, listing=self.data.listing)
@@ -252,6 +260,11 @@ class FitRunner(JobRunner[FoldedLabels]):
             if not isinstance(images, StreamedTars):
                 grouped = plan.training_set(self._grouped())
                 is_held_out = leaks.find_leaks(labels.held_out.source, grouped, self.extractor)[0]
+                require(
+                    (~is_held_out).sum() >= _LEAST_DISTILLED,
+                    f"Nearly all of {images.name} is held out to score the student, with its "
+                    f"groups. Give other images as DATA, or use {self.folder.finetuned}.",
+                )
                 images = Subset(images, np.flatnonzero(~is_held_out))
             say("Distilling the fine-tuned model into a student.")
             recipe = student_recipe(self.profiler.recipe, str(self.folder.finetuned))
