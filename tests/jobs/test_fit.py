@@ -10,8 +10,6 @@ from sklearn.metrics import accuracy_score, average_precision_score, root_mean_s
 
 import sslvit
 from ranks import Ranks
-from sslvit.data.sources.opening import open_data
-from sslvit.evaluation.labels import labelled
 from sslvit.interchange.load import load_backbone
 from sslvit.interchange.tensors import read_tensors
 from sslvit.jobs.fit import comparison, heads
@@ -20,6 +18,7 @@ from sslvit.jobs.fit.job import FitJob
 from sslvit.jobs.fit.labels import FoldedLabels
 from sslvit.jobs.result import HEAD, MethodTest, Outcome
 from sslvit.run import budget, runner
+from sslvit.tasks.regression import Regression
 from sslvit.training.trainer import Trainer
 from support import (
     Killed,
@@ -274,7 +273,8 @@ def test_a_student_answers_as_its_teacher_would_and_never_sees_what_scores_it(
     assert [row["model"] for row in result["models"][-2:]] == ["finetuned", "student"]
     student, teacher = load_backbone(out / "model"), load_backbone(out / "finetuned")
     assert winner(result)["parameters"] == sum(p.numel() for p in student.parameters()) < 2e6
-    assert "its score may be optimistic" in text_of(result)
+    assert "a cautious one" in text_of(result)
+    assert winner(result)["score"] <= result["models"][-2]["score"]
 
     stored = read_tensors(out / "student/checkpoints/last/objective.safetensors")
     x = torch.randn(5, student.dim)
@@ -284,18 +284,33 @@ def test_a_student_answers_as_its_teacher_would_and_never_sees_what_scores_it(
     torch.testing.assert_close(ratios, ratios.median().expand_as(ratios), rtol=0.02, atol=0)
 
 
-def test_a_student_is_not_called_better_on_labels_that_only_its_teacher_learned(images):
-    train = labelled(open_data(images))
-    right = train.task.predict(train.task.targets(train.labels))
-    wrong = train.task.predict(train.task.targets(train.labels).roll(1, dims=1))
+def test_a_student_gets_no_credit_for_labels_that_only_its_teacher_learned():
+    train = labels_of(np.arange(60) % 3)
+    right = train.task.targets(train.labels)
+    wrong = right.roll(1, dims=1)
 
-    def verdict(teacher, val):
-        labels = FoldedLabels(train, np.zeros(len(train), int), val)
-        answers = [comparison.Answers("", None, each) for each in (wrong, teacher, right)]
-        return comparison.judge(answers[1:], answers[:1], labels)[0].verdict
+    def judged(student, of_folds, probe, val=None):
+        labels = FoldedLabels(train, np.zeros(60, int), val)
+        ours = comparison.of_student("", None, student, of_folds, labels)
+        theirs = comparison.Answers("", None, train.task.predict(probe))
+        outcome, rows = comparison.judge([ours], [theirs], labels)
+        return outcome.verdict, rows[-1].scores[HEAD].score
 
-    assert verdict(wrong, None) == "cannot tell"
-    assert verdict(right, None) == verdict(wrong, train) == "better"
+    assert judged(right, of_folds=wrong, probe=wrong) == ("cannot tell", 0)
+    assert judged(right, of_folds=wrong, probe=right) == ("cannot tell", 0)
+    assert judged(wrong, of_folds=right, probe=right) == ("worse", 0)
+    assert judged(right, of_folds=right, probe=wrong) == ("better", 100)
+    assert judged(right, of_folds=wrong, probe=wrong, val=train) == ("better", 100)
+
+
+def test_a_students_measurement_counts_by_the_larger_error_in_its_unit():
+    truth = np.array([[500.0], [600.0], [700.0]])
+    train = labels_of(truth, task=Regression(["depth"], truth))
+    student, of_folds = torch.tensor([[501.0, 590, 700], [495, 602, 703]])[..., None]
+    found = comparison.of_student(
+        "", None, student, of_folds, FoldedLabels(train, np.zeros(3, int))
+    )
+    assert found.predictions.flatten().tolist() == [495, 590, 703]
 
 
 @pytest.mark.slow

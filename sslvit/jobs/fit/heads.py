@@ -71,7 +71,7 @@ def averaged(checkpoints: list[Path]) -> tuple[Backbone, list[str]]:
 def student_of(
     teacher: Backbone, checkpoint: Path, labels: FoldedLabels, extractor: Extractor
 ) -> tuple[Backbone, Tensor]:
-    """Return the student with a calibrated head, and its predictions for the scored images.
+    """Return the student with a calibrated head, and its logits for the scored images.
 
     The head joins the layer that predicts the teacher's features and the teacher's own head.
     """
@@ -82,7 +82,8 @@ def student_of(
     joined = head_weight @ (deviation * weight), teacher.apply_head(deviation * bias + mean)
     student = with_head(trained_model(checkpoint), *joined, **held.task.head._asdict())
     logits = logits_of(student, held, extractor)
-    student.temperature = held.task.temperature(logits, held.labels)
+    # It inherits the teacher's calibration. Labels that the teacher learned may only temper that.
+    student.temperature = max(held.task.temperature(logits, held.labels), 1.0)
     if labels.val:
         logits = logits_of(student, labels.val, extractor)
-    return student, held.task.predict(logits / student.temperature)
+    return student, logits / student.temperature

@@ -108,9 +108,9 @@ class SmallFitJob(FitJob):
         lines = [f"The student has {speed:,.1f} times the speed of its teacher, finetuned/."]
         if result.test_set and result.test_set.cross_validated:
             lines.append(
-                "The student never saw the scored images, but its teacher learned their labels. So "
-                "its score may be optimistic, and it is called better only if its teacher's folds "
-                "are too. For a clean test, give other labelled images as --val."
+                "The student's score is a cautious one. Its teacher learned all labels, so each "
+                "image counts by the worse of the student and the fold's model that never saw it. "
+                "For the student's own score, give other labelled images as --val."
             )
         return lines
 

@@ -25,7 +25,7 @@ from sslvit.interchange.provenance import provenance_of, store_provenance
 from sslvit.jobs import planning
 from sslvit.jobs.distill import DistillPlan
 from sslvit.jobs.fit import heads, probes
-from sslvit.jobs.fit.comparison import Answers, judge
+from sslvit.jobs.fit.comparison import Answers, judge, of_student
 from sslvit.jobs.fit.job import FINE_TUNED, student_recipe
 from sslvit.jobs.fit.labels import FoldedLabels, check_classes, divide
 from sslvit.jobs.fit.plan import TEACHER_SHARE, FitPlan, Folding, plan_probes
@@ -163,10 +163,10 @@ class FitRunner(JobRunner[FoldedLabels]):
         if not plan.student:
             return model, provenance_of(folder.finetuned), [answers]
         checkpoint = self._distil(stored, plan.student, labels)
-        student, predictions = heads.student_of(model, checkpoint, labels, self.extractor)
+        student, its_logits = heads.student_of(model, checkpoint, labels, self.extractor)
         parameters = sum(tensor.numel() for tensor in student.parameters())
         cost = replace(plan.student.trained, parameters=parameters)
-        its_answers = Answers(self.job.trained.key, cost, predictions)
+        its_answers = of_student(self.job.trained.key, cost, its_logits, logits, labels)
         return student, provenance_of(checkpoint), [answers, its_answers]
 
     def _describe_student(self) -> dict[str, str]:
