@@ -175,10 +175,11 @@ def _run(
             f"{images.name} has {len(images)} images, and sslvit {job.name} needs "
             f"{_LEAST_IMAGES} or more. Give all that you have as DATA, with or without labels.",
         )
-        has_labels = fits or _gives_labels(images, labelled, val, keywords)
-        split = _open_labels(sets, labelled, val, keywords, seed, settings) if has_labels else None
-        if fits and split:
-            _check_for_fit(split)
+        split = None
+        if fits or _gives_labels(images, labelled, val, keywords):
+            split = _open_labels(sets, labelled, val, keywords, seed, settings.metric)
+            if fits:
+                _check_for_fit(split)
         with quiet():  # of resized positions
             loaded = job.load(model)
         pretrained = Pretrained(model, loaded, images, chosen, sets.legacy)
@@ -211,11 +212,11 @@ def _open_labels(
     val: Data | None,
     keywords: LabelKeywords,
     seed: int,
-    settings: JobSettings,
+    metric: str | None,
 ) -> EvalSplit:
     data = sets.train.preview()
     known = data if labelled is None else open_data(labelled, "--labelled", sets.listing)
-    split = open_split(known, val, keywords, seed, settings.metric, listing=sets.listing)
+    split = open_split(known, val, keywords, seed, metric, listing=sets.listing)
     probing.check(split, "linear")
     return split
 

@@ -301,6 +301,7 @@ class Backbone(nn.Module, ABC):
         return self.apply_head(x)
 
     def apply_head(self, x: Tensor) -> Tensor:
+        """Return the logits of pooled features [B, D], or of patches if the head reads those."""
         with torch.autocast(x.device.type, enabled=False):  # half precision makes ties
             x = self.attentive(x.float()) if self.attentive else x.float()
             head = self.head_layers()[0]

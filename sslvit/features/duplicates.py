@@ -50,7 +50,7 @@ def find(source: Source, extractor: Extractor, among: Source | None = None) -> I
     return images.samples[distributed.on_main(extractor.world, search, reads_data=True)]
 
 
-def readable(source: Source, extractor: Extractor) -> Extracted:
+def thumbnails(source: Source, extractor: Extractor) -> Extracted:
     """Return the thumbnails that `find` compares, and with them which images can be read."""
     return embedding.thumbnails(source, plain_decoder(source), SIDE, extractor)
 

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import ClassVar
 
 from sslvit.evaluation.labels import Labelled
-from sslvit.features import speed
 from sslvit.interchange.provenance import provenance_of
 from sslvit.jobs import planning, scoring
 from sslvit.jobs.folder import ADAPTATION, StoredPlan
@@ -86,10 +85,7 @@ class LabelFreeRunner(JobRunner[HeldOut | None]):
         self, plan: JobPlan, labels: HeldOut, baselines: list[scoring.Scored]
     ) -> float:
         """Return what the trained model's score will take, if it fits as long as the baselines."""
-        model, extractor = self.profiler.pretrained.own, self.extractor
-        decoding = speed.decoding_seconds(model, labels.scored.source, extractor)
-        machine, network = speed.Machine.of(extractor.world), 1 / plan.trained.images_per_second
-        embedding = labels.images * machine.seconds_per_image(network, decoding, None)
+        embedding = labels.images * self._seconds_per_image(plan.trained, labels.scored.source)
         return distributed.max_seconds(embedding + max(each.seconds for each in baselines))
 
     def _train(self, stored: StoredPlan, reserve: float) -> Path:

@@ -14,6 +14,7 @@ from sslvit.backbones.spec import Size, height_and_width
 from sslvit.data.sources.source import Relabelled, Source
 from sslvit.errors import InputError, require, some_of
 from sslvit.evaluation.labels import Labelled
+from sslvit.features import speed
 from sslvit.features.extraction import Extractor
 from sslvit.interchange import saving, tensors, timm_folder
 from sslvit.interchange.load import load_weights
@@ -22,7 +23,7 @@ from sslvit.interchange.provenance import public_name
 from sslvit.jobs import planning, symmetries
 from sslvit.jobs.base import Job
 from sslvit.jobs.folder import ADAPTATION, JobFolder, StoredPlan
-from sslvit.jobs.planning import JobPlan, Measurements, Planner, ScoringPlan
+from sslvit.jobs.planning import JobPlan, Measurements, ModelCost, Planner, ScoringPlan
 from sslvit.jobs.profiling import Profiler
 from sslvit.jobs.result import JobResult, ModelRow, Outcome, TestSet
 from sslvit.run import runner
@@ -218,6 +219,12 @@ class JobRunner(ABC, Generic[L]):
     def _end(self, reserve: float) -> float:
         """Return the second by which training should end, to leave `reserve` for scoring."""
         return max(_AIM * self.seconds - reserve - _CLOSING_SECONDS, 1)
+
+    def _seconds_per_image(self, model: ModelCost, images: Source) -> float:
+        """Return the time in which all ranks load and embed one more of those images."""
+        decoding = speed.decoding_seconds(self.profiler.pretrained.own, images, self.extractor)
+        machine = speed.Machine.of(self.extractor.world)
+        return machine.seconds_per_image(1 / model.images_per_second, decoding, None)
 
     def _last_checkpoint(self, run: Path) -> Path:
         saved = self._on_main(RunFolder(run).saved_checkpoints)

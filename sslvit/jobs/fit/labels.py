@@ -103,7 +103,7 @@ def divide(
 
 
 def _readable(labelled: Labelled, extractor: Extractor) -> Labelled:
-    read = duplicates.readable(labelled.source, replace(extractor, quiet=True))
+    read = duplicates.thumbnails(labelled.source, replace(extractor, quiet=True))
     if read.unreadable:
         warn(f"Unreadable in {labelled.source.name}, and left out: {some_of(read.unreadable)}.")
     return labelled.subset(read.samples)

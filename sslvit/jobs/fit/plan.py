@@ -52,7 +52,7 @@ class Training(NamedTuple):
 
 
 class Folding(NamedTuple):
-    """The labels are dealt into `folds`, of which the first `held_out` get a run without them."""
+    """The labels are dealt into `folds`, of which `held_out` each get a run without them."""
 
     folds: int
     held_out: int

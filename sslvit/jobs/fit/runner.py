@@ -18,7 +18,6 @@ from sslvit.errors import require
 from sslvit.evaluation import leaks, pictures
 from sslvit.evaluation.eval_split import EvalSplit
 from sslvit.evaluation.labels import Labelled
-from sslvit.features import speed
 from sslvit.interchange import tensors, timm_folder
 from sslvit.interchange.load import load_weights
 from sslvit.interchange.provenance import provenance_of, store_provenance
@@ -246,11 +245,8 @@ class FitRunner(JobRunner[FoldedLabels]):
 
     def _scoring_seconds(self, cost: ModelCost, labels: FoldedLabels) -> float:
         """Return the time that a trained model takes to see the held-out images and val."""
-        model, extractor = self.profiler.pretrained.own, self.extractor
-        decoding = speed.decoding_seconds(model, labels.scored.source, extractor)
-        machine, network = speed.Machine.of(extractor.world), 1 / cost.images_per_second
         images = len(labels.held_out) + len(labels.val or ())
-        return distributed.max_seconds(images * machine.seconds_per_image(network, decoding, None))
+        return distributed.max_seconds(images * self._seconds_per_image(cost, labels.scored.source))
 
     def _distil(self, stored: StoredPlan, plan: DistillPlan, labels: FoldedLabels) -> Path:
         """Train the student on all but the held-out images, and return its last checkpoint."""
