@@ -1,9 +1,10 @@
 """Runs `sslvit fit` on a draw of labels, and scores its model on test images that it never saw.
 
-    python benchmarks/fit.py ROOT OUT eurosat-20 SEED [--probe] [--tuning] [FLAG OF FIT]...
+    python benchmarks/fit.py ROOT OUT eurosat-20 SEED [--alone] [--probe] [--tuning] [FIT'S FLAGS]
 
-`--probe` adds `sslvit probe` at whichever size does best on those very images, and `--tuning`
-scores other training images in place of the test set. `label_draws.py` describes ROOT.
+`--alone` leaves out the unlabelled images. `--probe` adds `sslvit probe` at whichever size does
+best on the scored images, and `--tuning` scores other training images in place of the test set.
+`label_draws.py` describes ROOT.
 """
 
 import argparse
@@ -43,18 +44,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     for name, kind in {"root": Path, "out": Path, "draw": str, "seed": int}.items():
         parser.add_argument(name, type=kind)
-    parser.add_argument("--probe", action="store_true")
-    parser.add_argument("--tuning", action="store_true")
+    for name in ("--alone", "--probe", "--tuning"):
+        parser.add_argument(name, action="store_true")
     args, flags = parser.parse_known_args()
 
     labels = draw(args.root, args.draw, args.seed, args.out)
-    out = labels.pool.with_name("".join(["fit", *flags]))
+    labels = labels._replace(pool=labels.labelled) if args.alone else labels
+    out = labels.pool.with_name("".join(["alone" if args.alone else "fit", *flags]))
     result = fit(labels, args.seed, flags, out)
     images = labels.tuning if args.tuning else labels.test
     ours = score(out / "model", images, labels)
     cells = [args.draw, args.seed, " ".join(flags), f"{result['minutes']:.1f} min"]
     cells += [f"{result['winner']} ({result['verdict']}, {result['score']['score']:.3g})", ours]
     cells += [f"ECE {ours.ece:.3f}"] if ours.ece is not None else []
+    if "pool" in result:
+        cells.append(f"before self-training: {score(out / 'finetuned', images, labels)}")
     if args.probe:
         sizes = [tuple(row["image_size"]) for row in result["models"] if row["model"] == "probe"]
         cells.append(f"probe: {best_probe(labels, images, sizes)}")

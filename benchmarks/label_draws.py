@@ -22,7 +22,7 @@ class Draw(NamedTuple):
     labelled: Path
     tuning: Path  # other training images, which settings may be chosen on
     test: Path
-    pool: Path  # all of the training images
+    pool: Path  # all training images but those for tuning
     task: str
     metric: str | None
 
@@ -43,7 +43,8 @@ def draw(root: Path, name: str, seed: int, out: Path) -> Draw:
         rest = train.drop(labelled.index)
         if task == "class":
             rest = rest.groupby("label").head(TUNING_IMAGES // rest["label"].nunique())
-    parts = {"labelled": labelled, "tuning": rest[:TUNING_IMAGES], "test": test, "pool": train}
+    tuning = rest[:TUNING_IMAGES]
+    parts = {"labelled": labelled, "tuning": tuning, "test": test, "pool": train.drop(tuning.index)}
     folder = out / f"{name}-{seed}"
     folders = [_link(table, folder / part) for part, table in parts.items()]
     return Draw(*folders, task, "balanced" if dataset == "solar" else None)

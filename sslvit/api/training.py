@@ -17,8 +17,9 @@ from sslvit.features.extraction import SMALLER_JOB
 from sslvit.jobs.adapt import AdaptJob
 from sslvit.jobs.base import Job
 from sslvit.jobs.distill import DistillJob
+from sslvit.jobs.fit.folder import FitFolder
 from sslvit.jobs.fit.job import FitJob, SmallFitJob, student_recipe
-from sslvit.jobs.fit.runner import FitFolder, FitRunner
+from sslvit.jobs.fit.runner import FitRunner
 from sslvit.jobs.folder import JobFolder
 from sslvit.jobs.label_free import LabelFreeRunner
 from sslvit.jobs.pretrained import Pretrained

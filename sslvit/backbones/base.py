@@ -254,6 +254,16 @@ class Backbone(nn.Module, ABC):
         features = self(images)
         return [features.pooled], features.patches.mean(dim=1)
 
+    @property
+    def middle_dim(self) -> int:
+        """The width of what `with_middle` shows of the middle blocks. Only a ViT shows any."""
+        return 0
+
+    def with_middle(self, images: Tensor) -> tuple[Tensor, Features]:
+        """Return the middle blocks' mean patches joined to the pooled features, and `forward`."""
+        features = self(images)
+        return features.pooled.float(), features
+
     def forward_kept(self, images: Tensor, keep: Tensor) -> Features:
         """Embed and encode only the patches numbered in `keep` [B, K]."""
         raise InputError(f"A {self.family} needs all of its patches. Mask them instead.")

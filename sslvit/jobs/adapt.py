@@ -8,19 +8,22 @@ from typing import ClassVar, NamedTuple
 
 from sslvit.backbones.base import Backbone
 from sslvit.backbones.spec import Size
+from sslvit.features import graph
 from sslvit.interchange.load import load_weights
 from sslvit.jobs import planning
 from sslvit.jobs.base import Job, Role
 from sslvit.jobs.planning import JobPlan, Measurements, ModelCost, Planner
 from sslvit.jobs.profiling import Profiler
 from sslvit.jobs.result import NOT_SCORED, JobResult
+from sslvit.objectives.neighbours import MASKED_UNTIL, NeighboursConfig
 from sslvit.run.config import RunConfig, load_config
 from sslvit.runtime import yaml_config
 
 _ENOUGH_VIEWS = 2500  # to train on. Past that, a larger size gains more than further steps.
 _MOST_EPOCHS = 100
 _TRAINED_SHARE = 1 / 3  # of the blocks
-_BATCH = 32  # images, which is as many as the recipe's loss compares
+_BATCH = 32  # images, which is as many as InfoNCE compares
+_BANK_SHARE = 0.3  # of the training time, at most
 
 
 class Training(NamedTuple):
@@ -31,6 +34,7 @@ class Training(NamedTuple):
     passes: float  # the forward passes that training on an image is worth
     stretch: bool = False
     size_is_given: bool = False
+    has_bank: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,8 +43,13 @@ class AdaptPlan(JobPlan):
 
     trained_blocks: int | None
     stretch: bool
+    bank_size: int | None = None  # None trains by InfoNCE
 
     def _with_job_settings(self, recipe: RunConfig) -> RunConfig:
+        if self.bank_size:
+            ours = load_config(yaml_config.recipes()["adapt_neighbours"])
+            recipe = replace(recipe, objective=ours.objective, optim=ours.optim, train=ours.train)
+            recipe = recipe.with_settings({"objective.bank_size": self.bank_size})
         changed = replace(recipe.backbone, trained_blocks=self.trained_blocks, stretch=self.stretch)
         return replace(recipe, backbone=changed)
 
@@ -71,13 +80,21 @@ class AdaptJob(Job):
         model, bands = profiler.pretrained.own, profiler.pretrained.bands_in_training
         depth = len(model.blocks())
         blocks, share = math.ceil(_TRAINED_SHARE * depth) or None, _TRAINED_SHARE
-        why = f"the last {blocks} of {depth} blocks, to match two views of an image."
+        last, stretch = f"the last {blocks} of {depth} blocks", profiler.pretrained.stretched
+        # The start is blind to new bands, so its neighbours could teach nothing of them.
+        has_bank = bool(model.middle_dim) and not profiler.pretrained.has_new_bands
+        aim = "draw neighbours together" if has_bank else "match two views of an image"
+        why = f"{last}, to {aim}."
         if profiler.pretrained.has_new_bands:
             blocks, share = None, 1
             why = f"everything, since the patch embedding must learn to read {bands} bands."
-        # There are two views, each of half the patches or of all. Backward takes twice as long.
-        passes = (1 if model.drops_patches else 2) * (1 + 2 * share)
-        training = Training(blocks, why, passes, profiler.pretrained.stretched, bool(size))
+        whole = 1 + 2 * share  # backward takes twice as long as forward
+        if has_bank:  # the start sees one view, and the student some of another's patches
+            masked = MASKED_UNTIL * NeighboursConfig.mask_ratio * model.drops_patches
+            passes = 1 + whole * (1 - masked)
+        else:  # there are two views, each of half the patches or of all
+            passes = whole * (1 if model.drops_patches else 2)
+        training = Training(blocks, why, passes, stretch, bool(size), has_bank)
         return profiler.measure(size), partial(plan, training)
 
 
@@ -85,8 +102,14 @@ def plan(training: Training, measured: Measurements, seconds: float) -> AdaptPla
     """Take the largest size at which the budget trains on enough images."""
     machine, most = measured.machine, _MOST_EPOCHS * measured.images
 
+    def bank(size: ModelCost) -> int:
+        left = planning.training_seconds(measured, size, size, seconds)
+        afforded = int(_BANK_SHARE * left / measured.embedding(size, measured.decoding))
+        return min(afforded, measured.images, graph.MOST_IMAGES) * training.has_bank
+
     def time_for(size: ModelCost) -> float:
-        return planning.training_seconds(measured, size, size, seconds)
+        embedding = bank(size) * measured.embedding(size, measured.decoding)
+        return planning.training_seconds(measured, size, size, seconds) - embedding
 
     def network(size: ModelCost) -> float:
         # Each forward pass takes only the images that the loss compares.
@@ -109,6 +132,9 @@ def plan(training: Training, measured: Measurements, seconds: float) -> AdaptPla
     batch = planning.batch_size(machine, views(size), measured.images, _BATCH)
     if _BATCH < batch < _BATCH * machine.ranks:  # which would leave some ranks without a pass
         batch = planning.batch_size(machine, views(size), measured.images, _BATCH * machine.ranks)
+    reasons = {"Size": "{}x{} px; {}.".format(*size.image_size, why), "Trained": training.why}
+    if bank(size):
+        reasons["Neighbours"] = f"among {bank(size):,} of the {measured.images:,} images."
     return AdaptPlan(
         trained=size,
         pretrained=size,
@@ -116,7 +142,8 @@ def plan(training: Training, measured: Measurements, seconds: float) -> AdaptPla
         steps=planning.steps(views(size), batch, time_for(size)),
         most_steps=most // batch,
         workers=workers(size),
-        reasons={"Size": "{}x{} px; {}.".format(*size.image_size, why), "Trained": training.why},
+        reasons=reasons,
         trained_blocks=training.blocks,
         stretch=training.stretch,
+        bank_size=bank(size) or None,
     )

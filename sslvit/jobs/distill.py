@@ -11,7 +11,6 @@ import timm
 
 from sslvit.backbones.base import Backbone
 from sslvit.backbones.spec import Size
-from sslvit.data.loading.order import Ints
 from sslvit.data.sources.source import Source, Subset
 from sslvit.errors import InputError, require, suggestion
 from sslvit.interchange.locate import locate
@@ -24,7 +23,7 @@ from sslvit.objectives import distill
 from sslvit.objectives.base import Frozen
 from sslvit.run import assembly
 from sslvit.run.config import RunConfig, load_config
-from sslvit.runtime import seeds, yaml_config
+from sslvit.runtime import yaml_config
 from sslvit.runtime.console import quiet
 
 _SMALL = {"vit": "eurosat/distill_vit", "swin": "eurosat/distill_swin"}
@@ -36,7 +35,6 @@ _ENOUGH_TARGETS = 5000  # images that the teacher sees. It runs at a smaller siz
 _FEWEST_TARGETS = 64  # that are worth a cache
 _MOST_EPOCHS = 400
 _TEACHER_SHARE = 0.45  # of the training time, at most, goes into filling the cache
-_FEWEST_SHARDS = 8
 _BATCH = {"cached": 128, "live": 32}
 _FEWEST_STEPS, _SMALLEST_BATCH = 1000, 16  # a short run trades its batch for steps
 
@@ -60,7 +58,7 @@ class DistillPlan(JobPlan):
     images: int | None  # to train on, if not all
 
     def training_set(self, images: Source) -> Source:
-        return images if self.images is None else Subset(images, _pick_samples(images, self.images))
+        return images if self.images is None else Subset(images, images.pick(self.images))
 
     def _with_job_settings(self, recipe: RunConfig) -> RunConfig:
         changes: dict[str, Any] = {"teacher_size": list(self.pretrained.image_size)}
@@ -230,18 +228,6 @@ def _plan_with(
     why = "suits it" if teacher == measured.options[0] else "the time allows"
     size = "at {}x{} px; the largest that {}.".format(*teacher.image_size, why)
     return replace(best, reasons={"Teacher": size, "Its features": f"{how}."})
-
-
-def _pick_samples(images: Source, count: int) -> Ints:
-    """Return `count` sample numbers, spread over the dataset or over a few remote shards."""
-    if not images.is_fetched:
-        return np.sort(images.spread(count))
-    # A choice from all over would fetch every shard, and the first ones may hold a single class.
-    sizes = np.array(images.shard_sizes)
-    shards = np.argsort([seeds.derive("distill", shard) >> 1 for shard in range(len(sizes))])
-    enough = max(_FEWEST_SHARDS, np.searchsorted(sizes[shards].cumsum(), count) + 1)
-    pool = np.flatnonzero(np.isin(np.arange(len(sizes)), shards[:enough]).repeat(sizes))
-    return pool[np.arange(count) * len(pool) // count]
 
 
 def _build_student(profiler: Profiler, size: Size | None, patch_size: int | None) -> Backbone:

@@ -39,7 +39,7 @@ class LabelFreeRunner(JobRunner[HeldOut | None]):
 
     def _plan_scoring(self, plan: JobPlan, measured: Measurements) -> ScoringPlan:
         models = plan.pretrained, plan.trained
-        return self._on_main(lambda: planning.plan_scoring(measured, *models, self.seconds))
+        return self.on_main(lambda: planning.plan_scoring(measured, *models, self.seconds))
 
     def _hold_out(self, plan: JobPlan, scored: ScoringPlan) -> HeldOut | None:
         split = self.profiler.split
@@ -50,8 +50,8 @@ class LabelFreeRunner(JobRunner[HeldOut | None]):
 
     def _carry_out(self, stored: StoredPlan, labels: HeldOut | None) -> JobResult:
         result = self._train_and_compare(stored, labels)
-        self._on_main(lambda: self._write_model(result))
-        self._on_main(lambda: Summary(self.job, result).write_report(self.folder.report))
+        self.on_main(lambda: self._write_model(result))
+        self.on_main(lambda: Summary(self.job, result).write_report(self.folder.report))
         return result
 
     def _train_and_compare(self, stored: StoredPlan, labels: HeldOut | None) -> JobResult:
@@ -60,7 +60,7 @@ class LabelFreeRunner(JobRunner[HeldOut | None]):
         rows.append(ModelRow(job.trained.key, plan.trained, {}))
         outcome, test_set, metric = Outcome(), None, None
         if labels:
-            overlap = labels.overlap_with(self._grouped(), stored.scoring.searched, self.extractor)
+            overlap = labels.overlap_with(self.grouped(), stored.scoring.searched, self.extractor)
             baselines = [self._score_baseline(cost, labels) for cost in costs]
             checkpoint = self._train(stored, self._scoring_seconds(plan, labels, baselines))
             say(f"Scoring the {job.trained.title}.")
@@ -85,17 +85,17 @@ class LabelFreeRunner(JobRunner[HeldOut | None]):
         self, plan: JobPlan, labels: HeldOut, baselines: list[scoring.Scored]
     ) -> float:
         """Return what the trained model's score will take, if it fits as long as the baselines."""
-        embedding = labels.images * self._seconds_per_image(plan.trained, labels.scored.source)
+        embedding = labels.images * self.seconds_per_image(plan.trained, labels.scored.source)
         return distributed.max_seconds(embedding + max(each.seconds for each in baselines))
 
     def _train(self, stored: StoredPlan, reserve: float) -> Path:
         """Train until `reserve` seconds of the budget are left, and return the last checkpoint."""
-        began = self._on_main(RunFolder(self.folder.run).latest_checkpoint)
+        began = self.on_main(RunFolder(self.folder.run).latest_checkpoint)
         if not (began and stored.is_trained):
             data = replace(self.data, train=stored.plan.training_set(self.data.train))
-            self._train_until(self._end(reserve), stored.plan, self.profiler.recipe, data)
-            self._on_main(lambda: self.folder.write_plan(replace(stored, is_trained=True)))
-        return self._last_checkpoint(self.folder.run)
+            self.train_until(self.end(reserve), stored.plan, self.profiler.recipe, data)
+            self.on_main(lambda: self.folder.write_plan(replace(stored, is_trained=True)))
+        return self.last_checkpoint(self.folder.run)
 
     def _write_model(self, result: JobResult) -> None:
         pretrained = self.profiler.pretrained

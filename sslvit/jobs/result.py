@@ -86,6 +86,18 @@ class TestSet:
     probed: int | None = None  # of the labelled ones, if a probe could not afford them all
 
 
+@dataclass(frozen=True)
+class PoolGain:
+    """What self-training added to fine-tuning, on the scored images."""
+
+    images: int  # that the labels were spread over
+    learned: int  # those that they reached
+    alone: float
+    with_pool: float
+    p: float
+    kept: bool
+
+
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
     """How the trained model compares with the best baseline."""
@@ -115,6 +127,7 @@ class JobResult(Outcome):
     budget_minutes: float
     minutes: float
     score: Json | None = None  # the winner's whole score, if it has a head
+    pool: PoolGain | None = None
 
     @property
     def winner(self) -> ModelRow:
@@ -131,8 +144,9 @@ class JobResult(Outcome):
         for key in ("groups", "probed"):
             if self.test_set and not content["proof"][key]:
                 del content["proof"][key]
-        if not self.score:
-            del content["score"]
+        for key in ("score", "pool"):
+            if not content[key]:
+                del content[key]
         return content | {"winner": self.winner.model, "models": [m.to_json() for m in self.models]}
 
     @classmethod
@@ -144,6 +158,7 @@ class JobResult(Outcome):
             values["test_set"] = TestSet(**proof | {"in_pretraining_data": overlap})
         values["tests"] = {method: MethodTest(**test) for method, test in stored["tests"].items()}
         values["needed"] = stored["needed"] and ImagesNeeded(**stored["needed"])
+        values["pool"] = stored.get("pool") and PoolGain(**stored["pool"])
         values["models"] = list(map(ModelRow.from_json, stored["models"]))
         return cls(**values)
 

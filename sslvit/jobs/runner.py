@@ -82,26 +82,26 @@ class JobRunner(ABC, Generic[L]):
         if self.extractor.world.device.type == "cpu":  # as training will, to be timed alike
             hardware.keep_freed_memory()
         with ExitStack() as held:
-            self._on_main(lambda: held.enter_context(folder.claim(job.name)))
-            stored = self._on_main(lambda: folder.read_plan(job.name, job.Plan))
+            self.on_main(lambda: held.enter_context(folder.claim(job.name)))
+            stored = self.on_main(lambda: folder.read_plan(job.name, job.Plan))
             if not stored:
                 stored, labels = self._plan()
             elif self._has_other_labels(stored):
                 stored, labels = self._plan_for_other_labels(stored)
-            elif result := self._on_main(self._finished):
+            elif result := self.on_main(self._finished):
                 say(f"The job in {folder.path} is finished.")
                 return result
             else:
                 if stored.version < ADAPTATION.version:
-                    stored = StoredPlan(self._on_main(self._request), stored.plan, stored.scoring)
+                    stored = StoredPlan(self.on_main(self._request), stored.plan, stored.scoring)
                 labels = self._hold_out(stored.plan, stored.scoring)
             reasons = stored.plan.reasons.items()
             say("\n".join(["Chose:", *(f"  {what}: {why}" for what, why in reasons)]))
             content = self._carry_out(stored, labels).to_json()
-            self._on_main(lambda: ADAPTATION.write(folder.result, content))
-            return self._on_main(lambda: ADAPTATION.read(folder.result))
+            self.on_main(lambda: ADAPTATION.write(folder.result, content))
+            return self.on_main(lambda: ADAPTATION.read(folder.result))
 
-    def _on_main(self, action: Callable[[], T]) -> T:
+    def on_main(self, action: Callable[[], T]) -> T:
         return distributed.on_main(self.profiler.given.world, action, reads_data=True)
 
     def _request(self, version: int = ADAPTATION.version) -> storage.Json:
@@ -131,7 +131,7 @@ class JobRunner(ABC, Generic[L]):
 
     def _has_other_labels(self, stored: StoredPlan) -> bool:
         """Compare the job with the stored one, and refuse any difference but in the scoring."""
-        request = self._on_main(lambda: self._request(stored.version))
+        request = self.on_main(lambda: self._request(stored.version))
         changed = [flag for flag, value in request.items() if stored.request.get(flag) != value]
         require(
             not changed or (self.profiler.split and set(changed) <= self.scoring_flags),
@@ -165,7 +165,7 @@ class JobRunner(ABC, Generic[L]):
         profiler = self.profiler
         measured, planner = self.job.measure(profiler, self.settings.size)
         self._affordable_plan(planner, measured)  # before a large folder is read for its digest
-        request = self._on_main(self._request)
+        request = self.on_main(self._request)
         measured = replace(measured, spent=distributed.max_seconds(clock.elapsed()))
         plan = self._affordable_plan(planner, measured)
         scored = self._plan_scoring(plan, measured)
@@ -177,7 +177,7 @@ class JobRunner(ABC, Generic[L]):
         )
         plan = plan.with_symmetries(turns, flip, why)
         stored = StoredPlan(request, plan, scored)
-        self._on_main(lambda: self.folder.write_plan(stored))
+        self.on_main(lambda: self.folder.write_plan(stored))
         return stored, labels
 
     def _affordable_plan(self, planner: Planner, measured: Measurements) -> JobPlan:
@@ -190,44 +190,44 @@ class JobRunner(ABC, Generic[L]):
                 f"once the models are loaded and scored. Give --minutes {least:g} or more."
             )
 
-        return self._on_main(plan)  # ranks on unlike machines might differ
+        return self.on_main(plan)  # ranks on unlike machines might differ
 
     def _plan_for_other_labels(self, stored: StoredPlan) -> tuple[StoredPlan, L]:
         """Plan the scoring anew, and keep any training: that never depended on those labels."""
-        if not self._on_main(self.folder.has_checkpoints):
+        if not self.on_main(self.folder.has_checkpoints):
             return self._plan()
         say("The labels have changed, so the training is kept and the models are scored again.")
         plan = stored.plan
         scored = self._plan_scoring(plan, self.profiler.measure(plan.pretrained.image_size))
-        stored = StoredPlan(self._on_main(self._request), plan, scored, stored.is_trained)
+        stored = StoredPlan(self.on_main(self._request), plan, scored, stored.is_trained)
         labels = self._hold_out(plan, scored)
-        self._on_main(lambda: self.folder.write_plan(stored))
+        self.on_main(lambda: self.folder.write_plan(stored))
         return stored, labels
 
-    def _grouped(self) -> Source:
+    def grouped(self) -> Source:
         """Return DATA with the groups that a table gives it, unlabelled images included."""
         data, whole = self.data.train, self.profiler.split and self.profiler.split.whole
         return whole if isinstance(whole, Relabelled) and whole.whole is data else data
 
-    def _train_until(self, end: float, plan: JobPlan, recipe: RunConfig, data: Datasets) -> None:
+    def train_until(self, end: float, plan: JobPlan, recipe: RunConfig, data: Datasets) -> None:
         """Start or resume a run that takes as many steps as fit before the second `end`."""
-        began = self._on_main(recipe.folder.latest_checkpoint)
+        began = self.on_main(recipe.folder.latest_checkpoint)
         minutes = read_state(began)["settings"]["train.minutes"] if began else end / 60
         limits = Limits(plan.least_steps, plan.most_steps, end + OVERTIME * self.seconds)
         runner.run(plan.applied_to(recipe, minutes), data, limits=limits)
 
-    def _end(self, reserve: float) -> float:
+    def end(self, reserve: float) -> float:
         """Return the second by which training should end, to leave `reserve` for scoring."""
         return max(_AIM * self.seconds - reserve - _CLOSING_SECONDS, 1)
 
-    def _seconds_per_image(self, model: ModelCost, images: Source) -> float:
+    def seconds_per_image(self, model: ModelCost, images: Source) -> float:
         """Return the time in which all ranks load and embed one more of those images."""
         decoding = speed.decoding_seconds(self.profiler.pretrained.own, images, self.extractor)
         machine = speed.Machine.of(self.extractor.world)
         return machine.seconds_per_image(1 / model.images_per_second, decoding, None)
 
-    def _last_checkpoint(self, run: Path) -> Path:
-        saved = self._on_main(RunFolder(run).saved_checkpoints)
+    def last_checkpoint(self, run: Path) -> Path:
+        saved = self.on_main(RunFolder(run).saved_checkpoints)
         require(saved, f"The checkpoints of {run} are gone. Restore them, or choose another --out.")
         return saved[-1]
 
@@ -239,7 +239,7 @@ class JobRunner(ABC, Generic[L]):
         models: list[ModelRow],
         test_set: TestSet | None,
     ) -> JobResult:
-        state = self._on_main(lambda: read_state(checkpoint))  # it may have done less than planned
+        state = self.on_main(lambda: read_state(checkpoint))  # it may have done less than planned
         split = self.profiler.split
         return JobResult(
             **vars(outcome),

@@ -18,7 +18,7 @@ from sslvit.data.images.decoder import Pixels
 from sslvit.data.images.formats.base import Resolution
 from sslvit.data.loading.batches import Batch, Transform
 from sslvit.data.transforms.crops import RandomCrop
-from sslvit.errors import InputError
+from sslvit.errors import InputError, require
 from sslvit.objectives.base import ObjectiveConfig, OneView, ParamOptions, Supervised
 from sslvit.objectives.parts.masks import Visible
 from sslvit.runtime.ranges import BelowOne, Fraction, FractionInterval, NonNegative
@@ -40,7 +40,7 @@ class ClassifyConfig(ObjectiveConfig):
     cutmix: NonNegative[float] = 1.0
     label_smoothing: Fraction[float] = 0.1
     mask_ratio: BelowOne[float] = 0.0
-    head: Literal["fresh", "probe"] = "fresh"
+    head: Literal["fresh", "probe", "kept"] = "fresh"
     head_std: NonNegative[float] = 2e-5
 
     def __post_init__(self) -> None:
@@ -59,7 +59,11 @@ class Classify(Supervised):
 
     def __init__(self, config: ClassifyConfig, backbone: Backbone, task: Task) -> None:
         super().__init__(config, backbone, task)
-        for head in backbone.head_layers():
+        require(
+            config.head != "kept" or task.target_scale is None,
+            "objective.head=kept is for classes and tags. For measurements, use probe.",
+        )
+        for head in backbone.head_layers() if config.head != "kept" else ():
             nn.init.normal_(head.weight, std=config.head_std)
             nn.init.zeros_(head.bias)
         # A measurement is learned standardised, by a head of its own. The backbone's head follows

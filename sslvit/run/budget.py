@@ -29,7 +29,7 @@ from sslvit.runtime.schedules import Step
 from sslvit.training.plan import Plan
 from sslvit.training.trainer import Trainer
 
-_TRIAL_SHARE, _MAX_TRIAL_SECONDS = 0.03, 120  # of the budget, spent on timing steps
+_TRIAL_SHARE, _MAX_TRIAL_SECONDS = 0.03, 120  # of the time left, spent on timing steps
 _TIMED_AT = 99, 30, 50, 70, 15  # percent of a run, whose late steps may see more patches
 _SAVED_BYTES_PER_SECOND = 1e8  # of a checkpoint
 _REPORT_SECONDS, _REPORT_IMAGES = 4, 150
@@ -59,7 +59,8 @@ def fit_to_minutes(run: Run, trainer: Trainer, endless: TrainingBatches, limits:
             f"One step of {train.batch_size:,} images takes about {one_step / 60:.2g} minutes "
             "here, more than train.minutes. Lower train.batch_size, or give it longer.",
         )
-    trial_seconds = min(_TRIAL_SHARE * budget, _MAX_TRIAL_SECONDS)
+    left = max(budget - distributed.max_seconds(clock.elapsed()), budget / 10)
+    trial_seconds = min(_TRIAL_SHARE * left, _MAX_TRIAL_SECONDS)
     with trainer.rolled_back():
         per_step = _time_phases(run, trainer, endless, trial_seconds)
     overhead = _overhead(run, trainer)

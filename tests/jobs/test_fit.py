@@ -17,7 +17,7 @@ from sslvit.jobs.fit import plan as planning
 from sslvit.jobs.fit.job import FitJob
 from sslvit.jobs.fit.labels import FoldedLabels
 from sslvit.jobs.result import HEAD, MethodTest, Outcome
-from sslvit.run import budget, runner
+from sslvit.run import budget
 from sslvit.tasks.regression import Regression
 from sslvit.training.trainer import Trainer
 from support import (
@@ -32,19 +32,6 @@ from support import (
 from support import labelled as labels_of
 
 pytestmark = pytest.mark.usefixtures("untimed")
-
-
-@pytest.fixture
-def runs(monkeypatch):
-    """The config and the training keys of every run that a job starts."""
-    seen, run = [], runner.run
-
-    def recorded(config, data, **options):
-        seen.append((config, set(data.train.keys())))
-        return run(config, data, **options)
-
-    monkeypatch.setattr(runner, "run", recorded)
-    return seen
 
 
 def tinted(folder, colours, shape=(32, 32), seed=0):
@@ -293,8 +280,8 @@ def test_a_student_gets_no_credit_for_labels_that_only_its_teacher_learned():
         labels = FoldedLabels(train, np.zeros(60, int), val)
         ours = comparison.of_student("", None, student, of_folds, labels)
         theirs = comparison.Answers("", None, train.task.predict(probe))
-        outcome, rows = comparison.judge([ours], [theirs], labels)
-        return outcome.verdict, rows[-1].scores[HEAD].score
+        verdict = comparison.judge(ours, [theirs], labels).verdict
+        return verdict, comparison.row_of(ours, labels).scores[HEAD].score
 
     assert judged(right, of_folds=wrong, probe=wrong) == ("cannot tell", 0)
     assert judged(right, of_folds=wrong, probe=right) == ("cannot tell", 0)

@@ -1,5 +1,6 @@
 """timm's ViT, with forward passes that leave patches out, mask them or take another size."""
 
+import math
 from typing import Any, ClassVar
 
 import torch
@@ -165,6 +166,24 @@ class ViT(Backbone):
             outputs = [*outputs, x][-count:]
         features = [self._features(self.net.norm(output)) for output in outputs]
         return [block.pooled for block in features], features[-1].patches.mean(dim=1)
+
+    @property
+    def middle_dim(self) -> int:
+        return len(self._middle_blocks()) * self.dim
+
+    def _middle_blocks(self) -> range:
+        """Return the numbers of up to six blocks, in the middle half of the network."""
+        depth = len(self.net.blocks)
+        return range(depth // 4, 3 * depth // 4, math.ceil(depth / 12))
+
+    def with_middle(self, images: Tensor) -> tuple[Tensor, Features]:
+        x, means = self._embed(images), []
+        for number, positions in enumerate(self._positions(images)):
+            x = self.net.blocks[number](x, ALL, *positions)
+            if number in self._middle_blocks():
+                means.append(x[:, self.net.num_prefix_tokens :].float().mean(dim=1))
+        features = self._features(self.net.norm(x))
+        return torch.cat([*means, features.pooled.float()], dim=1), features
 
     def _position_table(self, grid: Size) -> Tensor:
         return resize_table(self.net.pos_embed, self.grid, grid, self.spec.position_resize)

@@ -1,6 +1,7 @@
 """The interface of every dataset: numbered images with random access, and stored labels."""
 
 import hashlib
+import itertools
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -13,9 +14,11 @@ from sslvit.data.images.survey import MAX_SURVEY_IMAGES, Survey, survey
 from sslvit.data.sources.hashes import content_id
 from sslvit.data.sources.record_cache import KEY, Keys
 from sslvit.data.targets import UNLABELLED, Mask, Targets
+from sslvit.runtime import seeds
 from sslvit.runtime.storage import Json
 
 _GOLDEN = 0.6180339887498949  # 1 over the golden ratio
+_FEWEST_SHARDS = 8
 
 Samples = Sequence[int] | NDArray[np.int64]
 
@@ -129,6 +132,20 @@ class Source(ABC):
         count = next(filter(None, self.shard_sizes)) if self.is_fetched else len(self)
         places = (np.arange(min(4 * count, 2 * most)) * _GOLDEN % 1 * count).astype(int)
         return list(dict.fromkeys(places.tolist()))[:most]
+
+    def pick(self, most: int) -> NDArray[np.int64]:
+        """Return up to `most` ascending samples, from all over or from a few remote shards."""
+        if most >= len(self):
+            return np.arange(len(self))
+        if not self.is_fetched:
+            return np.sort(self.spread(most))
+        # A choice from all over would fetch every shard, and the first ones may hold one class.
+        sizes = np.array(self.shard_sizes)
+        salt = "distill"  # Stored jobs resume on the shards that it chose.
+        shards = np.argsort([seeds.derive(salt, shard) >> 1 for shard in range(len(sizes))])
+        enough = max(_FEWEST_SHARDS, np.searchsorted(sizes[shards].cumsum(), most) + 1)
+        pool = np.flatnonzero(np.isin(np.arange(len(sizes)), shards[:enough]).repeat(sizes))
+        return pool[np.arange(most) * len(pool) // most]
 
     def unique_keys(self) -> list[str]:
         """Return `keys`, with those that repeat made distinct."""
@@ -256,6 +273,34 @@ class Relabelled(Subset):
 
     def fingerprint(self) -> str:
         return self.whole.fingerprint()
+
+
+class Joined(Source):
+    """The images of `first`, then those of `second`, as one shard that is read as `first` is."""
+
+    def __init__(self, first: Source, second: Source) -> None:
+        self.first, self.second = first, second
+        self.name, self.classes, self.shard_sizes = second.name, [], [len(first) + len(second)]
+        self.value_range, self.bands = first.value_range, first.bands
+        self.eight_bit = first.eight_bit
+
+    def iterate(self, samples: Sequence[int]) -> Iterator[bytes]:
+        border = len(self.first)
+        for is_first, run in itertools.groupby(samples, key=lambda sample: sample < border):
+            source, offset = (self.first, 0) if is_first else (self.second, border)
+            yield from source.iterate([sample - offset for sample in run])
+
+    def keys(self) -> list[str]:
+        return self.first.keys() + self.second.keys()
+
+    def labels(self, samples: Samples | None = None) -> NDArray[np.int64]:
+        return np.full(len(self.numbers(samples)), UNLABELLED)
+
+    def fingerprint(self) -> str:
+        return digest_of([self.first.fingerprint(), self.second.fingerprint()])
+
+    def survey(self, value_range: ValueRange | None = None) -> Survey:
+        return self.first.survey(value_range)
 
 
 def digest_of(content: object) -> str:

@@ -1,4 +1,4 @@
-"""Tests the models of `sslvit fit` against the best probe, on the same images."""
+"""Tests the models of `sslvit fit` against each other and the best probe, on the same images."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,7 +8,9 @@ from torch import Tensor
 from sslvit.jobs import scoring
 from sslvit.jobs.fit.labels import FoldedLabels
 from sslvit.jobs.planning import ModelCost
-from sslvit.jobs.result import HEAD, MethodScore, ModelRow, Outcome
+from sslvit.jobs.result import HEAD, MethodScore, MethodTest, ModelRow, Outcome
+
+_LIKELY_WORSE = 0.2  # the p under which a model that trails is given up
 
 
 class Answers(NamedTuple):
@@ -42,20 +44,26 @@ def of_student(
     return Answers(role, cost, task.predict(cautious), at_best=task.predict(logits))
 
 
-def judge(
-    trained: list[Answers], baselines: list[Answers], labels: FoldedLabels
-) -> tuple[Outcome, list[ModelRow]]:
-    """Test the last of `trained` against the best probe, and return that with every model's row."""
-    images, answers = labels.scored, [*baselines, *trained]
+def judge(trained: Answers, baselines: list[Answers], labels: FoldedLabels) -> Outcome:
+    """Test a model against the best of the baselines."""
+    theirs = [_scored(each.predictions, labels) for each in baselines]
+    outcome = scoring.judge(_scored(trained.predictions, labels), theirs)
+    hopeful = None if trained.at_best is None else _scored(trained.at_best, labels)
+    if outcome.lost and hopeful and not scoring.judge(hopeful, theirs).lost:
+        return replace(outcome, verdict="cannot tell", lost=[])
+    return outcome
 
-    def scored(predictions: Tensor) -> scoring.Scored:
-        score, errors = images.score(predictions), {HEAD: images.group_errors(predictions)}
-        return scoring.Scored({HEAD: MethodScore(score.value, score.interval)}, errors, len(images))
 
-    found = [scored(each.predictions) for each in answers]
-    probes, at_best = found[: len(baselines)], trained[-1].at_best
-    outcome = scoring.judge(found[-1], probes)
-    if outcome.lost and at_best is not None and not scoring.judge(scored(at_best), probes).lost:
-        outcome = replace(outcome, verdict="cannot tell", lost=[])
-    rows = [ModelRow(a.role, a.cost, its.scores) for a, its in zip(answers, found, strict=True)]
-    return outcome, rows
+def may_keep(test: MethodTest) -> bool:
+    """Return whether a model that is better on average may be kept, by its test on these images."""
+    return (test.z or 0) >= 0 or test.p >= _LIKELY_WORSE
+
+
+def row_of(answers: Answers, labels: FoldedLabels) -> ModelRow:
+    return ModelRow(answers.role, answers.cost, _scored(answers.predictions, labels).scores)
+
+
+def _scored(predictions: Tensor, labels: FoldedLabels) -> scoring.Scored:
+    images = labels.scored
+    score, errors = images.score(predictions), {HEAD: images.group_errors(predictions)}
+    return scoring.Scored({HEAD: MethodScore(score.value, score.interval)}, errors, len(images))

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
+from sslvit import tasks
 from sslvit.backbones.base import Backbone
 from sslvit.backbones.build import check_head
 from sslvit.backbones.spec import Size
@@ -15,6 +16,7 @@ from sslvit.evaluation.labels import Labelled
 from sslvit.interchange.load import load_weights
 from sslvit.jobs.base import Job, Role
 from sslvit.jobs.distill import DistillJob, DistillPlan
+from sslvit.jobs.fit.comparison import may_keep
 from sslvit.jobs.fit.plan import FitPlan, StudentPlanner, Training, plan
 from sslvit.jobs.planning import Measurements, Planner
 from sslvit.jobs.pretrained import Pretrained
@@ -25,14 +27,12 @@ from sslvit.run.config import RunConfig, load_config
 from sslvit.runtime import yaml_config
 
 FINE_TUNED = Role("finetuned", "fine-tuned model")
+SELF_TRAINED = Role("selftrained", "self-trained model")
 _SIZES = 1.5, 1, 0.75, 0.625, 0.5, 0.375, 0.25  # as shares of the pretrained model's own
 _AMPLE = 0.45  # such a share too
 _PATCH_WEIGHT = 0.5  # A student's head reads only the pooled features.
 _RESHAPED_FROM, _MOST_ASPECT = 1.2, 8
 _MANY_LABELS = 1000  # with fewer, training the early blocks costs time and gains nothing
-# Fine-tuning wins on average, and a probe is the best of several. So a probe that is ahead is
-# handed over only at a smaller p than this.
-_PROBE_IS_LIKELY_BETTER = 0.2
 _MOST_PARAMETERS, _STUDENT_WIDTH = 2_000_000, 128
 
 
@@ -47,6 +47,9 @@ class FitJob(Job):
 
     def flags(self) -> dict[str, str]:
         return {"--small": "no"}
+
+    def title_of(self, key: str) -> str:
+        return dict([self.baseline, FINE_TUNED, SELF_TRAINED, self.trained])[key]
 
     def load(self, model: str | Path) -> Backbone:
         backbone = load_weights(model)
@@ -69,18 +72,17 @@ class FitJob(Job):
         return None
 
     def keeps_trained(self, outcome: Outcome) -> bool:
-        test = outcome.tests[HEAD]
-        return (test.z or 0) >= 0 or test.p >= _PROBE_IS_LIKELY_BETTER
+        return may_keep(outcome.tests[HEAD])
 
     def remarks(self, result: JobResult) -> list[str]:
         lines = []
         if result.verdict == "cannot tell":
             lines.append(
                 "The fine-tuned model is handed over, since that is better on average."
-                if result.models[-1].winner
+                if result.winner.model != self.baseline.key
                 else "The probe is far enough ahead to be the better bet, so it is handed over."
             )
-        return lines + _whose_estimate(result)
+        return lines + _what_the_pool_added(result) + _whose_estimate(result)
 
 
 class SmallFitJob(FitJob):
@@ -95,9 +97,6 @@ class SmallFitJob(FitJob):
 
     def flags(self) -> dict[str, str]:
         return {"--small": "yes"}
-
-    def title_of(self, key: str) -> str:
-        return FINE_TUNED.title if key == FINE_TUNED.key else super().title_of(key)
 
     def keeps_trained(self, outcome: Outcome) -> bool:
         return True  # a student is wanted for its size
@@ -179,7 +178,23 @@ def _training(pretrained: Pretrained, train: Labelled, recipe: RunConfig) -> Tra
         ample_area=_AMPLE**2 * math.prod(model.image_size),
         has_new_bands=pretrained.has_new_bands,
         has_groups=any(train.source.groups() or ()),
+        has_classes=train.targets.kind == "classes",
     )
+
+
+def _what_the_pool_added(result: JobResult) -> list[str]:
+    if not (result.pool and result.metric):
+        return []
+    pool, metric = result.pool, tasks.by_metric(result.metric).metrics[0]
+    text = (
+        f"Self-training on {pool.learned:,} unlabelled images took the fine-tuned model from "
+        f"{metric.format(pool.alone)} to {metric.format(pool.with_pool)} (p = {pool.p:.2g})."
+    )
+    if foreign := pool.images - pool.learned:
+        text += f" It left out {foreign:,} more, which are unreadable or unlike all labelled ones."
+    if not pool.kept:
+        text += " That is likely harm, so the labels alone count."
+    return [text]
 
 
 def _whose_estimate(result: JobResult) -> list[str]:
@@ -187,9 +202,10 @@ def _whose_estimate(result: JobResult) -> list[str]:
     test = result.test_set
     if not (test and test.cross_validated):
         return ["The scores belong to the very models, which saw no label of --val."]
-    if result.models[-1].winner and result.images < test.labelled:
+    is_trained = result.winner.model != FitJob.baseline.key
+    if is_trained and result.images < test.labelled:
         return ["The score belongs to the model that is handed over, which never saw those images."]
-    learned = "that part too" if test.probed and not result.models[-1].winner else "all"
+    learned = "that part too" if test.probed and not is_trained else "all"
     return [
         "The scores belong to models that each learned without a part of the labels. The one that "
         f"is handed over learned from {learned}, so it is likely a little better."

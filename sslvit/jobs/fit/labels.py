@@ -57,8 +57,11 @@ class FoldedLabels:
     def scored(self) -> Labelled:
         return self.val or self.held_out
 
-    def without(self, fold: int) -> Labelled:
-        return self.train.subset(np.flatnonzero(self.fold_of != fold))
+    @property
+    def parts(self) -> list[Labelled]:
+        """What each fold's run learns from, and then any last run."""
+        rests = [self.train.subset(np.flatnonzero(self.fold_of != fold)) for fold in self.folds]
+        return rests + [self.train] * self.trains_on_all
 
     def describe(self, probed: int) -> TestSet:
         """Return what became of the labels, of which the probes could afford so many."""

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
+from sslvit.features import graph
 from sslvit.jobs import planning
 from sslvit.jobs.distill import DistillPlan
 from sslvit.jobs.planning import JobPlan, Measurements, ModelCost, ScoringPlan
@@ -27,7 +28,14 @@ _FOLD_SECONDS = 3  # to load, save and score a fold's model
 _LEAST_PROBED = 256  # labels, however short the budget
 _MOST_DISTILLED = 250_000  # images, among which copies of the scored ones are looked for
 _NEW_BANDS_LR_SCALE = 30  # their filters start at zero, and under the most layer decay
+_LABELS_SHARE = 0.45  # of the budget, at most, where a pool is to follow
+_LEAST_POOL, _POOL_PER_LABEL = 200, 3  # images, for self-training to be worth its time
+_ENOUGH_POOL = 1000  # that the budget must allow, of a pool that large
+_FOLDS_POOL_SHARE = 0.4  # of self-training's time goes into the folds' runs, which only measure
+_SPREADING_SHARE = 0.35  # of such a run's time, at most, goes into embedding its pool
+_POOL_EPOCHS = 10
 _OF_GROUPS = " Groups stay whole, so the folds may be fewer or uneven."
+POOL = "Unlabelled images"  # the title of that choice
 
 StudentPlanner = Callable[[Measurements, float], DistillPlan]
 
@@ -44,6 +52,7 @@ class Training(NamedTuple):
     why_size: str = ""  # the reason for the first option
     has_new_bands: bool = False
     has_groups: bool = False
+    has_classes: bool = False
 
     def seconds_at(self, size: ModelCost) -> float:
         """Return the seconds for which one device trains on an image, on average over a run."""
@@ -80,6 +89,27 @@ class Folding(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
+class PoolPlan(JobPlan):
+    """Self-training. Its images and steps are those of the run on every label."""
+
+    least_steps, steps_at_full_rate = 20, 500
+
+    trained_blocks: int | None
+    images: int  # of the pool
+    fold_images: int
+
+    @staticmethod
+    def time_shares(folds: int) -> list[float]:
+        """Return the share of the time for each fold's run, and for the last."""
+        return [_FOLDS_POOL_SHARE / folds] * folds + [1 - _FOLDS_POOL_SHARE]
+
+    def _with_job_settings(self, recipe: RunConfig) -> RunConfig:
+        # Pseudo-labels are soft already.
+        objective = {"objective.head": "kept", "objective.label_smoothing": 0.0}
+        return recipe.with_settings({"backbone.trained_blocks": self.trained_blocks} | objective)
+
+
+@dataclass(frozen=True, kw_only=True)
 class FitPlan(JobPlan):
     """Its steps are those of a run on every label. A fold's run takes as many epochs."""
 
@@ -90,11 +120,14 @@ class FitPlan(JobPlan):
     labels: int  # that are used
     folding: Folding
     student: DistillPlan | None = None
+    pool: PoolPlan | None = None
+    seconds: float = 0.0  # of the budget that the work on the labels alone may take
 
     @classmethod
     def from_json(cls, stored: Json) -> Self:
         student = stored["student"] and DistillPlan.from_json(stored["student"])
-        parts = {"folding": Folding(*stored["folding"]), "student": student}
+        pool = stored["pool"] and PoolPlan.from_json(stored["pool"])
+        parts = {"folding": Folding(*stored["folding"]), "student": student, "pool": pool}
         return super().from_json(stored | parts)
 
     @property
@@ -106,7 +139,8 @@ class FitPlan(JobPlan):
         if turns and len(set(self.trained.image_size)) > 1:
             turns, why = False, why | {"Quarter turns": "no; the input is not square."}
         student = self.student and replace(self.student, turns=turns, flip=flip)
-        return replace(super().with_symmetries(turns, flip, why), student=student)
+        pool = self.pool and replace(self.pool, turns=turns, flip=flip)
+        return replace(super().with_symmetries(turns, flip, why), student=student, pool=pool)
 
     def _with_job_settings(self, recipe: RunConfig) -> RunConfig:
         stem = {"optim.stem_lr_scale": _NEW_BANDS_LR_SCALE} if self.has_new_bands else {}
@@ -116,15 +150,29 @@ class FitPlan(JobPlan):
 def plan(
     training: Training, student: StudentPlanner | None, measured: Measurements, seconds: float
 ) -> FitPlan:
+    """Give the labels what they need, and any time that they leave to a student or the pool."""
+    if student:
+        teacher = _plan_labels(training, measured, TEACHER_SHARE * seconds, has_student=True)
+        return _with_student(teacher, student, measured, seconds)
+    alone = _plan_labels(training, measured, seconds)
+    found = _with_pool(alone, training, measured)
+    if isinstance(found, str):
+        return replace(alone, reasons=alone.reasons | {POOL: f"not used, since {found}."})
+    return found
+
+
+def _plan_labels(
+    training: Training, measured: Measurements, own: float, has_student: bool = False
+) -> FitPlan:
     """Take the largest size at which all runs get enough steps, and then fewer folds."""
-    options, own = measured.options, seconds * (TEACHER_SHARE if student else 1)
+    options = measured.options
     ample = [each for each in options if math.prod(each.image_size) >= training.ample_area]
     ample = ample or options[:1]
     labels = _affordable_labels(training, ample[-1], measured, own)
     folding = Folding.of(labels)
     one_fold = folding._replace(held_out=1)
     # A student sees neither the held-out images nor their groups, and must be left enough.
-    if student and (training.has_groups or measured.images < 5 * labels):
+    if has_student and (training.has_groups or measured.images < 5 * labels):
         folding = one_fold
 
     def at(size: ModelCost, folding: Folding) -> FitPlan:
@@ -151,8 +199,57 @@ def plan(
         "Trained": training.why,
         "Held out": _describe(chosen.folding) + _OF_GROUPS * training.has_groups,
     }
-    chosen = replace(chosen, reasons=reasons)
-    return _with_student(chosen, student, measured, seconds) if student else chosen
+    return replace(chosen, reasons=reasons)
+
+
+def _with_pool(alone: FitPlan, training: Training, measured: Measurements) -> FitPlan | str:
+    """Return a plan that leaves time for self-training, or else the reason against one."""
+    assert measured.labels
+    available = measured.images - measured.labels.train
+    if not training.has_classes:
+        return "only classes can be spread to them"
+    if measured.streamed:
+        return "a stream needs sslvit index first"
+    if available < (least := max(_LEAST_POOL, _POOL_PER_LABEL * measured.labels.train)):
+        return f"under {least:,} would add little to these labels"
+
+    first = _plan_labels(training, measured, _LABELS_SHARE * alone.seconds)
+    size, machine = first.trained, measured.machine
+    network = training.seconds_at(size)
+    workers = planning.loader_workers(machine, network, measured.decoding)
+    each_view = machine.seconds_per_image(network, measured.decoding, workers)
+    each_image = measured.embedding(size, measured.decoding)
+    *_, fold, last = PoolPlan.time_shares(first.folding.held_out)
+    left = alone.seconds - first.seconds
+
+    def images(share: float) -> int:
+        afforded = int(_SPREADING_SHARE * share * left / each_image)
+        return min(afforded, available, graph.MOST_IMAGES)
+
+    shrinks = measured.options.index(size) - measured.options.index(alone.trained)
+    is_whole = (first.labels, first.folding) == (alone.labels, Folding.of(alone.labels))
+    is_whole &= first.is_long_enough and first.folding.trains_on_all
+    is_ample = size == alone.trained or math.prod(size.image_size) >= training.ample_area
+    is_enough = images(last) >= min(available, _ENOUGH_POOL)
+    if not (is_whole and is_ample and is_enough and shrinks <= 1):
+        return "the labels need this time. With more --minutes, the pool gets the rest"
+
+    seconds, most = last * left - images(last) * each_image, _POOL_EPOCHS * images(last)
+    views = min(seconds / each_view, most)
+    batch = planning.batch_size(machine, views, images(last), _BATCH)
+    pool = PoolPlan(
+        trained=size,
+        pretrained=size,
+        batch_size=batch,
+        steps=max(planning.steps(views, batch, seconds), PoolPlan.least_steps),
+        most_steps=max(most // batch, PoolPlan.least_steps),
+        workers=workers,
+        trained_blocks=training.blocks,
+        images=images(last),
+        fold_images=images(fold),
+    )
+    why = f"the labels are spread to up to {pool.images:,}, which the model then learns too."
+    return replace(first, pool=pool, reasons=first.reasons | {POOL: why})
 
 
 def plan_probes(
@@ -212,6 +309,7 @@ def _plan_at(
         has_new_bands=training.has_new_bands,
         labels=labels,
         folding=folding,
+        seconds=seconds,
     )
 
     probed = min(labels, PROBE_IMAGES_IN_A_JOB)  # by each run, to start its head from
