@@ -5,7 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
-from sslvit.api.opening import ImageSize, open_split, start_ranks, with_shared_arguments
+from sslvit.api.opening import ImageSize, as_options, open_split, start_ranks, with_shared_arguments
+from sslvit.data.labels.attach import with_groups
 from sslvit.data.labels.options import LabelKeywords
 from sslvit.data.sources.opening import Data, open_data
 from sslvit.data.sources.source import Source
@@ -219,6 +220,9 @@ def _open_labels(
     known = data if labelled is None else open_data(labelled, "--labelled", sets.listing)
     split = open_split(known, val, keywords, seed, metric, listing=sets.listing)
     probing.check(split, "linear")
+    has_groups = any(part.source.groups() for part in filter(None, (split.train, split.val)))
+    if has_groups and known is not data:  # so that a scored patient's other images are known
+        split = replace(split, whole=with_groups(data, as_options(keywords)))
     return split
 
 

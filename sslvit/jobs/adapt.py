@@ -8,6 +8,7 @@ from typing import ClassVar, NamedTuple
 
 from sslvit.backbones.base import Backbone
 from sslvit.backbones.spec import Size
+from sslvit.data.sources.streamed import StreamedTars
 from sslvit.features import graph
 from sslvit.interchange.load import load_weights
 from sslvit.jobs import planning
@@ -81,8 +82,9 @@ class AdaptJob(Job):
         depth = len(model.blocks())
         blocks, share = math.ceil(_TRAINED_SHARE * depth) or None, _TRAINED_SHARE
         last, stretch = f"the last {blocks} of {depth} blocks", profiler.pretrained.stretched
-        # The start is blind to new bands, so its neighbours could teach nothing of them.
+        # The start's neighbours could teach nothing of new bands, and a stream cannot be sampled.
         has_bank = bool(model.middle_dim) and not profiler.pretrained.has_new_bands
+        has_bank &= not isinstance(profiler.data, StreamedTars)
         aim = "draw neighbours together" if has_bank else "match two views of an image"
         why = f"{last}, to {aim}."
         if profiler.pretrained.has_new_bands:

@@ -134,6 +134,11 @@ class JobResult(Outcome):
         return next(row for row in self.models if row.winner)
 
     @property
+    def judged(self) -> ModelRow:
+        """The trained model that the verdict is about."""
+        return self.models[-2 if self.pool and not self.pool.kept else -1]
+
+    @property
     def best_baseline(self) -> int:
         """The row of the baseline with the best mean over the methods."""
         rows = (row for row in self.models if row.model == self.models[0].model)

@@ -46,7 +46,8 @@ class Summary:
             f"{self.metric.format(test.trained)} (p = {test.p:.2g})"
             for method, test in result.tests.items()
         )
-        lines = [f"From the {job.baseline.title} at its best to the {job.trained.title}: {gains}."]
+        ours = job.title_of(result.judged.model)
+        lines = [f"From the {job.baseline.title} at its best to the {ours}: {gains}."]
         is_clear = all(test.p <= LEVEL for test in result.tests.values())
         if needed := result.needed:
             lines.append(
@@ -89,8 +90,8 @@ class Summary:
             lines.append(f"The budget left {test.not_afforded:,} labelled images unused.")
         if test.left_out:
             lines.append(
-                f"{test.left_out:,} val images share a picture or a group with --labelled, and "
-                "were left out."
+                f"{test.left_out:,} val images share a picture or a group with --labelled"
+                f"{' or the pool' * bool(self.result.pool)}, and were left out."
             )
         seen = test.in_pretraining_data
         return [*lines, _describe_overlap(seen)] if seen else lines

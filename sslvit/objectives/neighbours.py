@@ -18,6 +18,7 @@ from sslvit.data.images.decoder import Pixels
 from sslvit.data.images.formats.base import Resolution
 from sslvit.data.loading.batches import Batch
 from sslvit.data.sources.source import Subset
+from sslvit.data.sources.streamed import StreamedTars
 from sslvit.data.transforms.crops import RandomCrop
 from sslvit.errors import require
 from sslvit.features import graph
@@ -39,7 +40,7 @@ _LEAST_IMAGES = 4
 @dataclass
 class NeighboursConfig(ObjectiveConfig):
     bank_size: Count[int] = 4096
-    anchor_weight: NonNegative[float] = 0.5
+    anchor_weight: NonNegative[float] = 0.25
     patch_weight: NonNegative[float] = 1.0
     mask_ratio: BelowOne[float] = 0.4
     crop_area: FractionInterval = field(default_factory=lambda: [0.7, 1.0])
@@ -72,8 +73,12 @@ class Neighbours(Objective):
 
     def before_training(self, run: RunContext) -> None:
         if not run.resumed:
-            start, images = self.start.backbone, run.data.preview()
-            images = Subset(images, images.pick(self.config.bank_size))
+            require(
+                not isinstance(run.data, StreamedTars),
+                "A stream cannot be sampled for neighbours. Run sslvit index, or the recipe adapt.",
+            )
+            start = self.start.backbone
+            images = Subset(run.data, run.data.pick(self.config.bank_size))
             say(f"Finding the neighbours among {len(images):,} images.")
             extractor = replace(run.extractor, whole=True, resolution=ample_resolution(start))
             features = extractor.outputs(start, images, lambda x: start.with_middle(x)[0]).values

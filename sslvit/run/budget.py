@@ -7,7 +7,6 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
 from statistics import fmean
 from typing import NamedTuple
 
@@ -30,7 +29,7 @@ from sslvit.training.plan import Plan
 from sslvit.training.trainer import Trainer
 
 _TRIAL_SHARE, _MAX_TRIAL_SECONDS = 0.03, 120  # of the time left, spent on timing steps
-_TIMED_AT = 99, 30, 50, 70, 15  # percent of a run, whose late steps may see more patches
+_LATE_SHARE = 0.2  # of a run, whose late steps may see more patches
 _SAVED_BYTES_PER_SECOND = 1e8  # of a checkpoint
 _REPORT_SECONDS, _REPORT_IMAGES = 4, 150
 _HOUR = 3600
@@ -103,20 +102,21 @@ def _time_phases(run: Run, trainer: Trainer, endless: TrainingBatches, seconds: 
 def _time_steps(trainer: Trainer, batches: Iterator[Batch], queued: int, seconds: float) -> float:
     """Return the seconds that a step takes, timed for `seconds` after the `queued` batches."""
 
-    percents = itertools.cycle(_TIMED_AT)
+    def timed(percent: int, seconds: float = 0) -> float:
+        def step() -> None:
+            trainer.step(batches, Step(percent, 100)).applied.item()
 
-    def step() -> None:
-        trainer.step(batches, Step(next(percents), 100)).applied.item()
+        return clock.seconds_each(step, seconds, warm_up=False, agreed=distributed.max_seconds)
 
-    timed = partial(clock.seconds_each, step, warm_up=False, agreed=distributed.max_seconds)
-    first = timed()  # which compiles and allocates
+    first = timed(99)  # which compiles and allocates
     if first >= 3 * seconds and not trainer.plan.compile:  # too slow to repeat
         return first
     if trainer.plan.compile:  # an earlier step may have other shapes
-        step()
+        timed(50)
     # Batches that were made in the meantime would hide a loader that cannot keep up.
     deque(itertools.islice(batches, queued), maxlen=0)
-    return timed(seconds)
+    shares = {50: 1 - _LATE_SHARE, 99: _LATE_SHARE}
+    return sum(share * timed(percent, share * seconds) for percent, share in shares.items())
 
 
 def _overhead(run: Run, trainer: Trainer) -> Callable[[int], float]:

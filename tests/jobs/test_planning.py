@@ -145,10 +145,20 @@ def test_a_longer_budget_is_never_refused_where_a_shorter_one_works(images, deco
         assert works == sorted(works)
 
 
-def fitting(machine, labels, minutes, student=None, **others):
-    measurements = measured(machine, 30_000, labels=labels, **{"val": 0} | others)
+def test_the_bank_grows_with_the_budget_and_its_time_is_not_trained_in():
+    found, training = measured("two cores", 50_000), adapt.Training(4, "", 2.1, has_bank=True)
+    banks = [adapt.plan(training, found, 60 * minutes).bank_size for minutes in (10, 20, 60)]
+    assert banks[0] < banks[1] < banks[2] == 20_000
+    without = adapt.plan(training._replace(has_bank=False), found, 1200)
+    assert without.bank_size is None
+    assert adapt.plan(training, found, 1200).steps == pytest.approx(0.7 * without.steps, abs=2)
+
+
+def fitting(machine, labels, minutes, student=None, images=30_000, has_classes=False, **others):
+    measurements = measured(machine, images, labels=labels, **{"val": 0} | others)
     blocks = 6 if labels < 1000 else None
     training = fit.Training(blocks, "", 2 if blocks else 3, 14, 0.5, ample_area=100**2)
+    training = training._replace(has_classes=has_classes)
     measurements = replace(measurements, options=measurements.options[1:])
     return fit.plan(training, student, measurements, 60 * minutes)
 
@@ -185,6 +195,32 @@ def test_many_gpus_take_enough_steps_on_a_few_labels():
 
 def test_too_short_a_fit_is_no_plan():
     assert not fitting("laptop", 200, 1).is_long_enough
+
+
+@pytest.mark.parametrize(
+    ("labels", "minutes", "others", "why"),
+    [
+        (200, 20, {"has_classes": False}, "only classes"),
+        (200, 20, {"images": 700}, "under 600 would add little"),
+        (200, 3, {}, "the labels need this time"),
+        (4000, 20, {}, "the labels need this time"),
+        (6000, 600, {}, "so many labels"),
+    ],
+)
+def test_where_a_pool_cannot_help_the_labels_get_all_the_time(labels, minutes, others, why):
+    plan = fitting("two cores", labels, minutes, **{"has_classes": True} | others)
+    assert why in plan.reasons[fit.POOL]
+    assert replace(plan, reasons={}) == replace(fitting("two cores", labels, minutes), reasons={})
+
+
+@pytest.mark.parametrize(
+    ("machine", "images"), [("two cores", (9000, 13_000)), ("H100", (20_000, 20_000))]
+)
+def test_a_pool_gets_the_time_that_the_labels_leave(machine, images):
+    plan, alone = (fitting(machine, 200, 20, has_classes=each) for each in (True, False))
+    assert (plan.trained, plan.steps, plan.folding) == (alone.trained, alone.steps, alone.folding)
+    assert images[0] <= plan.pool.images <= images[1]
+    assert fit.FitPlan.from_json(json.loads(json.dumps(asdict(plan)))) == plan
 
 
 def test_a_plan_with_a_student_is_stored_whole():

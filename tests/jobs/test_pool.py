@@ -89,6 +89,18 @@ def test_val_stays_out_of_the_pool_and_a_later_one_is_not_scored_on_it(data, sta
 
 
 @pytest.mark.slow
+def test_the_table_names_the_pools_patients_beside_a_labelled_folder(data, start, runs, tmp_path):
+    root, patient = data
+    images, known = shutil.copytree(root / "images", tmp_path / "images"), tmp_path / "labelled"
+    known.mkdir()
+    for i in range(24):
+        shutil.move(images / f"0-{i}.png", known)
+    fit(root, start, tmp_path / "out", data=images, labelled=known, val=root / "val")
+    assert len(runs[-1][1]) > 200
+    assert "p29" not in {patient[key] for key in runs[-1][1]}
+
+
+@pytest.mark.slow
 def test_a_pool_that_does_harm_is_not_handed_over(data, start, tmp_path, monkeypatch):
     held_out_logits = heads.held_out_logits
 
@@ -113,15 +125,16 @@ def test_a_job_that_is_killed_in_self_training_ends_as_a_whole_one(
     whole, step = fit(data[0], start, tmp_path / "whole"), Trainer.step
 
     def killed(self, *arguments):
-        if (tmp_path / "broken/pool/fold-2.safetensors").exists():
+        if (tmp_path / "broken/pool/fold-3.safetensors").exists():
             raise Killed
         return step(self, *arguments)
 
     with monkeypatch.context() as patch, pytest.raises(Killed):
         patch.setattr(Trainer, "step", killed)
         fit(data[0], start, tmp_path / "broken")
-    assert fit(data[0], start, tmp_path / "broken") | {"minutes": 0} == whole | {"minutes": 0}
-    models = (weights(tmp_path / out / "selftrained") for out in ("whole", "broken"))
+    (tmp_path / "broken").rename(tmp_path / "moved")
+    assert fit(data[0], start, tmp_path / "moved") | {"minutes": 0} == whole | {"minutes": 0}
+    models = (weights(tmp_path / out / "selftrained") for out in ("whole", "moved"))
     torch.testing.assert_close(*models, rtol=0, atol=0)
 
 
@@ -157,6 +170,7 @@ def test_a_lopsided_pool_is_drawn_in_the_labels_shares(data, images):
 
     theirs = dict(zip(source.keys(), guesses.argmax(dim=1).tolist(), strict=True))
     theirs |= dict(zip(train.source.keys(), train.labels.tolist(), strict=True))
+    assert set(train.source.keys()) <= set(drawn.keys())
     assert classes.tolist() == [theirs[key] for key in drawn.keys()]
     last = source.keys().index(drawn.keys()[-1])
     assert list(drawn.iterate([len(drawn) - 1, 0])) == [source.read(last), train.source.read(0)]

@@ -70,7 +70,8 @@ def mismatch(patch):
 
 def test_every_objective_without_labels_or_a_teacher_has_a_case():
     kinds = objectives.available().items()
-    assert set(CASES) == {name for name, k in kinds if not (k.supervised or k.frozen_models)}
+    found = {name for name, k in kinds if not (k.supervised or k.frozen_models)}
+    assert set(CASES) == found - {"neighbours"}  # whose teacher is its start
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -48,6 +49,19 @@ def with_labels(
             Relabelled(source, targets or source.targets(), groups) if changed else source
         )
     return labelled
+
+
+def with_groups(source: Source, options: LabelOptions) -> Source:
+    """Return an unlabelled dataset with any groups that the tables give its images."""
+    options = replace(options.checked(), label_column="none", task=None, multi_label=None)
+    finder, groups = _finder(source), dict[int, str]()
+    own = source.metadata if isinstance(source, ImageFolder) else None
+    for path in options.tables or filter(None, [own]):
+        with suppress(InputError):  # it names none of these images, or has no groups
+            table = labelling.read(path, finder, options, subfolders=True)
+            groups |= table.groups or next(iter(table.spare_groups.values()), {})
+    names = [groups.get(sample, "") for sample in range(len(source))]
+    return Relabelled(source, source.targets(), names) if groups else source
 
 
 def _read_tables(

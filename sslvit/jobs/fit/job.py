@@ -64,7 +64,9 @@ class FitJob(Job):
         assert profiler.split
         pretrained, train = profiler.pretrained, profiler.split.train
         sizes, why = ([size], "as asked") if size else _sizes(pretrained, train.source)
-        training = _training(pretrained, train, profiler.recipe)._replace(why_size=why)
+        training = _training(pretrained, train, profiler.recipe)._replace(
+            why_size=why, labels_are_of_data=train.source.name == profiler.data.name
+        )
         student = self._student(profiler)
         return profiler.measure(*sizes), partial(plan, training, student)
 
@@ -78,7 +80,7 @@ class FitJob(Job):
         lines = []
         if result.verdict == "cannot tell":
             lines.append(
-                "The fine-tuned model is handed over, since that is better on average."
+                f"The {self.title_of(result.winner.model)} is handed over: it is better on average."
                 if result.winner.model != self.baseline.key
                 else "The probe is far enough ahead to be the better bet, so it is handed over."
             )
@@ -187,7 +189,7 @@ def _what_the_pool_added(result: JobResult) -> list[str]:
         return []
     pool, metric = result.pool, tasks.by_metric(result.metric).metrics[0]
     text = (
-        f"Self-training on {pool.learned:,} unlabelled images took the fine-tuned model from "
+        f"Self-training on {pool.learned:,} unlabelled images took the score from "
         f"{metric.format(pool.alone)} to {metric.format(pool.with_pool)} (p = {pool.p:.2g})."
     )
     if foreign := pool.images - pool.learned:

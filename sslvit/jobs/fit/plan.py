@@ -53,6 +53,7 @@ class Training(NamedTuple):
     has_new_bands: bool = False
     has_groups: bool = False
     has_classes: bool = False
+    labels_are_of_data: bool = True
 
     def seconds_at(self, size: ModelCost) -> float:
         """Return the seconds for which one device trains on an image, on average over a run."""
@@ -119,9 +120,9 @@ class FitPlan(JobPlan):
     has_new_bands: bool
     labels: int  # that are used
     folding: Folding
+    seconds: float  # of the budget, that the work on the labels alone may take
     student: DistillPlan | None = None
     pool: PoolPlan | None = None
-    seconds: float = 0.0  # of the budget that the work on the labels alone may take
 
     @classmethod
     def from_json(cls, stored: Json) -> Self:
@@ -205,39 +206,49 @@ def _plan_labels(
 def _with_pool(alone: FitPlan, training: Training, measured: Measurements) -> FitPlan | str:
     """Return a plan that leaves time for self-training, or else the reason against one."""
     assert measured.labels
-    available = measured.images - measured.labels.train
+    available = measured.images - measured.labels.train * training.labels_are_of_data
     if not training.has_classes:
         return "only classes can be spread to them"
+    if not Folding.of(measured.labels.train).trains_on_all:
+        return "so many labels gain more from the time"
     if measured.streamed:
         return "a stream needs sslvit index first"
     if available < (least := max(_LEAST_POOL, _POOL_PER_LABEL * measured.labels.train)):
         return f"under {least:,} would add little to these labels"
 
     first = _plan_labels(training, measured, _LABELS_SHARE * alone.seconds)
+    pool = _plan_pool(first, available, training, measured, alone.seconds - first.seconds)
+    size, options = first.trained, measured.options
+    keeps_runs = (first.labels, first.folding) == (alone.labels, Folding.of(alone.labels))
+    keeps_size = size == alone.trained or (
+        options.index(size) <= options.index(alone.trained) + 1
+        and math.prod(size.image_size) >= training.ample_area
+    )
+    is_enough = first.is_long_enough and pool.images >= min(available, _ENOUGH_POOL)
+    if not (keeps_runs and keeps_size and is_enough):
+        return "the labels need this time. With more --minutes, the pool gets the rest"
+    why = f"the labels are spread to up to {pool.images:,}, which the model then learns too."
+    return replace(first, pool=pool, reasons=first.reasons | {POOL: why})
+
+
+def _plan_pool(
+    first: FitPlan, available: int, training: Training, measured: Measurements, left: float
+) -> PoolPlan:
     size, machine = first.trained, measured.machine
     network = training.seconds_at(size)
     workers = planning.loader_workers(machine, network, measured.decoding)
     each_view = machine.seconds_per_image(network, measured.decoding, workers)
     each_image = measured.embedding(size, measured.decoding)
     *_, fold, last = PoolPlan.time_shares(first.folding.held_out)
-    left = alone.seconds - first.seconds
 
     def images(share: float) -> int:
         afforded = int(_SPREADING_SHARE * share * left / each_image)
         return min(afforded, available, graph.MOST_IMAGES)
 
-    shrinks = measured.options.index(size) - measured.options.index(alone.trained)
-    is_whole = (first.labels, first.folding) == (alone.labels, Folding.of(alone.labels))
-    is_whole &= first.is_long_enough and first.folding.trains_on_all
-    is_ample = size == alone.trained or math.prod(size.image_size) >= training.ample_area
-    is_enough = images(last) >= min(available, _ENOUGH_POOL)
-    if not (is_whole and is_ample and is_enough and shrinks <= 1):
-        return "the labels need this time. With more --minutes, the pool gets the rest"
-
     seconds, most = last * left - images(last) * each_image, _POOL_EPOCHS * images(last)
     views = min(seconds / each_view, most)
     batch = planning.batch_size(machine, views, images(last), _BATCH)
-    pool = PoolPlan(
+    return PoolPlan(
         trained=size,
         pretrained=size,
         batch_size=batch,
@@ -248,8 +259,6 @@ def _with_pool(alone: FitPlan, training: Training, measured: Measurements) -> Fi
         images=images(last),
         fold_images=images(fold),
     )
-    why = f"the labels are spread to up to {pool.images:,}, which the model then learns too."
-    return replace(first, pool=pool, reasons=first.reasons | {POOL: why})
 
 
 def plan_probes(

@@ -26,7 +26,7 @@ from sslvit.jobs.fit.comparison import Answers, judge, of_student, row_of
 from sslvit.jobs.fit.folder import FitFolder, read_held_out
 from sslvit.jobs.fit.job import FINE_TUNED, SELF_TRAINED, student_recipe
 from sslvit.jobs.fit.labels import FoldedLabels, check_classes, divide
-from sslvit.jobs.fit.plan import POOL, TEACHER_SHARE, FitPlan, Folding, plan_probes
+from sslvit.jobs.fit.plan import POOL, FitPlan, Folding, plan_probes
 from sslvit.jobs.fit.training import FoldedTraining
 from sslvit.jobs.folder import ADAPTATION, StoredPlan
 from sslvit.jobs.held_out import for_selection, subsample
@@ -77,8 +77,7 @@ class FitRunner(JobRunner[FoldedLabels]):
     def _plan_scoring(self, plan: JobPlan, measured: Measurements) -> ScoringPlan:
         """Probe at every size or, if the labels are too many for that, at the best on a few."""
         assert isinstance(plan, FitPlan)
-        costs, seconds = planning.baselines_with(measured, plan.trained), self.seconds
-        seconds *= TEACHER_SHARE if plan.student else 1
+        costs, seconds = planning.baselines_with(measured, plan.trained), plan.seconds
         scored = self.on_main(lambda: plan_probes(measured, costs, plan, seconds))
         if scored.train == plan.labels or len(costs) == 1:
             return scored

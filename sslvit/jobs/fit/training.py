@@ -31,12 +31,12 @@ from sslvit.run.budget import Limits
 from sslvit.run.config import RunConfig
 from sslvit.run.datasets import Datasets
 from sslvit.runtime import clock, distributed, storage
-from sslvit.runtime.console import quiet, say
+from sslvit.runtime.console import quiet, say, warn
 from sslvit.runtime.run_folder import read_state
 
 _LAST_RUN_SECONDS = 6  # for its report, and to average and save the models
 _TRIAL_SECONDS = 5  # which only the first run spends
-_LEAST_POOL = 50  # images, once those of val and the labelled ones are out
+_LEAST_LEFT = 50  # images in the pool, once those of val and the labelled ones are out
 _UNWATCHED = {"train.report": False, "train.monitor_images": 0, "train.trackers": []}
 
 
@@ -79,7 +79,7 @@ class FoldedTraining:
         """Let each run's model label the pool and then learn it, unless there is too little."""
         job, data, finetuned = self.job, self.job.grouped(), self.folder.finetuned
         samples = self._choose_pool(plan, labels)
-        if len(samples) < _LEAST_POOL:
+        if len(samples) < _LEAST_LEFT:
             return
         teachers = [job.last_checkpoint(self._recipe(k + 1).folder.path) for k in labels.folds]
         now = distributed.max_seconds(clock.elapsed())
@@ -97,7 +97,7 @@ class FoldedTraining:
                 own, name = pool.thinned(samples[apart], plan.fold_images), f"fold-{run + 1}"
             say(f"Run {run + 1} of {len(ends)}: self-training on {len(own):,} unlabelled images.")
             images = pool.training_set(part, data, self._pseudo_labels(name, teacher, part, own))
-            recipe = self._recipe(f"pool-{name}").with_settings({"backbone.weights": str(teacher)})
+            recipe = self._starting_from(teacher, self._recipe(f"pool-{name}"))
             with quiet(keep_progress=True):
                 sets = Datasets(images, part, None, listing=job.data.listing)
                 job.train_until(ends[run], plan, recipe, sets)
@@ -120,7 +120,7 @@ class FoldedTraining:
         if not (labels.val and self.job.on_main(self.folder.pool_file("images").exists)):
             return labels
         samples = self.job.on_main(lambda: self._samples("images"))
-        if len(samples) < _LEAST_POOL:
+        if len(samples) < _LEAST_LEFT:
             return labels
         seen = Subset(self.job.grouped(), samples)
         val, found = leaks.remove_leaks(seen, labels.val, self.job.extractor)
@@ -144,6 +144,11 @@ class FoldedTraining:
         def choose() -> dict[str, Tensor]:
             val = split.val.source if split.val else None  # all of it, even if only some is scored
             data, extractor = self.job.grouped(), self.job.extractor
+            if (val or labels.train.source).groups() and not data.groups():
+                warn(
+                    f"The labels have groups and {data.name} has none. If it holds other images of "
+                    "the scored groups, the score is too high: add its images to the table."
+                )
             samples = pool.choose(data, plan.images, labels.train.source, val, extractor)
             return {"samples": torch.from_numpy(samples)}
 
@@ -192,6 +197,12 @@ class FoldedTraining:
             write_model(path, model, provenance, logits / temperature)
 
         self.job.on_main(write)
+
+    def _starting_from(self, teacher: Path, recipe: RunConfig) -> RunConfig:
+        """Return the recipe with those weights, by the path that any begun run has stored."""
+        began = self.job.on_main(recipe.folder.latest_checkpoint)
+        weights = read_state(began)["settings"]["backbone.weights"] if began else str(teacher)
+        return recipe.with_settings({"backbone.weights": weights})
 
     def _recipe(self, name: int | str | None) -> RunConfig:
         """Return the recipe of a run in `folds`, or of the last on the labels, which reports."""
