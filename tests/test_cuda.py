@@ -22,6 +22,7 @@ simulated_only = pytest.mark.skipif(gpu.REAL, reason="needs the simulator's insi
 MAE, DINO = "mae_vit_b", "dino_vit_s"
 # Every objective, without the random draws that are made on the device.
 RECIPES = {
+    "adapt_neighbours": [],
     MAE: [],
     "crossmae_vit_b": ["optim.name=muon"],
     "simmim_swin_b": ["objective.norm_window=5"],

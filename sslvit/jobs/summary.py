@@ -67,10 +67,15 @@ class Summary:
         text = f"It trained for {result.steps:,} steps"
         if result.steps < result.planned_steps:
             text += f" of {result.planned_steps:,}, when the time was up"
+        if result.pool:
+            text += " on the labels alone"
         if result.views:
             text += f", which saw {result.views:,} views of {result.images:,} images"
+        if result.pool:
+            text += f", then on {result.pool.learned:,} unlabelled ones"
         text += f", and took {result.minutes:.1f} of {result.budget_minutes:g} minutes."
-        return text + " More epochs on so few images would only overfit." * result.at_epoch_limit
+        ends_early = result.at_epoch_limit and not result.pool
+        return text + " More epochs on so few images would only overfit." * ends_early
 
     def scoring(self) -> list[str]:
         """Say which images were scored, and what became of the other labels."""

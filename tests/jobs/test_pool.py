@@ -12,7 +12,8 @@ from sslvit.data.sources.opening import open_data
 from sslvit.evaluation.labels import labelled
 from sslvit.features import graph
 from sslvit.interchange.tensors import read_tensors
-from sslvit.jobs.fit import heads, pool
+from sslvit.jobs.fit import heads, pool, runner
+from sslvit.jobs.result import HEAD, MethodTest, Outcome
 from sslvit.training.trainer import Trainer
 from support import Killed, on_cpu_only, text_of
 
@@ -115,6 +116,17 @@ def test_a_pool_that_does_harm_is_not_handed_over(data, start, tmp_path, monkeyp
     assert result["tests"]["head"]["trained"] == 100
     torch.testing.assert_close(weights(tmp_path / "model"), weights(tmp_path / "finetuned"))
     assert "That is likely harm" in text_of(result)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("val", "handed_over"), [(None, "selftrained"), ("val", "probe")])
+def test_only_val_can_show_that_a_probe_is_likely_better_than_self_training(
+    data, start, tmp_path, monkeypatch, val, handed_over
+):
+    trails = Outcome(verdict="cannot tell", tests={HEAD: MethodTest(80, 84, 0.16, -1.4)})
+    monkeypatch.setattr(runner, "judge", lambda *_: trails)
+    result = fit(data[0], start, tmp_path, val=val and data[0] / val)
+    assert (result["pool"]["kept"], result["winner"]) == (True, handed_over)
 
 
 @pytest.mark.slow

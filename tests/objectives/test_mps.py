@@ -19,6 +19,7 @@ from sslvit.training.trainer import Trainer
 from support import batch_of, build, on_cpu_only, shrunk
 
 RECIPES = {
+    "adapt_neighbours": [],
     "mae_vit_b": [],
     "crossmae_vit_b": ["optim.name=muon"],
     "simmim_swin_b": ["objective.norm_window=5"],

@@ -116,7 +116,9 @@ class FitRunner(JobRunner[FoldedLabels]):
         outcome = judge(ours.answers, baselines, labels)
         rows = [row_of(each, labels) for each in (*baselines, *trained)]
         winner = len(baselines) + models.index(ours)
-        if not self.job.keeps_trained(outcome):
+        # With a part of the labels and of the pool, the folds understate self-training most.
+        is_understated = ours.answers.role == SELF_TRAINED.key and not labels.val
+        if not (self.job.keeps_trained(outcome) or (is_understated and outcome.verdict != "worse")):
             metric = labels.scored.task.metric.name
             winner = best_of([row.scores for row in rows[: len(baselines)]], metric)
             ours = self._with_probe(*pairs[winner])
