@@ -22,7 +22,6 @@ simulated_only = pytest.mark.skipif(gpu.REAL, reason="needs the simulator's insi
 MAE, DINO = "mae_vit_b", "dino_vit_s"
 # Every objective, without the random draws that are made on the device.
 RECIPES = {
-    "adapt_neighbours": [],
     MAE: [],
     "crossmae_vit_b": ["optim.name=muon"],
     "simmim_swin_b": ["objective.norm_window=5"],
@@ -31,6 +30,8 @@ RECIPES = {
     # With its usual tiny layer scale, KoLeo would measure only rounding.
     "dinov2_vit_l": ["objective.targets=sinkhorn", "backbone.layer_scale=1"],
     "adapt": [],
+    # Under random weights, rounding decides who is a neighbour.
+    "adapt_neighbours": ["objective.anchor_weight=10"],
     "eurosat/distill_vit": ["objective.targets=cached"],
     "eurosat/distill_swin": ["objective.targets=live"],
     "finetune/swin_b": ["objective.erase_prob=0"],

@@ -10,6 +10,7 @@ from PIL import Image
 
 import sslvit
 from ranks import Ranks
+from sslvit.backbones.families.vit import ViT
 from sslvit.data.sources.opening import open_data
 from sslvit.evaluation import labels
 from sslvit.evaluation.eval_split import EvalSplit
@@ -152,6 +153,7 @@ def test_a_model_that_learns_is_called_better_and_kept(start, tmp_path, monkeypa
 
     # From twelve labels, rounding decides whether the start's own probe finds the tint.
     monkeypatch.setattr(hardware, "cpu_has_bf16", lambda: False)
+    monkeypatch.setattr(ViT, "middle_dim", 0)  # so InfoNCE, which needs no pretrained neighbours
     monkeypatch.setattr(AdaptPlan, "applied_to", faster)
     monkeypatch.setattr(budget, "fit_to_minutes", lambda *_: 100)
     data, few, val = (drawn(tmp_path / f"{n}", faint, n, seed=n) for n in (200, 12, 100))
@@ -312,7 +314,7 @@ def test_turns_and_flips_follow_from_images_and_labels(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("side", "minutes", "size"), [(8, 20, 32), (32, 0.6, 16), (99, 20, 48)])
+@pytest.mark.parametrize(("side", "minutes", "size"), [(8, 20, 32), (32, 0.7, 16), (99, 20, 48)])
 def test_the_size_follows_from_the_images_and_the_budget(
     start, images, tmp_path, monkeypatch, side, minutes, size
 ):

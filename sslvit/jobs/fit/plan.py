@@ -224,8 +224,9 @@ def _with_pool(alone: FitPlan, training: Training, measured: Measurements) -> Fi
         options.index(size) <= options.index(alone.trained) + 1
         and math.prod(size.image_size) >= training.ample_area
     )
-    is_enough = first.is_long_enough and pool.images >= min(available, _ENOUGH_POOL)
-    if not (keeps_runs and keeps_size and is_enough):
+    keeps_steps = first.is_long_enough and first.steps >= _ENOUGH * (first.most_steps or 0)
+    is_worth_it = pool.images >= min(available, _ENOUGH_POOL)
+    if not (keeps_runs and keeps_size and keeps_steps and is_worth_it):
         return "the labels need this time. With more --minutes, the pool gets the rest"
     why = f"the labels are spread to up to {pool.images:,}, which the model then learns too."
     return replace(first, pool=pool, reasons=first.reasons | {POOL: why})
