@@ -31,7 +31,7 @@ RECIPES = {
     "dinov2_vit_l": ["objective.targets=sinkhorn", "backbone.layer_scale=1"],
     "adapt": [],
     # Under random weights, rounding decides who is a neighbour.
-    "adapt_neighbours": ["objective.anchor_weight=10"],
+    "adapt_neighbours": ["objective.anchor_weight=10", "objective.crop_area=[0.02,0.02]"],
     "eurosat/distill_vit": ["objective.targets=cached"],
     "eurosat/distill_swin": ["objective.targets=live"],
     "finetune/swin_b": ["objective.erase_prob=0"],
