@@ -10,7 +10,9 @@ from sslvit.jobs.fit.labels import FoldedLabels
 from sslvit.jobs.planning import ModelCost
 from sslvit.jobs.result import HEAD, MethodScore, MethodTest, ModelRow, Outcome
 
-_LIKELY_WORSE = 0.2  # the p under which a model that trails is given up
+# Training wins on average, and a probe is the best of several. So a model that trails is given up
+# only at a smaller p than this.
+_LIKELY_WORSE = 0.2
 
 
 class Answers(NamedTuple):

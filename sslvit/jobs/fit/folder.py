@@ -23,7 +23,7 @@ class FitFolder(JobFolder):
         self.pool = path / "pool"  # which samples of DATA it holds, and each run's pseudo-labels
         self.parts += [self.folds, self.finetuned, self.selftrained, self.student, self.pool]
 
-    def pool_file(self, name: object) -> Path:
+    def pool_file(self, name: str) -> Path:
         return self.pool / f"{name}.safetensors"
 
     def has_checkpoints(self) -> bool:

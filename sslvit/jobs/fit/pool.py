@@ -21,7 +21,7 @@ from sslvit.features.extraction import Extractor
 from sslvit.runtime import distributed
 
 _FAR, _NEAR = 0.98, 0.8  # what a link passes on: of the labels, and of the model's own answers
-_LEAST_REACH = 0.1  # of the mean. An image that less reaches is likely of no known class.
+_LEAST_REACH = 0.1  # of the mean. An image that gets less is likely of no known class.
 _LABELLED_SHARE = 1 / 8  # of a run's views, at least
 _DRAWS = 2  # for each image, in an epoch
 
@@ -59,8 +59,7 @@ def pseudo_labels(
 
     def features_and_logits(images: Tensor) -> Tensor:
         features, output = model.with_middle(images)
-        with torch.autocast(images.device.type, enabled=False):
-            return torch.cat([features, model.apply_head(output.pooled)], dim=1)
+        return torch.cat([features, model.apply_head(output.pooled)], dim=1)
 
     both = Joined(train.source, Subset(data, pool))
     found, labelled = extractor.outputs(model, both, features_and_logits), len(train)

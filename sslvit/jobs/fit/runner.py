@@ -97,7 +97,7 @@ class FitRunner(JobRunner[FoldedLabels]):
         extractor, keep = self.extractor, self.settings.keep_leaks
         labels = divide(self.split, plan.labels, plan.folding, scored.val, extractor, keep)
         check_classes(labels.train)
-        return labels if keep else self._training.without_pool(labels)
+        return labels if keep else self._training.without_pool_leaks(labels)
 
     def _selection(self, labels: FoldedLabels) -> Labelled | None:
         return for_selection(labels.train)

@@ -87,9 +87,9 @@ class FoldedTraining:
         left = max(job.end(scoring + _LAST_RUN_SECONDS) - now, 1)
         ends = [now + left * share for share in accumulate(plan.time_shares(len(teachers)))]
 
-        checkpoints = []
-        for run, teacher in enumerate([*teachers, finetuned]):
-            part, own, name = labels.parts[run], samples, "all"
+        checkpoints, runs = [], zip([*teachers, finetuned], labels.parts, strict=True)
+        for run, (teacher, part) in enumerate(runs):
+            own, name = samples, "all"
             if run in labels.folds:
                 # The held-out patients' other images would make them look too easy.
                 held = labels.train.subset(np.flatnonzero(labels.fold_of == run))
@@ -115,7 +115,7 @@ class FoldedTraining:
         counts = self.job.on_main(lambda: [len(self._samples(name)) for name in ("images", "all")])
         return PoolGain(counts[0], counts[1], test.start, test.trained, test.p, may_keep(test))
 
-    def without_pool(self, labels: FoldedLabels) -> FoldedLabels:
+    def without_pool_leaks(self, labels: FoldedLabels) -> FoldedLabels:
         """Leave out the val images that are in the pool, as those of a later --val may be."""
         if not (labels.val and self.job.on_main(self.folder.pool_file("images").exists)):
             return labels
