@@ -31,6 +31,7 @@ from sslvit.data.images.raster import Raster
 from sslvit.data.images.reading import open_image
 from sslvit.data.labels.attach import with_labels
 from sslvit.data.labels.options import LabelKeywords
+from sslvit.data.sources.large_scenes import Excerpts
 from sslvit.data.sources.opening import Data, open_data
 from sslvit.data.sources.source import Source
 from sslvit.data.targets import UNLABELLED
@@ -38,7 +39,7 @@ from sslvit.errors import InputError, require
 from sslvit.evaluation import labels, pictures
 from sslvit.evaluation.labels import Labelled
 from sslvit.evaluation.output_files import Patches
-from sslvit.evaluation.predictions import Prediction, Predictor
+from sslvit.evaluation.predictions import MaskPredictor, Prediction, Predictor
 from sslvit.features import embedding, fitting
 from sslvit.runtime import faults, outputs
 from sslvit.runtime.console import is_main, say
@@ -212,7 +213,8 @@ def predict(
             "--probabilities.",
         )
         source = open_data(data)
-        backbone = fit_input(backbone, fitting.for_predicting, source, bands)
+        seen = Excerpts(source) if backbone.spec.decoder else source
+        backbone = fit_input(backbone, fitting.for_predicting, seen, bands)
         asked = bool(json or report or metric or any(label_options.values()))
         try:
             source, labelled = _with_labels_for(backbone.spec, source, label_options, metric)
@@ -222,9 +224,10 @@ def predict(
             labelled = None  # subfolders may be dates or cameras
         if labelled and not asked and set(source.targets().names).isdisjoint(backbone.spec.classes):
             labelled = None  # and so may their numbers
-    extractor = extractor.with_safe_precision([backbone], source)
+    extractor = extractor.with_safe_precision([backbone], seen)
+    predictor = MaskPredictor if kind.dense else Predictor
     return Predictions(
-        Predictor(backbone, source, extractor, probabilities, labelled), score_file, report_file
+        predictor(backbone, source, extractor, probabilities, labelled), score_file, report_file
     )
 
 

@@ -13,6 +13,7 @@ from sslvit.data.sources.source import Source
 from sslvit.errors import require
 from sslvit.evaluation import probing
 from sslvit.evaluation.eval_split import EvalSplit
+from sslvit.evaluation.labels import check_mask_classes
 from sslvit.features import fitting
 from sslvit.features.extraction import SMALLER_JOB
 from sslvit.jobs.adapt import AdaptJob
@@ -20,6 +21,7 @@ from sslvit.jobs.base import Job
 from sslvit.jobs.distill import DistillJob
 from sslvit.jobs.fit.folder import FitFolder
 from sslvit.jobs.fit.job import FitJob, SmallFitJob, student_recipe
+from sslvit.jobs.fit.masks import MaskFitJob, MaskFitRunner
 from sslvit.jobs.fit.runner import FitRunner
 from sslvit.jobs.folder import JobFolder
 from sslvit.jobs.label_free import LabelFreeRunner
@@ -165,9 +167,8 @@ def _run(
     path, chosen, fits = Path(out).expanduser(), tuple(bands or ()) or None, isinstance(job, FitJob)
     with start_ranks("auto", None) as extractor:
         overrides = [f"output_dir={JobFolder(path).run}", f"seed={seed}"]
-        recipe = job.recipe(
-            str(model), overrides + ([f"data.bands={list(bands)}"] if bands else [])
-        )
+        overrides += [f"data.bands={list(bands)}"] if bands else []
+        recipe = job.recipe(str(model), overrides)
         # Beside --labelled, only a student reads all of DATA, so that may be a stream.
         reader = student_recipe(recipe, str(model)) if fits and labelled is not None else recipe
         sets = open_unlabelled(reader, data)
@@ -175,13 +176,15 @@ def _run(
         require(
             len(images) >= _LEAST_IMAGES,
             f"{images.name} has {len(images)} images, and sslvit {job.name} needs "
-            f"{_LEAST_IMAGES} or more. Give all that you have as DATA, with or without labels.",
+            f"{_LEAST_IMAGES} or more. Give all that you have as DATA, with or without labels. "
+            "Cut large scenes with sslvit pack --tile.",
         )
         split = None
         if fits or _gives_labels(images, labelled, val, keywords):
             split = _open_labels(sets, labelled, val, keywords, seed, settings.metric)
             if fits:
-                _check_for_fit(split)
+                job = _fit_job(job, split)
+                recipe = job.recipe(str(model), overrides)
         with quiet():  # of resized positions
             loaded = job.load(model)
         pretrained = Pretrained(model, loaded, images, chosen, sets.legacy)
@@ -191,7 +194,8 @@ def _run(
     extractor = extractor.with_safe_precision([pretrained.own], images)
     profiler = Profiler(recipe, pretrained, sets.train, split, extractor)
     if fits:
-        return FitRunner(job, profiler, sets, FitFolder(path), settings).run()
+        kind = MaskFitRunner if isinstance(job, MaskFitJob) else FitRunner
+        return kind(job, profiler, sets, FitFolder(path), settings).run()
     return LabelFreeRunner(job, profiler, sets, JobFolder(path), settings).run()
 
 
@@ -226,15 +230,16 @@ def _open_labels(
     return split
 
 
-def _check_for_fit(split: EvalSplit) -> None:
+def _fit_job(asked: Job, split: EvalSplit) -> Job:
+    """Return the job that suits the labels, or refuse those."""
     train = split.train
-    require(
-        not train.task.dense,
-        f"{train.source.name} has masks, and sslvit fit takes classes, tags or measurements. Use "
-        "sslvit probe --save.",
-    )
     require(
         len(train) >= _LEAST_IMAGES,
         f"{len(train)} images of {train.source.name} have a label, and sslvit fit needs "
         f"{_LEAST_IMAGES} or more.",
     )
+    if not train.task.dense:
+        return asked
+    require(not isinstance(asked, SmallFitJob), "--small does not take masks. Leave it out.")
+    check_mask_classes(train, split.val)
+    return MaskFitJob()

@@ -1,6 +1,7 @@
 """The interface that objectives, scoring and exports use for every backbone."""
 
 import inspect
+import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 
 from sslvit.backbones.layers.attentive import AttentivePool
 from sslvit.backbones.layers.block import DropPath
+from sslvit.backbones.layers.mask_decoder import MaskDecoder
 from sslvit.backbones.layers.patches import all_patches
 from sslvit.backbones.spec import BackboneSpec, Pool, PositionResize, Size, load_strictly
 from sslvit.errors import InputError, require
@@ -22,6 +24,7 @@ Weights = dict[str, Tensor]  # by timm's names
 # What timm raises for a shape that it cannot build or run.
 BUILD_ERRORS = (AssertionError, LookupError, RuntimeError, TypeError, ValueError)
 _ATTENTIVE = "attentive."
+_DECODED_MAPS = 4
 _STEM_OR_MERGING = re.compile("patch_embed|downsample")
 
 
@@ -50,6 +53,7 @@ class Backbone(nn.Module, ABC):
     net: Any
     classifiers: tuple[str, ...] = ("head",)  # timm's names for the last linear layer, and any twin
     first_convs: tuple[str, ...] = ("patch_embed.proj",)  # and for those that see the pixels
+    decoder: MaskDecoder | None  # which `build.create` adds, if the spec asks for one
     stride: int  # pixels along the side of an output patch
     scale: Tensor
     shift: Tensor
@@ -63,6 +67,7 @@ class Backbone(nn.Module, ABC):
         self.net = self.create_net(spec, net_weights)
         self.read_shape()
         self.attentive = AttentivePool(self.dim) if spec.attentive else None
+        self.decoder = None
         if self.attentive and pooling:
             self.load_state_dict(pooling, strict=False)
         self.temperature = 1.0  # calibrates a head in training; loading divides the head by it
@@ -129,7 +134,10 @@ class Backbone(nn.Module, ABC):
 
     @classmethod
     def create_net(cls, spec: BackboneSpec, weights: Weights | None = None) -> Any:
-        args: Any = cls.model_args(spec) | {"num_classes": len(spec.classes), "drop_path_rate": 0.0}
+        args: Any = cls.model_args(spec) | {
+            "num_classes": spec.linear_outputs,
+            "drop_path_rate": 0.0,
+        }
         skip_init = weights or torch.get_default_device().type == "meta"  # where it is slow too
         if skip_init and "weight_init" in inspect.signature(cls.timm_class).parameters:
             args["weight_init"] = "skip"
@@ -230,7 +238,7 @@ class Backbone(nn.Module, ABC):
     def with_blank_head(self, weights: Weights, spec: BackboneSpec) -> Weights:
         """Return `weights` with a head of zeros for `spec`'s classes, if it has any."""
         weights = {name: tensor for name, tensor in weights.items() if not self.in_head(name)}
-        if spec.classes:
+        if spec.linear_outputs:
             weights[f"{self.classifier}.weight"] = torch.zeros(len(spec.classes), self.dim)
             weights[f"{self.classifier}.bias"] = torch.zeros(len(spec.classes))
         return weights
@@ -302,8 +310,19 @@ class Backbone(nn.Module, ABC):
         """Return late features on a grid that is fine enough to draw."""
         return self(images).patches.unflatten(1, self.grid)
 
+    def feature_maps(self, images: Tensor) -> list[Tensor]:
+        """Return up to four maps [B, h, w, D] for a decoder, from early to late."""
+        if not hasattr(self.net, "forward_intermediates"):
+            return [self(images).patches.unflatten(1, self.grid)]
+        return for_decoder(self.net.forward_intermediates(images, intermediates_only=True))
+
     def logits(self, images: Tensor) -> Tensor:
-        """Return the head's outputs: [B, classes], or for masks [B, h, w, classes]."""
+        """Return the head's outputs: [B, classes], or for masks [B, h, w, classes].
+
+        A probe gives those for each patch, and a decoder for each pixel.
+        """
+        if self.decoder:
+            return self.decoder(images, self.feature_maps(images)).permute(0, 2, 3, 1)
         if self.spec.predicts_masks:
             x = self(images).patches.unflatten(1, self.grid)
         else:
@@ -353,6 +372,18 @@ class Backbone(nn.Module, ABC):
         if mask is None or mask_token is None:
             return x
         return torch.where(enlarge(mask, x.shape[1:3])[..., None], mask_token.flatten(), x)
+
+
+def for_decoder(maps: list[Tensor]) -> list[Tensor]:
+    """Choose among timm's maps [B, D, h, w], and put their channels last."""
+    if maps[0].shape[2:] == maps[-1].shape[2:]:  # of blocks, and not of stages
+        maps = [maps[number] for number in evenly_spaced(len(maps))]
+    return [x.permute(0, 2, 3, 1) for x in maps[-_DECODED_MAPS:]]
+
+
+def evenly_spaced(depth: int) -> list[int]:
+    """Return the numbers of the blocks that a decoder reads, such as 2, 5, 8 and 11 of 12."""
+    return sorted({math.ceil(depth * (i + 1) / _DECODED_MAPS) - 1 for i in range(_DECODED_MAPS)})
 
 
 def enlarge(mask: Tensor, size: tuple[int, ...]) -> Tensor:

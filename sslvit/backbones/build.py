@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from sslvit.backbones import families
 from sslvit.backbones.base import Backbone, Weights
+from sslvit.backbones.layers.mask_decoder import MaskDecoder
 from sslvit.backbones.spec import BackboneSpec
 from sslvit.errors import require
 
@@ -18,8 +19,24 @@ _MOST_PATCHES = 4096
 
 
 def create(spec: BackboneSpec, weights: Weights | None = None) -> Backbone:
+    """Build the backbone, with an untrained decoder if the spec asks for one."""
     family = families.AnyTimm if spec.pool == "own" else families.find(spec.architecture)
-    return family(spec, weights)
+    backbone = family(spec, weights)
+    backbone.decoder = _new_decoder(backbone) if spec.decoder else None
+    return backbone
+
+
+@torch.no_grad()
+def _new_decoder(backbone: Backbone) -> MaskDecoder:
+    spec = backbone.spec
+    require(
+        backbone.has_patches or hasattr(backbone.net, "forward_intermediates"),
+        f"{spec.architecture} shows no feature maps, so it cannot learn masks. Use another model.",
+    )
+    maps = backbone.eval().feature_maps(torch.zeros(1, *spec.input_size))
+    backbone.train()
+    widths, stride = [x.shape[3] for x in maps], round(spec.image_size[0] / maps[0].shape[1])
+    return MaskDecoder(spec.channels, widths, stride, len(spec.classes))
 
 
 def reconfigure(backbone: Backbone, window: int | None = None, **changes: Any) -> Backbone:
@@ -36,9 +53,12 @@ def with_spec(backbone: Backbone, spec: BackboneSpec) -> Backbone:
     weights = backbone.weights_for(spec)
     if spec.channels != backbone.spec.channels:
         _change_channels(weights, backbone, spec)
-    if spec.classes != backbone.spec.classes:
+    if (spec.classes, spec.decoder) != (backbone.spec.classes, backbone.spec.decoder):
         return create(replace(spec, attentive=False), backbone.with_blank_head(weights, spec))
-    return create(spec, weights | backbone.pooling_weights())
+    rebuilt = create(spec, weights | backbone.pooling_weights())
+    if backbone.decoder and spec.channels == backbone.spec.channels:
+        rebuilt.decoder = backbone.decoder
+    return rebuilt
 
 
 def with_head(

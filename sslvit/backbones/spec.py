@@ -44,6 +44,8 @@ class BackboneSpec:
     classes: tuple[str, ...] = ()  # of the head, if it has one
     task: str = "classification"  # the name of the head's `Task`, such as "tags" or "masks"
     attentive: bool = False  # whether the head pools the patches by an attention of its own
+    decoder: bool = False  # whether the head is a `MaskDecoder`, for windows of `image_size`
+    zoom: float = 1.0  # by which a decoder's windows are enlarged
 
     @property
     def channels(self) -> int:
@@ -57,11 +59,17 @@ class BackboneSpec:
     def predicts_masks(self) -> bool:
         return self.task == "masks"
 
+    @property
+    def linear_outputs(self) -> int:
+        """The outputs of timm's own head, which a model with a decoder goes without."""
+        return 0 if self.decoder else len(self.classes)
+
     def changed(self, **changes: Any) -> "BackboneSpec":
         """Return a copy with those fields replaced, and refuse a mean or std that does not fit."""
         spec = replace(self, **changes)
         if not spec.classes:  # the task is the head's, and goes with it
-            spec = replace(spec, task=BackboneSpec.task)
+            spec = replace(spec, task=BackboneSpec.task, decoder=False)
+        spec = spec if spec.decoder else replace(spec, zoom=1.0)
         channels = len(changes.get("band_ranges") or self.mean)
         require(
             len(spec.mean) == len(spec.std) == channels,

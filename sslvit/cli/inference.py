@@ -60,7 +60,7 @@ def predict(
 ) -> None:
     """Give every image its class, tags, measurements or mask, and score any that have labels."""
     from sslvit.api import inference
-    from sslvit.evaluation import output_files, predictions
+    from sslvit.evaluation import mask_files, output_files, predictions
     from sslvit.runtime import outputs, storage
 
     flags |= {"probabilities": probabilities, "json": json, "report": report}
@@ -80,8 +80,8 @@ def predict(
     predictor.run()
     if not is_main():
         return
-    if task.dense:
-        count = output_files.write_masks(out, predictor.rows(), task.outputs)
+    if isinstance(predictor, predictions.MaskPredictor):
+        count = mask_files.write(out, predictor.masks)
         print(f"Wrote {count:,} masks to {out}.")
     else:
         titles = predictions.titles(task.outputs) if probabilities else []

@@ -12,6 +12,7 @@ from torch import Tensor
 from sslvit.backbones.base import Backbone
 from sslvit.backbones.spec import Size
 from sslvit.data.loading.order import Ints
+from sslvit.data.targets import Mask
 from sslvit.evaluation.labels import Labelled
 from sslvit.features import embedding
 from sslvit.features.extraction import Extractor
@@ -99,11 +100,13 @@ class PatchExamples(Examples):
             pairs = zip(
                 self.maps(predict_rows, samples), self.labelled.masks(samples.tolist()), strict=True
             )
-            found += [
-                torch.stack([segmentation.count_pixels(of_k, mask) for of_k in maps])
-                for maps, mask in pairs
-            ]
+            found += [torch.stack([_compared(of_k, mask) for of_k in maps]) for maps, mask in pairs]
         return torch.stack(found, dim=1)
+
+
+def _compared(scores: Tensor, mask: Mask) -> Tensor:
+    predicted = segmentation.mask_of(scores, mask.shape)
+    return segmentation.compare_masks(predicted, mask, classes=scores.shape[2])
 
 
 def examples_of(

@@ -15,7 +15,7 @@ from sslvit.data.loading.order import Ints
 from sslvit.data.sources.folder import splits_message
 from sslvit.data.sources.source import Source, Subset
 from sslvit.data.targets import Mask, Targets
-from sslvit.errors import InputError, require
+from sslvit.errors import InputError, require, some_of
 from sslvit.runtime import seeds
 from sslvit.runtime.console import say
 from sslvit.tasks.base import Task
@@ -139,6 +139,31 @@ def required_targets(source: Source) -> Targets:
         "Put the images in one subfolder per class, or give --labels or --masks.",
     )
     return targets
+
+
+def check_mask_classes(train: Labelled, val: Labelled | None) -> None:
+    """Refuse masks from which a model could not learn what it is scored on.
+
+    Datasets number their masks' classes together, so only the pixels tell which has what.
+    """
+    names = train.task.outputs
+    unseen = set(range(len(names)))
+    for mask in train.masks(range(len(train))):
+        unseen -= set(np.flatnonzero(np.bincount(mask.ravel())).tolist())
+        if not unseen:
+            return
+    require(
+        len(names) - len(unseen) > 1,
+        f"The masks of {train.source.name} all show one class, and this needs two or more.",
+    )
+    for sample, mask in enumerate(val.masks(range(len(val))) if val else ()):
+        if found := [names[label] for label in sorted(unseen) if (mask == label).any()]:
+            assert val
+            raise InputError(
+                f"The mask of {val.source.key(sample)} in {val.source.name} has the class "
+                f"{some_of(found)}, which no mask of {train.source.name} has. Label some of it "
+                "there too, or leave it out with --ignore-label (data.ignore_label in a config)."
+            )
 
 
 def report_metric(task: Task, how_to_change: str) -> None:

@@ -1,4 +1,4 @@
-"""The files that `predict` and `embed` write."""
+"""The tables and arrays that `predict` and `embed` write."""
 
 import csv
 import math
@@ -9,14 +9,11 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 import numpy as np
-from PIL import Image
 
-from sslvit.data.images.files import is_image_name
 from sslvit.data.labels.tables.cells import escape
-from sslvit.evaluation.pictures import are_colours, colours
 from sslvit.evaluation.predictions import Prediction
 from sslvit.features.row_file import RowFile
-from sslvit.runtime import outputs, storage
+from sslvit.runtime import outputs
 
 _VALUES_AT_ONCE = 1 << 22
 
@@ -44,37 +41,6 @@ def write_csv(
             writer.writerow(cells + [f"{row[-1][t]:.6f}" if row[-1] else "" for t in titles])
             count += 1
     return count
-
-
-def write_masks(out: Path, predictions: Iterable[Prediction], classes: Sequence[str]) -> int:
-    """Write masks with the values or colours of those that were packed, and return how many."""
-    numbered, taken = not are_colours(classes), set[str]()
-    numbers = map(int, classes) if all(map(str.isdecimal, classes)) else range(len(classes))
-    values = np.array(list(numbers)) if numbered else colours(classes)
-    values = values.astype(np.uint8 if values.max() < 256 else np.uint16)
-    palette = np.zeros((256, 3), np.uint8)
-    if numbered and values.dtype == np.uint8:  # to look at: the values alone are nearly black
-        palette[values] = colours(classes)
-    with storage.new_folder(out) as folder:
-        for key, mask, _ in predictions:
-            if mask is not None:
-                picture, path = Image.fromarray(values[mask]), folder / _file_name(key, taken)
-                if picture.mode == "L":
-                    picture.putpalette(palette.tobytes())
-                path.parent.mkdir(parents=True, exist_ok=True)
-                picture.save(path)
-    return len(taken)
-
-
-def _file_name(key: str, taken: set[str]) -> str:
-    """Return a new name that stays inside the folder, whatever a tar calls the image."""
-    stem = key.rpartition(".")[0] if is_image_name(key) else key
-    stem = "/".join(part for part in stem.split("/") if part.strip("."))
-    name, number = f"{stem}.png", len(taken)
-    while name.casefold() in taken:
-        name, number = f"{stem}-{number}.png", number + 1
-    taken.add(name.casefold())
-    return name
 
 
 def write_npz(path: Path, arrays: dict[str, np.ndarray], patches: "Patches | None") -> None:

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,7 +14,9 @@ from PIL import Image, ImageColor
 
 from sslvit import report, tasks
 from sslvit.backbones.base import Backbone
+from sslvit.data.images.decoder import Decoder
 from sslvit.data.images.reading import UnreadableImage
+from sslvit.data.sources.large_scenes import open_large
 from sslvit.data.sources.source import Source
 from sslvit.data.targets import IGNORED, Mask
 from sslvit.evaluation.labels import Labelled
@@ -21,12 +24,13 @@ from sslvit.features.extraction import ample_resolution, decoder_for
 from sslvit.report.scores import ScoreSection
 from sslvit.runtime import outputs
 from sslvit.tasks.score import Score
+from sslvit.tasks.segmentation import BACKGROUNDS, has_background, pixels_by_class
 
 MASKS_SHOWN = 6
 _SIDE = 192  # pixels, of a mistake's picture at most
+_CELL = 320  # pixels, of an image with its mask
 _MOST_IN_LEGEND = 40
 _OPACITY = 0.65
-_BACKGROUNDS = "0", "background", "#000000"
 
 
 def write_report(path: Path, title: str, section: ScoreSection) -> None:
@@ -60,7 +64,7 @@ def colours(classes: Sequence[str]) -> np.ndarray:
     """Return the RGB colours [C, 3] of classes: their own if named so, and black for class 0."""
     if are_colours(classes):
         return np.array([ImageColor.getrgb(name) for name in classes], np.uint8)
-    names = ["black"] * (classes[0] in _BACKGROUNDS) + [
+    names = ["black"] * (classes[0] in BACKGROUNDS) + [
         f"hsv({i * 137.5 % 360:.0f},{(85, 55, 95)[i % 3]}%,{(100, 75)[i // 3 % 2]}%)"
         for i in range(len(classes))
     ]
@@ -79,9 +83,7 @@ def of_masks(val: Labelled, predicted: dict[int, Mask], backbone: Backbone, titl
     classes, truths = val.task.outputs, list(val.masks(list(predicted)))
     palette = np.full((IGNORED + 1, 4), 255, np.uint8)
     palette[: len(classes), :3], palette[:, 3] = colours(classes), round(255 * _OPACITY)
-    # Class 0 may also be the sky of a street scene, which is a class like any other.
-    is_commonest = np.mean([np.mean(truth == 0) for truth in truths]) > 0.5
-    if classes[0] == "background" or (classes[0] in _BACKGROUNDS and is_commonest):
+    if has_background(classes, float(np.mean([np.mean(truth == 0) for truth in truths]))):
         palette[0] = 0
 
     height = 2.4 * np.clip(truths[0].shape[0] / truths[0].shape[1], 0.3, 2)
@@ -89,14 +91,14 @@ def of_masks(val: Labelled, predicted: dict[int, Mask], backbone: Backbone, titl
     axes, present = figure.subplots(3, len(truths), squeeze=False), set[int]()
     decoder = decoder_for(backbone, val.source)
     for column, (sample, ours), truth in zip(axes.T, predicted.items(), truths, strict=True):
-        present |= {*np.unique(truth).tolist(), *np.unique(ours).tolist()}
-        image = _as_rgb(decoder(val.source.read(sample)))
+        present |= {*np.flatnonzero(pixels_by_class([truth, ours], IGNORED + 1).any(axis=0))}
+        image = _overview(val.source, sample, decoder)
         for cell, mask in zip(column, (None, truth, ours), strict=True):
             cell.imshow(
                 image if mask is None else image.convert("L").convert("RGB"), extent=(0, 1, 1, 0)
             )
             if mask is not None:
-                cell.imshow(palette[mask], extent=(0, 1, 1, 0))
+                cell.imshow(_painted(mask, palette), extent=(0, 1, 1, 0), interpolation="nearest")
             cell.set(xticks=[], yticks=[], aspect=image.height / image.width)
         name = val.source.key(sample)[-30:].encode(errors="replace").decode()
         column[0].set_title(name, size=8, parse_math=False)
@@ -110,8 +112,32 @@ def of_masks(val: Labelled, predicted: dict[int, Mask], backbone: Backbone, titl
     figure.legend(handles=keys, loc="outside lower center", ncols=2 * max(len(truths), 3))
     figure.suptitle(title)
     stream = io.BytesIO()
-    figure.savefig(stream, format="png")
+    figure.savefig(stream, format="png", dpi=150)
     return stream.getvalue()
+
+
+def _overview(source: Source, sample: int, decoder: Decoder) -> Image.Image:
+    """Return an image at about the size of its cell. A large scene is read a row at a time."""
+    with open_large(source, sample) as scene:
+        if not scene:
+            image = _as_rgb(decoder(source.read(sample)))
+            return image.reduce(max(max(image.size) // (2 * _CELL), 1))
+        step, whole = math.ceil(max(scene.height, scene.width) / _CELL), slice(0, scene.width)
+        rows = (scene.box(slice(y, y + 1), whole) for y in range(0, scene.height, step))
+        lines = [_as_rgb(decoder.convert(row.at(slice(1), slice(0, None, step)))) for row in rows]
+        return Image.fromarray(np.concatenate(list(map(np.asarray, lines))))
+
+
+def _painted(mask: Mask, palette: np.ndarray) -> np.ndarray:  # [h, w, 4]
+    """Return a mask in its colours, shrunk to its cell so that no thin line gets lost."""
+    step = math.ceil(max(mask.shape) / _CELL)
+    starts = [np.arange(0, side, step) for side in mask.shape]
+    shown = mask[::step, ::step]
+    if not palette[0, 3]:  # then any class wins over the background, and the ignored over neither
+        classes = np.where(mask == IGNORED, 0, mask)
+        pooled = np.maximum.reduceat(np.maximum.reduceat(classes, starts[0]), starts[1], axis=1)
+        shown = np.where(pooled, pooled, shown)
+    return palette[shown]
 
 
 def _as_rgb(image: Image.Image | torch.Tensor) -> Image.Image:

@@ -11,15 +11,12 @@ from torch import Tensor
 
 from sslvit import tasks
 from sslvit.backbones.base import Backbone
-from sslvit.data.images.decoder import size_of
 from sslvit.data.sources.source import Source
-from sslvit.evaluation import pictures
+from sslvit.evaluation import pictures, predicted_masks
 from sslvit.evaluation.labels import Labelled
-from sslvit.features import embedding
 from sslvit.features.extraction import Extractor
 from sslvit.report.scores import ScoreSection
 from sslvit.tasks.score import Score
-from sslvit.tasks.segmentation import count_pixels, mask_of
 
 Logits = Callable[[Tensor], Tensor]  # from normalised images to logits
 
@@ -30,6 +27,8 @@ Prediction = tuple[Any, ...]
 
 def score(backbone: Backbone, head: Logits, val: Labelled, extractor: Extractor) -> Score:
     """Score a classifier, with the temperature that suits `val`. That changes no top-1 or mAP."""
+    if val.task.dense:
+        return predicted_masks.compare(backbone, val, extractor).score()
     parts, task = math.ceil(len(val) * len(val.task.outputs) / _LOGITS_AT_ONCE), val.task
     outputs, samples, unreadable, temperature = [], [], [], 0.0
     for part in (np.arange(first, len(val), parts) for first in range(parts)):
@@ -46,7 +45,7 @@ def score(backbone: Backbone, head: Logits, val: Labelled, extractor: Extractor)
 
 @dataclass
 class Predictor:
-    """A model's predictions for a dataset. All ranks must `run` it, and any may then read them."""
+    """A head's predictions for a dataset. All ranks must `run` it, and any may then read them."""
 
     backbone: Backbone
     source: Source
@@ -63,21 +62,12 @@ class Predictor:
         self._measured = self._decoded + len(self.task.outputs) * self.probabilities
 
     def run(self) -> None:
-        backbone, source = self.backbone, self.source
-        self._found: Any
-        if self.task.dense:
-            self._pass = self.extractor.build_pass(backbone, source, backbone.logits, whole=True)
-            self._found = embedding.on_disk(self._pass, source, self.extractor)
-        else:
-            self._found = self.extractor.outputs(backbone, source, self._compute)
-        self._row_of = np.full(len(source), -1)
+        self._found = self.extractor.outputs(self.backbone, self.source, self._compute)
+        self._row_of = np.full(len(self.source), -1)
         self._row_of[self._found.samples] = np.arange(len(self._found.samples))
 
     def rows(self) -> Iterator[Prediction]:
         """Yield every image's prediction. An unreadable image keeps its row, with an empty one."""
-        if self.task.dense:
-            yield from self._masks()
-            return
         names, values = titles(self.task.outputs), self._found.values.numpy()
         for key, number in zip(self.source.unique_keys(), self._row_of.tolist(), strict=True):
             row = values[number, : self._measured].tolist() if number >= 0 else []
@@ -91,26 +81,12 @@ class Predictor:
         if not (self.labelled and (rows >= 0).any()):
             return None
         val, rows = self.labelled.subset(np.flatnonzero(rows >= 0)), rows[rows >= 0]
-        if self.task.dense:
-            pairs = zip(rows, val.masks(range(len(val))), strict=True)
-            predictions = torch.stack(
-                [count_pixels(self._logits(row), mask) for row, mask in pairs]
-            )
-        else:
-            predictions = self._found.values[rows, self._measured :]
+        predictions = self._found.values[rows.tolist(), self._measured :]
         score = replace(val.score(predictions), unreadable={"val": self._found.unreadable})
         score = val.diagnosed(score, predictions)
         if not with_pictures:
             return ScoreSection(score)
-        if not self.task.dense:
-            return ScoreSection(score, pictures.of_mistakes(score, val.source, self.backbone))
-        worst = [
-            m.sample for m in self.task.mistakes(predictions, val.labels, pictures.MASKS_SHOWN)
-        ]
-        truths = dict(zip(worst, val.masks(worst), strict=True))
-        masks = {i: mask_of(self._logits(rows[i]), truth.shape) for i, truth in truths.items()}
-        drawn = pictures.of_masks(val, masks, self.backbone, str(score)) if masks else None
-        return ScoreSection(score, masks=pictures.as_uri(drawn, "png") if drawn else None)
+        return ScoreSection(score, pictures.of_mistakes(score, val.source, self.backbone))
 
     def _compute(self, images: Tensor) -> Tensor:
         logits = self.backbone.logits(images)
@@ -118,18 +94,23 @@ class Predictor:
         parts = [self.task.most_likely(activations), *[activations] * self.probabilities]
         return torch.cat([*parts, self.task.predict(logits)] if self.labelled else parts, dim=1)
 
-    def _logits(self, row: int) -> Tensor:  # [h, w, classes]
-        return self._found.values[np.array([row])].read().view(*self.backbone.grid, -1)
 
-    def _masks(self) -> Iterator[Prediction]:
-        """Yield masks [H, W] of the model's class numbers, each at its image's own size."""
+class MaskPredictor(Predictor):
+    """The same for masks, which are at each image's own size."""
+
+    def run(self) -> None:
+        self.masks = predicted_masks.PredictedMasks(self.backbone, self.source, self.extractor)
+
+    def rows(self) -> Iterator[Prediction]:
         for sample, key in enumerate(self.source.unique_keys()):
-            if self._row_of[sample] < 0:
-                yield key, None, 0.0
-                continue
-            logits = self._logits(self._row_of[sample])
-            size = size_of(self._pass.decoder(self.source.read(sample)))[::-1]
-            yield key, mask_of(logits, size), float(logits.softmax(dim=2).amax(dim=2).mean())
+            mask = self.masks.get(sample)
+            yield (key, mask.whole(), mask.confidence) if mask else (key, None, 0.0)
+
+    def report(self, with_pictures: bool) -> ScoreSection | None:
+        if not self.labelled:
+            return None
+        found = self.masks.against(self.labelled, np.flatnonzero(self.source.targets().known))
+        return found and (found.section() if with_pictures else ScoreSection(found.score()))
 
 
 def titles(classes: list[str]) -> list[str]:

@@ -1,6 +1,7 @@
 """How fast this machine decodes images, and a frozen model embeds them."""
 
 import math
+import statistics
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Self
@@ -10,13 +11,15 @@ from accelerate import PartialState
 
 from sslvit.backbones.base import Backbone
 from sslvit.backbones.preprocessing import evaluation_view
-from sslvit.data.images.reading import UnreadableImage
+from sslvit.backbones.spec import BackboneSpec, Size
+from sslvit.data.images.reading import UnreadableImage, open_image
 from sslvit.data.sources.source import Source
+from sslvit.features import windows
 from sslvit.features.extraction import Extractor, decoder_for
 from sslvit.runtime import clock, distributed, hardware
 
 _SECONDS = 0.15  # to time the network for
-_DECODED = 8  # images
+_DECODED, _OPENED = 8, 16  # images
 
 
 @dataclass(frozen=True)
@@ -51,13 +54,31 @@ def images_per_second(
     backbone: Backbone, source: Source, extractor: Extractor, count: int | None = None
 ) -> float:
     """Return the rate of the network alone on the slowest device, `count` images at a time."""
-    work = replace(extractor, quiet=True).build_pass(backbone, source, backbone.pooled)
+    compute = backbone.logits if backbone.spec.decoder else backbone.pooled
+    work = replace(extractor, quiet=True).build_pass(backbone, source, compute)
     device = extractor.world.device
     count = count or math.ceil(work.batch_size / (4 if device.type == "cpu" else 1))
     blank = torch.zeros(count, *backbone.spec.input_size, device=device)
     with work.prepared():
         seconds = clock.seconds_each(lambda: work.run(blank).sum().item(), _SECONDS)
     return count / distributed.max_seconds(seconds)
+
+
+def passes_per_image(spec: BackboneSpec, source: Source) -> float:
+    """Return how many forward passes an image takes: one, or as many as a decoder has windows."""
+    if not spec.decoder:
+        return 1
+    return statistics.fmean([windows.count(spec, shape) for shape in shapes_of(source)] or [1])
+
+
+def shapes_of(source: Source) -> list[Size]:
+    """Return the height and width of a few readable images."""
+    shapes = []
+    for data in source.iterate(source.spread(_OPENED)):
+        with suppress(UnreadableImage):
+            width, height = open_image(data)[0].size
+            shapes.append((height, width))
+    return shapes
 
 
 def decoding_seconds(backbone: Backbone, source: Source, extractor: Extractor) -> float:

@@ -50,6 +50,7 @@ def model_card(
         f"{name} of {millions:.1f}M parameters{'' if spec.pool == 'own' else shape}.",
         f"Features: {backbone.dim} wide, from {_POOLING[spec.pool]}.",
         *(["Its head pools the patches by an attention of its own."] if spec.attentive else []),
+        *([_describe_decoder(spec)] if spec.decoder else []),
         *provenance,
         *([_describe_score(score)] if score else []),
         parity,
@@ -62,6 +63,8 @@ def model_card(
         f"## Preprocessing\n\nIn the terms of timm's `create_transform`:\n\n"
         f"    {json.dumps(spec.preprocessing())}",
     ]
+    if spec.decoder:  # it sees windows, and no resized whole
+        del sections[-1]
     if regression and library != "onnx":
         scaled = snippet.is_scaled(spec)
         call = "`measure` with an image, prepared as below" if scaled else "`answer` with a file"
@@ -86,6 +89,13 @@ def model_card(
     elif spec.classes:
         sections.append(f"## {'Classes' if pipeline else 'Outputs'}\n\n{_as_text(spec.classes)}")
     return "\n\n".join(sections) + "\n"
+
+
+def _describe_decoder(spec: BackboneSpec) -> str:
+    zoom = (
+        "at the image's own scale" if spec.zoom == 1 else f"of the image at a zoom of {spec.zoom:g}"
+    )
+    return f"A decoder gives every pixel its class, from overlapping windows {zoom}."
 
 
 def _usage_code(spec: BackboneSpec, library: str) -> str:

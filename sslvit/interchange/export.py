@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from sslvit.backbones.base import Backbone
-from sslvit.backbones.build import with_spec
+from sslvit.backbones.build import reconfigure, with_spec
 from sslvit.backbones.spec import BackboneSpec, Size, height_and_width
 from sslvit.data.sources.opening import Data
 from sslvit.errors import InputError, RunError, require, require_packages
@@ -81,7 +81,8 @@ def export(
         model: A run, a checkpoint, a model folder, a `.pth` file or a hub name.
         out: The folder to create. It also gets a model card, `README.md`.
         format: "timm", "transformers" or "onnx". By default "timm", but "onnx" for `int8`, an
-            attentive head or a head for masks.
+            attentive head or a head for masks. Of a model with a decoder, the other two take the
+            backbone alone.
         image_size: Pixels, as 224, "224x320" or (224, 320). By default the model's own.
         int8: Whether to quantise an ONNX export, as far as that keeps its predictions.
         data: The images to calibrate and check `int8` on. By default those that the head was
@@ -99,6 +100,13 @@ def export(
     provenance = provenance_of(path if (path / CHECKPOINT_STATE).is_file() else model)
     changes: Any = {} if image_size is None else {"image_size": height_and_width(image_size)}
     backbone = load_weights(given, **changes).eval()
+    if backbone.decoder and format in ("timm", "transformers"):
+        say(f"{format} has no such decoder, so this is the tuned backbone alone.")
+        backbone, changes = reconfigure(backbone, classes=()).eval(), {"classes": ()}
+    require(
+        not (int8 and backbone.decoder),
+        "--int8 does not take a decoder: its check would not notice a thin defect that is lost.",
+    )
     format = _format_for(backbone.spec, "onnx" if int8 else format)
     if format == "transformers" and not can_describe(backbone.spec):
         backbone = _with_stretched_view(backbone).eval()

@@ -19,7 +19,7 @@ from huggingface_hub.errors import (
 from sslvit.errors import InputError, require
 from sslvit.interchange import hints
 from sslvit.interchange.tensors import PYTORCH_WEIGHTS, WEIGHTS
-from sslvit.interchange.timm_folder import CONFIG
+from sslvit.interchange.timm_folder import CONFIG, DECODER
 from sslvit.interchange.transformers_in import PREPROCESSOR
 from sslvit.runtime import faults, storage
 from sslvit.runtime.console import say, warn
@@ -92,6 +92,8 @@ def download(name: str) -> Path:
             # so where they are cached without that file, the hub had none.
             if not any(config.parent.glob("*model*")):
                 raise
+    if storage.read_json(config).get("sslvit", {}).get("decoder"):
+        hf_hub_download(name, DECODER)
     _download_weights(name)
     return config.parent
 

@@ -39,7 +39,7 @@ class OnnxBackbone(Backbone):
         nn.Module.__init__(self)  # there is no timm model to build
         self.session, self.one_by_one = _open_session(path)
         self.spec = spec = _read_spec(self.session.get_modelmeta().custom_metadata_map, path)
-        self.pretrained, self.attentive = True, None
+        self.pretrained, self.attentive, self.decoder = True, None, None
         self.register_normalization()
         digest = digest_of(filter(Path.is_file, (path, path.with_name(f"{path.name}.data"))))
         # It stands for the weights, which no tensor holds.

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sslvit.backbones.base import Backbone
+from sslvit.backbones.base import Backbone, for_decoder
 from sslvit.backbones.families import any_timm
 from sslvit.interchange import timm_folder
 from sslvit.interchange.agreement import Reference
@@ -27,16 +27,23 @@ class _Outputs(nn.Module):
     def __init__(self, backbone: Backbone) -> None:
         super().__init__()
         self.net, self.attentive = backbone.to_timm(), backbone.attentive
-        self.head: Any = backbone.head_layers()[0] if backbone.spec.classes else nn.Identity()
+        self.head: Any = backbone.head_layers()[0] if backbone.spec.linear_outputs else None
+        self.decoder = backbone.decoder
         self.spec, self.grid = backbone.spec, backbone.grid
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        x = self.net.forward_features(images)
+        if self.decoder and hasattr(self.net, "forward_intermediates"):
+            x, stages = self.net.forward_intermediates(images)
+        else:
+            x, stages = self.net.forward_features(images), None
         pooled = self.net.forward_head(x, pre_logits=True)
         tokens = any_timm.tokens_of(self.net, x)[:, -math.prod(self.grid) :]  # [B, h·w, D]
         patches = tokens.unflatten(1, self.grid)
         if not self.spec.classes:
             return [pooled, patches]
+        if self.decoder:
+            logits = self.decoder(images, for_decoder(stages) if stages else [patches])
+            return [pooled, logits.permute(0, 2, 3, 1), patches]
         if not self.attentive and not self.spec.predicts_masks:
             return [pooled, self.net.forward_head(x), patches]
         seen = self.attentive(tokens) if self.attentive else patches

@@ -58,7 +58,7 @@ def check(backbone: Backbone, error: float, library: str) -> str:
 
 def check_finite(backbone: Backbone, images: Tensor) -> None:
     """Refuse a model with a NaN or an infinity in its weights, or in its outputs for `images`."""
-    tensors = backbone.net.state_dict() | backbone.pooling_weights()
+    tensors = {name.removeprefix("net."): t for name, t in backbone.state_dict().items()}
     bad = [name for name, tensor in tensors.items() if not tensor.isfinite().all()]
     cure = "If its training diverged, export an earlier checkpoint."
     require(not bad, f"The model has NaN or infinite values in {some_of(bad)}. {cure}")

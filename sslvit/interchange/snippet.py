@@ -3,8 +3,9 @@
 import math
 
 from sslvit.backbones.spec import BackboneSpec
+from sslvit.features.windows import STEP
 
-_PROGRAM = """\
+_START = """\
 import json
 
 import numpy as np
@@ -23,6 +24,11 @@ height, width = {height}, {width}
 {resize}
 
 
+"""
+
+_PROGRAM = (
+    _START
+    + """\
 def prepare(array):
 {scale}
     h, w = x.shape[:2]
@@ -36,6 +42,40 @@ def answer(path):
     array = read(path)
     (output,) = session.run([{output!r}], {{"images": prepare(array)[None]}})[0]
 {answer}"""
+)
+
+# This repeats `features.windows`, but holds the logits of the whole image.
+_BY_WINDOWS = (
+    _START
+    + """\
+def prepare(array):
+{scale}
+    return x.astype(np.float32)
+
+
+def windows(length, model_side, zoom={zoom!r}):
+    \"""Each window along one axis: its span, its weights, and the pixels that the model gets.\"""
+    full = max(round(model_side / zoom), 1)
+    side = min(full, length)
+    seen = model_side if side == full else min(int(np.ceil(side * zoom)), model_side)
+    count = int(np.ceil((length - side) / ({step} * side))) + 1
+    weights = np.sin(np.pi * (np.arange(side, dtype=np.float32) + 0.5) / side) ** 2
+    starts = np.unique(np.linspace(0, length - side, count).round().astype(int))
+    return [(slice(start, start + side), weights, seen) for start in starts]
+
+
+def answer(path):
+    x = prepare(read(path))
+    total = np.zeros((*x.shape[:2], len(classes)), np.float32)
+    for rows, down, h in windows(x.shape[0], height):
+        for columns, across, w in windows(x.shape[1], width):
+            window = np.zeros((height, width, len(mean)), np.float32)
+            window[:h, :w] = (resize(x[rows, columns], h, w) / 255 - mean) / std
+            (logits,) = session.run(["logits"], {{"images": window.transpose(2, 0, 1)[None]}})[0]
+            logits = resize(logits[:h, :w], len(down), len(across))
+            total[rows, columns] += logits * np.outer(down, across)[..., None]
+    return total.argmax(axis=2)  # a number in `classes` for each pixel"""
+)
 
 _READ_PHOTO = """\
 def read(path):
@@ -127,7 +167,9 @@ def program(spec: BackboneSpec, file: str) -> str:
     if spec.view_by == "timm":
         halves = "round((h - height) / 2), round((w - width) / 2)"
     unrounded = ".astype(np.float32)" if spec.view_by == "dinov3" else ""
-    return _PROGRAM.format(
+    return (_BY_WINDOWS if spec.decoder else _PROGRAM).format(
+        zoom=spec.zoom,
+        step=STEP,
         file=file,
         mean=list(spec.mean),
         std=list(spec.std),
@@ -185,6 +227,8 @@ def _is_unrounded(spec: BackboneSpec) -> bool:
 
 def _resize_code(spec: BackboneSpec) -> str:
     """Return the function that resizes `x` [H, W, C] as torchvision does a tensor or an image."""
+    if spec.decoder:
+        return _RESIZE_BY_PILLOW.format("BILINEAR")
     by_pillow = spec.view_by == "timm" and not _is_unrounded(spec)
     if not by_pillow and spec.interpolation == "nearest":
         return _RESIZE_BY_NEAREST

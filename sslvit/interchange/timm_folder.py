@@ -16,16 +16,18 @@ from sslvit.backbones import families
 from sslvit.backbones.base import BUILD_ERRORS, Backbone, Weights
 from sslvit.backbones.build import create
 from sslvit.backbones.families.any_timm import AnyTimm, is_sized
-from sslvit.backbones.spec import BackboneSpec, Size, height_and_width
+from sslvit.backbones.spec import BackboneSpec, Size, height_and_width, load_strictly
 from sslvit.errors import InputError, require
 from sslvit.interchange import tensors
 from sslvit.runtime import storage
 from sslvit.runtime.storage import Json
 
-BACKBONE = storage.Format("sslvit-backbone", 2)
+BACKBONE = storage.Format("sslvit-backbone", 3)
 CONFIG = "config.json"
+DECODER = "decoder.safetensors"  # apart from the weights, so that timm still loads those
 _STAMPED: tuple[str, ...] = ("pool", "value_range", "view_by", "position_resize", "eps", "task")
 _STAMPED += ("bands", "band_ranges", "band_colours", "eight_bit", "stretch", "attentive")
+_STAMPED += ("decoder", "zoom")
 _IN_THE_SPEC = {"img_size", "global_pool", "fc_norm", "use_fc_norm", "num_classes", "in_chans"}
 _OURS_TO_CHOOSE = {"drop_path_rate", "dynamic_img_size", "strict_img_size", "weight_init"}
 # These tell timm where to load from, or to build something other than the model.
@@ -43,14 +45,14 @@ PROBLEM_TYPES = {
 
 def write(backbone: Backbone, folder: Path, weights: Weights | None = None) -> None:
     spec = backbone.spec
-    args, classes = backbone.model_args(spec), len(spec.classes)
+    args, classes = backbone.model_args(spec), spec.linear_outputs
     # Written in full, so that nothing is inherited from the architecture's stock weights.
     config = {
         "architecture": spec.architecture,
         "num_classes": classes,
         "num_features": backbone.dim,
         **({"global_pool": args["global_pool"]} if "global_pool" in args else {}),
-        **({"label_names": spec.classes} if classes else {}),
+        **({"label_names": spec.classes} if spec.classes else {}),
         "model_args": args,
         "pretrained_cfg": spec.preprocessing()
         | {
@@ -67,6 +69,8 @@ def write(backbone: Backbone, folder: Path, weights: Weights | None = None) -> N
     if spec.pool == "own":  # CoaT's blocks share tensors, which safetensors refuses
         weights = {name: tensor.clone() for name, tensor in weights.items()}
     tensors.write_tensors(folder / tensors.WEIGHTS, weights)
+    if backbone.decoder:
+        tensors.write_tensors(folder / DECODER, backbone.decoder.state_dict())
 
 
 def stamp(spec: BackboneSpec) -> Json:
@@ -139,12 +143,16 @@ def read(folder: Path, config: Json) -> tuple[Backbone, Size]:
         interpolation=view.get("interpolation") or "bicubic",
         position_resize=family.position_resizes[0],
     )
+    classes = len(config["label_names"]) if own.get("decoder") else classes
     spec = with_classes(with_stamp(spec, config, folder), config, classes)
     if family is AnyTimm and weights and not spec.attentive:
         with suppress(*BUILD_ERRORS):  # then `create` names the tensors that do not fit
             if weights.keys() != net.state_dict().keys():
                 weights = AnyTimm.load_through_timm(spec, weights, spec)
     backbone = create(spec, weights)
+    if backbone.decoder:
+        require((folder / DECODER).is_file(), f"It has no {DECODER}. Copy it again.")
+        load_strictly(backbone.decoder, tensors.read_tensors(folder / DECODER))
     with torch.no_grad():
         for parameter in (each for layer in backbone.head_layers() for each in layer.parameters()):
             parameter /= own.get("temperature", 1)

@@ -2,14 +2,12 @@
 
 import math
 import statistics
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from sslvit.backbones.base import Backbone
 from sslvit.backbones.spec import Size
 from sslvit.data.images.formats.base import Resolution
-from sslvit.data.images.reading import UnreadableImage, open_image
 from sslvit.data.sources.source import Source
 from sslvit.data.sources.streamed import StreamedTars
 from sslvit.evaluation.eval_split import EvalSplit
@@ -26,7 +24,7 @@ from sslvit.runtime import clock, distributed
 _RUN_AT, _SCORED_AT = (1, 0.75, 0.5, 0.375, 0.25), (1, 0.75, 0.5, 0.25)
 _LARGER = 1.5  # is added to both, if the images have more pixels than the pretrained model sees
 _LEAST_SCORED = 32  # on each side, however short the budget
-_OPENED, _FITTED, _PREDICTED = 16, 64, 8  # images that are timed
+_FITTED, _PREDICTED = 64, 8  # images that are timed
 _REDUCED_FROM = 4  # times the pretrained model's side. Larger images are not decoded whole.
 
 
@@ -110,8 +108,4 @@ class Profiler:
 
 
 def median_side(images: Source) -> float:
-    sides = []
-    for data in images.iterate(images.spread(_OPENED)):
-        with suppress(UnreadableImage):
-            sides.append(math.sqrt(math.prod(open_image(data)[0].size)))
-    return statistics.median(sides or [math.inf])
+    return statistics.median([math.sqrt(h * w) for h, w in speed.shapes_of(images)] or [math.inf])

@@ -124,7 +124,8 @@ class Summary:
             pairs = zip(lines, [title, *cells], strict=True)
             lines = [line.ljust(left) + cell.rjust(width) for line, cell in pairs]
         details, score = [self.training(), *self.scoring()], self.result.score
-        details += tasks.read_score(score).describe_coverage() if score else []
+        if whole := score and tasks.read_score(score):
+            details += [*whole.describe_coverage(), *whole.describe_regions()]
         return "\n".join(["", *lines, "", *details, "", self.headline, *self.findings()])
 
     def write_report(self, path: Path, section: ScoreSection | None = None) -> None:

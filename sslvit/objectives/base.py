@@ -12,7 +12,7 @@ from sslvit.backbones.base import Backbone, Features
 from sslvit.backbones.spec import Size
 from sslvit.data.images.decoder import Decoder, Pixels
 from sslvit.data.images.formats.base import Resolution
-from sslvit.data.loading.batches import Batch, ExtraInput, Transform
+from sslvit.data.loading.batches import Batch, ExtraInput, SampleReader, Transform
 from sslvit.data.sources.source import Source
 from sslvit.errors import InputError, require
 from sslvit.features.extraction import Extractor
@@ -114,6 +114,7 @@ class Objective(nn.Module, ABC):
 
     Config: ClassVar[type[ObjectiveConfig]] = ObjectiveConfig
     supervised: ClassVar[bool] = False  # true for the subclasses of `parts.supervised.Supervised`
+    dense: ClassVar[bool] = False  # whether it learns masks, and so gets a backbone with a decoder
     reads_labels: ClassVar[bool] = True  # then remote tars are all indexed before the first step
     takes_tensors: ClassVar[bool] = False  # whether `transform` takes more than 8-bit PIL images
     takes_uint8: ClassVar[bool] = False  # whether it also takes a photo as a uint8 tensor
@@ -167,6 +168,10 @@ class Objective(nn.Module, ABC):
 
     def extra_input(self) -> ExtraInput | None:
         """Return a picklable source of the transform's second argument. Blank images get none."""
+        return None
+
+    def sample_reader(self) -> SampleReader | None:
+        """Return a picklable reader of the transform's argument, to use in place of the decoder."""
         return None
 
     def before_training(self, run: RunContext) -> None:

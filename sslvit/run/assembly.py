@@ -109,6 +109,7 @@ def build_backbone(
         "backbone.pool mean_norm is for fine-tuning. Pretrain with cls or mean.",
     )
     head = (task.head._asdict() if task else {"classes": ()}) | {"attentive": False}
+    head["decoder"] = config.objective_class.dense
     # The mean and standard deviation wait until the number of channels is known.
     shape = replace(asked, mean=None, std=None)
     if checkpoint:  # its spec already reflects the config and the data

@@ -134,6 +134,7 @@ def _overhead(run: Run, trainer: Trainer) -> Callable[[int], float]:
     each_online = per_image(images, replace(exact, resolution=ample_resolution(encoder)))
     held_out = data.val or data.calibration
     each_scored = per_image(held_out.source, exact) if held_out else 0
+    each_scored *= speed.passes_per_image(encoder.spec, held_out.source) if held_out else 1
 
     train, weights = run.config.train, run.objective.parameters()
     checkpoint_bytes = sum(p.nbytes * (3 if p.requires_grad else 1) for p in weights)  # 2 moments

@@ -53,8 +53,8 @@ class RunConfig:
         require(
             not self.train.fsdp
             or (self.optim.name not in ("lars", "muon") and self.objective_class.shardable),
-            "FSDP does not work with LARS, Muon or a linear probe. Turn it off, in train.fsdp or "
-            "in your Accelerate settings.",
+            "FSDP does not work with LARS, Muon, a linear probe or masks. Turn it off, in "
+            "train.fsdp or in your Accelerate settings.",
         )
 
     @property

@@ -169,14 +169,26 @@ def _with_labels(config: RunConfig, data: Datasets) -> Datasets:
         labelled = labels.labelled(known, config.seed, _metric(config, data, known))
     else:
         return data
-    require(
-        not (supervised and labelled.task.dense),
-        f"{known.name} has masks, and fine-tuning takes other labels. Use sslvit probe --save.",
-    )
+    if supervised:
+        _check_objective(config, labelled)
     if not asked.metric:
         labels.report_metric(labelled.task, "set data.metric=top1")
     labelled = labelled.fraction(asked.label_fraction)
+    if supervised and labelled.task.dense:
+        labels.check_mask_classes(labelled, val)
     return replace(data, train=labelled.source if supervised else train, labelled=labelled, val=val)
+
+
+def _check_objective(config: RunConfig, train: Labelled) -> None:
+    name, learns_masks = train.source.name, config.objective_class.dense
+    require(
+        learns_masks or not train.task.dense,
+        f"{name} has masks, and this recipe takes other labels. Use --config finetune/segment.",
+    )
+    require(
+        train.task.dense or not learns_masks,
+        f"This recipe learns masks, and {name} has none. Give them as data.masks.",
+    )
 
 
 def _evaluates_on_subfolders(config: RunConfig, data: Datasets) -> bool:

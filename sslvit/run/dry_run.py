@@ -44,7 +44,7 @@ def dry_run(config: RunConfig) -> None:
             pool = data.train.preview()
             few = Subset(pool, np.arange(min(_SCORED_IMAGES, len(pool))))
             embedding.features(load_backbone(scratch), few, extractor)
-        distributed.on_main(world, lambda: export(scratch, scratch / "export"))
+        distributed.on_main(world, lambda: export(scratch, scratch / "export", "timm"))
     finally:
         if world.is_main_process:
             shutil.rmtree(scratch, ignore_errors=True)

@@ -171,7 +171,16 @@ def _batches(run: Run, split: Split, length: Length | None = None) -> TrainingBa
     extra_input, task = run.objective.extra_input(), run.data.task
     targets = task.encode(run.data.train.targets()) if task and run.config.supervised else None
     return TrainingBatches(
-        run.data.train, transform, order, split, decoder, length, extra_input, earlier, targets
+        run.data.train,
+        transform,
+        order,
+        split,
+        decoder,
+        length,
+        extra_input,
+        earlier,
+        targets,
+        reader=run.objective.sample_reader(),
     )
 
 
@@ -238,7 +247,7 @@ def _score(run: Run) -> None:
     say(f"{title} on {val.source.name}:\n{score.describe()}")
     if run.config.supervised and (best := run.folder.best_checkpoint()):
         score = tasks.read_score(best.score)
-        save_mistakes(run, score, val)
+        save_mistakes(run, score, val, best.folder)
         say(f"The best, with {score} at {best.folder.name}, is {run.folder.best}.")
 
 

@@ -9,7 +9,7 @@ from sslvit.runtime.storage import Json
 Figures = dict[str, float | None]  # by the names of metrics
 _OPTIONAL = (
     "samples", "groups", "folds", "train_samples", "chance", "ece", "confusion", "temperature",
-    "coverage", "per_target", "mistakes", "points",
+    "coverage", "per_target", "mistakes", "points", "regions",
 )  # fmt: skip
 _MOST_PRINTED, _WEAKEST_PRINTED = 30, 10  # classes: all of them up to here, or else the weakest
 _PER_CLASS = {"top1": ("class", "recall"), "map": ("tag", "AP"), "miou": ("class", "IoU")}
@@ -66,6 +66,9 @@ class Score:
     mistakes: list[Json] | None = None  # the worst, each with its `key`, `truth` and `predicted`
     per_target: dict[str, Figures] | None = None  # of a regression
     points: dict[str, list[list[float]]] | None = None  # some true and predicted values of each
+    regions: Json | None = (
+        None  # of masks: how many `regions`, the share `found`, `false_per_image`
+    )
 
     @property
     def metric(self) -> Metric:
@@ -133,6 +136,13 @@ class Score:
             for each in self.coverage or ()
         ]
 
+    def describe_regions(self) -> list[str]:
+        if not self.regions:
+            return []
+        count, false = self.regions["regions"], self.regions["false_per_image"]
+        found = f"{self.regions['found']:.0f}% of {count:,} regions" if count else "No regions"
+        return [f"{found} were found, with {false:.2f} false ones per image."]
+
     def weakest_first(self) -> list[str]:
         values = {name: next(iter(each.values())) for name, each in self.per_class.items()}
         return sorted(values, key=lambda name: self.metric.merit(values[name]))
@@ -146,6 +156,10 @@ class Score:
                 cells = ("-" if (x := its[m.name]) is None else m.format(x, 2) for m in shown)
                 rows.append([name, *cells, f"{its['samples']:,}"])
             return rows
+        if self.regions:
+            titles = ["class", "IoU", "Dice", "pixels", "regions", "found", "false per image"]
+            weakest = self.weakest_first()[:most]
+            return [titles, *([name, *_mask_cells(self.per_class[name])] for name in weakest)]
         rows = []
         for name in self.weakest_first()[:most]:
             figures = self.per_class[name]
@@ -162,6 +176,7 @@ class Score:
         lines = ["   ".join([f"{self} (95% interval {low} to {high})", *self.other_figures()])]
         if self.ece is not None:
             lines.append(f"expected calibration error: {self.ece:.3f}")
+        lines += self.describe_regions()
         count = len(self.per_class)
         rows = self.table(_WEAKEST_PRINTED if count > _MOST_PRINTED else count)
         if len(rows) > 2 or (rows and not self.per_target):
@@ -174,3 +189,12 @@ class Score:
         if unreadable := [key for keys in self.unreadable.values() for key in keys]:
             lines.append(f"not counted, since unreadable: {some_of(unreadable)}")
         return "\n".join(f"  {line}" for line in lines)
+
+
+def _mask_cells(of_class: Json) -> list[str]:
+    iou, dice, found = (
+        "-" if of_class[key] is None else f"{of_class[key]:.1f}%"
+        for key in ("miou", "dice", "found")
+    )
+    counts = (f"{of_class[key]:,}" for key in ("pixels", "regions"))
+    return [iou, dice, *counts, found, f"{of_class['false_per_image']:.2f}"]

@@ -1,24 +1,30 @@
 """Semantic segmentation: a class for each pixel. C classes, on h x w patches or H x W pixels.
 
-A head learns from patches, each labelled with its pixels' shares of the classes. An image's
-prediction is counted against its mask, at the mask's own size: see `count_pixels`.
+A probe learns from patches, each labelled with its pixels' shares of the classes. An image's
+prediction is counted against its mask, at the mask's own size: see `compare_masks`.
 """
 
 import math
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from scipy import ndimage
 from torch import Tensor
 
 from sslvit.backbones.spec import Size
-from sslvit.data.targets import IGNORED, Targets
+from sslvit.data.targets import IGNORED, Mask, Targets
+from sslvit.runtime.storage import Json
 from sslvit.tasks import significance
 from sslvit.tasks.base import CategoricalTask, Mistake
 from sslvit.tasks.score import Metric, Score
 from sslvit.tasks.significance import GroupErrors
 
 _VALUES_AT_ONCE = 1 << 24
+_COUNTS = 6  # for each class, from `compare_masks`
+_FOUND_FROM, _FALSE_BELOW = 0.25, 0.1  # the share of a region that the other mask agrees with
+BACKGROUNDS = "0", "background", "#000000"
 
 
 class Segmentation(CategoricalTask):
@@ -35,23 +41,29 @@ class Segmentation(CategoricalTask):
 
     def measure(self, predictions: Tensor, labels: Tensor, groups: np.ndarray) -> Score:
         """Pool the pixels of all images. A class counts if it is in a mask or a prediction."""
-        both, predicted, true = _totals(predictions, np.ones((1, len(predictions))))[:, 0]
+        images = len(predictions)
+        both, predicted, true, *counts = _totals(predictions, np.ones((1, images)))[:, 0]
+        regions = np.stack(counts, axis=1)  # [C, 3]
         errors = self.group_errors(predictions, labels, groups)
+        per_class = {
+            name: {"miou": 100 * both[i] / (size - both[i]), "dice": 200 * both[i] / size}
+            | {"pixels": int(true[i]), **_region_figures(regions[i], images)}
+            for i, name in enumerate(self.outputs)
+            if (size := predicted[i] + true[i])
+        }
+        foreground = regions[1:] if has_background(self.outputs, true[0] / true.sum()) else regions
         return Score(
             self.metrics,
             {"miou": errors.score, "pixel_accuracy": 100 * both.sum() / true.sum()},
             {"miou": significance.jackknife(errors.score, np.array(errors.replicates))},
-            {
-                name: {"miou": 100 * both[i] / union, "pixels": int(true[i])}
-                for i, name in enumerate(self.outputs)
-                if (union := predicted[i] + true[i] - both[i])
-            },
+            per_class,
             self.chance(predictions, labels),
+            regions=_region_figures(foreground.sum(axis=0), images),
         )
 
     def group_errors(self, predictions: Tensor, labels: Tensor, groups: np.ndarray) -> GroupErrors:
         kept = np.vstack([np.ones(len(groups)), significance.blocks(groups)])
-        both, predicted, true = _totals(predictions, kept)
+        both, predicted, true = _totals(predictions, kept)[:3]
         union = predicted + true - both
         ious = both / union.clip(min=1)
         ious = np.where(union > 0, ious, ious[0])[:, union[0] > 0]
@@ -64,14 +76,14 @@ class Segmentation(CategoricalTask):
 
     def mistakes(self, predictions: Tensor, labels: Tensor, count: int) -> list[Mistake]:
         """Rank by an image's own mIoU, in which a missed crack counts as much as the background."""
-        both, predicted, true = predictions.double().unflatten(1, (3, -1)).unbind(1)
+        both, predicted, true = predictions.double().unflatten(1, (_COUNTS, -1)).unbind(1)[:3]
         ious = (both / (predicted + true - both)).nanmean(dim=1).nan_to_num(1)
         worst = ious.argsort(stable=True)[:count].tolist()
         return [Mistake(i, "its mask", f"mIoU {100 * ious[i]:.1f}%") for i in worst if ious[i] < 1]
 
 
-def _totals(predictions: Tensor, kept: np.ndarray) -> np.ndarray:  # [N, 3C] and [K, N] to [3, K, C]
-    return (kept @ predictions.double().numpy()).reshape(len(kept), 3, -1).swapaxes(0, 1)
+def _totals(predictions: Tensor, kept: np.ndarray) -> np.ndarray:  # [N, 6C] and [K, N] to [6, K, C]
+    return (kept @ predictions.double().numpy()).reshape(len(kept), _COUNTS, -1).swapaxes(0, 1)
 
 
 def patch_labels(mask: np.ndarray, grid: Size, classes: int) -> Tensor:
@@ -98,9 +110,47 @@ def mask_of(scores: Tensor, size: tuple[int, ...]) -> np.ndarray:
     return mask.byte().numpy()
 
 
-def count_pixels(scores: Tensor, mask: np.ndarray) -> Tensor:
-    """Return [3C]: each class's pixels in both prediction and mask, in the one, and the other."""
-    known, classes = mask != IGNORED, scores.shape[2]
-    predicted, true = mask_of(scores, mask.shape)[known], mask[known]
-    parts = true[predicted == true], predicted, true
-    return torch.from_numpy(np.concatenate([np.bincount(p, minlength=classes) for p in parts]))
+def compare_masks(predicted: Mask, true: Mask, classes: int) -> Tensor:
+    """Return six counts for each class, [6C], in which ignored pixels have no part.
+
+    They are its pixels in both masks, in the predicted one and in the true one; then its true
+    regions, those of them that were found, and the predicted ones that are false.
+    """
+    known, counts = true != IGNORED, np.zeros((_COUNTS, classes), np.int64)
+    counts[1:3] = pixels_by_class([predicted[known], true], classes)
+    for label in np.flatnonzero(counts[1] + counts[2]):
+        ours, theirs = predicted == label, true == label
+        found = _agreement(theirs, ours, known) >= _FOUND_FROM
+        false = _agreement(ours, theirs, known) < _FALSE_BELOW
+        counts[0, label] = np.count_nonzero(ours & theirs)
+        counts[3:, label] = len(found), found.sum(), false.sum()
+    return torch.from_numpy(counts.ravel())
+
+
+def regions_of(pixels: np.ndarray) -> np.ndarray:
+    """Number the connected regions of [H, W] from 1. Pixels that meet at a corner are connected."""
+    return ndimage.label(pixels, np.ones((3, 3)))[0]
+
+
+def _agreement(pixels: np.ndarray, other: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """Return for each region of `pixels` the share of its known ones that `other` has too."""
+    counted = pixels & known
+    regions = regions_of(pixels)[counted]
+    sizes = np.bincount(regions)
+    return np.bincount(regions, other[counted])[sizes > 0] / sizes[sizes > 0]
+
+
+def pixels_by_class(masks: Iterable[Mask], classes: int) -> np.ndarray:  # [N, C]
+    counts = (torch.from_numpy(mask.flatten()).bincount(minlength=classes) for mask in masks)
+    return torch.stack([each[:classes] for each in counts]).numpy()
+
+
+def has_background(classes: Sequence[str], share_of_first: float) -> bool:
+    """Return whether the first class is a background. Class 0 may also be a street's sky."""
+    return classes[0] == "background" or (classes[0] in BACKGROUNDS and share_of_first > 0.5)
+
+
+def _region_figures(counts: np.ndarray, images: int) -> Json:
+    regions, found, false = counts.tolist()
+    share = 100 * found / regions if regions else None
+    return {"regions": int(regions), "found": share, "false_per_image": false / images}

@@ -44,15 +44,17 @@ class Muon(torch.optim.AdamW):
         for group in self.param_groups:
             for weight in group["params"]:
                 if group["orthogonal"] and weight.grad is not None:
-                    by_shape[weight.shape].append((weight, group))
+                    by_shape[weight.flatten(1).shape].append((weight, group))
 
         applied = self.found_inf == 0
         for shape, members in by_shape.items():
-            ahead = torch.stack([self._nesterov(weight, applied) for weight, _ in members])
+            ahead = torch.stack(
+                [self._nesterov(weight, applied).flatten(1) for weight, _ in members]
+            )
             updates = zeropower_via_newtonschulz(ahead, _NS_STEPS, [_QUINTIC], dtype=self.dtype)
             updates = _ADAMW_RMS * max(shape) ** 0.5 * updates.float()
             for (weight, group), update in zip(members, updates, strict=True):
-                update.add_(weight, alpha=group["weight_decay"])
+                update = update.view_as(weight).add(weight, alpha=group["weight_decay"])
                 weight.sub_(update.where(applied, 0), alpha=group["lr"])
                 weight.grad = None  # so AdamW leaves it alone
         super().step()

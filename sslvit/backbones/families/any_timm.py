@@ -50,7 +50,7 @@ class AnyTimm(Backbone):
         del net._last
         patches_fit_head = self._map and self.patch_dim == self.dim
         require(
-            not (spec.attentive or spec.predicts_masks) or patches_fit_head,
+            not (spec.attentive or spec.predicts_masks) or patches_fit_head or spec.decoder,
             f"The head of {spec.architecture} takes {self.dim} pooled features, which are not "
             "those of its patches, so it cannot hold an attentive head or one for masks. Use a "
             "linear head on whole images, or a model such as a ViT, ResNet or ConvNeXt.",
@@ -95,7 +95,7 @@ class AnyTimm(Backbone):
 
     @classmethod
     def create_net(cls, spec: BackboneSpec, weights: Weights | None = None, **more: Any) -> Any:
-        args: Any = cls.model_args(spec) | {"num_classes": len(spec.classes)} | more
+        args: Any = cls.model_args(spec) | {"num_classes": spec.linear_outputs} | more
         net = timm.create_model(spec.architecture, **args)
         if weights is not None:
             load_strictly(net, weights)
@@ -109,7 +109,7 @@ class AnyTimm(Backbone):
         # No other source is left to timm, so it fetches nothing.
         source: dict[str, Any] = dict.fromkeys(("url", "file", "hf_hub_id", "label_offset"))
         source |= {"state_dict": weights, "custom_load": False}
-        source |= {"num_classes": len(saved_as.classes), "input_size": saved_as.input_size}
+        source |= {"num_classes": saved_as.linear_outputs, "input_size": saved_as.input_size}
         net = cls.create_net(spec, pretrained=True, pretrained_cfg_overlay=source)
         return net.state_dict()
 
@@ -137,7 +137,7 @@ class AnyTimm(Backbone):
         return super().fine_patches(images) if self._map else self.pooled(images)[:, None, None]
 
     def logits(self, images: Tensor) -> Tensor:
-        if self.attentive or self.spec.predicts_masks:
+        if self.attentive or self.decoder or self.spec.predicts_masks:
             return super().logits(images)
         x = self.net.forward_features(images)
         with torch.autocast(images.device.type, enabled=False):
@@ -171,7 +171,7 @@ class AnyTimm(Backbone):
     def with_blank_head(self, weights: Weights, spec: BackboneSpec) -> Weights:
         """Renew all that a model without classes lacks, such as LeViT's last BatchNorm."""
         body = self.meta_net(replace(spec, classes=())).state_dict()
-        fresh = self.create_net(spec).state_dict() if spec.classes else {}
+        fresh = self.create_net(spec).state_dict() if spec.linear_outputs else {}
         for name in filter(self.in_head, fresh.keys() - body.keys()):
             fresh[name].zero_()
         return fresh | {name: weights[name] for name in body}

@@ -9,7 +9,7 @@ from timm.layers import Attention, PatchEmbed
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor
 
-from sslvit.backbones.base import Backbone, Features, Weights
+from sslvit.backbones.base import Backbone, Features, Weights, evenly_spaced
 from sslvit.backbones.layers.block import ALL, LeanBlock, Positions, call, through
 from sslvit.backbones.layers.patches import take_patches
 from sslvit.backbones.layers.positions import resize_table, sincos_table
@@ -184,6 +184,15 @@ class ViT(Backbone):
                 means.append(x[:, self.net.num_prefix_tokens :].float().mean(dim=1))
         features = self._features(self.net.norm(x))
         return torch.cat([*means, features.pooled.float()], dim=1), features
+
+    def feature_maps(self, images: Tensor) -> list[Tensor]:
+        net, grid = self.net, self.grid_at(images.shape[2:])
+        x, maps = self._embed(images), []
+        for number, positions in enumerate(self._positions(images)):
+            x = call(net.blocks[number], net.grad_checkpointing, x, ALL, *positions)
+            if number in evenly_spaced(len(net.blocks)):
+                maps.append(x[:, net.num_prefix_tokens :].unflatten(1, grid))
+        return maps
 
     def _position_table(self, grid: Size) -> Tensor:
         return resize_table(self.net.pos_embed, self.grid, grid, self.spec.position_resize)

@@ -70,6 +70,11 @@ class Raster:
             floats[self.missing] = np.nan
         return floats
 
+    def without_data(self) -> NDArray[np.bool_]:
+        """Return which pixels [H, W] are transparent, or missing in every band."""
+        missing = np.isnan(self.floats(range(self.bands))).all(axis=2)
+        return missing | (self.values[..., -1] == 0) if self.alpha else missing
+
     def masked(self, missing: NDArray | None) -> "Raster":
         """Return the raster with just those pixels [H, W] marked as missing."""
         return replace(self, missing=missing if missing is not None and missing.any() else None)

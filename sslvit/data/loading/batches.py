@@ -23,6 +23,7 @@ from sslvit.runtime.schedules import Step
 
 Transform = Callable[..., Batch]  # of `Pixels`, and of any extra_input
 ExtraInput = Callable[[int, bytes], Any]  # from a sample's number and file to what goes with it
+SampleReader = Callable[[int, bytes], Any]  # from the same to what the transform takes
 
 _MAX_REPLACEMENTS = 100  # samples tried in place of an unreadable one
 _MAX_REPORTED = 20  # unreadable images that one process warns of
@@ -131,6 +132,7 @@ class TrainingBatches:
     extra_input: ExtraInput | None = None
     earlier: Sequence[Phase] = ()  # before that of `decoder` and `transform`; they need `length`
     targets: Targets | None = None  # of `source`, in place of its stored labels
+    reader: SampleReader | None = None  # in place of `decoder`
     _reported: set[int] = field(default_factory=set)
 
     @property
@@ -184,7 +186,7 @@ class TrainingBatches:
         """Return the transform's arguments and their sample, a neighbour if this is unreadable."""
         for _ in range(_MAX_REPLACEMENTS):
             try:
-                image = decoder(data)
+                image = self.reader(sample, data) if self.reader else decoder(data)
                 inputs = [image, self.extra_input(sample, data)] if self.extra_input else [image]
                 return inputs, sample
             except UnreadableImage as error:

@@ -95,9 +95,7 @@ def _spans(length: int, side: int) -> list[slice]:
 def is_empty(tile: Raster) -> bool:
     """Return whether a tile is mostly nodata or transparent, of one colour, or bare glass."""
     values = tile.floats(range(tile.bands))
-    known = ~np.isnan(values).all(axis=2)
-    if tile.alpha:
-        known &= tile.values[..., -1] > 0
+    known = ~tile.without_data()
     if known.mean() < _MIN_DATA:
         return True
     pixels = values.reshape(-1, tile.bands) if known.all() else values[known]

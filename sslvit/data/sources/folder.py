@@ -85,9 +85,12 @@ class ImageFolder(Source):
     def iterate(self, samples: Sequence[int]) -> Iterator[bytes]:
         return map(self._read_bytes, samples)
 
+    def path(self, sample: int) -> str:
+        return f"{self.root}/{self.files[sample]}"
+
     def _read_bytes(self, sample: int) -> bytes:
         try:
-            return read_file(f"{self.root}/{self.files[sample]}")
+            return read_file(self.path(sample))
         except OSError:  # a dead link, say: as unreadable as an empty file
             return b""
 
@@ -136,7 +139,7 @@ class ImageFolder(Source):
 
     def _stat(self, sample: int) -> os.stat_result | None:
         try:
-            return os.stat(f"{self.root}/{self.files[sample]}")  # noqa: PTH116 (a Path is slower)
+            return os.stat(self.path(sample))  # noqa: PTH116 (a Path is slower)
         except OSError:
             return None
 

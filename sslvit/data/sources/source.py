@@ -166,6 +166,10 @@ class Source(ABC):
     def key(self, sample: int) -> str:
         return self.keys()[sample]
 
+    def path(self, sample: int) -> str | None:
+        """Return the sample's own file, if it has one."""
+        return None
+
     def prefetch(self, samples: Sequence[int]) -> None:  # noqa: B027 (most sources need no notice)
         """Start fetching the shards of these samples in the background."""
 
@@ -231,6 +235,9 @@ class Subset(Source):
 
     def key(self, sample: int) -> str:
         return self.whole.key(int(self.samples[sample]))
+
+    def path(self, sample: int) -> str | None:
+        return self.whole.path(int(self.samples[sample]))
 
     def labels(self, samples: Samples | None = None) -> NDArray[np.int64]:
         return self.whole.labels(self.samples if samples is None else self.samples[list(samples)])

@@ -18,7 +18,7 @@ from sslvit.jobs.base import Job, Role
 from sslvit.jobs.distill import DistillJob, DistillPlan
 from sslvit.jobs.fit.comparison import may_keep
 from sslvit.jobs.fit.plan import FitPlan, StudentPlanner, Training, plan
-from sslvit.jobs.planning import Measurements, Planner
+from sslvit.jobs.planning import JobPlan, Measurements, Planner
 from sslvit.jobs.pretrained import Pretrained
 from sslvit.jobs.profiling import Profiler, median_side
 from sslvit.jobs.result import HEAD, JobResult, Outcome
@@ -37,7 +37,8 @@ _MOST_PARAMETERS, _STUDENT_WIDTH = 2_000_000, 128
 
 
 class FitJob(Job):
-    name, Plan = "fit", FitPlan
+    name, recipe_name = "fit", "finetune/few_labels"
+    Plan: ClassVar[type[JobPlan]] = FitPlan
     baseline, trained = Role("probe", "probe"), FINE_TUNED
     headlines: ClassVar = {
         "better": "Better: fine-tuning beats the probe of the pretrained model at its best size.",
@@ -58,13 +59,14 @@ class FitJob(Job):
 
     def recipe(self, pretrained: str, settings: list[str]) -> RunConfig:
         settings = [*settings, f"backbone.weights={pretrained}", "data.calibration_fraction=0"]
-        return load_config(yaml_config.recipes()["finetune/few_labels"], settings)
+        return load_config(yaml_config.recipes()[self.recipe_name], settings)
 
     def measure(self, profiler: Profiler, size: Size | None) -> tuple[Measurements, Planner]:
         assert profiler.split
         pretrained, train = profiler.pretrained, profiler.split.train
         sizes, why = ([size], "as asked") if size else _sizes(pretrained, train.source)
-        training = _training(pretrained, train, profiler.recipe)._replace(
+        assert isinstance(profiler.recipe.objective, ClassifyConfig)
+        training = training_of(pretrained, train, profiler.recipe.objective.mask_ratio)._replace(
             why_size=why, labels_are_of_data=train.source.name == profiler.data.name
         )
         student = self._student(profiler)
@@ -157,7 +159,7 @@ def _sizes(pretrained: Pretrained, images: Source) -> tuple[list[Size], str]:
     return [own], "the only one that the pretrained model takes"
 
 
-def _training(pretrained: Pretrained, train: Labelled, recipe: RunConfig) -> Training:
+def training_of(pretrained: Pretrained, train: Labelled, mask_ratio: float = 0) -> Training:
     model, measures = pretrained.own, train.targets.kind == "numbers"
     depth, blocks, share = len(model.blocks()), None, 1.0
     if pretrained.has_new_bands:
@@ -170,13 +172,12 @@ def _training(pretrained: Pretrained, train: Labelled, recipe: RunConfig) -> Tra
     else:
         blocks, share = math.ceil(depth / 2), 0.5
         why = f"the last {blocks} of {depth} blocks; with few labels, more gain nothing."
-    assert isinstance(recipe.objective, ClassifyConfig)
     return Training(
         blocks,
         why,
         passes=1 + 2 * share,  # backward takes twice as long as forward
         patch_size=model.stride,
-        mask_ratio=recipe.objective.mask_ratio if model.drops_patches and not measures else 0,
+        mask_ratio=mask_ratio if model.drops_patches and not measures else 0,
         ample_area=_AMPLE**2 * math.prod(model.image_size),
         has_new_bands=pretrained.has_new_bands,
         has_groups=any(train.source.groups() or ()),

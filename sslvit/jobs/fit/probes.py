@@ -15,6 +15,8 @@ from sslvit.features.extraction import Extractor
 from sslvit.jobs.fit.labels import FoldedLabels
 from sslvit.jobs.held_out import subsample
 
+_PATCH_VALUES = 1 << 22  # that a probe for masks is fitted to, so that it leaves time to train
+
 
 @dataclass(frozen=True)
 class Probe:
@@ -29,7 +31,7 @@ class Probe:
         return self.fit(self.train)
 
     def fit(self, train: Examples) -> LinearProbe:
-        return linear_probe.fit(train, self.poolings, self.extractor.world.device)
+        return linear_probe.fit(train, self.poolings, self.extractor.world.device, _PATCH_VALUES)
 
 
 def fit_and_predict(

@@ -49,7 +49,7 @@ class FoldedTraining:
         """Take all runs on the labels. The first is timed, and sets the epochs of the others."""
         job, parts = self.job, labels.parts
         shares = [len(part) / len(labels.train) for part in parts]
-        recipes = [*map(self._recipe, range(1, len(parts))), self._recipe(None)]
+        recipes = [*map(self.recipe, range(1, len(parts))), self.recipe(None)]
         end = job.end(self.scoring_seconds(plan.trained, labels) + _LAST_RUN_SECONDS)
         end -= job.seconds - plan.seconds
 
@@ -81,7 +81,7 @@ class FoldedTraining:
         samples = self._choose_pool(plan, labels)
         if len(samples) < _LEAST_LEFT:
             return
-        teachers = [job.last_checkpoint(self._recipe(k + 1).folder.path) for k in labels.folds]
+        teachers = [job.last_checkpoint(self.recipe(k + 1).folder.path) for k in labels.folds]
         now = distributed.max_seconds(clock.elapsed())
         scoring = self.scoring_seconds(plan.trained, labels) * (2 if labels.val else 1)
         left = max(job.end(scoring + _LAST_RUN_SECONDS) - now, 1)
@@ -97,7 +97,7 @@ class FoldedTraining:
                 own, name = pool.thinned(samples[apart], plan.fold_images), f"fold-{run + 1}"
             say(f"Run {run + 1} of {len(ends)}: self-training on {len(own):,} unlabelled images.")
             images = pool.training_set(part, data, self._pseudo_labels(name, teacher, part, own))
-            recipe = self._starting_from(teacher, self._recipe(f"pool-{name}"))
+            recipe = self.starting_from(teacher, self.recipe(f"pool-{name}"))
             with quiet(keep_progress=True):
                 sets = Datasets(images, part, None, listing=job.data.listing)
                 job.train_until(ends[run], plan, recipe, sets)
@@ -198,13 +198,13 @@ class FoldedTraining:
 
         self.job.on_main(write)
 
-    def _starting_from(self, teacher: Path, recipe: RunConfig) -> RunConfig:
+    def starting_from(self, teacher: Path, recipe: RunConfig) -> RunConfig:
         """Return the recipe with those weights, by the path that any begun run has stored."""
         began = self.job.on_main(recipe.folder.latest_checkpoint)
         weights = read_state(began)["settings"]["backbone.weights"] if began else str(teacher)
         return recipe.with_settings({"backbone.weights": weights})
 
-    def _recipe(self, name: int | str | None) -> RunConfig:
+    def recipe(self, name: int | str | None) -> RunConfig:
         """Return the recipe of a run in `folds`, or of the last on the labels, which reports."""
         profiler = self.job.profiler
         assert profiler.split

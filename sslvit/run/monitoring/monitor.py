@@ -6,15 +6,19 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import cast
+
+import numpy as np
 
 from sslvit.backbones.base import Backbone
 from sslvit.backbones.build import create, with_spec
 from sslvit.data.loading.loader import Batch
 from sslvit.errors import require
-from sslvit.evaluation import pictures, predictions
+from sslvit.evaluation import pictures, predicted_masks, predictions
 from sslvit.evaluation.labels import Labelled
 from sslvit.evaluation.leaks import group_duplicates
+from sslvit.interchange.load import load_backbone
 from sslvit.objectives.base import Supervised
 from sslvit.run.assembly import load_pretrained
 from sslvit.run.monitoring import online_eval
@@ -66,11 +70,27 @@ def _eval_every(run: Run, plan: Plan, sample_size: int) -> int:
     return run.config.train.monitor_every or math.ceil(plan.steps / count)
 
 
-def save_mistakes(run: Run, score: Score, val: Labelled) -> None:
-    """Keep a score with the pictures of its worst mistakes, from which the report shows them."""
-    if run.config.train.report and run.world.is_main_process:
-        shown = pictures.of_mistakes(score, val.source, run.objective.encoder())
-        storage.write_json(run.folder.mistakes, {"score": score.to_json(), "pictures": shown})
+def save_mistakes(run: Run, score: Score, val: Labelled, saved: Path | None = None) -> None:
+    """Keep a score with the pictures of its worst mistakes, from which the report shows them.
+
+    Every rank must call it. The score is of the `saved` checkpoint, or else of the run's model.
+    """
+    if not run.config.train.report:
+        return
+    model, shown = run.objective.encoder(), dict[str, object]()
+    if val.task.dense:
+        worst = [each["key"] for each in score.mistakes or ()][: pictures.MASKS_SHOWN]
+        if len(samples := np.flatnonzero(np.isin(val.source.unique_keys(), worst))):
+            model, extractor = (
+                load_backbone(saved) if saved else model,
+                replace(run.extractor, quiet=True),
+            )
+            found = predicted_masks.compare(model, val.subset(samples), extractor)
+            shown["masks"] = found.picture(str(score))
+    elif run.world.is_main_process:
+        shown["pictures"] = pictures.of_mistakes(score, val.source, model)
+    if run.world.is_main_process:
+        storage.write_json(run.folder.mistakes, {"score": score.to_json()} | shown)
 
 
 class Monitor:

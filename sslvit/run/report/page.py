@@ -42,6 +42,7 @@ _CURVES = {
     "val_balanced": ("Validation balanced accuracy, %", "The mean over the classes of data.val."),
     "val_top1": ("Validation top-1, %", "On data.val."),
     "val_map": ("Validation mAP, %", "On data.val."),
+    "val_miou": ("Validation mIoU, %", "On data.val, at full resolution."),
     "val_rmse": ("Validation RMSE", "On data.val, in the target's unit."),
     "knn": ("k-NN score", "Each image of a labelled sample, by the vote of the others."),
     "loss": ("Loss", "The mean since the point before."),
@@ -65,6 +66,7 @@ _BOOKKEEPING |= {
     "val_r2",
     "val_spearman",
     "val_qwk",
+    "val_pixel_accuracy",
 }
 
 
@@ -146,7 +148,7 @@ def _curves(lines: list[storage.Json], loss_should_fall: bool) -> list[Curve]:
 
     others = sorted({key for line in lines for key in line} - _CURVES.keys() - _BOOKKEEPING)
     keys, curves = list(_CURVES), []
-    for key in [*keys[:6], *others, *keys[6:]]:
+    for key in [*keys[:7], *others, *keys[7:]]:
         points = [(line["step"], line[key]) for line in lines if line.get(key) is not None]
         if points:
             title, about = _CURVES.get(key, (key, ""))
@@ -204,4 +206,4 @@ def _score_section(run: RunFolder, best: Best | None) -> ScoreSection | None:
     stored = storage.read_json(run.mistakes) if run.mistakes.exists() else {}
     if not (content := best.score if best else stored.get("score")):
         return None
-    return ScoreSection(tasks.read_score(content), stored.get("pictures", {}))
+    return ScoreSection(tasks.read_score(content), stored.get("pictures", {}), stored.get("masks"))

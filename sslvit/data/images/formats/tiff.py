@@ -18,7 +18,7 @@ from sslvit.data.images.tiff_bands import STORED_COLOURS, colours_of
 from sslvit.data.images.tiff_files import SIGNATURE, OpenTiff, open_tiff
 from sslvit.data.images.tiff_series import masks_of, pictures_in
 
-_GDAL_NODATA, _ORIENTATION = 42113, 274
+GDAL_NODATA, _ORIENTATION = 42113, 274
 _WINDOW = "sslvit_window"
 _MAX_UNNAMED_BANDS = 32  # a longer first axis that the file does not name is taken for frames
 _PHOTOMETRIC = tifffile.PHOTOMETRIC
@@ -54,7 +54,7 @@ def holds_values(page: Any) -> bool:
 
 def raster_of(values: NDArray, page: Any) -> Raster:
     """Wrap a page's `values` [H, W, C], and apply its tags for nodata, inversion and alpha."""
-    stated = page.tags.valueof(_GDAL_NODATA)
+    stated = page.tags.valueof(GDAL_NODATA)
     nodata = float(stated.replace(",", ".")) if stated else None
     if page.photometric == _PHOTOMETRIC.MINISWHITE:
         kind = values.dtype.kind
@@ -70,7 +70,7 @@ def encode(raster: Raster) -> bytes:
     stream, bands = io.BytesIO(), raster.values.shape[2]
     extra = ["unspecified"] * (bands - 1 - raster.alpha) + ["unassalpha"] * raster.alpha
     colours = {STORED_COLOURS: raster.colours} if raster.colours else {}
-    tags = [] if raster.nodata is None else [(_GDAL_NODATA, "s", 0, f"{raster.nodata:.17g}", True)]
+    tags = [] if raster.nodata is None else [(GDAL_NODATA, "s", 0, f"{raster.nodata:.17g}", True)]
     tifffile.imwrite(
         stream,
         raster.values if bands > 1 else raster.values[..., 0],

@@ -1,0 +1,158 @@
+"""Plans `sslvit fit` on masks from measured rates: the zoom, the window, and the steps."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Self
+
+from sslvit.backbones.spec import Size
+from sslvit.jobs import planning
+from sslvit.jobs.fit.mask_survey import MaskSurvey
+from sslvit.jobs.fit.plan import Training
+from sslvit.jobs.planning import JobPlan, Measurements, ModelCost, ScoringPlan
+from sslvit.run.config import RunConfig
+
+HELD_OUT, MOST_HELD_OUT = 0.2, 200  # as a share, and in images
+FIRST_SHARE = 0.7  # of the training time goes into the run without the held-out images
+_PROBE_SHARE, _VAL_SHARE, _READING_SHARE = 0.04, 0.1, 0.1  # of the budget, at most
+_LEAST_LABELS = 16  # that are used, probed and scored, however short the budget
+_READS = 6  # times that a labelled image or its mask is decoded before training
+_AMPLE_WIDTH, _MOST_ZOOM = 8, 4  # pixels, to which the thinnest class may be shrunk
+_STEP_PIXELS, _BATCHES = 100_000, (4, 16)  # the least in a batch, within so many crops
+_ENOUGH_STEPS = 2500  # that are worth a smaller window
+_MOST_EPOCHS = 400  # of the labelled pixels
+_DECODER_PASSES = 1.0  # what training it costs, in forward passes of the backbone
+_OVERLAP = 1.8  # forward passes for each pixel that is predicted, with the decoder's
+_CROP_SECONDS, _OTHER_SECONDS = 0.002, 20  # to cut a crop; and to load, save and report
+_SPARSE = {"objective.paste": 0.5, "objective.by_class": 0.3}
+
+
+@dataclass(frozen=True, kw_only=True)
+class MaskPlan(JobPlan):
+    """Its steps are those of both runs together."""
+
+    least_steps, steps_at_full_rate = 20, 10_000
+
+    trained_blocks: int | None
+    has_new_bands: bool
+    labels: int  # that are used
+    zoom: float
+    is_sparse: bool
+    is_sided: bool
+    ranks: int
+    image_seconds: float  # to predict one image's mask
+
+    @property
+    def is_long_enough(self) -> bool:
+        return self.steps >= 2 * self.least_steps
+
+    def with_symmetries(self, turns: bool, flip: bool, why: dict[str, str]) -> Self:
+        why = why | {"Flips": "yes; no two classes mirror each other."}
+        if self.is_sided:
+            turns = flip = False
+            why = dict.fromkeys(why, "no; two classes mirror each other, as left and right do.")
+        return super().with_symmetries(turns, flip, why)
+
+    def _with_job_settings(self, recipe: RunConfig) -> RunConfig:
+        settings = {
+            "backbone.trained_blocks": self.trained_blocks,
+            "objective.zoom": self.zoom,
+            "train.loss_batch_size": self.batch_size // self.ranks,
+        }
+        stem = {"optim.stem_lr_scale": 10} if self.has_new_bands else {}
+        return recipe.with_settings(settings | stem | (_SPARSE if self.is_sparse else {}))
+
+
+def plan(masks: MaskSurvey, training: Training, measured: Measurements, seconds: float) -> MaskPlan:
+    """Take the largest window that the regions need, and at which the time allows enough steps."""
+    plans = [_plan_at(size, masks, training, measured, seconds) for size in measured.options]
+    # A window twice as large as any region shows it with its surroundings.
+    ample = [each for each in plans if min(each.trained.image_size) >= 2 * masks.extent * each.zoom]
+    plans = plans[max(len(ample) - 1, 0) :]
+    half = [each for each in plans if math.prod(each.trained.image_size) >= training.ample_area]
+    enough = (each for each in half if each.steps >= min(_ENOUGH_STEPS, each.most_steps or 0))
+    chosen = next(enough, (half or plans)[-1 if half else 0])
+    chosen = chosen if chosen.is_long_enough else plans[-1]
+
+    why = training.why_size or (
+        "ample for these regions" if ample else "the pretrained model's own"
+    )
+    why = why if chosen == plans[0] else "the largest that the time allows"
+    reasons = {
+        "Zoom": _describe_zoom(chosen.zoom, masks),
+        "Window": "{}x{} px; {}.".format(*chosen.trained.image_size, why),
+        "Trained": f"a decoder, and {training.why}",
+        "Held out": "a part of the images; then a shorter run goes on with all of them.",
+    }
+    if masks.is_sparse:
+        reasons["Copy-paste"] = "yes; small regions on a wide background may lie anywhere."
+    return replace(chosen, reasons=reasons)
+
+
+def zoom_for(masks: MaskSurvey, window: Size) -> float:
+    """Shrink images as far as their thinnest class allows, but let them fill a window."""
+    filling = min(side / length for side, length in zip(window, masks.shape, strict=True))
+    zoom = min(max(min(_AMPLE_WIDTH / masks.thinnest, 1), filling, 0.01), _MOST_ZOOM)
+    return 1.0 if 0.75 < zoom < 1.15 else float(f"{zoom:.3g}")  # resampling is not worth so little
+
+
+def plan_probe(measured: Measurements, plan: MaskPlan, seconds: float) -> ScoringPlan:
+    """Choose how many masks the probe learns from, at its largest size, and how many it scores."""
+    labels = measured.labels
+    largest = max(measured.baselines, key=lambda cost: math.prod(cost.image_size))
+    assert labels
+    embedding = measured.embedding(largest, labels.decoding)
+    train = min(max(int(_PROBE_SHARE * seconds / embedding), _LEAST_LABELS), plan.labels)
+    each_val = embedding + plan.image_seconds + labels.predicting
+    val = min(max(int(_VAL_SHARE * seconds / each_val), _LEAST_LABELS), labels.val)
+    baselines = [cost for cost in measured.baselines if cost.image_size == largest.image_size]
+    probing = len(baselines) * (train * embedding + labels.fitting)
+    return ScoringPlan(baselines, train, val, seconds=probing + val * each_val)
+
+
+def _plan_at(
+    size: ModelCost, masks: MaskSurvey, training: Training, measured: Measurements, seconds: float
+) -> MaskPlan:
+    machine, costs, area = measured.machine, measured.labels, math.prod(size.image_size)
+    assert costs
+    reading = _READS * machine.seconds_per_image(0, costs.decoding, None)
+    labels = min(costs.train, max(int(_READING_SHARE * seconds / reading), _LEAST_LABELS))
+    zoom = zoom_for(masks, size.image_size)
+    network = (training.passes + _DECODER_PASSES) / size.images_per_second
+    windows = max(math.prod(masks.shape) * zoom**2 / area, 1)  # that an image fills
+    workers = planning.loader_workers(machine, network, _CROP_SECONDS)
+    bare = MaskPlan(
+        trained=size,
+        pretrained=size,
+        batch_size=0,
+        steps=0,
+        workers=workers,
+        trained_blocks=training.blocks,
+        has_new_bands=training.has_new_bands,
+        labels=labels,
+        zoom=zoom,
+        is_sparse=masks.is_sparse,
+        is_sided=bool(masks.sided),
+        ranks=machine.ranks,
+        image_seconds=(_OVERLAP * windows / size.images_per_second + costs.decoding)
+        / machine.ranks,
+    )
+    held_out = 0 if costs.val else min(HELD_OUT * labels, MOST_HELD_OUT)
+    other = measured.spent + _OTHER_SECONDS + labels * reading + held_out * bare.image_seconds
+    left = max(seconds - other - plan_probe(measured, bare, seconds).seconds, 0)
+
+    views = left / machine.seconds_per_image(network, _CROP_SECONDS, workers)
+    most = int(_MOST_EPOCHS * labels * windows)
+    least = min(max(round(_STEP_PIXELS / area), _BATCHES[0]), _BATCHES[1])
+    batch = machine.ranks * least
+    if not machine.on_cpu:  # a GPU takes a larger batch in the same time
+        batch = max(batch, planning.batch_size(machine, min(views, most), most, least))
+    most_steps = max(most // batch, 4 * MaskPlan.least_steps)
+    steps = min(planning.steps(views, batch, left), most_steps)
+    return replace(bare, batch_size=batch, steps=steps, most_steps=most_steps)
+
+
+def _describe_zoom(zoom: float, masks: MaskSurvey) -> str:
+    if zoom > 1:
+        return f"{zoom:g}; the images are smaller than a window."
+    scale = "1, the images' own scale" if zoom == 1 else f"{zoom:g}"
+    return f"{scale}; the thinnest class is {masks.thinnest:.0f} px wide."

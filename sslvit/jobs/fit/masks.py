@@ -1,0 +1,147 @@
+"""Runs `sslvit fit` on masks: a probe, a run without the held-out images, and then one on all."""
+
+import math
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+
+from sslvit.backbones.base import Backbone
+from sslvit.backbones.spec import Size
+from sslvit.errors import InputError
+from sslvit.evaluation import predicted_masks, splits
+from sslvit.evaluation.labels import Labelled, check_mask_classes
+from sslvit.features import speed
+from sslvit.interchange.load import load_weights
+from sslvit.interchange.provenance import provenance_of
+from sslvit.jobs.fit import mask_plan
+from sslvit.jobs.fit.comparison import Answers, judge, row_of
+from sslvit.jobs.fit.job import FINE_TUNED, FitJob, training_of
+from sslvit.jobs.fit.labels import FoldedLabels, divide
+from sslvit.jobs.fit.mask_plan import FIRST_SHARE, MaskPlan
+from sslvit.jobs.fit.mask_survey import MaskSurvey, rarest_classes
+from sslvit.jobs.fit.plan import Folding
+from sslvit.jobs.fit.runner import FitRunner
+from sslvit.jobs.folder import StoredPlan
+from sslvit.jobs.planning import JobPlan, Measurements, ModelCost, Planner, ScoringPlan
+from sslvit.jobs.profiling import Profiler
+from sslvit.jobs.result import JobResult, best_of
+from sslvit.jobs.summary import Summary
+from sslvit.report.scores import ScoreSection
+from sslvit.run.datasets import Datasets
+from sslvit.runtime import clock, distributed
+from sslvit.runtime.console import quiet, say
+
+_WINDOWS = 1, 0.75, 0.625, 0.5, 0.375  # as shares of the pretrained model's own size
+_SECOND_RATE = 0.5  # of the first run's learning rate
+_CLOSING_SECONDS = 8  # to load the models and draw the worst images
+
+
+class MaskFitJob(FitJob):
+    Plan, recipe_name = MaskPlan, "finetune/segment"
+
+    def load(self, model: str | Path) -> Backbone:
+        return load_weights(model)
+
+    def measure(self, profiler: Profiler, size: Size | None) -> tuple[Measurements, Planner]:
+        assert profiler.split
+        pretrained, train = profiler.pretrained, profiler.split.train
+        sizes = [size] if size else [pretrained.scaled(share) for share in _WINDOWS]
+        training = training_of(pretrained, train)._replace(why_size="as asked" if size else "")
+        return profiler.measure(*sizes), partial(mask_plan.plan, MaskSurvey.of(train), training)
+
+
+@dataclass(frozen=True)
+class MaskFitRunner(FitRunner):
+    def _plan_scoring(self, plan: JobPlan, measured: Measurements) -> ScoringPlan:
+        return self.on_main(
+            lambda: mask_plan.plan_probe(measured, cast(MaskPlan, plan), self.seconds)
+        )
+
+    def _hold_out(self, plan: JobPlan, scored: ScoringPlan) -> FoldedLabels:
+        """Hold out some of each rare class, but never all of it."""
+        assert isinstance(plan, MaskPlan)
+        extractor, keep = self.extractor, self.settings.keep_leaks
+        labels = divide(self.split, plan.labels, Folding(5, 1), scored.val, extractor, keep)
+        train = labels.train
+        check_mask_classes(train, labels.val)
+        share = min(mask_plan.HELD_OUT, mask_plan.MOST_HELD_OUT / len(train))
+        held = splits.held_out(rarest_classes(train), train.groups, share)
+        fold_of = np.where(held, 0, splits.NEVER) if held.any() else labels.fold_of
+        return replace(labels, fold_of=fold_of, trains_on_all=True)
+
+    def _carry_out(self, stored: StoredPlan, labels: FoldedLabels) -> JobResult:
+        plan, costs = cast(MaskPlan, stored.plan), stored.scoring.baselines
+        pairs = [self._probe(cost, labels, stored.scoring.train) for cost in costs]
+        if not stored.is_trained:
+            self._fine_tune(plan, labels)
+            self.on_main(lambda: self.folder.write_plan(replace(stored, is_trained=True)))
+        first, last = map(
+            self.last_checkpoint, (self._training.recipe(1).folder.path, self.folder.run)
+        )
+
+        say(f"Scoring the {FINE_TUNED.title}.")
+        model, provenance = load_weights(last), provenance_of(last)
+        scored = model if labels.val else load_weights(first)
+        found = predicted_masks.compare(scored, labels.scored, self.extractor)
+        ours = Answers(FINE_TUNED.key, self._cost_of(model, labels.scored), found.counts)
+        baselines = [answers for _, answers in pairs]
+        outcome = judge(ours, baselines, labels)
+        rows, winner = [row_of(each, labels) for each in (*baselines, ours)], len(baselines)
+        section = self.on_main(found.section)
+        if not self.job.keeps_trained(outcome):
+            with suppress(InputError):  # a few architectures cannot hold a probe of their patches
+                best = best_of([row.scores for row in rows[:-1]], labels.scored.task.metric.name)
+                probe = self._with_probe(*pairs[best])
+                model, provenance, winner = probe.model, probe.provenance, best
+                section = ScoreSection(labels.scored.score(probe.answers.predictions))
+        rows[winner] = replace(rows[winner], winner=True)
+
+        test_set = labels.describe(probed=len(pairs[0][0].train.labelled))
+        result = self._result(plan, last, outcome, rows, test_set)
+        earlier = self._result(plan, first, outcome, rows, test_set)
+        both = {
+            key: getattr(earlier, key) + getattr(result, key)
+            for key in ("steps", "planned_steps", "views")
+        }
+        result = replace(result, **both, score=section.score.to_json())
+        result = replace(result, at_epoch_limit=result.steps >= (plan.most_steps or 0))
+
+        def write() -> None:
+            self._hand_over(model, provenance, result.verdict)
+            Summary(self.job, result).write_report(self.folder.report, section)
+
+        self.on_main(write)
+        return result
+
+    def _fine_tune(self, plan: MaskPlan, labels: FoldedLabels) -> None:
+        """Train without the held-out images, and go on from there with all."""
+        training = self._training
+        end = self.end(len(labels.scored) * plan.image_seconds + _CLOSING_SECONDS)
+        now = distributed.max_seconds(clock.elapsed())
+        first, last = training.recipe(1), training.recipe(None)
+
+        def train(number: int, share: float, until: float) -> None:
+            part = labels.parts[number]
+            say(f"Run {number + 1} of 2: fine-tuning on {len(part):,} masks.")
+            shorter = replace(plan, most_steps=math.ceil(share * (plan.most_steps or 0)))
+            data = Datasets(part.source, part, None, listing=self.data.listing)
+            with quiet(keep_progress=True):
+                self.train_until(until, shorter, (first, last)[number], data)
+
+        train(0, FIRST_SHARE, now + FIRST_SHARE * max(end - now, 1))
+        last = training.starting_from(self.last_checkpoint(first.folder.path), last)
+        last = last.with_settings({"optim.lr": _SECOND_RATE * last.optim.lr})
+        train(1, 1 - FIRST_SHARE, end)
+
+    def _cost_of(self, model: Backbone, images: Labelled) -> ModelCost:
+        """Return a decoder's cost for a whole image, as a probe's is."""
+        cost, windows = (
+            self.profiler.cost_of(model),
+            speed.passes_per_image(model.spec, images.source),
+        )
+        rate = cost.images_per_second / windows
+        return replace(cost, images_per_second=rate, latency_ms=1000 / rate)
