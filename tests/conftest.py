@@ -11,7 +11,7 @@ import torch
 
 import sslvit
 from sslvit.data.packing.pack import pack
-from support import ROOT, tiny, write_images
+from support import cracked, ROOT, tiny, write_images
 
 
 def pytest_addoption(parser):
@@ -81,6 +81,13 @@ def shards(images, tmp_path_factory):
     out = tmp_path_factory.mktemp("shards") / "packed"
     pack(images, out, shard_samples=12)
     return out
+
+
+@pytest.fixture(scope="session")
+def masked_shards(tmp_path_factory):
+    root = cracked(tmp_path_factory.mktemp("masked"), 53)
+    pack(root / "images", root / "packed", masks=root / "masks", shard_samples=12)
+    return root / "packed"
 
 
 @pytest.fixture(scope="session")

@@ -24,7 +24,7 @@ def train_resume_score_and_export(recipe, overrides, data, precision):
     assert distributed.start().device.type == "cuda"
     train_until(4, recipe, overrides)
     run = sslvit.train(recipe, overrides)
-    export(run, run / "export")
+    export(run, run / "export", "timm")
     return sslvit.embed(run, data, precision=precision, workers=0)["features"]
 
 

@@ -211,6 +211,23 @@ def png(side, bits, kind, rows):
     return b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
 
 
+def cracked(root, count, seed=0, bands=3):
+    """Grainy `images` with a bright line of one pixel each, and their `masks`."""
+    rng = np.random.default_rng(seed)
+    for folder in ("images", "masks"):
+        (root / folder).mkdir(parents=True)
+    for i in range(count):
+        mask, start = np.zeros((40, 48), np.uint8), rng.integers(2, 18)
+        (mask.T if i % 2 else mask)[rng.integers(2, 38), start : start + 20] = 1
+        pixels = (rng.integers(70, 110, (40, 48, bands)) + 110 * mask[..., None]).astype(np.uint8)
+        Image.fromarray(mask).save(root / f"masks/{seed}-{i}.png")
+        if bands == 3:
+            Image.fromarray(pixels).save(root / f"images/{seed}-{i}.png")
+        else:
+            np.save(root / f"images/{seed}-{i}.npy", 16 * pixels.astype(np.uint16))
+    return root
+
+
 def write_images(root, counts, seed=0):
     for name, count in counts.items():
         (root / name).mkdir(parents=True, exist_ok=True)

@@ -19,7 +19,7 @@ from support import losses, metrics, tiny, write_images
 
 pytestmark = pytest.mark.cuda
 simulated_only = pytest.mark.skipif(gpu.REAL, reason="needs the simulator's insight")
-MAE, DINO = "mae_vit_b", "dino_vit_s"
+MAE, DINO, SEGMENT = "mae_vit_b", "dino_vit_s", "finetune/segment"
 # Every objective, without the random draws that are made on the device.
 RECIPES = {
     MAE: [],
@@ -35,6 +35,7 @@ RECIPES = {
     "eurosat/distill_vit": ["objective.targets=cached"],
     "eurosat/distill_swin": ["objective.targets=live"],
     "finetune/swin_b": ["objective.erase_prob=0"],
+    SEGMENT: [],
     "probe/mae": [],
 }
 ERROR = {"fp32": 2e-3, "bf16": 0.03, "fp16": 0.01}  # of a loss, relative
@@ -47,14 +48,15 @@ def settings(recipe, data, out, *more):
 
 
 @pytest.fixture(scope="module")
-def reference(shards, tmp_path_factory):
+def reference(shards, masked_shards, tmp_path_factory):
     gpu.require_a_card()
     runs = {}
 
     def of(recipe):
         if recipe not in runs:
             out = tmp_path_factory.mktemp("cpu")
-            runs[recipe] = on_cpu(jobs.train, recipe, settings(recipe, shards, out))
+            data = masked_shards if recipe == SEGMENT else shards
+            runs[recipe] = on_cpu(jobs.train, recipe, settings(recipe, data, out))
         return runs[recipe]
 
     return of
@@ -66,8 +68,9 @@ def reference(shards, tmp_path_factory):
     [(MAE, "fp32"), *((recipe, half) for recipe in RECIPES for half in ("bf16", "fp16"))],
 )
 def test_each_objective_trains_resumes_scores_and_exports(
-    shards, reference, tmp_path, recipe, precision
+    shards, masked_shards, reference, tmp_path, recipe, precision
 ):
+    shards = masked_shards if recipe == SEGMENT else shards
     overrides = settings(recipe, shards, tmp_path, f"train.precision={precision}")
     features = on_gpu(jobs.train_resume_score_and_export, recipe, overrides, shards, precision)
     assert losses(tmp_path) == pytest.approx(losses(reference(recipe)), rel=ERROR[precision])
@@ -94,7 +97,8 @@ QUIET += ["train.micro_batch_size=4", "train.validate_every=99"]
 @pytest.mark.parametrize(
     ("recipe", "precision"), [*((recipe, "bf16") for recipe in RECIPES), (DINO, "fp16")]
 )
-def test_a_step_that_logs_nothing_never_waits_for_the_gpu(shards, tmp_path, recipe, precision):
+def test_a_step_that_logs_nothing_never_waits_for_the_gpu(shards, masked_shards, tmp_path, recipe, precision):
+    shards = masked_shards if recipe == SEGMENT else shards
     more = [*QUIET, f"train.precision={precision}", "backbone.drop_path=0.1"]
     more.append("train.micro_batch_size=5")
     more += ["data.workers=1"] if recipe == MAE else []

@@ -12,7 +12,7 @@ import sslvit
 from ranks import Ranks
 from sslvit.evaluation import attentive_probe, linear_probe
 from sslvit.evaluation.examples import Examples, PatchExamples
-from sslvit.evaluation.output_files import write_masks
+from sslvit.evaluation.mask_files import new_stem
 from sslvit.features.row_file import RowFile
 from sslvit.runtime.run_folder import RunFolder, read_state
 from sslvit.tasks.base import calibration_error
@@ -144,8 +144,6 @@ def test_a_timid_classifier_is_calibrated_also_in_its_export(tmp_path, validated
     assert raw(sslvit.load(run)[1](data / "0/0.png")[None]).softmax(dim=1).max() < 0.8
 
 
-def test_no_predicted_mask_replaces_another(tmp_path):
-    keys = ["a.jpg", "a-2.jpg", "a.png"]
-    masks = [(key, np.full((2, 2), i), 1.0) for i, key in enumerate(keys)]
-    write_masks(tmp_path / "masks", masks, ["0", "1", "2"])
-    assert {np.array(Image.open(file)).max() for file in tmp_path.glob("masks/*")} == {0, 1, 2}
+def test_no_predicted_mask_replaces_another():
+    taken = set()
+    assert len({new_stem(key, taken) for key in ("a.jpg", "a-2.jpg", "A.png", "../a.png")}) == 4

@@ -99,7 +99,7 @@ def test_knn_compare_and_a_runs_checks_take_masks(trained, scenes, tmp_path):
 def test_what_needs_one_answer_for_an_image_is_refused(trained, scenes, images, tmp_path):
     with pytest.raises(sslvit.InputError, match="masks need --head linear"):
         sslvit.score_probe(trained, scenes / "train", head="attentive")
-    with pytest.raises(sslvit.InputError, match="Use sslvit probe --save"):
+    with pytest.raises(sslvit.InputError, match="Use --config finetune/segment"):
         sslvit.train(
             "cifar/finetune_vit", tiny(scenes / "train", tmp_path, recipe="cifar/finetune_vit")
         )

@@ -82,6 +82,18 @@ def make_labels(expected):
         expected["scores"][data] = score["score"]
 
 
+def make_segmenter(expected):
+    """A run with a decoder."""
+    recipe = "finetune/segment"
+    more = *VIT, "optim.name=adamw", "optim.lr=1e-4", "objective.zoom=0.8"
+    settings = tiny("masked", "segment", *SHORT, *more, recipe=recipe)
+    expected["losses"]["segment"] = losses(sslvit.train(recipe, settings))
+    shutil.rmtree("segment")
+    train_until(2, recipe, settings)
+    rows = sslvit.predict("segment", "photos", precision="fp32")
+    expected["confidences"]["segment"] = [row[2] for row in rows]
+
+
 def make_numbers(expected):
     """A pack with measurements, and a saved regression probe."""
     files = sorted(path.relative_to("photos") for path in Path("photos").rglob("*.png"))
@@ -124,6 +136,7 @@ def make():
         export(name, Path(folder), library)
     make_bands(expected)
     make_labels(expected)
+    make_segmenter(expected)
     make_numbers(expected)
     make_adaptations(expected)
     for model in (*RUNS, *exports, "adapt-job/model", "distill-job/model", "fit-job/model"):

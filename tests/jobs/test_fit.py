@@ -401,14 +401,7 @@ def test_labels_that_cannot_be_fitted_are_refused_before_a_plan(start, tmp_path,
     assert not (tmp_path / "out/plan.json").exists()
 
 
-def test_masks_and_a_users_own_folders_are_refused(start, images, tmp_path):
-    data = write_images(tmp_path / "images", {".": 8})
-    (masks := tmp_path / "masks").mkdir()
-    for path in data.iterdir():
-        width, height = Image.open(path).size
-        Image.fromarray(np.eye(height, width, dtype=np.uint8)).save(masks / path.name)
-    with pytest.raises(sslvit.InputError, match="has masks, and sslvit fit takes"):
-        sslvit.fit(data, masks=masks, start=start, out=tmp_path / "out")
+def test_a_users_own_folders_are_refused(start, images, tmp_path):
     (tmp_path / "mine/folds").mkdir(parents=True)
     with pytest.raises(sslvit.InputError, match="folds was not written by sslvit fit"):
         sslvit.fit(images, start=start, out=tmp_path / "mine")

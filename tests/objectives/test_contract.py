@@ -75,7 +75,10 @@ def test_every_objective_has_a_recipe():
 @pytest.mark.slow
 @on_cpu_only
 @pytest.mark.parametrize("recipe", distinct(RECIPES))
-def test_it_steps_resumes_bit_identically_and_exports(shards, tmp_path, recipe):
+def test_it_steps_resumes_bit_identically_and_exports(shards, masked_shards, tmp_path, recipe):
+    has_masks = load_config(recipe).objective_class.dense
+    shards = masked_shards if has_masks else shards
+
     def overrides(name):
         short = ["train.steps=5", "train.checkpoint_every=2", "train.micro_batch_size=5"]
         short.append("train.keep_checkpoints=3")
@@ -87,6 +90,7 @@ def test_it_steps_resumes_bit_identically_and_exports(shards, tmp_path, recipe):
     assert not torch.equal(early, late)
     asked = load_config(recipe, overrides("whole")).resolved(None)
     settled = {"data.metric": "top1", "data.calibration_fraction": 0.2} if asked.supervised else {}
+    settled = {"data.metric": "miou", "train.loss_batch_size": 10} if has_masks else settled
     assert load_config(RunFolder(whole).config) == asked.with_settings(settled)
     train_until(3, recipe, overrides("broken"))
     assert_bit_identical(sslvit.train(recipe, overrides("broken")), whole)

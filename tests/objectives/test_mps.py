@@ -29,6 +29,7 @@ RECIPES = {
     "adapt": [],
     "eurosat/distill_vit": ["objective.teacher_size=40"],  # a map of 10 x 10, pooled to 8 x 8
     "finetune/vit_b": [],
+    "finetune/segment": [],
     "probe/mae": [],
     "probe/dino": [],
 }

@@ -37,7 +37,7 @@ def test_a_run_hands_on_its_backbone_and_its_heads(shards, tmp_path, recipe):
     assert heads
     torch.testing.assert_close({name: second.state_dict()[name] for name in heads}, heads)
     # All but those that take labels, and infonce and neighbours, which have no head.
-    assert len(RECIPES) == len(objectives.available()) - 4
+    assert len(RECIPES) == len(objectives.available()) - 5
 
 
 def test_the_decoder_of_the_authors_file_is_reused_if_it_fits(tmp_path, capsys):
