@@ -11,7 +11,7 @@ import torch
 
 import sslvit
 from sslvit.data.packing.pack import pack
-from support import cracked, ROOT, tiny, write_images
+from support import ROOT, cracked, tiny, write_images
 
 
 def pytest_addoption(parser):

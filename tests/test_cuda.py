@@ -97,7 +97,9 @@ QUIET += ["train.micro_batch_size=4", "train.validate_every=99"]
 @pytest.mark.parametrize(
     ("recipe", "precision"), [*((recipe, "bf16") for recipe in RECIPES), (DINO, "fp16")]
 )
-def test_a_step_that_logs_nothing_never_waits_for_the_gpu(shards, masked_shards, tmp_path, recipe, precision):
+def test_a_step_that_logs_nothing_never_waits_for_the_gpu(
+    shards, masked_shards, tmp_path, recipe, precision
+):
     shards = masked_shards if recipe == SEGMENT else shards
     more = [*QUIET, f"train.precision={precision}", "backbone.drop_path=0.1"]
     more.append("train.micro_batch_size=5")

@@ -21,6 +21,7 @@ from sslvit.jobs.base import Job
 from sslvit.jobs.distill import DistillJob
 from sslvit.jobs.fit.folder import FitFolder
 from sslvit.jobs.fit.job import FitJob, SmallFitJob, student_recipe
+from sslvit.jobs.fit.mask_survey import by_rarest_class
 from sslvit.jobs.fit.masks import MaskFitJob, MaskFitRunner
 from sslvit.jobs.fit.runner import FitRunner
 from sslvit.jobs.folder import JobFolder
@@ -183,7 +184,7 @@ def _run(
         if fits or _gives_labels(images, labelled, val, keywords):
             split = _open_labels(sets, labelled, val, keywords, seed, settings.metric)
             if fits:
-                job = _fit_job(job, split)
+                job, split = _for_fit(job, split)
                 recipe = job.recipe(str(model), overrides)
         with quiet():  # of resized positions
             loaded = job.load(model)
@@ -230,8 +231,8 @@ def _open_labels(
     return split
 
 
-def _fit_job(asked: Job, split: EvalSplit) -> Job:
-    """Return the job that suits the labels, or refuse those."""
+def _for_fit(asked: Job, split: EvalSplit) -> tuple[Job, EvalSplit]:
+    """Return the job that suits the labels, and those as it takes them, or refuse them."""
     train = split.train
     require(
         len(train) >= _LEAST_IMAGES,
@@ -239,7 +240,8 @@ def _fit_job(asked: Job, split: EvalSplit) -> Job:
         f"{_LEAST_IMAGES} or more.",
     )
     if not train.task.dense:
-        return asked
+        return asked, split
     require(not isinstance(asked, SmallFitJob), "--small does not take masks. Leave it out.")
     check_mask_classes(train, split.val)
-    return MaskFitJob()
+    val = split.val and by_rarest_class(split.val)
+    return MaskFitJob(), replace(split, train=by_rarest_class(train), val=val)

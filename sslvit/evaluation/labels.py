@@ -65,10 +65,15 @@ class Labelled:
         if budget == LabelBudget():
             return np.arange(len(self))
         strata = self.strata
+        by_fraction = np.maximum(1, np.round(budget.fraction * np.bincount(strata)))[strata]
+        return np.flatnonzero(self.ranks_in_strata() < (budget.shots or by_fraction))
+
+    def ranks_in_strata(self) -> Ints:
+        """Return each sample's place [N] among those of its stratum, in the shuffled order."""
+        strata = self.strata
         order, ranks = np.lexsort([self.shuffle_keys, strata]), np.empty(len(self), dtype=np.int64)
         ranks[order] = np.arange(len(self)) - np.searchsorted(strata[order], strata[order])
-        by_fraction = np.maximum(1, np.round(budget.fraction * np.bincount(strata)))[strata]
-        return np.flatnonzero(ranks < (budget.shots or by_fraction))
+        return ranks
 
     def random_samples(self, count: int) -> Ints:
         """Return at most so many samples, in ascending order."""

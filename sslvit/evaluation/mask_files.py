@@ -19,6 +19,7 @@ from sslvit.data.sources.source import Source
 from sslvit.evaluation.pictures import are_colours, colours
 from sslvit.evaluation.predicted_masks import PackedMask, PredictedMasks
 from sslvit.runtime import storage
+from sslvit.runtime.console import warn
 
 _TILE = 256
 # The pixel's size, tie points and a matrix; then the reference system's keys; then an RPC model.
@@ -46,10 +47,8 @@ class Legend(NamedTuple):
 
     @property
     def nodata(self) -> int:
-        """The largest value that no class has, or for colours the lightest such grey."""
-        values = self.values.reshape(len(self.values), -1)
-        candidates = range(np.iinfo(values.dtype).max, -1, -1)
-        return next(value for value in candidates if not (values == value).all(axis=1).any())
+        """The largest value that no class has in any band."""
+        return int(np.setdiff1d(np.arange(np.iinfo(self.values.dtype).max + 1), self.values).max())
 
 
 def write(out: Path, masks: PredictedMasks) -> int:
@@ -77,7 +76,7 @@ def new_stem(key: str, taken: set[str]) -> str:
 
 def _write_one(stem: Path, mask: PackedMask, legend: Legend, source: Source, sample: int) -> None:
     file = source.path(sample) or source.read(sample)
-    tags, width = _georeference(file), mask.shape[1]
+    tags, width = _georeference(file, stem.name), mask.shape[1]
     with open_large(source, sample) as scene:
         if not (tags or scene):
             picture = Image.fromarray(legend.values[mask.whole()])
@@ -119,15 +118,17 @@ def _write_tiff(
     )
 
 
-def _georeference(file: str | bytes) -> list[Any]:
+def _georeference(file: str | bytes, name: str) -> list[Any]:
     """Return the tags that place a GeoTIFF on the map, as tifffile writes them."""
     if not tiff.TIFF().recognises(read_file(file, 4) if isinstance(file, str) else file):
         return []
     with suppress(tifffile.TiffFileError), open_tiff(file) as opened:
         tags = opened.file.pages.first.tags
-        if tags.valueof("Orientation", 1) == 1:  # or the mask would lie turned
-            found = (tags[code] for code in _GEO_TAGS if code in tags)
+        found = [tags[code] for code in _GEO_TAGS if code in tags]
+        if tags.valueof("Orientation", 1) == 1:
             return [(tag.code, tag.dtype, tag.count, _storable(tag.value), True) for tag in found]
+        if found:
+            warn(f"{name} is stored turned, so its upright mask goes without coordinates.")
     return []
 
 

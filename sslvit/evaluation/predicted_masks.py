@@ -3,6 +3,7 @@
 import os
 import zlib
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -158,7 +159,8 @@ def _by_windows(
     world, undiminished = extractor.world, replace(extractor, resolution=None)
     work = undiminished.build_pass(model, Excerpts(source), model.logits)
     at_once = _IMAGES_PER_TURN * world.num_processes
-    with work.prepared(), Progress("Segmenting", len(source), quiet=extractor.quiet) as progress:
+    prepared = nullcontext() if work.in_fp32 else work.prepared()  # which keeps no fp32 weights
+    with prepared, Progress("Segmenting", len(source), quiet=extractor.quiet) as progress:
         for first in range(0, len(source), at_once):
             turn, found = range(len(source))[first : first + at_once], []
             for sample in turn[world.process_index :: world.num_processes]:
@@ -173,8 +175,10 @@ def _segment(model: Backbone, work: Pass, source: Source, sample: int) -> Packed
 
     def run(pixels: Tensor) -> Tensor:
         logits = work.run(pixels)
+        if work.in_fp32 and not logits.isfinite().all():
+            logits = work.in_fp32(pixels)
         if not logits.isfinite().all():
-            raise RunError("The model's outputs are not finite. Try --precision fp32.")
+            raise RunError("The model's outputs are not finite. Did its training diverge?")
         return logits.unflatten(1, (*spec.image_size, -1))
 
     try:

@@ -51,10 +51,14 @@ class Machine:
 
 
 def images_per_second(
-    backbone: Backbone, source: Source, extractor: Extractor, count: int | None = None
+    backbone: Backbone,
+    source: Source,
+    extractor: Extractor,
+    count: int | None = None,
+    with_head: bool = False,
 ) -> float:
     """Return the rate of the network alone on the slowest device, `count` images at a time."""
-    compute = backbone.logits if backbone.spec.decoder else backbone.pooled
+    compute = backbone.logits if with_head else backbone.pooled
     work = replace(extractor, quiet=True).build_pass(backbone, source, compute)
     device = extractor.world.device
     count = count or math.ceil(work.batch_size / (4 if device.type == "cpu" else 1))

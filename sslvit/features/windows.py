@@ -74,8 +74,10 @@ def _weights(firsts: list[int], side: int, like: Tensor) -> dict[int, Tensor]:
     return {first: hann / total[first : first + side] for first in firsts}
 
 
-def _at_own_size(windows: Tensor, spec: BackboneSpec, run: Callable[[Tensor], Tensor]) -> Tensor:
-    """Return the logits [B, K, h, w] of windows [B, C, h, w]. A small image is padded."""
+def _at_own_size(
+    windows: Tensor, spec: BackboneSpec, run: Callable[[Tensor], Tensor]
+) -> Iterator[Tensor]:
+    """Yield the logits [K, h, w] of each of the windows [B, C, h, w]. A small image is padded."""
     own = windows.shape[2:]
     rows, columns = (
         side if length == round(side / spec.zoom) else min(math.ceil(length * spec.zoom), side)
@@ -83,9 +85,14 @@ def _at_own_size(windows: Tensor, spec: BackboneSpec, run: Callable[[Tensor], Te
     )
     fill = 255 * torch.tensor(spec.mean, device=windows.device)[:, None, None]
     padded = fill.expand(len(windows), *spec.input_size).clone()
-    padded[:, :, :rows, :columns] = _resized(windows.float(), (rows, columns))
-    return _resized(run(padded)[:, :rows, :columns].permute(0, 3, 1, 2).float(), own)
+    padded[:, :, :rows, :columns] = torch.stack(
+        [_resized(each, (rows, columns)) for each in windows]
+    )
+    # One at a time, since at a low zoom each covers millions of pixels.
+    return (_resized(each[:rows, :columns].permute(2, 0, 1), own) for each in run(padded))
 
 
 def _resized(x: Tensor, size: tuple[int, ...]) -> Tensor:
-    return x if x.shape[2:] == size else F.interpolate(x, size, mode="bilinear", antialias=True)
+    if x.shape[1:] == size:
+        return x.float()
+    return F.interpolate(x[None].float(), size, mode="bilinear", antialias=True)[0]

@@ -71,14 +71,16 @@ class Profiler:
             spent=distributed.max_seconds(clock.elapsed()),
         )
 
-    def cost_of(self, model: Backbone) -> ModelCost:
+    def cost_of(self, model: Backbone, with_head: bool = False) -> ModelCost:
         weights, images = list(model.parameters()), self.data.preview()
         return ModelCost(
             model.image_size,
             parameters=sum(tensor.numel() for tensor in weights) or None,
             megabytes=sum(tensor.nbytes for tensor in weights) / 1e6 or None,
-            latency_ms=1000 / speed.images_per_second(model, images, self.extractor, 1),
-            images_per_second=speed.images_per_second(model, images, self.extractor),
+            latency_ms=1000 / speed.images_per_second(model, images, self.extractor, 1, with_head),
+            images_per_second=speed.images_per_second(
+                model, images, self.extractor, None, with_head
+            ),
         )
 
     def _pretrained_cost(self, size: Size) -> ModelCost:

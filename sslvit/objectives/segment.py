@@ -35,7 +35,8 @@ class SegmentConfig(ObjectiveConfig):
     flip: bool = True
     turns: bool = False
     by_class: Fraction[float] = 0.5
-    paste: Fraction[float] = 0.0
+    pastes: NonNegative[int] = 0
+    prior_correction: Fraction[float] = 0.0
     class_weight_power: Fraction[float] = 0.25
     dice_weight: NonNegative[float] = 1.0
 
@@ -45,7 +46,7 @@ class Segment(Supervised):
     config: SegmentConfig
     dense = True
     shardable = False
-    class_weights: Tensor
+    shares: Tensor  # [K] of the labelled pixels
 
     def __init__(self, config: SegmentConfig, backbone: Backbone, task: Task) -> None:
         super().__init__(config, backbone, task)
@@ -53,7 +54,7 @@ class Segment(Supervised):
         for name, parameter in backbone.net.named_parameters():
             if backbone.layer_of(name) > len(backbone.blocks()):  # the decoder has its own norms
                 parameter.requires_grad_(False)
-        self.register_buffer("class_weights", torch.ones(len(task.outputs)), persistent=False)
+        self.register_buffer("shares", torch.ones(len(task.outputs)), persistent=False)
         self.pairs: Pairs | None = None
 
     def before_training(self, run: RunContext) -> None:
@@ -63,7 +64,7 @@ class Segment(Supervised):
         pixels = pixels_by_class(read_masks(samples.tolist()), len(self.task.outputs))  # [N, K]
         seen = pixels.any(axis=0)
         shares = np.where(seen, pixels.sum(axis=0) / pixels.sum(), 1)
-        self.class_weights.copy_(torch.from_numpy(shares**-self.config.class_weight_power))
+        self.shares.copy_(torch.from_numpy(shares))
         holders = [samples[column > 0].tolist() for column in pixels.T]
         chances = (seen * shares**-_CHANCE_POWER).tolist()
         self.pairs = Pairs(run.data.read, read_masks, self.image_decoder(), holders, chances)
@@ -85,20 +86,19 @@ class Segment(Supervised):
             config.turns,
             fill=tuple(255 * mean for mean in spec.mean),
             by_class=config.by_class,
-            paste=config.paste,
+            pastes=config.pastes,
             pairs=self.pairs,
         )
 
     def forward(self, batch: Batch, step: Step) -> dict[str, Tensor]:
-        logits = self.logits(self.backbone.normalize(batch["images"])).permute(0, 3, 1, 2)
-        if self.config.paste:
-            # Crops then hold far more regions than images do. With this offset in training alone,
-            # the model does not expect as many (Menon et al., 2021).
-            logits = logits + self.class_weights.log()[:, None, None]
-        terms = losses(logits, batch["masks"].long(), self.class_weights)
-        return terms | {
-            "loss": terms["cross_entropy"] + self.config.dice_weight * terms["dice_loss"]
-        }
+        config, logits = self.config, self.logits(self.backbone.normalize(batch["images"]))
+        if config.prior_correction:
+            # Crops hold far more of the rare classes than images do. This offset, which only
+            # training has, takes up that surplus (Menon et al., 2021).
+            logits = logits - config.prior_correction * self.shares.log()
+        weights = self.shares**-config.class_weight_power
+        terms = losses(logits.permute(0, 3, 1, 2), batch["masks"].long(), weights)
+        return terms | {"loss": terms["cross_entropy"] + config.dice_weight * terms["dice_loss"]}
 
     def logits(self, images: Tensor) -> Tensor:
         return self.backbone.logits(images)
@@ -124,9 +124,8 @@ def losses(logits: Tensor, masks: Tensor, class_weights: Tensor) -> dict[str, Te
     labels = masks * known
 
     def by_class(values: Tensor) -> Tensor:  # [B, H, W] to [K]
-        return torch.zeros_like(class_weights).index_add(
-            0, labels.flatten(), (values * known).flatten()
-        )
+        sums = values.new_zeros(log_p.shape[:2])  # for each image first, which fp32 can still count
+        return sums.scatter_add(1, labels.flatten(1), (values * known).flatten(1)).sum(dim=0)
 
     surprise = F.nll_loss(log_p, labels, reduction="none")
     true, both = by_class(torch.ones_like(surprise)), by_class((-surprise).exp())

@@ -124,7 +124,7 @@ def _overhead(run: Run, trainer: Trainer) -> Callable[[int], float]:
     encoder, data = run.objective.encoder(), run.data
     encoder = create(encoder.spec) if run.config.train.fsdp else encoder
     exact, images = replace(run.extractor, quiet=True), data.train.preview()
-    network = 1 / speed.images_per_second(encoder, images, exact)
+    network = 1 / speed.images_per_second(encoder, images, exact, None, encoder.spec.decoder)
     run.objective.train()
 
     def per_image(source: Source, extractor: Extractor) -> float:

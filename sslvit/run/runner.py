@@ -196,7 +196,7 @@ def _print_model(run: Run) -> None:
     )
     if config.supervised and not config.backbone.weights:
         say("Starting from scratch and without layer decay, since backbone.weights is not set.")
-    if config.train.batch_size > len(source):
+    if config.train.batch_size > len(source) and not run.objective.dense:
         warn("A batch is larger than the dataset, so images repeat in it. Lower train.batch_size.")
 
 

@@ -134,10 +134,14 @@ def regions_of(pixels: np.ndarray) -> np.ndarray:
 
 def _agreement(pixels: np.ndarray, other: np.ndarray, known: np.ndarray) -> np.ndarray:
     """Return for each region of `pixels` the share of its known ones that `other` has too."""
-    counted = pixels & known
-    regions = regions_of(pixels)[counted]
-    sizes = np.bincount(regions)
-    return np.bincount(regions, other[counted])[sizes > 0] / sizes[sizes > 0]
+    regions = regions_of(pixels)
+    sizes, agreed = np.zeros((2, regions.max() + 1))
+    step = max(1, _VALUES_AT_ONCE // pixels.shape[1] // 4)  # `bincount` widens what it is given
+    for rows in (slice(top, top + step) for top in range(0, len(pixels), step)):
+        counted = pixels[rows] & known[rows]
+        sizes += np.bincount(regions[rows][counted], minlength=len(sizes))
+        agreed += np.bincount(regions[rows][counted & other[rows]], minlength=len(sizes))
+    return agreed[sizes > 0] / sizes[sizes > 0]
 
 
 def pixels_by_class(masks: Iterable[Mask], classes: int) -> np.ndarray:  # [N, C]

@@ -21,8 +21,8 @@ from sslvit.data.sources.opening import open_data
 from sslvit.evaluation import mask_files
 from sslvit.features.speed import Machine
 from sslvit.interchange.load import load_backbone
-from sslvit.jobs.fit import mask_plan
-from sslvit.jobs.fit.mask_survey import MaskSurvey
+from sslvit.jobs.fit import mask_plan, mask_survey
+from sslvit.jobs.fit.mask_survey import MaskSurvey, by_rarest_class
 from sslvit.jobs.fit.plan import Training
 from sslvit.jobs.planning import LabelCosts, Measurements, ModelCost
 from sslvit.run import budget
@@ -67,7 +67,9 @@ def test_it_finds_cracks_that_are_thinner_than_a_patch(segmenter, parts, tmp_pat
     assert (score["regions"]["found"], score["per_class"]["1"]["dice"] > 80) == (100, True)
     assert score["regions"]["false_per_image"] < 1
     page = (segmenter / "report.html").read_text()
-    assert all(each in page for each in ("regions were found", "What it trains on", "Validation mIoU"))
+    assert all(
+        each in page for each in ("regions were found", "What it trains on", "Validation mIoU")
+    )
 
 
 @pytest.mark.slow
@@ -84,7 +86,9 @@ def test_ranks_share_the_images_and_write_the_same_masks(segmenter, parts, tmp_p
 @pytest.mark.slow
 def test_two_ranks_train_it(parts, tmp_path):
     more = f"data.masks={parts / 'train/masks'}", "train.steps=2", "train.loss_batch_size=5"
-    settings = tiny(parts / "train/images", tmp_path / "run", *more, "data.workers=1", recipe=RECIPE)
+    settings = tiny(
+        parts / "train/images", tmp_path / "run", *more, "data.workers=1", recipe=RECIPE
+    )
     assert "Done" in Ranks(2, "finetune", "--config", RECIPE, *settings).end()
 
 
@@ -189,13 +193,16 @@ def test_other_backbones_learn_five_bands_and_export(tmp_path, backbone):
 def test_fit_holds_some_out_then_learns_all_and_tests_again(
     untimed, runs, start, parts, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(budget, "fit_to_minutes", lambda *_: 30)
-    images, options = parts / "train/images", {"start": start, "out": tmp_path, "masks": masks(parts)}
+    monkeypatch.setattr(budget, "fit_to_minutes", lambda *_: 60)
+    images, options = (
+        parts / "train/images",
+        {"start": start, "out": tmp_path, "masks": masks(parts)},
+    )
     result = sslvit.fit(images, **options)
     (first, some), (last, everything) = runs
     assert (len(everything), len(some) + result["proof"]["samples"]) == (14, 14)
     assert last.backbone.weights.startswith(first.output_dir)
-    assert (result["metric"], result["winner"], result["steps"]) == ("miou", "finetuned", 60)
+    assert (result["metric"], result["winner"], result["steps"]) == ("miou", "finetuned", 120)
     assert result["score"]["regions"]["found"] == 100
     assert load_backbone(tmp_path / "model").decoder
     assert "regions were found" in (tmp_path / "report.html").read_text()
@@ -230,13 +237,33 @@ def planned(survey, seconds=1200):
 
 
 def test_the_regions_and_the_time_choose_the_zoom_and_the_window():
-    cracks = planned(MaskSurvey((2000, 3000), 2, 40, True, None))
+    cracks = planned(MaskSurvey((2000, 3000), 2, 40, True, False))
     assert (cracks.zoom, cracks.trained.image_size, cracks.is_sparse) == (1, (84, 84), True)
-    streets = MaskSurvey((360, 480), 3, 480, False, None)
+    streets = MaskSurvey((360, 480), 3, 480, False, False)
     assert [planned(streets, s).trained.image_size[0] for s in (100, 1200, 9000)] == [112, 168, 224]
-    lungs = planned(MaskSurvey((2240, 2000), 300, 1500, False, ("left", "right")), 9000)
+    lungs = planned(MaskSurvey((2240, 2000), 300, 1500, False, True), 9000)
     assert (lungs.zoom, lungs.with_symmetries(True, True, {}).flip) == (0.1, False)
-    assert planned(MaskSurvey((64, 64), 20, 64, False, None), 9000).zoom == 3.5
+    assert planned(MaskSurvey((64, 64), 20, 64, False, False), 9000).zoom == 3.5
+
+
+def survey_of(root):
+    split = open_split(open_data(root / "images"), None, {"masks": root / "masks"}, 0, None)
+    return MaskSurvey.of(by_rarest_class(split.train))
+
+
+def test_the_survey_finds_the_one_crack_among_clean_parts_and_stains(tmp_path, monkeypatch):
+    monkeypatch.setattr(mask_survey, "_MOST_PIXELS", 1)
+    first, *others = sorted((cracked(tmp_path, 30) / "masks").iterdir())
+    for file in others:
+        Image.new("L", (48, 40)).save(file)
+    mask = np.array(Image.open(first))
+    mask[20:, 28:] = 1
+    Image.fromarray(mask).save(first)
+    assert survey_of(tmp_path).thinnest < 3
+
+
+def test_no_band_of_a_colour_is_nodata():
+    assert mask_files.Legend.of(["#000000", "#ff00fe"]).nodata == 253
 
 
 def test_the_survey_measures_regions_and_sees_left_and_right(tmp_path):
@@ -245,5 +272,6 @@ def test_the_survey_measures_regions_and_sees_left_and_right(tmp_path):
     mask[5:35, 4:10], mask[5:35, 36:44] = 1, 2
     for file in (tmp_path / "masks").iterdir():
         Image.fromarray(mask).save(file)
-    train = open_split(open_data(tmp_path / "images"), None, {"masks": tmp_path / "masks"}, 0, None).train
-    assert MaskSurvey.of(train) == MaskSurvey((40, 48), 5.0, 30, False, ("1", "2"))
+    assert survey_of(tmp_path) == MaskSurvey(
+        (40, 48), pytest.approx(5.13, abs=0.01), 30, False, True
+    )

@@ -80,7 +80,7 @@ def test_a_rare_class_is_in_as_many_crops_as_asked():
 def test_a_pasted_region_keeps_its_contrast():
     random.seed(0)
     pairs = rare_spot()
-    view = crop_of((16, 16), channels=1, paste=1.0, pairs=pairs)(pairs(3))
+    view = crop_of((16, 16), channels=1, pastes=8, pairs=pairs)(pairs(3))
     assert view["masks"].any()
     torch.testing.assert_close(view["images"][0], 30 + 60.0 * view["masks"])
 

@@ -72,8 +72,13 @@ class Pairs:
 
     @cached_property
     def _kept(self) -> LRUCache[int, Pair]:
-        room = hardware.memory(torch.device("cpu")) // (2 * hardware.cores())
+        room = cache_bytes()
         return LRUCache(room, lambda pair: min(pair.image.nbytes + pair.mask.nbytes, room))
+
+
+def cache_bytes() -> int:
+    """Return the memory in which one process may keep decoded pairs."""
+    return hardware.memory(torch.device("cpu")) // hardware.cores()
 
 
 @dataclass(frozen=True)
@@ -88,7 +93,7 @@ class PairedCrop:
     turns: bool
     fill: tuple[float, ...]  # for each channel, where an image is smaller than the crop
     by_class: float = 0.0  # the share of the crops that are cut around a class's pixel
-    paste: float = 0.0  # the share that get another crop's regions onto their first class
+    pastes: int = 0  # how often a crop has an even chance to get another's regions
     pairs: Pairs | None = None  # from which both are drawn
 
     def __call__(self, given: Pair | Pixels) -> dict[str, Tensor]:
@@ -97,8 +102,9 @@ class PairedCrop:
         if self.pairs and random.random() < self.by_class and (found := self.pairs.draw_by_class()):
             pair, point = found
         image, mask = self._cut(pair, point)
-        if self.pairs and random.random() < self.paste and (found := self.pairs.draw_by_class()):
-            image, mask = _pasted(*self._cut(*found), image, mask)
+        for _ in range(self.pastes):
+            if self.pairs and random.random() < 0.5 and (found := self.pairs.draw_by_class()):
+                image, mask = _pasted(*self._cut(*found), image, mask)
         return {"images": image.contiguous(), "masks": mask.contiguous()}
 
     def _cut(self, pair: Pair, point: list[float]) -> tuple[Tensor, Tensor]:

@@ -2,9 +2,10 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 from sslvit.backbones.spec import Size
+from sslvit.data.transforms.paired import cache_bytes
 from sslvit.jobs import planning
 from sslvit.jobs.fit.mask_survey import MaskSurvey
 from sslvit.jobs.fit.plan import Training
@@ -17,20 +18,38 @@ _PROBE_SHARE, _VAL_SHARE, _READING_SHARE = 0.04, 0.1, 0.1  # of the budget, at m
 _LEAST_LABELS = 16  # that are used, probed and scored, however short the budget
 _READS = 6  # times that a labelled image or its mask is decoded before training
 _AMPLE_WIDTH, _MOST_ZOOM = 8, 4  # pixels, to which the thinnest class may be shrunk
-_STEP_PIXELS, _BATCHES = 100_000, (4, 16)  # the least in a batch, within so many crops
-_ENOUGH_STEPS = 2500  # that are worth a smaller window
+_FEWEST_CROPS, _MOST_CROPS = 4, 8  # in a batch on a CPU
 _MOST_EPOCHS = 400  # of the labelled pixels
 _DECODER_PASSES = 1.0  # what training it costs, in forward passes of the backbone
 _OVERLAP = 1.8  # forward passes for each pixel that is predicted, with the decoder's
 _CROP_SECONDS, _OTHER_SECONDS = 0.002, 20  # to cut a crop; and to load, save and report
-_SPARSE = {"objective.paste": 0.5, "objective.by_class": 0.3}
+_BYTES_PER_PIXEL, _DECODES = 4, 4  # of a photo with its mask; and what both cost for one crop
+_SPARSE = {
+    "objective.pastes": 3,
+    "objective.by_class": 0.3,
+    "objective.prior_correction": 0.375,
+    "optim.head_lr_scale": 60.0,
+}
+
+
+class _Needs(NamedTuple):
+    """What training takes, before the window may be larger."""
+
+    steps: int
+    pixels: int  # in each batch
+    context: float  # the window's side, in lengths of a region
+
+
+# The backbone knows large things, and needs to see them. Fine detail is learned by the decoder
+# from nothing, which takes many steps and few pixels.
+_FOR_LARGE, _FOR_FINE = _Needs(2500, 100_000, 2), _Needs(8000, 25_000, 1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class MaskPlan(JobPlan):
     """Its steps are those of both runs together."""
 
-    least_steps, steps_at_full_rate = 20, 10_000
+    least_steps, steps_at_full_rate = 20, 20_000
 
     trained_blocks: int | None
     has_new_bands: bool
@@ -64,12 +83,15 @@ class MaskPlan(JobPlan):
 
 def plan(masks: MaskSurvey, training: Training, measured: Measurements, seconds: float) -> MaskPlan:
     """Take the largest window that the regions need, and at which the time allows enough steps."""
-    plans = [_plan_at(size, masks, training, measured, seconds) for size in measured.options]
-    # A window twice as large as any region shows it with its surroundings.
-    ample = [each for each in plans if min(each.trained.image_size) >= 2 * masks.extent * each.zoom]
+    needs = _FOR_LARGE
+    if masks.is_sparse and masks.thinnest < _AMPLE_WIDTH:
+        needs, training = _FOR_FINE, _mostly_frozen(training)
+    plans = [_plan_at(size, masks, needs, training, measured, seconds) for size in measured.options]
+    context = needs.context * masks.extent
+    ample = [each for each in plans if min(each.trained.image_size) >= context * each.zoom]
     plans = plans[max(len(ample) - 1, 0) :]
     half = [each for each in plans if math.prod(each.trained.image_size) >= training.ample_area]
-    enough = (each for each in half if each.steps >= min(_ENOUGH_STEPS, each.most_steps or 0))
+    enough = (each for each in half if each.steps >= min(needs.steps, each.most_steps or 0))
     chosen = next(enough, (half or plans)[-1 if half else 0])
     chosen = chosen if chosen.is_long_enough else plans[-1]
 
@@ -86,6 +108,15 @@ def plan(masks: MaskSurvey, training: Training, measured: Measurements, seconds:
     if masks.is_sparse:
         reasons["Copy-paste"] = "yes; small regions on a wide background may lie anywhere."
     return replace(chosen, reasons=reasons)
+
+
+def _mostly_frozen(training: Training) -> Training:
+    if not training.blocks:
+        return training._replace(ample_area=0)
+    blocks = math.ceil(training.blocks / 3)
+    why = f"the last {blocks} blocks; fine detail gains more from further steps."
+    passes = 1 + (training.passes - 1) * blocks / training.blocks
+    return training._replace(blocks=blocks, why=why, passes=passes, ample_area=0)
 
 
 def zoom_for(masks: MaskSurvey, window: Size) -> float:
@@ -110,7 +141,12 @@ def plan_probe(measured: Measurements, plan: MaskPlan, seconds: float) -> Scorin
 
 
 def _plan_at(
-    size: ModelCost, masks: MaskSurvey, training: Training, measured: Measurements, seconds: float
+    size: ModelCost,
+    masks: MaskSurvey,
+    needs: _Needs,
+    training: Training,
+    measured: Measurements,
+    seconds: float,
 ) -> MaskPlan:
     machine, costs, area = measured.machine, measured.labels, math.prod(size.image_size)
     assert costs
@@ -119,7 +155,10 @@ def _plan_at(
     zoom = zoom_for(masks, size.image_size)
     network = (training.passes + _DECODER_PASSES) / size.images_per_second
     windows = max(math.prod(masks.shape) * zoom**2 / area, 1)  # that an image fills
-    workers = planning.loader_workers(machine, network, _CROP_SECONDS)
+    decoded = labels * math.prod(masks.shape) * _BYTES_PER_PIXEL
+    misses = max(1 - cache_bytes() / decoded, 0)  # the share of the crops that wait for decoding
+    cropping = _CROP_SECONDS + misses * _DECODES * costs.decoding
+    workers = planning.loader_workers(machine, network, cropping)
     bare = MaskPlan(
         trained=size,
         pretrained=size,
@@ -131,7 +170,7 @@ def _plan_at(
         labels=labels,
         zoom=zoom,
         is_sparse=masks.is_sparse,
-        is_sided=bool(masks.sided),
+        is_sided=masks.is_sided,
         ranks=machine.ranks,
         image_seconds=(_OVERLAP * windows / size.images_per_second + costs.decoding)
         / machine.ranks,
@@ -140,9 +179,9 @@ def _plan_at(
     other = measured.spent + _OTHER_SECONDS + labels * reading + held_out * bare.image_seconds
     left = max(seconds - other - plan_probe(measured, bare, seconds).seconds, 0)
 
-    views = left / machine.seconds_per_image(network, _CROP_SECONDS, workers)
+    views = left / machine.seconds_per_image(network, cropping, workers)
     most = int(_MOST_EPOCHS * labels * windows)
-    least = min(max(round(_STEP_PIXELS / area), _BATCHES[0]), _BATCHES[1])
+    least = min(max(round(needs.pixels / area), _FEWEST_CROPS), _MOST_CROPS)
     batch = machine.ranks * least
     if not machine.on_cpu:  # a GPU takes a larger batch in the same time
         batch = max(batch, planning.batch_size(machine, min(views, most), most, least))
@@ -155,4 +194,4 @@ def _describe_zoom(zoom: float, masks: MaskSurvey) -> str:
     if zoom > 1:
         return f"{zoom:g}; the images are smaller than a window."
     scale = "1, the images' own scale" if zoom == 1 else f"{zoom:g}"
-    return f"{scale}; the thinnest class is {masks.thinnest:.0f} px wide."
+    return f"{scale}; the thinnest regions are {masks.thinnest:.0f} px wide."

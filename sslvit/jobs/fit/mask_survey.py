@@ -1,19 +1,29 @@
 """Measures the masks of `sslvit fit`: how thin, large and rare their regions are, and where."""
 
 import math
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 from scipy import ndimage
 
-from sslvit.data.targets import IGNORED, Mask
+from sslvit.data.targets import Mask
 from sslvit.evaluation.labels import Labelled
 from sslvit.tasks.segmentation import has_background, pixels_by_class, regions_of
 
-_MASKS, _MOST_PIXELS = 200, 100_000_000  # that are measured
+_MASKS, _MOST_PIXELS = 200, 100_000_000  # that are measured, once every class has been
+_SPECK, _THIN = 8, 10  # pixels, under which a region has no width; and the percentile that is thin
 _SPARSE = 0.95  # of the pixels are background
-_ONE_SIDED, _LEAST_SEEN = 0.9, 5  # of the masks that show two classes; and how many must
+_ONE_SIDED, _LEAST_SEEN = 0.9, 5  # of the masks that show a class; and how many must show it
+
+
+class _InOneMask(NamedTuple):
+    """How a class lies in one mask."""
+
+    area: int
+    widths: np.ndarray  # of its regions
+    extent: int  # of the longest
+    centre: float  # from -1 on the left to 1 on the right
 
 
 @dataclass(frozen=True)
@@ -21,60 +31,72 @@ class MaskSurvey:
     """Lengths are in the images' own pixels, and leave out any background."""
 
     shape: tuple[int, int]  # of the median image
-    thinnest: float  # the mean width of the regions of the thinnest class
+    thinnest: float  # the width of the thin regions of the thinnest class
     extent: float  # how far the regions of the largest class reach
     is_sparse: bool  # whether small things lie on a wide background, as defects do
-    sided: tuple[str, str] | None  # two classes that mirror each other, as left and right lung do
+    is_sided: bool  # whether two classes mirror each other, as the left and the right lung do
 
     @classmethod
     def of(cls, train: Labelled) -> Self:
-        names, shapes, measures = train.task.outputs, [], []
-        for mask in train.masks(train.random_samples(_MASKS).tolist()):
+        """Measure masks that `by_rarest_class` has sorted, taking each stratum's in turn."""
+        names, shapes, found = train.task.outputs, [], dict[int, list[_InOneMask]]()
+        strata = len(np.unique(train.strata))
+        for mask in train.masks(in_turns(train)[: max(_MASKS, strata)].tolist()):
             shapes.append(mask.shape)
-            measures.append(_measure(mask, len(names)))
-            if sum(map(math.prod, shapes)) > _MOST_PIXELS:
+            for label in np.flatnonzero(pixels_by_class([mask], len(names))).tolist():
+                found.setdefault(label, []).append(_measure(mask, label))
+            if len(shapes) >= strata and sum(map(math.prod, shapes)) > _MOST_PIXELS:
                 break
-        areas, outlines, extents, centres = np.stack(measures, axis=1)  # each [N, C]
-        totals = areas.sum(axis=0)
-        first = totals[0] / totals.sum()
-        seen = np.flatnonzero(totals)
-        things = seen[1:] if has_background(names, first) and len(seen) > 1 else seen
+        areas = {label: sum(each.area for each in its) for label, its in found.items()}
+        first = areas.get(0, 0) / sum(areas.values())
+        has_things = has_background(names, first) and len(found) > 1
+        things = [its for label, its in found.items() if label or not has_things]
+        widths = [np.concatenate([each.widths for each in its]) for its in things]
         height, width = np.median(shapes, axis=0).round().astype(int).tolist()
-        sided = _mirrored(centres, totals)
         return cls(
             (height, width),
-            thinnest=float((2 * totals / outlines.sum(axis=0).clip(1))[things].min()),
-            extent=float(np.nanmedian(extents[:, things], axis=0).max()),
-            is_sparse=bool(has_background(names, first) and first >= _SPARSE),
-            sided=sided and (names[sided[0]], names[sided[1]]),
+            thinnest=min(float(np.percentile(its, _THIN)) if len(its) else 1.0 for its in widths),
+            extent=max(float(np.median([each.extent for each in its])) for its in things),
+            is_sparse=has_things and first >= _SPARSE,
+            is_sided=_mirror_each_other(things),
         )
 
 
-def _measure(mask: Mask, classes: int) -> np.ndarray:
-    """Return [4, C]: each class's area, outline, longest region, and centre from left to right."""
-    found = np.full((4, classes), np.nan)
-    found[0], found[1] = pixels_by_class([mask], classes)[0], 0
-    for label in np.flatnonzero(found[0]):
-        pixels = mask == label
-        outline = sum(np.count_nonzero(np.diff(pixels, axis=axis)) for axis in (0, 1))
-        boxes = ndimage.find_objects(regions_of(pixels))
-        extent = max(span.stop - span.start for box in boxes for span in box)
-        centre = np.average(np.linspace(-1, 1, mask.shape[1]), weights=pixels.sum(axis=0))
-        found[1:, label] = outline, extent, centre
-    return found
+def _measure(mask: Mask, label: int) -> _InOneMask:
+    pixels = mask == label
+    regions = regions_of(pixels)
+    areas = np.bincount(regions[pixels])
+    outlines = np.zeros_like(areas)
+    for numbers in (regions, regions.T):
+        edges = numbers[1:] != numbers[:-1]
+        outlines += np.bincount(numbers[1:][edges] + numbers[:-1][edges], minlength=len(areas))
+    widths = (2 * areas / outlines.clip(1))[areas >= _SPECK]
+    extent = max(span.stop - span.start for box in ndimage.find_objects(regions) for span in box)
+    centre = np.average(np.linspace(-1, 1, mask.shape[1]), weights=pixels.sum(axis=0))
+    return _InOneMask(int(areas.sum()), widths, extent, float(centre))
 
 
-def _mirrored(centres: np.ndarray, areas: np.ndarray) -> tuple[int, int] | None:
-    """Return two classes of like area, of which the first lies left and the second right."""
-    seen = (~np.isnan(centres)).sum(axis=0)
+def _mirror_each_other(classes: list[list[_InOneMask]]) -> bool:
+    """Return whether of two classes of like area, one keeps to the left and one to the right."""
     left, right = (
-        np.flatnonzero((side.sum(axis=0) >= _ONE_SIDED * seen) & (seen >= _LEAST_SEEN)).tolist()
-        for side in (centres < -0.1, centres > 0.1)
+        [
+            sum(each.area for each in its)
+            for its in classes
+            if len(its) >= _LEAST_SEEN
+            and np.mean([side * each.centre > 0.1 for each in its]) >= _ONE_SIDED
+        ]
+        for side in (-1, 1)
     )
-    return next(((a, b) for a in left for b in right if 0.5 < areas[a] / areas[b] < 2), None)
+    return any(0.5 < a / b < 2 for a in left for b in right)
 
 
-def rarest_classes(train: Labelled) -> np.ndarray:
-    """Return for each image [N] its class that the fewest images have."""
-    present = pixels_by_class(train.masks(range(len(train))), IGNORED) > 0
-    return np.where(present, present.sum(axis=0), len(train) + 1).argmin(axis=1)
+def by_rarest_class(labelled: Labelled) -> Labelled:
+    """Make each image's stratum its class that the fewest have, where it was its commonest."""
+    present = pixels_by_class(labelled.masks(range(len(labelled))), len(labelled.task.outputs)) > 0
+    rarest = np.where(present, present.sum(axis=0), len(labelled) + 1).argmin(axis=1)
+    return replace(labelled, targets=replace(labelled.targets, values=rarest))
+
+
+def in_turns(labelled: Labelled) -> np.ndarray:
+    """Return the samples in an order that takes one of each stratum in turn."""
+    return np.lexsort([labelled.shuffle_keys, labelled.ranks_in_strata()])

@@ -22,7 +22,7 @@ from sslvit.jobs.fit.comparison import Answers, judge, row_of
 from sslvit.jobs.fit.job import FINE_TUNED, FitJob, training_of
 from sslvit.jobs.fit.labels import FoldedLabels, divide
 from sslvit.jobs.fit.mask_plan import FIRST_SHARE, MaskPlan
-from sslvit.jobs.fit.mask_survey import MaskSurvey, rarest_classes
+from sslvit.jobs.fit.mask_survey import MaskSurvey, in_turns
 from sslvit.jobs.fit.plan import Folding
 from sslvit.jobs.fit.runner import FitRunner
 from sslvit.jobs.folder import StoredPlan
@@ -33,9 +33,10 @@ from sslvit.jobs.summary import Summary
 from sslvit.report.scores import ScoreSection
 from sslvit.run.datasets import Datasets
 from sslvit.runtime import clock, distributed
-from sslvit.runtime.console import quiet, say
+from sslvit.runtime.console import quiet, say, warn
+from sslvit.tasks.score import Score
 
-_WINDOWS = 1, 0.75, 0.625, 0.5, 0.375  # as shares of the pretrained model's own size
+_WINDOWS = 1, 0.75, 0.625, 0.5, 0.375, 0.25  # as shares of the pretrained model's own size
 _SECOND_RATE = 0.5  # of the first run's learning rate
 _CLOSING_SECONDS = 8  # to load the models and draw the worst images
 
@@ -65,13 +66,17 @@ class MaskFitRunner(FitRunner):
         """Hold out some of each rare class, but never all of it."""
         assert isinstance(plan, MaskPlan)
         extractor, keep = self.extractor, self.settings.keep_leaks
-        labels = divide(self.split, plan.labels, Folding(5, 1), scored.val, extractor, keep)
+        given = self.split.train
+        afforded = given.subset(np.sort(in_turns(given)[: plan.labels]))
+        split = replace(self.split, train=afforded)
+        labels = divide(split, len(afforded), Folding(5, 1), scored.val, extractor, keep)
         train = labels.train
         check_mask_classes(train, labels.val)
         share = min(mask_plan.HELD_OUT, mask_plan.MOST_HELD_OUT / len(train))
-        held = splits.held_out(rarest_classes(train), train.groups, share)
+        held = splits.held_out(train.strata, train.groups, share)
         fold_of = np.where(held, 0, splits.NEVER) if held.any() else labels.fold_of
-        return replace(labels, fold_of=fold_of, trains_on_all=True)
+        unused = labels.not_afforded + len(given) - len(afforded)
+        return replace(labels, fold_of=fold_of, trains_on_all=True, not_afforded=unused)
 
     def _carry_out(self, stored: StoredPlan, labels: FoldedLabels) -> JobResult:
         plan, costs = cast(MaskPlan, stored.plan), stored.scoring.baselines
@@ -79,9 +84,8 @@ class MaskFitRunner(FitRunner):
         if not stored.is_trained:
             self._fine_tune(plan, labels)
             self.on_main(lambda: self.folder.write_plan(replace(stored, is_trained=True)))
-        first, last = map(
-            self.last_checkpoint, (self._training.recipe(1).folder.path, self.folder.run)
-        )
+        first = self.last_checkpoint(self._training.recipe(1).folder.path)
+        last = self.last_checkpoint(self.folder.run)
 
         say(f"Scoring the {FINE_TUNED.title}.")
         model, provenance = load_weights(last), provenance_of(last)
@@ -92,23 +96,23 @@ class MaskFitRunner(FitRunner):
         outcome = judge(ours, baselines, labels)
         rows, winner = [row_of(each, labels) for each in (*baselines, ours)], len(baselines)
         section = self.on_main(found.section)
-        if not self.job.keeps_trained(outcome):
+
+        best = best_of([row.scores for row in rows[:-1]], section.score.metric.name)
+        its_score = labels.scored.score(baselines[best].predictions)
+        if not self.job.keeps_trained(outcome) and _finds_as_much(its_score, section.score):
             with suppress(InputError):  # a few architectures cannot hold a probe of their patches
-                best = best_of([row.scores for row in rows[:-1]], labels.scored.task.metric.name)
                 probe = self._with_probe(*pairs[best])
                 model, provenance, winner = probe.model, probe.provenance, best
-                section = ScoreSection(labels.scored.score(probe.answers.predictions))
+                section = self._section_of(model, its_score, labels)
+        if outcome.verdict == "worse" and winner != best:
+            outcome = replace(outcome, verdict="cannot tell", lost=[])
         rows[winner] = replace(rows[winner], winner=True)
 
         test_set = labels.describe(probed=len(pairs[0][0].train.labelled))
-        result = self._result(plan, last, outcome, rows, test_set)
-        earlier = self._result(plan, first, outcome, rows, test_set)
-        both = {
-            key: getattr(earlier, key) + getattr(result, key)
-            for key in ("steps", "planned_steps", "views")
-        }
-        result = replace(result, **both, score=section.score.to_json())
-        result = replace(result, at_epoch_limit=result.steps >= (plan.most_steps or 0))
+        earlier, result = (
+            self._result(plan, run, outcome, rows, test_set) for run in (first, last)
+        )
+        result = _of_both_runs(earlier, replace(result, score=section.score.to_json()), plan)
 
         def write() -> None:
             self._hand_over(model, provenance, result.verdict)
@@ -116,6 +120,13 @@ class MaskFitRunner(FitRunner):
 
         self.on_main(write)
         return result
+
+    def _section_of(self, probe: Backbone, score: Score, labels: FoldedLabels) -> ScoreSection:
+        """Return a probe's score, with its worst images unless it has since learned those."""
+        if not labels.val:
+            return ScoreSection(score)
+        found = predicted_masks.compare(probe, labels.val, self.extractor)
+        return ScoreSection(score, masks=self.on_main(lambda: found.picture(str(score))))
 
     def _fine_tune(self, plan: MaskPlan, labels: FoldedLabels) -> None:
         """Train without the held-out images, and go on from there with all."""
@@ -140,8 +151,26 @@ class MaskFitRunner(FitRunner):
     def _cost_of(self, model: Backbone, images: Labelled) -> ModelCost:
         """Return a decoder's cost for a whole image, as a probe's is."""
         cost, windows = (
-            self.profiler.cost_of(model),
+            self.profiler.cost_of(model, with_head=True),
             speed.passes_per_image(model.spec, images.source),
         )
         rate = cost.images_per_second / windows
         return replace(cost, images_per_second=rate, latency_ms=1000 / rate)
+
+
+def _finds_as_much(probe: Score, ours: Score) -> bool:
+    """Return whether a probe finds as many regions. By finding none, it could win the mIoU."""
+    assert probe.regions and ours.regions
+    if not ours.regions["regions"]:
+        warn("The scored masks show only background, so they cannot tell what a model finds.")
+    return bool(probe.regions["found"]) and probe.regions["found"] >= ours.regions["found"]
+
+
+def _of_both_runs(first: JobResult, last: JobResult, plan: MaskPlan) -> JobResult:
+    return replace(
+        last,
+        steps=first.steps + last.steps,
+        planned_steps=first.planned_steps + last.planned_steps,
+        views=(first.views or 0) + (last.views or 0),
+        at_epoch_limit=first.steps + last.steps >= (plan.most_steps or 0),
+    )
