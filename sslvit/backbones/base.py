@@ -1,7 +1,6 @@
 """The interface that objectives, scoring and exports use for every backbone."""
 
 import inspect
-import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -15,7 +14,7 @@ from torch import Tensor, nn
 
 from sslvit.backbones.layers.attentive import AttentivePool
 from sslvit.backbones.layers.block import DropPath
-from sslvit.backbones.layers.mask_decoder import MaskDecoder
+from sslvit.backbones.layers.mask_decoder import MaskDecoder, for_decoder
 from sslvit.backbones.layers.patches import all_patches
 from sslvit.backbones.spec import BackboneSpec, Pool, PositionResize, Size, load_strictly
 from sslvit.errors import InputError, require
@@ -24,7 +23,6 @@ Weights = dict[str, Tensor]  # by timm's names
 # What timm raises for a shape that it cannot build or run.
 BUILD_ERRORS = (AssertionError, LookupError, RuntimeError, TypeError, ValueError)
 _ATTENTIVE = "attentive."
-_DECODED_MAPS = 4
 _STEM_OR_MERGING = re.compile("patch_embed|downsample")
 
 
@@ -372,18 +370,6 @@ class Backbone(nn.Module, ABC):
         if mask is None or mask_token is None:
             return x
         return torch.where(enlarge(mask, x.shape[1:3])[..., None], mask_token.flatten(), x)
-
-
-def for_decoder(maps: list[Tensor]) -> list[Tensor]:
-    """Choose among timm's maps [B, D, h, w], and put their channels last."""
-    if maps[0].shape[2:] == maps[-1].shape[2:]:  # of blocks, and not of stages
-        maps = [maps[number] for number in evenly_spaced(len(maps))]
-    return [x.permute(0, 2, 3, 1) for x in maps[-_DECODED_MAPS:]]
-
-
-def evenly_spaced(depth: int) -> list[int]:
-    """Return the numbers of the blocks that a decoder reads, such as 2, 5, 8 and 11 of 12."""
-    return sorted({math.ceil(depth * (i + 1) / _DECODED_MAPS) - 1 for i in range(_DECODED_MAPS)})
 
 
 def enlarge(mask: Tensor, size: tuple[int, ...]) -> Tensor:

@@ -46,6 +46,7 @@ class BackboneSpec:
     attentive: bool = False  # whether the head pools the patches by an attention of its own
     decoder: bool = False  # whether the head is a `MaskDecoder`, for windows of `image_size`
     zoom: float = 1.0  # by which a decoder's windows are enlarged
+    min_region: int = 1  # pixels, under which a decoder's regions are dropped
 
     @property
     def channels(self) -> int:
@@ -69,7 +70,7 @@ class BackboneSpec:
         spec = replace(self, **changes)
         if not spec.classes:  # the task is the head's, and goes with it
             spec = replace(spec, task=BackboneSpec.task, decoder=False)
-        spec = spec if spec.decoder else replace(spec, zoom=1.0)
+        spec = spec if spec.decoder else replace(spec, zoom=1.0, min_region=1)
         channels = len(changes.get("band_ranges") or self.mean)
         require(
             len(spec.mean) == len(spec.std) == channels,

@@ -28,6 +28,7 @@ from sslvit.evaluation.labels import Labelled
 from sslvit.features import embedding, windows
 from sslvit.features.extraction import SMALLER_JOB, Extractor, Pass
 from sslvit.features.row_file import temporary_file
+from sslvit.features.specks import without_specks
 from sslvit.report.scores import ScoreSection
 from sslvit.runtime import distributed, faults
 from sslvit.runtime.console import Progress
@@ -44,14 +45,10 @@ class PackedMask(NamedTuple):
     confidence: float  # the mean over the pixels
     data: bytes
 
-    @classmethod
-    def of(cls, shape: Size, strips: Iterable[tuple[Mask, float]]) -> "PackedMask":
-        """Pack a mask from its strips, each with its mean confidence."""
-        packer, parts, confidence = zlib.compressobj(1), [], 0.0
-        for strip, its in strips:
-            parts.append(packer.compress(strip.tobytes()))
-            confidence += its * len(strip) / shape[0]
-        return cls(shape, confidence, b"".join([*parts, packer.flush()]))
+    @staticmethod
+    def pack(strips: Iterable[Mask]) -> bytes:
+        packer = zlib.compressobj(1)
+        return b"".join([*(packer.compress(strip.tobytes()) for strip in strips), packer.flush()])
 
     def strips(self, rows: int) -> Iterator[Mask]:
         unpacker, rest, (height, width) = zlib.decompressobj(), self.data, self.shape
@@ -144,12 +141,9 @@ def _by_patches(
     found = embedding.on_disk(work, source, extractor)
     for row, sample in enumerate(found.samples.tolist()):
         logits = found.values[np.array([row])].read().view(*model.grid, -1)
-        width, height = size_of(work.decoder(source.read(sample)))
+        shape = size_of(work.decoder(source.read(sample)))[::-1]
         confidence = float(logits.softmax(dim=2).amax(dim=2).mean())
-        yield (
-            sample,
-            PackedMask.of((height, width), [(mask_of(logits, (height, width)), confidence)]),
-        )
+        yield sample, PackedMask(shape, confidence, PackedMask.pack([mask_of(logits, shape)]))
 
 
 def _by_windows(
@@ -191,7 +185,7 @@ def _segment(model: Backbone, work: Pass, source: Source, sample: int) -> Packed
             strips = windows.logits_by_strip(
                 lambda rows: read(rows).to(device).movedim(-1, 0), shape, spec, run, work.batch_size
             )
-            return PackedMask.of(shape, map(_most_likely, strips))
+            return _most_likely(strips, shape, spec.min_region)
     except UnreadableImage:
         return None
 
@@ -201,6 +195,13 @@ def _rows_of(scene: Scene, decoder: Decoder, rows: slice) -> Tensor:  # [rows, W
         return as_tensor(decoder.convert(scene.box(rows, slice(0, scene.width)).simplified()))
 
 
-def _most_likely(logits: Tensor) -> tuple[Mask, float]:
-    confidences, classes = logits.softmax(dim=0).max(dim=0)
-    return classes.byte().cpu().numpy(), float(confidences.mean())
+def _most_likely(strips: Iterator[Tensor], shape: Size, min_region: int) -> PackedMask:
+    sums = []
+
+    def classes_of(logits: Tensor) -> Mask:
+        confidences, classes = logits.softmax(dim=0).max(dim=0)
+        sums.append(float(confidences.sum()))
+        return classes.byte().cpu().numpy()
+
+    data = PackedMask.pack(without_specks(map(classes_of, strips), min_region))
+    return PackedMask(shape, sum(sums) / (shape[0] * shape[1]), data)

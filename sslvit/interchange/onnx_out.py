@@ -11,8 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sslvit.backbones.base import Backbone, for_decoder
+from sslvit.backbones.base import Backbone
 from sslvit.backbones.families import any_timm
+from sslvit.backbones.layers.mask_decoder import for_decoder
 from sslvit.interchange import timm_folder
 from sslvit.interchange.agreement import Reference
 from sslvit.runtime import storage

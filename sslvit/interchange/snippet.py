@@ -10,7 +10,7 @@ import json
 
 import numpy as np
 import onnxruntime
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps{scipy}
 
 session = onnxruntime.InferenceSession({file!r})
 classes = json.loads(session.get_modelmeta().custom_metadata_map["classes"])
@@ -26,9 +26,7 @@ height, width = {height}, {width}
 
 """
 
-_PROGRAM = (
-    _START
-    + """\
+_BY_RESIZING = """\
 def prepare(array):
 {scale}
     h, w = x.shape[:2]
@@ -42,12 +40,9 @@ def answer(path):
     array = read(path)
     (output,) = session.run([{output!r}], {{"images": prepare(array)[None]}})[0]
 {answer}"""
-)
 
 # This repeats `features.windows`, but holds the logits of the whole image.
-_BY_WINDOWS = (
-    _START
-    + """\
+_BY_WINDOWS = """\
 def prepare(array):
 {scale}
     return x.astype(np.float32)
@@ -74,8 +69,13 @@ def answer(path):
             (logits,) = session.run(["logits"], {{"images": window.transpose(2, 0, 1)[None]}})[0]
             logits = resize(logits[:h, :w], len(down), len(across))
             total[rows, columns] += logits * np.outer(down, across)[..., None]
-    return total.argmax(axis=2)  # a number in `classes` for each pixel"""
-)
+    mask = total.argmax(axis=2)  # a number in `classes` for each pixel
+{specks}    return mask"""
+
+_DROP_SPECKS = """\
+    regions = ndimage.label(mask, np.ones((3, 3)))[0]
+    mask[np.bincount(regions.ravel())[regions] < {}] = 0  # far smaller than any labelled region
+"""
 
 _READ_PHOTO = """\
 def read(path):
@@ -167,9 +167,12 @@ def program(spec: BackboneSpec, file: str) -> str:
     if spec.view_by == "timm":
         halves = "round((h - height) / 2), round((w - width) / 2)"
     unrounded = ".astype(np.float32)" if spec.view_by == "dinov3" else ""
-    return (_BY_WINDOWS if spec.decoder else _PROGRAM).format(
+    template = _START + (_BY_WINDOWS if spec.decoder else _BY_RESIZING)
+    return template.format(
         zoom=spec.zoom,
         step=STEP,
+        scipy="\nfrom scipy import ndimage" * (spec.min_region > 1),
+        specks=_DROP_SPECKS.format(spec.min_region) * (spec.min_region > 1),
         file=file,
         mean=list(spec.mean),
         std=list(spec.std),

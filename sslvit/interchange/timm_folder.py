@@ -27,7 +27,7 @@ CONFIG = "config.json"
 DECODER = "decoder.safetensors"  # apart from the weights, so that timm still loads those
 _STAMPED: tuple[str, ...] = ("pool", "value_range", "view_by", "position_resize", "eps", "task")
 _STAMPED += ("bands", "band_ranges", "band_colours", "eight_bit", "stretch", "attentive")
-_STAMPED += ("decoder", "zoom")
+_STAMPED += ("decoder", "zoom", "min_region")
 _IN_THE_SPEC = {"img_size", "global_pool", "fc_norm", "use_fc_norm", "num_classes", "in_chans"}
 _OURS_TO_CHOOSE = {"drop_path_rate", "dynamic_img_size", "strict_img_size", "weight_init"}
 # These tell timm where to load from, or to build something other than the model.

@@ -293,6 +293,10 @@ class Supervised(Objective):
         """Start the head as a probe of [outputs, D] and [outputs], which gives those logits."""
         self.backbone.set_head(weight, bias)
 
+    def param_options(self, name: str, parameter: nn.Parameter) -> ParamOptions:
+        positions = ("_token", "pos_embed", "bias_table")
+        return {"decay": parameter.ndim > 1 and not name.endswith(positions)}
+
 
 @dataclass(frozen=True)
 class OneView:

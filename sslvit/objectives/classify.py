@@ -19,7 +19,7 @@ from sslvit.data.images.formats.base import Resolution
 from sslvit.data.loading.batches import Batch, Transform
 from sslvit.data.transforms.crops import RandomCrop
 from sslvit.errors import InputError, require
-from sslvit.objectives.base import ObjectiveConfig, OneView, ParamOptions, Supervised
+from sslvit.objectives.base import ObjectiveConfig, OneView, Supervised
 from sslvit.objectives.parts.masks import Visible
 from sslvit.runtime.ranges import BelowOne, Fraction, FractionInterval, NonNegative
 from sslvit.runtime.schedules import Step
@@ -152,10 +152,6 @@ class Classify(Supervised):
 
     def logits(self, images: Tensor) -> Tensor:
         return self.backbone.logits(images)
-
-    def param_options(self, name: str, parameter: nn.Parameter) -> ParamOptions:
-        positions = ("_token", "pos_embed", "bias_table")
-        return {"decay": parameter.ndim > 1 and not name.endswith(positions)}
 
 
 def kept_share(patches: int, mask_ratio: float) -> float:

@@ -6,15 +6,15 @@ from typing import Annotated
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from sslvit.backbones.base import Backbone
 from sslvit.data.images.decoder import Decoder
 from sslvit.data.loading.batches import Batch, SampleReader, Transform
 from sslvit.data.targets import IGNORED
 from sslvit.data.transforms.paired import PairedCrop, Pairs
-from sslvit.objectives.base import ObjectiveConfig, ParamOptions, RunContext, Supervised
-from sslvit.runtime.ranges import BelowOne, Form, Fraction, NonNegative
+from sslvit.objectives.base import ObjectiveConfig, RunContext, Supervised
+from sslvit.runtime.ranges import BelowOne, Count, Form, Fraction, NonNegative
 from sslvit.runtime.schedules import Step
 from sslvit.tasks.base import Task
 from sslvit.tasks.segmentation import pixels_by_class
@@ -30,6 +30,7 @@ Factor = Annotated[float, Form("from 1 to 4", lambda factor: 1 <= factor <= 4)]
 @dataclass
 class SegmentConfig(ObjectiveConfig):
     zoom: Zoom = None
+    min_region: Count[int | None] = None
     scale_jitter: Factor = 1.35
     light_jitter: BelowOne[float] = 0.2
     flip: bool = True
@@ -50,7 +51,9 @@ class Segment(Supervised):
 
     def __init__(self, config: SegmentConfig, backbone: Backbone, task: Task) -> None:
         super().__init__(config, backbone, task)
-        backbone.spec = replace(backbone.spec, zoom=config.zoom or backbone.spec.zoom)
+        spec = backbone.spec
+        zoom, min_region = config.zoom or spec.zoom, config.min_region or spec.min_region
+        backbone.spec = replace(spec, zoom=zoom, min_region=min_region)
         for name, parameter in backbone.net.named_parameters():
             if backbone.layer_of(name) > len(backbone.blocks()):  # the decoder has its own norms
                 parameter.requires_grad_(False)
@@ -109,10 +112,6 @@ class Segment(Supervised):
     def is_hidden_matrix(self, name: str, parameter: Tensor) -> bool:
         """Give Muon the decoder, which starts from nothing and is small enough for its cost."""
         return name.startswith(_DECODER) and "_head." not in name and parameter.ndim > 1
-
-    def param_options(self, name: str, parameter: nn.Parameter) -> ParamOptions:
-        positions = ("_token", "pos_embed", "bias_table")
-        return {"decay": parameter.ndim > 1 and not name.endswith(positions)}
 
 
 def losses(logits: Tensor, masks: Tensor, class_weights: Tensor) -> dict[str, Tensor]:

@@ -1,10 +1,12 @@
 import numpy as np
 import pytest
 import torch
+from scipy import ndimage
 
 from sslvit.backbones.spec import BackboneSpec
 from sslvit.evaluation.predicted_masks import PackedMask
 from sslvit.features import windows
+from sslvit.features.specks import without_specks
 
 
 def logits(image, run, zoom=1.0, asked=None):
@@ -51,9 +53,20 @@ def test_windows_that_disagree_leave_no_seam():
     assert max(found.diff(dim=axis).abs().max() for axis in (0, 1)) < 0.07
 
 
+@pytest.mark.parametrize("rows", [1, 4, 13, 200])
+@pytest.mark.parametrize("least", [1, 2, 7])
+def test_specks_go_as_if_the_mask_were_whole(rows, least):
+    mask = np.random.default_rng(0).choice(3, (90, 40), p=[0.7, 0.2, 0.1]).astype(np.uint8)
+    regions, expected = ndimage.label(mask, np.ones((3, 3)))[0], mask.copy()
+    for number in range(1, regions.max() + 1):
+        if (regions == number).sum() < least:
+            expected[regions == number] = 0
+    strips = (mask[top : top + rows] for top in range(0, 90, rows))
+    np.testing.assert_array_equal(np.vstack(list(without_specks(strips, least))), expected)
+
+
 def test_a_packed_mask_comes_back_in_strips_of_any_height():
     mask = np.random.default_rng(0).integers(3, size=(50, 70), dtype=np.uint8).repeat(9, 0)
-    packed = PackedMask.of(mask.shape, [(mask[:150], 1.0), (mask[150:], 0.25)])
-    assert packed.confidence == pytest.approx(0.5)
+    packed = PackedMask(mask.shape, 1.0, PackedMask.pack([mask[:150], mask[150:]]))
     for rows in (1, 64, 1000):
         np.testing.assert_array_equal(np.concatenate(list(packed.strips(rows))), mask)

@@ -145,7 +145,7 @@ def _refusing_scenes(shape, asarray=tifffile.TiffPageSeries.asarray):
 def test_the_onnx_export_and_its_card_give_the_same_masks(segmenter, parts, tmp_path, zoom):
     model = shutil.copytree(segmenter / "checkpoints/last/backbone", tmp_path / "model")
     config = json.loads((model / "config.json").read_text())
-    config["sslvit"]["zoom"] = zoom
+    config["sslvit"] |= {"zoom": zoom, "min_region": 1 if zoom == 1 else 19}
     (model / "config.json").write_text(json.dumps(config))
     images = shutil.copytree(parts / "val/images", tmp_path / "images")
     Image.open(next(images.iterdir())).crop((0, 0, 30, 7)).save(images / "small.png")
@@ -241,7 +241,7 @@ def test_the_regions_and_the_time_choose_the_zoom_and_the_window():
     assert (cracks.zoom, cracks.trained.image_size, cracks.is_sparse) == (1, (84, 84), True)
     streets = MaskSurvey((360, 480), 3, 480, False, False)
     assert [planned(streets, s).trained.image_size[0] for s in (100, 1200, 9000)] == [112, 168, 224]
-    lungs = planned(MaskSurvey((2240, 2000), 300, 1500, False, True), 9000)
+    lungs = planned(MaskSurvey((2240, 2000), 300, 1500, False, True, 180), 9000)
     assert (lungs.zoom, lungs.with_symmetries(True, True, {}).flip) == (0.1, False)
     assert planned(MaskSurvey((64, 64), 20, 64, False, False), 9000).zoom == 3.5
 

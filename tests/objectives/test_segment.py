@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from PIL import Image
 
 from sslvit.backbones.backbone_config import BackboneConfig
-from sslvit.backbones.base import for_decoder
 from sslvit.backbones.build import create, reconfigure
+from sslvit.backbones.layers.mask_decoder import for_decoder
 from sslvit.data.images.decoder import Decoder
 from sslvit.data.targets import IGNORED
 from sslvit.data.transforms.paired import Pair, PairedCrop, Pairs

@@ -9,8 +9,9 @@ from timm.layers import Attention, PatchEmbed
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor
 
-from sslvit.backbones.base import Backbone, Features, Weights, evenly_spaced
+from sslvit.backbones.base import Backbone, Features, Weights
 from sslvit.backbones.layers.block import ALL, LeanBlock, Positions, call, through
+from sslvit.backbones.layers.mask_decoder import evenly_spaced
 from sslvit.backbones.layers.patches import take_patches
 from sslvit.backbones.layers.positions import resize_table, sincos_table
 from sslvit.backbones.spec import BackboneSpec, Size, check_side

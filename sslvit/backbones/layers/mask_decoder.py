@@ -4,12 +4,14 @@ The maps say what lies in each patch. A few convolutions on the pixels say where
 lies, and see what is thinner than one. B images of H x W pixels, K classes.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+_MAPS = 4  # that it reads, at most
 _FUSED, _CONTEXT = 192, 48  # widths: of the summed maps, and of what those tell each 4 x 4 pixels
 _FULL, _HALF, _QUARTER = 16, 32, 64  # widths of the convolutions, by their share of the resolution
 
@@ -57,6 +59,18 @@ class MaskDecoder(nn.Module):
         x = self.up_to_half(torch.cat([_resized(self.context(fused), quarter), quarter], dim=1))
         x = self.pixel_head(self.join(torch.cat([_resized(x, half), half], dim=1)))
         return _resized(x, images).float() + _resized(coarse.float(), images)
+
+
+def for_decoder(maps: list[Tensor]) -> list[Tensor]:
+    """Choose among timm's maps [B, D, h, w], and put their channels last."""
+    if maps[0].shape[2:] == maps[-1].shape[2:]:  # of blocks, and not of stages
+        maps = [maps[number] for number in evenly_spaced(len(maps))]
+    return [x.permute(0, 2, 3, 1) for x in maps[-_MAPS:]]
+
+
+def evenly_spaced(depth: int) -> list[int]:
+    """Return the numbers of the blocks that a decoder reads, such as 2, 5, 8 and 11 of 12."""
+    return sorted({math.ceil(depth * (i + 1) / _MAPS) - 1 for i in range(_MAPS)})
 
 
 def _conv(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:

@@ -19,6 +19,7 @@ _LEAST_LABELS = 16  # that are used, probed and scored, however short the budget
 _READS = 6  # times that a labelled image or its mask is decoded before training
 _AMPLE_WIDTH, _MOST_ZOOM = 8, 4  # pixels, to which the thinnest class may be shrunk
 _FEWEST_CROPS, _MOST_CROPS = 4, 8  # in a batch on a CPU
+_LARGEST_SPECK = 32  # pixels
 _MOST_EPOCHS = 400  # of the labelled pixels
 _DECODER_PASSES = 1.0  # what training it costs, in forward passes of the backbone
 _OVERLAP = 1.8  # forward passes for each pixel that is predicted, with the decoder's
@@ -55,6 +56,7 @@ class MaskPlan(JobPlan):
     has_new_bands: bool
     labels: int  # that are used
     zoom: float
+    min_region: int
     is_sparse: bool
     is_sided: bool
     ranks: int
@@ -75,6 +77,7 @@ class MaskPlan(JobPlan):
         settings = {
             "backbone.trained_blocks": self.trained_blocks,
             "objective.zoom": self.zoom,
+            "objective.min_region": self.min_region,
             "train.loss_batch_size": self.batch_size // self.ranks,
         }
         stem = {"optim.stem_lr_scale": 10} if self.has_new_bands else {}
@@ -107,6 +110,9 @@ def plan(masks: MaskSurvey, training: Training, measured: Measurements, seconds:
     }
     if masks.is_sparse:
         reasons["Copy-paste"] = "yes; small regions on a wide background may lie anywhere."
+    if chosen.min_region > 1:
+        why = "no more than half of the smallest labelled ones"
+        reasons["Specks"] = f"regions under {chosen.min_region} px are dropped, which is {why}."
     return replace(chosen, reasons=reasons)
 
 
@@ -124,6 +130,10 @@ def zoom_for(masks: MaskSurvey, window: Size) -> float:
     filling = min(side / length for side, length in zip(window, masks.shape, strict=True))
     zoom = min(max(min(_AMPLE_WIDTH / masks.thinnest, 1), filling, 0.01), _MOST_ZOOM)
     return 1.0 if 0.75 < zoom < 1.15 else float(f"{zoom:.3g}")  # resampling is not worth so little
+
+
+def min_region_for(masks: MaskSurvey) -> int:
+    return int(min(max(masks.smallest / 2, 1), _LARGEST_SPECK)) if masks.is_sparse else 1
 
 
 def plan_probe(measured: Measurements, plan: MaskPlan, seconds: float) -> ScoringPlan:
@@ -169,6 +179,7 @@ def _plan_at(
         has_new_bands=training.has_new_bands,
         labels=labels,
         zoom=zoom,
+        min_region=min_region_for(masks),
         is_sparse=masks.is_sparse,
         is_sided=masks.is_sided,
         ranks=machine.ranks,

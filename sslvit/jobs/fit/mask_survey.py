@@ -13,6 +13,7 @@ from sslvit.tasks.segmentation import has_background, pixels_by_class, regions_o
 
 _MASKS, _MOST_PIXELS = 200, 100_000_000  # that are measured, once every class has been
 _SPECK, _THIN = 8, 10  # pixels, under which a region has no width; and the percentile that is thin
+_SMALL = 5  # the percentile of the areas
 _SPARSE = 0.95  # of the pixels are background
 _ONE_SIDED, _LEAST_SEEN = 0.9, 5  # of the masks that show a class; and how many must show it
 
@@ -21,7 +22,8 @@ class _InOneMask(NamedTuple):
     """How a class lies in one mask."""
 
     area: int
-    widths: np.ndarray  # of its regions
+    areas: np.ndarray  # of its regions
+    widths: np.ndarray  # of those that are no specks
     extent: int  # of the longest
     centre: float  # from -1 on the left to 1 on the right
 
@@ -35,6 +37,7 @@ class MaskSurvey:
     extent: float  # how far the regions of the largest class reach
     is_sparse: bool  # whether small things lie on a wide background, as defects do
     is_sided: bool  # whether two classes mirror each other, as the left and the right lung do
+    smallest: float = 1  # the area of the small regions of the smallest class
 
     @classmethod
     def of(cls, train: Labelled) -> Self:
@@ -52,6 +55,7 @@ class MaskSurvey:
         has_things = has_background(names, first) and len(found) > 1
         things = [its for label, its in found.items() if label or not has_things]
         widths = [np.concatenate([each.widths for each in its]) for its in things]
+        sizes = [np.concatenate([each.areas for each in its]) for its in things]
         height, width = np.median(shapes, axis=0).round().astype(int).tolist()
         return cls(
             (height, width),
@@ -59,6 +63,7 @@ class MaskSurvey:
             extent=max(float(np.median([each.extent for each in its])) for its in things),
             is_sparse=has_things and first >= _SPARSE,
             is_sided=_mirror_each_other(things),
+            smallest=min(float(np.percentile(its, _SMALL)) for its in sizes),
         )
 
 
@@ -73,7 +78,7 @@ def _measure(mask: Mask, label: int) -> _InOneMask:
     widths = (2 * areas / outlines.clip(1))[areas >= _SPECK]
     extent = max(span.stop - span.start for box in ndimage.find_objects(regions) for span in box)
     centre = np.average(np.linspace(-1, 1, mask.shape[1]), weights=pixels.sum(axis=0))
-    return _InOneMask(int(areas.sum()), widths, extent, float(centre))
+    return _InOneMask(int(areas.sum()), areas[1:], widths, extent, float(centre))
 
 
 def _mirror_each_other(classes: list[list[_InOneMask]]) -> bool:
