@@ -1,10 +1,9 @@
 """Draws thin scratches and small spots on real textures, as a set for segmentation.
 
     pip install scikit-image    # for its photos of brick, grass and gravel
-    python benchmarks/defects.py OUT [--faint]
+    python benchmarks/defects.py OUT [SEED]
 
-Training images show the upper half of a photo, and test images the lower. A defect covers the
-texture. With `--faint` it only tints it, and many on gravel and grass are then too faint to see.
+Training images show the upper half of a photo, and test images the lower.
 """
 
 import sys
@@ -45,30 +44,28 @@ def cover(kind: int, rng: np.random.Generator) -> np.ndarray:
     return np.asarray(canvas.reduce(FINE)) / 255
 
 
-def damage(
-    clean: np.ndarray, faint: bool, rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray]:
+def damage(clean: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     """Return the image with up to three defects, and its mask."""
     image, mask = clean.astype(np.float32), np.zeros((SIDE, SIDE), np.uint8)
     for kind in rng.choice([SCRATCH, SPOT], rng.integers(0, 4)):
         share = cover(kind, rng)
         beneath = image[share > 0].mean()
         sign = 1 if beneath < 60 else -1 if beneath > 195 else rng.choice([-1, 1])
-        defect = (image if faint else beneath) + sign * rng.uniform(*CONTRAST)
+        defect = beneath + sign * rng.uniform(*CONTRAST)
         image += (defect - image) * share
         mask[share > 0.3] = kind  # so a line of one pixel stays in one piece
     return image.round().clip(0, 255).astype(np.uint8), mask
 
 
-def main(out: Path, faint: bool, seed: int = 0) -> None:
+def main(out: Path, seed: int = 0) -> None:
     rng = np.random.default_rng(seed)
     for split, count in COUNTS.items():
         for number in range(count):
-            pair = damage(texture(split, rng), faint, rng)
+            pair = damage(texture(split, rng), rng)
             for part, pixels in zip(("images", "masks"), pair, strict=True):
                 (out / split / part).mkdir(parents=True, exist_ok=True)
                 Image.fromarray(pixels).save(out / split / part / f"{split}{number:03}.png")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), faint="--faint" in sys.argv)
+    main(Path(sys.argv[1]), *map(int, sys.argv[2:]))

@@ -1,4 +1,7 @@
-"""Peak memory of `sslvit pack --tile` on a scene of 20,000 x 20,000 pixels."""
+"""Peak memory on a large scene: of `sslvit pack --tile`, or of `sslvit predict` with a segmenter.
+
+python benchmarks/large_scene.py [MODEL]
+"""
 
 import subprocess
 import sys
@@ -12,7 +15,8 @@ import numpy as np
 import psutil
 import tifffile
 
-SIDE, BANDS, SEGMENT = 20_000, 4, 512
+MODEL, SEGMENT = sys.argv[1:], 512
+SIDE, BANDS, DTYPE = (10_000, 3, np.uint8) if MODEL else (20_000, 4, np.uint16)
 
 
 def segments() -> Iterator[np.ndarray]:
@@ -21,17 +25,22 @@ def segments() -> Iterator[np.ndarray]:
         1, BANDS + 1, dtype=np.uint16
     )
     for number in range((-(-SIDE // SEGMENT)) ** 2):
-        yield np.broadcast_to(ramp + number, (SEGMENT, SEGMENT, BANDS))
+        yield np.broadcast_to((ramp + number).astype(DTYPE), (SEGMENT, SEGMENT, BANDS))
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         scene = Path(scratch, "scene.tif")
-        layout = {"photometric": "minisblack", "planarconfig": "contig", "compression": "zlib"}
-        shape = {"shape": (SIDE, SIDE, BANDS), "dtype": np.uint16, "tile": (SEGMENT, SEGMENT)}
+        layout = {
+            "photometric": "rgb" if MODEL else "minisblack",
+            "planarconfig": "contig",
+            "compression": "zlib",
+        }
+        shape = {"shape": (SIDE, SIDE, BANDS), "dtype": DTYPE, "tile": (SEGMENT, SEGMENT)}
         tifffile.imwrite(scene, segments(), **shape, **layout)
 
-        command = [sys.executable, "-m", "sslvit", "pack", scene, f"{scratch}/out", "--tile", "256"]
+        verb, flags = (["predict", *MODEL], []) if MODEL else (["pack"], ["--tile", "256"])
+        command = [sys.executable, "-m", "sslvit", *verb, scene, f"{scratch}/out", *flags]
         began, peak, packing = (
             time.perf_counter(),
             0,
@@ -43,7 +52,8 @@ def main() -> None:
                 peak = max(peak, sum(process.memory_full_info().pss for process in family))
             time.sleep(0.2)
     print(
-        f"{SIDE**2 * BANDS * 2 / 1e9:.1f} GB of pixels took {time.perf_counter() - began:.0f} s, "
+        f"{SIDE**2 * BANDS * DTYPE().nbytes / 1e9:.1f} GB of pixels took "
+        f"{time.perf_counter() - began:.0f} s, "
         f"and at most {peak / 1e9:.2f} GB of memory over all processes."
     )
     sys.exit(packing.returncode)

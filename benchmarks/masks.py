@@ -53,7 +53,7 @@ def copied(images: list[Path], folder: Path) -> Path:
 
 
 def add_pseudo_masks(model: Path, pool: list[Path], folder: Path) -> None:
-    """Add the pool with the model's masks, and copies of the labelled images to keep their weight."""
+    """Add the pool with the model's masks, and copy the labelled images to keep their weight."""
     labelled = [*(folder / "images").iterdir(), *(folder / "masks").iterdir()]
     for copy in range(len(pool) // len(labelled)):
         for file in labelled:

@@ -34,6 +34,7 @@ def simulate(nccl=False):
     with mock.patch.multiple("torch.utils._pytree", tree_map=_map, tree_leaves=_leaves):
         _simulator.update(runpy.run_path(str(SIMULATOR)))
     _simulator["install"]()
+    torch.backends.cudnn.enabled = False  # whose BatchNorm has no kernel for the host
     if nccl:
         _simulator["pretend_nccl"]()
 

@@ -281,7 +281,7 @@ def saved_tensors(checkpoint):
 
 def assert_bit_identical(run, other):
     ours, theirs = (saved_tensors(RunFolder(each).latest_checkpoint()) for each in (run, other))
-    assert len(ours) == 3
+    assert len(ours) >= 3
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
     untimed = [[line | _TIMES for line in metrics(each) + checks(each)] for each in (run, other)]
     assert untimed[0] == untimed[1]

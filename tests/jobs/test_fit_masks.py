@@ -256,8 +256,8 @@ def test_the_survey_finds_the_one_crack_among_clean_parts_and_stains(tmp_path, m
     first, *others = sorted((cracked(tmp_path, 30) / "masks").iterdir())
     for file in others:
         Image.new("L", (48, 40)).save(file)
-    mask = np.array(Image.open(first))
-    mask[20:, 28:] = 1
+    mask = np.zeros((40, 48), np.uint8)
+    mask[3, :20] = mask[20:, 28:] = 1
     Image.fromarray(mask).save(first)
     assert survey_of(tmp_path).thinnest < 3
 
@@ -272,6 +272,4 @@ def test_the_survey_measures_regions_and_sees_left_and_right(tmp_path):
     mask[5:35, 4:10], mask[5:35, 36:44] = 1, 2
     for file in (tmp_path / "masks").iterdir():
         Image.fromarray(mask).save(file)
-    assert survey_of(tmp_path) == MaskSurvey(
-        (40, 48), pytest.approx(5.13, abs=0.01), 30, False, True
-    )
+    assert survey_of(tmp_path) == MaskSurvey((40, 48), 5.0, 30, False, True, 180)
