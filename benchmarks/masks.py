@@ -1,13 +1,12 @@
 """Learns masks by `sslvit fit`, a probe or a U-Net, and scores all alike on the test images.
 
-    python benchmarks/masks.py fit DATA OUT [--masks 20] [--minutes 20]
+    python benchmarks/masks.py fit DATA OUT [--masks 20] [--pool] [--minutes 20]
     python benchmarks/masks.py probe DATA OUT --size 336
-    python benchmarks/masks.py again DATA OUT --masks 20 --start MODEL [--pool]
     python benchmarks/masks.py unet DATA OUT --size 160 --lr 1e-3 [--min-region 8] [--tuning]
 
 DATA has `train` and `test`, each with `images` and `masks`, as CamVid and `defects.py` do.
 `--tuning` learns from three quarters of the training images, and scores the others.
-`again` trains a model further. With `--pool`, it also learns its own masks of the other images.
+`--pool` gives `fit` the training images without a mask too.
 """
 
 import argparse
@@ -26,8 +25,6 @@ from sslvit.tasks.score import Score
 from sslvit.tasks.segmentation import Segmentation, compare_masks
 
 VOID = 11  # in CamVid's masks
-AGAIN = [f"data.ignore_label={VOID}", "backbone.trained_blocks=6", "optim.lr=5e-5"]
-AGAIN += ["train.steps=400", "train.batch_size=4", "train.monitor_images=0", "train.report=false"]
 
 
 def sslvit(*arguments: object) -> None:
@@ -52,32 +49,13 @@ def copied(images: list[Path], folder: Path) -> Path:
     return folder / "images"
 
 
-def add_pseudo_masks(model: Path, pool: list[Path], folder: Path) -> None:
-    """Add the pool with the model's masks, and copy the labelled images to keep their weight."""
-    labelled = [*(folder / "images").iterdir(), *(folder / "masks").iterdir()]
-    for copy in range(len(pool) // len(labelled)):
-        for file in labelled:
-            shutil.copyfile(file, file.with_stem(f"{file.stem}-{copy}"))
-    sslvit("predict", model, copied(pool, folder / "pool"), folder / "answers")
-    for image in pool:
-        shutil.copyfile(image, folder / "images" / image.name)
-        answer = np.array(Image.open(folder / f"answers/{image.stem}.png"))
-        Image.fromarray(answer).save(mask_of(folder / "images" / image.name))
-
-
 def ours(args: argparse.Namespace, train: list[Path], test: list[Path]) -> list[np.ndarray]:
     images, model = copied(train, args.out / "train"), args.out / "job/model"
     labels = ["--masks", images.with_name("masks")]
     labels += ["--ignore-label", VOID] * any((read_mask(each) == IGNORED).any() for each in train)
     if args.method == "fit":
+        images = args.data / "train/images" if args.pool else images
         sslvit("fit", images, *labels, "--minutes", args.minutes, "--out", model.parent)
-    elif args.method == "again":
-        if args.pool:
-            others = sorted(set((args.data / "train/images").iterdir()) - set(train))
-            add_pseudo_masks(args.start, others, images.parent)
-        model, keys = args.out / "run", [f"data.train={images}", f"data.masks={labels[1]}"]
-        keys += [f"backbone.weights={args.start}", f"output_dir={model}", *AGAIN]
-        sslvit("finetune", "--config", "finetune/segment", *keys)
     else:
         own = "--train", images, "--val", images, "--keep-leaks", "--image-size", args.size
         sslvit("probe", "facebook/dinov2-small", *own, *labels, "--save", model)
@@ -94,7 +72,7 @@ def score(answers: list[np.ndarray], truths: list[np.ndarray], classes: int) -> 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("method", choices=["fit", "probe", "again", "unet"])
+    parser.add_argument("method", choices=["fit", "probe", "unet"])
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)
     for name, default in {
@@ -105,7 +83,6 @@ def main() -> None:
         "min-region": 1,
     }.items():
         parser.add_argument(f"--{name}", type=type(default), default=default)
-    parser.add_argument("--start", type=Path)
     for name in ("--tuning", "--pool"):
         parser.add_argument(name, action="store_true")
     args = parser.parse_args()

@@ -37,11 +37,13 @@ def fit(
     """Get the best model that your labels and time allow, with proof. A rerun resumes it."""
     from sslvit import api
     from sslvit.jobs.fit.job import FitJob, SmallFitJob
+    from sslvit.jobs.fit.masks import MaskFitJob
 
     result = api.fit(
         data, labelled, start=start, image_size=image_size, small=small, out=out, **flags
     )
-    _print_summary(SmallFitJob() if small else FitJob(), result, out)
+    job = SmallFitJob if small else MaskFitJob if result["metric"] == "miou" else FitJob
+    _print_summary(job(), result, out)
 
 
 @with_flags(*_JOB)

@@ -11,6 +11,7 @@ import tifffile
 import timm
 import torch
 from PIL import Image
+from safetensors.torch import load_file
 
 import sslvit
 from ranks import Ranks
@@ -21,7 +22,7 @@ from sslvit.data.sources.opening import open_data
 from sslvit.evaluation import mask_files
 from sslvit.features.speed import Machine
 from sslvit.interchange.load import load_backbone
-from sslvit.jobs.fit import mask_plan, mask_survey
+from sslvit.jobs.fit import mask_plan, mask_survey, pseudo_masks
 from sslvit.jobs.fit.mask_survey import MaskSurvey, by_rarest_class
 from sslvit.jobs.fit.plan import Training
 from sslvit.jobs.planning import LabelCosts, Measurements, ModelCost
@@ -209,6 +210,31 @@ def test_fit_holds_some_out_then_learns_all_and_tests_again(
 
     again = sslvit.fit(images, val=parts / "val/images", **options)
     assert (len(runs), again["proof"]["samples"], again["verdict"]) == (2, 6, "better")
+
+
+@pytest.mark.slow
+def test_the_second_run_learns_the_pool_but_no_val_image(
+    untimed, runs, start, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(mask_survey, "_SPARSE", 1.1)
+    data, val = cracked(tmp_path / "data", 64), cracked(tmp_path / "val", 4, seed=1)
+    for i in range(8, 64):
+        (data / f"masks/0-{i}.png").unlink()
+    shutil.copy(val / "images/1-0.png", data / "images/copy.png")
+    options = {"masks": [data / "masks", val / "masks"], "start": start, "out": tmp_path / "job"}
+    sslvit.fit(data / "images", val=val / "images", **options)
+    assert len(runs[0][1]) < 8
+    assert runs[1][1] == {f"0-{i}.png" for i in range(64)}
+
+    stored = pseudo_masks.PseudoMasks(**load_file(tmp_path / "job/pool/masks.safetensors"))
+    keys, teacher = open_data(data / "images").keys(), tmp_path / "job/folds/1"
+    expected = {key: mask for key, mask, _ in sslvit.predict(teacher, data / "images")}
+    for number, sample in enumerate(stored.samples.tolist()):
+        np.testing.assert_array_equal(stored.mask(number), expected[keys[sample]])
+
+    shutil.copy(data / "images/0-20.png", val / "images/1-1.png")  # which the pool has held
+    again = sslvit.fit(data / "images", val=val / "images", **options)
+    assert (len(runs), again["proof"]["left_out"]) == (2, 1)
 
 
 def test_faulty_masks_are_named_before_training(start, tmp_path, capsys):

@@ -8,12 +8,12 @@ from sslvit.backbones.spec import Size
 from sslvit.data.transforms.paired import cache_bytes
 from sslvit.jobs import planning
 from sslvit.jobs.fit.mask_survey import MaskSurvey
-from sslvit.jobs.fit.plan import Training
+from sslvit.jobs.fit.plan import LEAST_LEFT, POOL, Training
 from sslvit.jobs.planning import JobPlan, Measurements, ModelCost, ScoringPlan
 from sslvit.run.config import RunConfig
 
 HELD_OUT, MOST_HELD_OUT = 0.2, 200  # as a share, and in images
-FIRST_SHARE = 0.7  # of the training time goes into the run without the held-out images
+_POOL_SHARE = 0.08  # of the budget, at most, goes into predicting the masks of the pool
 _PROBE_SHARE, _VAL_SHARE, _READING_SHARE = 0.04, 0.1, 0.1  # of the budget, at most
 _LEAST_LABELS = 16  # that are used, probed and scored, however short the budget
 _READS = 6  # times that a labelled image or its mask is decoded before training
@@ -61,6 +61,12 @@ class MaskPlan(JobPlan):
     is_sided: bool
     ranks: int
     image_seconds: float  # to predict one image's mask
+    pool: int = 0  # unlabelled images, whose predicted masks the second run learns too
+
+    @property
+    def first_share(self) -> float:
+        """The share of the training time that the run without the held-out images gets."""
+        return 0.5 if self.pool else 0.7
 
     @property
     def is_long_enough(self) -> bool:
@@ -113,7 +119,33 @@ def plan(masks: MaskSurvey, training: Training, measured: Measurements, seconds:
     if chosen.min_region > 1:
         why = "no more than half of the smallest labelled ones"
         reasons["Specks"] = f"regions under {chosen.min_region} px are dropped, which is {why}."
-    return replace(chosen, reasons=reasons)
+    return _with_pool(replace(chosen, reasons=reasons), training, measured, seconds)
+
+
+def _with_pool(
+    alone: MaskPlan, training: Training, measured: Measurements, seconds: float
+) -> MaskPlan:
+    assert measured.labels
+    available = measured.images - measured.labels.train * training.labels_are_of_data
+    afforded, least = (
+        int(_POOL_SHARE * seconds / alone.image_seconds),
+        max(LEAST_LEFT, alone.labels),
+    )
+    if not available:
+        return alone
+    pool = 0
+    if alone.is_sparse:
+        why = "not used, since a defect that the model misses would be learned as background."
+    elif measured.streamed:
+        why = "not used, since a stream needs sslvit index first."
+    elif available < least:
+        why = f"not used, since under {least:,} would add little to these masks."
+    elif afforded < least:
+        why = "not used, since the masks need this time. With more --minutes, they are."
+    else:
+        pool = min(available, afforded)
+        why = f"the second run also learns the first one's masks of up to {pool:,}."
+    return replace(alone, pool=pool, reasons=alone.reasons | {POOL: why})
 
 
 def _mostly_frozen(training: Training) -> Training:

@@ -5,25 +5,27 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import cast
+from typing import ClassVar, cast
 
 import numpy as np
+from torch import Tensor
 
 from sslvit.backbones.base import Backbone
 from sslvit.backbones.spec import Size
+from sslvit.data.sources.source import Source
 from sslvit.errors import InputError
 from sslvit.evaluation import predicted_masks, splits
 from sslvit.evaluation.labels import Labelled, check_mask_classes
 from sslvit.features import speed
 from sslvit.interchange.load import load_weights
 from sslvit.interchange.provenance import provenance_of
-from sslvit.jobs.fit import mask_plan
+from sslvit.jobs.fit import mask_plan, pseudo_masks
 from sslvit.jobs.fit.comparison import Answers, judge, row_of
 from sslvit.jobs.fit.job import FINE_TUNED, FitJob, training_of
 from sslvit.jobs.fit.labels import FoldedLabels, divide
-from sslvit.jobs.fit.mask_plan import FIRST_SHARE, MaskPlan
+from sslvit.jobs.fit.mask_plan import MaskPlan
 from sslvit.jobs.fit.mask_survey import MaskSurvey, in_turns
-from sslvit.jobs.fit.plan import Folding
+from sslvit.jobs.fit.plan import LEAST_LEFT, POOL, Folding
 from sslvit.jobs.fit.runner import FitRunner
 from sslvit.jobs.folder import StoredPlan
 from sslvit.jobs.planning import JobPlan, Measurements, ModelCost, Planner, ScoringPlan
@@ -31,6 +33,7 @@ from sslvit.jobs.profiling import Profiler
 from sslvit.jobs.result import JobResult, best_of
 from sslvit.jobs.summary import Summary
 from sslvit.report.scores import ScoreSection
+from sslvit.run.config import RunConfig
 from sslvit.run.datasets import Datasets
 from sslvit.runtime import clock, distributed
 from sslvit.runtime.console import quiet, say, warn
@@ -43,6 +46,9 @@ _CLOSING_SECONDS = 8  # to load the models and draw the worst images
 
 class MaskFitJob(FitJob):
     Plan, recipe_name = MaskPlan, "finetune/segment"
+    headlines: ClassVar = FitJob.headlines | {
+        "better": "Better: fine-tuning beats a linear probe of the pretrained model."
+    }
 
     def load(self, model: str | Path) -> Backbone:
         return load_weights(model)
@@ -52,6 +58,10 @@ class MaskFitJob(FitJob):
         pretrained, train = profiler.pretrained, profiler.split.train
         sizes = [size] if size else [pretrained.scaled(share) for share in _WINDOWS]
         training = training_of(pretrained, train)._replace(why_size="as asked" if size else "")
+        training = training._replace(labels_are_of_data=train.source.name == profiler.data.name)
+        if training.blocks:
+            why = f"the last {training.blocks} blocks, which leaves time for more steps."
+            training = training._replace(why=why)
         return profiler.measure(*sizes), partial(mask_plan.plan, MaskSurvey.of(train), training)
 
 
@@ -76,7 +86,8 @@ class MaskFitRunner(FitRunner):
         held = splits.held_out(train.strata, train.groups, share)
         fold_of = np.where(held, 0, splits.NEVER) if held.any() else labels.fold_of
         unused = labels.not_afforded + len(given) - len(afforded)
-        return replace(labels, fold_of=fold_of, trains_on_all=True, not_afforded=unused)
+        labels = replace(labels, fold_of=fold_of, trains_on_all=True, not_afforded=unused)
+        return labels if keep else self._training.without_pool_leaks(labels)
 
     def _carry_out(self, stored: StoredPlan, labels: FoldedLabels) -> JobResult:
         plan, costs = cast(MaskPlan, stored.plan), stored.scoring.baselines
@@ -113,6 +124,9 @@ class MaskFitRunner(FitRunner):
             self._result(plan, run, outcome, rows, test_set) for run in (first, last)
         )
         result = _of_both_runs(earlier, replace(result, score=section.score.to_json()), plan)
+        if plan.pool and not self.on_main(self.folder.pool_file("masks").exists):
+            why = "not used, since nearly all are of --val or of its groups, or have a mask."
+            result = replace(result, choices=result.choices | {POOL: why})
 
         def write() -> None:
             self._hand_over(model, provenance, result.verdict)
@@ -135,18 +149,37 @@ class MaskFitRunner(FitRunner):
         now = distributed.max_seconds(clock.elapsed())
         first, last = training.recipe(1), training.recipe(None)
 
-        def train(number: int, share: float, until: float) -> None:
-            part = labels.parts[number]
-            say(f"Run {number + 1} of 2: fine-tuning on {len(part):,} masks.")
-            shorter = replace(plan, most_steps=math.ceil(share * (plan.most_steps or 0)))
-            data = Datasets(part.source, part, None, listing=self.data.listing)
-            with quiet(keep_progress=True):
-                self.train_until(until, shorter, (first, last)[number], data)
+        rest, everything = labels.parts
 
-        train(0, FIRST_SHARE, now + FIRST_SHARE * max(end - now, 1))
-        last = training.starting_from(self.last_checkpoint(first.folder.path), last)
+        def train(recipe: RunConfig, data: Datasets, share: float, until: float) -> None:
+            shorter = replace(plan, most_steps=math.ceil(share * (plan.most_steps or 0)))
+            with quiet(keep_progress=True):
+                self.train_until(until, shorter, recipe, replace(data, listing=self.data.listing))
+
+        say(f"Run 1 of 2: fine-tuning on {len(rest):,} masks.")
+        share = plan.first_share
+        train(first, Datasets(rest.source, rest, None), share, now + share * max(end - now, 1))
+
+        teacher = self.last_checkpoint(first.folder.path)
+        images = self._with_pool(teacher, plan.pool, labels) if plan.pool else everything.source
+        say(f"Run 2 of 2: fine-tuning on {len(everything):,} masks.")
+        last = training.starting_from(teacher, last)
         last = last.with_settings({"optim.lr": _SECOND_RATE * last.optim.lr})
-        train(1, 1 - FIRST_SHARE, end)
+        train(last, Datasets(images, everything, None), 1 - share, end)
+
+    def _with_pool(self, teacher: Path, count: int, labels: FoldedLabels) -> Source:
+        """Return the labelled images, and up to `count` others with the teacher's masks."""
+        samples, data = self._training.choose_pool(count, labels), self.data.train
+        if len(samples) < LEAST_LEFT:
+            return labels.train.source
+
+        def predict() -> dict[str, Tensor]:
+            say(f"Predicting the masks of {len(samples):,} unlabelled images, to learn those too.")
+            model = load_weights(teacher)
+            return pseudo_masks.predict(model, data, samples, self.extractor)._asdict()
+
+        pseudo = pseudo_masks.PseudoMasks(**self._training.stored("masks", predict))
+        return pseudo_masks.training_set(labels.train, data, pseudo)
 
     def _cost_of(self, model: Backbone, images: Labelled) -> ModelCost:
         """Return a decoder's cost for a whole image, as a probe's is."""

@@ -30,6 +30,7 @@ _MOST_DISTILLED = 250_000  # images, among which copies of the scored ones are l
 _NEW_BANDS_LR_SCALE = 30  # their filters start at zero, and under the most layer decay
 _LABELS_SHARE = 0.45  # of the budget, at most, where a pool is to follow
 _LEAST_POOL, _POOL_PER_LABEL = 200, 3  # images, for self-training to be worth its time
+LEAST_LEFT = 50  # images in the pool, once those of val and the labelled ones are out
 _ENOUGH_POOL = 1000  # that the budget must allow, of a pool that large
 _FOLDS_POOL_SHARE = 0.4  # of self-training's time goes into the folds' runs, which only measure
 _SPREADING_SHARE = 0.35  # of such a run's time, at most, goes into embedding its pool

@@ -22,7 +22,7 @@ from sslvit.jobs.fit import heads, pool
 from sslvit.jobs.fit.comparison import Answers, judge, may_keep
 from sslvit.jobs.fit.folder import FitFolder, write_model
 from sslvit.jobs.fit.labels import FoldedLabels
-from sslvit.jobs.fit.plan import FitPlan, PoolPlan
+from sslvit.jobs.fit.plan import LEAST_LEFT, FitPlan, PoolPlan
 from sslvit.jobs.planning import ModelCost
 from sslvit.jobs.result import HEAD, PoolGain
 from sslvit.jobs.runner import OVERTIME, JobRunner, trained_model
@@ -36,7 +36,6 @@ from sslvit.runtime.run_folder import read_state
 
 _LAST_RUN_SECONDS = 6  # for its report, and to average and save the models
 _TRIAL_SECONDS = 5  # which only the first run spends
-_LEAST_LEFT = 50  # images in the pool, once those of val and the labelled ones are out
 _UNWATCHED = {"train.report": False, "train.monitor_images": 0, "train.trackers": []}
 
 
@@ -78,8 +77,8 @@ class FoldedTraining:
     def self_train(self, plan: PoolPlan, labels: FoldedLabels) -> None:
         """Let each run's model label the pool and then learn it, unless there is too little."""
         job, data, finetuned = self.job, self.job.grouped(), self.folder.finetuned
-        samples = self._choose_pool(plan, labels)
-        if len(samples) < _LEAST_LEFT:
+        samples = self.choose_pool(plan.images, labels)
+        if len(samples) < LEAST_LEFT:
             return
         teachers = [job.last_checkpoint(self.recipe(k + 1).folder.path) for k in labels.folds]
         now = distributed.max_seconds(clock.elapsed())
@@ -120,7 +119,7 @@ class FoldedTraining:
         if not (labels.val and self.job.on_main(self.folder.pool_file("images").exists)):
             return labels
         samples = self.job.on_main(lambda: self._samples("images"))
-        if len(samples) < _LEAST_LEFT:
+        if len(samples) < LEAST_LEFT:
             return labels
         seen = Subset(self.job.grouped(), samples)
         val, found = leaks.remove_leaks(seen, labels.val, self.job.extractor)
@@ -137,7 +136,7 @@ class FoldedTraining:
         each = self.job.seconds_per_image(cost, labels.scored.source)
         return distributed.max_seconds((len(labels.held_out) + len(labels.val or ())) * each)
 
-    def _choose_pool(self, plan: PoolPlan, labels: FoldedLabels) -> Ints:
+    def choose_pool(self, count: int, labels: FoldedLabels) -> Ints:
         split = self.job.profiler.split
         assert split
 
@@ -149,10 +148,10 @@ class FoldedTraining:
                     f"The labels have groups and {data.name} has none. If it holds other images of "
                     "the scored groups, the score is too high: add its images to the table."
                 )
-            samples = pool.choose(data, plan.images, labels.train.source, val, extractor)
+            samples = pool.choose(data, count, labels.train.source, val, extractor)
             return {"samples": torch.from_numpy(samples)}
 
-        return self._stored("images", choose)["samples"].numpy()
+        return self.stored("images", choose)["samples"].numpy()
 
     def _pseudo_labels(
         self, name: str, teacher: Path, train: Labelled, samples: Ints
@@ -161,9 +160,9 @@ class FoldedTraining:
             model, data = trained_model(teacher), self.job.data.train
             return pool.pseudo_labels(model, train, data, samples, self.job.extractor)._asdict()
 
-        return pool.PseudoLabels(**self._stored(name, spread))
+        return pool.PseudoLabels(**self.stored(name, spread))
 
-    def _stored(self, name: str, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
+    def stored(self, name: str, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
         """Compute it only once, so that a run resumes on the very same images and labels."""
         path = self.folder.pool_file(name)
 
