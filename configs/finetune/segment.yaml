@@ -31,4 +31,5 @@ optim:
 train:
   steps: 2000
   batch_size: 8
+  loss_batch_size: 32  # the most crops that BatchNorm and Dice pool, in a larger batch
   validate_every: 500

@@ -234,7 +234,7 @@ def test_the_second_run_learns_the_pool_but_no_val_image(
 
     shutil.copy(data / "images/0-20.png", val / "images/1-1.png")  # which the pool has held
     again = sslvit.fit(data / "images", val=val / "images", **options)
-    assert (len(runs), again["proof"]["left_out"]) == (2, 1)
+    assert (len(runs), again["proof"]["left_out"], again["images"]) == (2, 1, 64)
 
 
 def test_faulty_masks_are_named_before_training(start, tmp_path, capsys):

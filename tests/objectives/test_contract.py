@@ -90,7 +90,7 @@ def test_it_steps_resumes_bit_identically_and_exports(shards, masked_shards, tmp
     assert not torch.equal(early, late)
     asked = load_config(recipe, overrides("whole")).resolved(None)
     settled = {"data.metric": "top1", "data.calibration_fraction": 0.2} if asked.supervised else {}
-    settled = {"data.metric": "miou", "train.loss_batch_size": 10} if has_masks else settled
+    settled = {"data.metric": "miou"} if has_masks else settled
     assert load_config(RunFolder(whole).config) == asked.with_settings(settled)
     train_until(3, recipe, overrides("broken"))
     assert_bit_identical(sslvit.train(recipe, overrides("broken")), whole)

@@ -19,6 +19,7 @@ from sslvit.evaluation.labels import Labelled, check_mask_classes
 from sslvit.features import speed
 from sslvit.interchange.load import load_weights
 from sslvit.interchange.provenance import provenance_of
+from sslvit.interchange.tensors import read_tensors
 from sslvit.jobs.fit import mask_plan, pseudo_masks
 from sslvit.jobs.fit.comparison import Answers, judge, row_of
 from sslvit.jobs.fit.job import FINE_TUNED, FitJob, training_of
@@ -124,7 +125,9 @@ class MaskFitRunner(FitRunner):
             self._result(plan, run, outcome, rows, test_set) for run in (first, last)
         )
         result = _of_both_runs(earlier, replace(result, score=section.score.to_json()), plan)
-        if plan.pool and not self.on_main(self.folder.pool_file("masks").exists):
+        images = self.on_main(self._pool_size) + len(labels.train)  # which the run has repeated
+        result = replace(result, images=images)
+        if plan.pool and images == len(labels.train):
             why = "not used, since nearly all are of --val or of its groups, or have a mask."
             result = replace(result, choices=result.choices | {POOL: why})
 
@@ -134,6 +137,10 @@ class MaskFitRunner(FitRunner):
 
         self.on_main(write)
         return result
+
+    def _pool_size(self) -> int:
+        path = self.folder.pool_file("masks")
+        return len(read_tensors(path)["samples"]) if path.exists() else 0
 
     def _section_of(self, probe: Backbone, score: Score, labels: FoldedLabels) -> ScoreSection:
         """Return a probe's score, with its worst images unless it has since learned those."""
