@@ -281,7 +281,8 @@ def saved_tensors(checkpoint):
 
 def assert_bit_identical(run, other):
     ours, theirs = (saved_tensors(RunFolder(each).latest_checkpoint()) for each in (run, other))
-    assert len(ours) >= 3
+    has_decoder = (RunFolder(run).latest_checkpoint() / "backbone/decoder.safetensors").exists()
+    assert len(ours) == 3 + has_decoder
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
     untimed = [[line | _TIMES for line in metrics(each) + checks(each)] for each in (run, other)]
     assert untimed[0] == untimed[1]

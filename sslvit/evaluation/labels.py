@@ -20,6 +20,7 @@ from sslvit.runtime import seeds
 from sslvit.runtime.console import say
 from sslvit.tasks.base import Task
 from sslvit.tasks.score import Score
+from sslvit.tasks.segmentation import pixels_by_class
 from sslvit.tasks.significance import GroupErrors
 
 _MISTAKES = 24  # that a score lists
@@ -154,7 +155,7 @@ def check_mask_classes(train: Labelled, val: Labelled | None) -> None:
     names = train.task.outputs
     unseen = set(range(len(names)))
     for mask in train.masks(range(len(train))):
-        unseen -= set(np.flatnonzero(np.bincount(mask.ravel())).tolist())
+        unseen -= set(np.flatnonzero(pixels_by_class([mask], len(names))).tolist())
         if not unseen:
             return
     require(

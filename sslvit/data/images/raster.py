@@ -70,9 +70,10 @@ class Raster:
             floats[self.missing] = np.nan
         return floats
 
-    def without_data(self) -> NDArray[np.bool_]:
-        """Return which pixels [H, W] are transparent, or missing in every band."""
-        missing = np.isnan(self.floats(range(self.bands))).all(axis=2)
+    def without_data(self, floats: NDArray | None = None) -> NDArray[np.bool_]:
+        """Return which pixels [H, W] are transparent, or missing in every band of `floats`."""
+        floats = self.floats(range(self.bands)) if floats is None else floats
+        missing = np.isnan(floats).all(axis=2)
         return missing | (self.values[..., -1] == 0) if self.alpha else missing
 
     def masked(self, missing: NDArray | None) -> "Raster":

@@ -9,6 +9,7 @@ from PIL import Image
 from scipy import ndimage
 
 from sslvit.data.images.files import read_file
+from sslvit.data.images.formats.tiff import GDAL_NODATA
 from sslvit.data.images.raster import Raster
 from sslvit.data.images.reading import (
     UnreadableImage,
@@ -22,7 +23,6 @@ from sslvit.data.labels.mask_shapes import tiff_turn
 COLOUR = 1 << 32  # plus 0xRRGGBB, which sets a colour apart from a number
 GREY = 0x010101
 VOID = -1
-_GDAL_NODATA = 42113
 _EDGE = 7  # pixels, over which compression blurs an outline
 
 
@@ -50,7 +50,7 @@ def read_mask(path: str) -> MaskFile:
             turn = None if isinstance(opened, Raster) else exif_orientation(opened)
         mask = _decoded(loaded(opened), lossy)
         # A GeoTIFF with a colour table, as land cover has, is opened by Pillow.
-        if stated := getattr(opened, "tag_v2", {}).get(_GDAL_NODATA):
+        if stated := getattr(opened, "tag_v2", {}).get(GDAL_NODATA):
             mask = replace(mask, nodata=float(stated.replace(",", ".")))
         return replace(mask, tagged=turn is not None)
 

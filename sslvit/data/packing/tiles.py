@@ -95,7 +95,7 @@ def _spans(length: int, side: int) -> list[slice]:
 def is_empty(tile: Raster) -> bool:
     """Return whether a tile is mostly nodata or transparent, of one colour, or bare glass."""
     values = tile.floats(range(tile.bands))
-    known = ~tile.without_data()
+    known = ~tile.without_data(values)
     if known.mean() < _MIN_DATA:
         return True
     pixels = values.reshape(-1, tile.bands) if known.all() else values[known]

@@ -12,7 +12,6 @@ from sslvit.backbones.build import check_head
 from sslvit.backbones.spec import Size
 from sslvit.data.sources.source import Source
 from sslvit.errors import require
-from sslvit.evaluation.labels import Labelled
 from sslvit.interchange.load import load_weights
 from sslvit.jobs.base import Job, Role
 from sslvit.jobs.distill import DistillJob, DistillPlan
@@ -66,9 +65,7 @@ class FitJob(Job):
         pretrained, train = profiler.pretrained, profiler.split.train
         sizes, why = ([size], "as asked") if size else _sizes(pretrained, train.source)
         assert isinstance(profiler.recipe.objective, ClassifyConfig)
-        training = training_of(pretrained, train, profiler.recipe.objective.mask_ratio)._replace(
-            why_size=why, labels_are_of_data=train.source.name == profiler.data.name
-        )
+        training = training_of(profiler, why, profiler.recipe.objective.mask_ratio)
         student = self._student(profiler)
         return profiler.measure(*sizes), partial(plan, training, student)
 
@@ -159,7 +156,9 @@ def _sizes(pretrained: Pretrained, images: Source) -> tuple[list[Size], str]:
     return [own], "the only one that the pretrained model takes"
 
 
-def training_of(pretrained: Pretrained, train: Labelled, mask_ratio: float = 0) -> Training:
+def training_of(profiler: Profiler, why_size: str, mask_ratio: float = 0) -> Training:
+    assert profiler.split
+    pretrained, train = profiler.pretrained, profiler.split.train
     model, measures = pretrained.own, train.targets.kind == "numbers"
     depth, blocks, share = len(model.blocks()), None, 1.0
     if pretrained.has_new_bands:
@@ -182,6 +181,8 @@ def training_of(pretrained: Pretrained, train: Labelled, mask_ratio: float = 0) 
         has_new_bands=pretrained.has_new_bands,
         has_groups=any(train.source.groups() or ()),
         has_classes=train.targets.kind == "classes",
+        why_size=why_size,
+        labels_are_of_data=train.source.name == profiler.data.name,
     )
 
 

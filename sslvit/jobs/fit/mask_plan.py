@@ -101,7 +101,7 @@ def plan(masks: MaskSurvey, training: Training, measured: Measurements, seconds:
     plans = plans[max(len(ample) - 1, 0) :]
     half = [each for each in plans if math.prod(each.trained.image_size) >= training.ample_area]
     enough = (each for each in half if each.steps >= min(needs.steps, each.most_steps or 0))
-    chosen = next(enough, (half or plans)[-1 if half else 0])
+    chosen = next(enough, half[-1] if half else plans[0])
     chosen = chosen if chosen.is_long_enough else plans[-1]
 
     why = training.why_size or (

@@ -41,7 +41,7 @@ class MaskSurvey:
 
     @classmethod
     def of(cls, train: Labelled) -> Self:
-        """Measure masks that `by_rarest_class` has sorted, taking each stratum's in turn."""
+        """Measure some masks, taking the strata that `by_rarest_class` has set in turn."""
         names, shapes, found = train.task.outputs, [], dict[int, list[_InOneMask]]()
         strata = len(np.unique(train.strata))
         for mask in train.masks(in_turns(train)[: max(_MASKS, strata)].tolist()):

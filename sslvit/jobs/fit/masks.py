@@ -19,7 +19,6 @@ from sslvit.evaluation.labels import Labelled, check_mask_classes
 from sslvit.features import speed
 from sslvit.interchange.load import load_weights
 from sslvit.interchange.provenance import provenance_of
-from sslvit.interchange.tensors import read_tensors
 from sslvit.jobs.fit import mask_plan, pseudo_masks
 from sslvit.jobs.fit.comparison import Answers, judge, row_of
 from sslvit.jobs.fit.job import FINE_TUNED, FitJob, training_of
@@ -58,8 +57,7 @@ class MaskFitJob(FitJob):
         assert profiler.split
         pretrained, train = profiler.pretrained, profiler.split.train
         sizes = [size] if size else [pretrained.scaled(share) for share in _WINDOWS]
-        training = training_of(pretrained, train)._replace(why_size="as asked" if size else "")
-        training = training._replace(labels_are_of_data=train.source.name == profiler.data.name)
+        training = training_of(profiler, "as asked" if size else "")
         if training.blocks:
             why = f"the last {training.blocks} blocks, which leaves time for more steps."
             training = training._replace(why=why)
@@ -139,8 +137,8 @@ class MaskFitRunner(FitRunner):
         return result
 
     def _pool_size(self) -> int:
-        path = self.folder.pool_file("masks")
-        return len(read_tensors(path)["samples"]) if path.exists() else 0
+        exists = self.folder.pool_file("masks").exists()
+        return len(self._training.samples("masks")) if exists else 0
 
     def _section_of(self, probe: Backbone, score: Score, labels: FoldedLabels) -> ScoreSection:
         """Return a probe's score, with its worst images unless it has since learned those."""

@@ -103,7 +103,7 @@ class FoldedTraining:
             checkpoints.append(job.last_checkpoint(recipe.folder.path))
 
         def last() -> tuple[Backbone, list[str]]:
-            steps, learned = read_state(checkpoints[-1])["step"], len(self._samples("all"))
+            steps, learned = read_state(checkpoints[-1])["step"], len(self.samples("all"))
             stage = f"Self-trained for {steps:,} steps, on pseudo-labels of {learned:,} images."
             return trained_model(checkpoints[-1]), [*provenance_of(finetuned), stage]
 
@@ -111,14 +111,14 @@ class FoldedTraining:
 
     def gain(self, alone: Answers, with_pool: Answers, labels: FoldedLabels) -> PoolGain:
         test = judge(with_pool, [alone], labels).tests[HEAD]
-        counts = self.job.on_main(lambda: [len(self._samples(name)) for name in ("images", "all")])
+        counts = self.job.on_main(lambda: [len(self.samples(name)) for name in ("images", "all")])
         return PoolGain(counts[0], counts[1], test.start, test.trained, test.p, may_keep(test))
 
     def without_pool_leaks(self, labels: FoldedLabels) -> FoldedLabels:
         """Leave out the val images that are in the pool, as those of a later --val may be."""
         if not (labels.val and self.job.on_main(self.folder.pool_file("images").exists)):
             return labels
-        samples = self.job.on_main(lambda: self._samples("images"))
+        samples = self.job.on_main(lambda: self.samples("images"))
         if len(samples) < LEAST_LEFT:
             return labels
         seen = Subset(self.job.grouped(), samples)
@@ -176,7 +176,7 @@ class FoldedTraining:
             self.job.on_main(lambda: write(tensors))
         return self.job.on_main(lambda: {k: t.clone() for k, t in read_tensors(path).items()})
 
-    def _samples(self, name: str) -> Ints:
+    def samples(self, name: str) -> Ints:
         return read_tensors(self.folder.pool_file(name))["samples"].numpy()
 
     def _write(
