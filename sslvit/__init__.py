@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from sslvit.api import (
         Objective,
         adapt,
+        audit,
         compare,
         distill,
         embed,
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
         predict,
         score_knn,
         score_probe,
+        search,
+        select,
         split,
         train,
     )
@@ -39,6 +42,7 @@ __all__ = [
     "Objective",
     "RunError",
     "adapt",
+    "audit",
     "compare",
     "distill",
     "embed",
@@ -49,6 +53,8 @@ __all__ = [
     "predict",
     "score_knn",
     "score_probe",
+    "search",
+    "select",
     "split",
     "train",
 ]

@@ -6,6 +6,9 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 from sslvit.api import inference, scoring
+from sslvit.api.curating import audit as audit
+from sslvit.api.curating import search as search
+from sslvit.api.curating import select as select
 from sslvit.api.inference import load as load
 from sslvit.api.splitting import split as split
 from sslvit.api.training import adapt as adapt

@@ -29,6 +29,7 @@ from sslvit.evaluation import (
 from sslvit.evaluation import pictures as drawing
 from sslvit.evaluation.comparison_result import ComparisonResult
 from sslvit.evaluation.eval_split import EvalSplit
+from sslvit.evaluation.viewer import as_uri
 from sslvit.features import fitting
 from sslvit.interchange import check_images, saving
 from sslvit.interchange.provenance import provenance_of
@@ -55,7 +56,7 @@ class Evaluation:
         result, val = self.result, self.split.val or self.split.train
         assert isinstance(result, probing.ProbeResult)
         if val.task.dense:
-            masks = drawing.as_uri(result.draw_masks(self.backbone, worst=True), "png")
+            masks = as_uri(result.draw_masks(self.backbone, worst=True), "png")
             section = ScoreSection(result.score, masks=masks)
         else:
             shown = drawing.of_mistakes(result.score, val.source, self.backbone)

@@ -1,24 +1,20 @@
 """Splitting a dataset so that val is a fair test of train."""
 
-import csv
 from pathlib import Path
 from typing import Unpack
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
 
-from sslvit import tasks
 from sslvit.api.opening import as_options, start_ranks, with_shared_arguments
 from sslvit.data.labels.attach import with_labels
 from sslvit.data.labels.options import LabelKeywords
-from sslvit.data.labels.tables.cells import escape
 from sslvit.data.packing.writing import copy_samples
 from sslvit.data.sources.opening import Data, open_data
-from sslvit.data.targets import UNLABELLED, Targets
+from sslvit.data.targets import UNLABELLED
 from sslvit.errors import require, some_of
 from sslvit.evaluation import labels, splits
-from sslvit.evaluation.leaks import Leaks, group_duplicates
+from sslvit.evaluation.leaks import group_duplicates
+from sslvit.evaluation.output_files import print_table
 from sslvit.runtime import storage
 from sslvit.runtime.console import say, warn
 
@@ -45,7 +41,7 @@ def split(
         storage.check_unused(out)
         (source,) = with_labels([open_data(data)], as_options(label_options))
     targets = source.targets()
-    strata = _strata(targets)
+    strata = labels.strata_of(targets)
     groups = labels.number_groups(source, labels.shuffle_keys(source, seed))
     groups, leaks = group_duplicates(source, groups, extractor)
     one_class_each = targets.kind == "classes"
@@ -64,22 +60,9 @@ def split(
         scale = open_data(folder / "train").survey(source.value_range)
         copy_samples(source, np.flatnonzero(held), folder / "val", scale)
         if leaks.pairs:
-            _list_duplicates(leaks, folder / "duplicates.csv")
+            with (folder / "duplicates.csv").open("w", encoding="utf-8", newline="") as stream:
+                print_table(("key", "other"), leaks.pairs, stream)
     for name, side in (("train", ~held), ("val", held)):
         in_groups = f" in {len(np.unique(groups[side])):,} groups" if source.groups() else ""
         say(f"{out / name}: {side.sum():,} images ({side.mean():.0%}){in_groups}")
     return out / "train", out / "val"
-
-
-def _list_duplicates(leaks: Leaks, path: Path) -> None:
-    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as stream:
-        csv.writer(stream).writerows([("key", "other"), *(map(escape, p) for p in leaks.pairs)])
-
-
-def _strata(targets: Targets) -> NDArray[np.int64]:
-    """Return each image's stratum. Images without a label are one more."""
-    strata, known = np.zeros(len(targets), np.int64), targets.known
-    if len(targets.names) > (targets.kind != "numbers"):
-        task = tasks.for_targets(targets).of(targets)
-        strata[known] = task.strata(torch.from_numpy(task.encode(targets).values[known])) + 1
-    return strata

@@ -11,7 +11,7 @@ import typer
 from typer import Option
 
 from sslvit import __version__
-from sslvit.cli import data, inference, scoring, training
+from sslvit.cli import curating, data, inference, scoring, training
 from sslvit.errors import InputError, Interrupted, RunError, Stopped, require
 from sslvit.runtime import clock, faults, interrupts
 from sslvit.runtime.console import is_main
@@ -24,6 +24,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
+app.command()(curating.audit)
+app.command()(curating.select)
 app.command()(training.fit)
 app.command()(training.adapt)
 app.command()(training.distill)
@@ -38,6 +40,7 @@ app.command()(scoring.probe)
 app.command()(scoring.compare)
 app.command()(training.report)
 app.command()(inference.embed)
+app.command()(curating.search)
 app.command()(inference.predict)
 app.command()(inference.export)
 

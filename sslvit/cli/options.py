@@ -15,6 +15,7 @@ from sslvit.runtime.console import warn
 
 Command = Callable[..., None]
 
+PRETRAINED = "facebook/dinov2-small"
 _DATA = "A packed folder, WebDataset tars, a folder of images or one image."
 Model = Annotated[
     str, Argument(metavar="MODEL", help="A run, a checkpoint, a model folder or a hub name.")

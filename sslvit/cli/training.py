@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from sslvit.cli.options import LABEL_FLAGS, Data, with_flags
+from sslvit.cli.options import LABEL_FLAGS, PRETRAINED, Data, with_flags
 from sslvit.errors import require, some_of
 from sslvit.runtime.console import say
 
@@ -21,14 +21,13 @@ Overrides = Annotated[
 DryRun = Annotated[bool, Option("--dry-run", help="Try every stage briefly; keep nothing.")]
 _STUDENT = "vit or swin, built to suit the images; one of timm's architectures; or a MODEL."
 _LEARNED = "The images to learn from.  [default: those of DATA that have a label]"
-_PRETRAINED = "facebook/dinov2-small"
 
 
 @with_flags(*(flag for flag in _JOB if flag != "labelled"))
 def fit(
     data: Data,
     labelled: Annotated[str | None, Option(metavar="DATA", help=_LEARNED)] = None,
-    start: Annotated[str, Option("--from", metavar="MODEL", help="What to tune.")] = _PRETRAINED,
+    start: Annotated[str, Option("--from", metavar="MODEL", help="What to tune.")] = PRETRAINED,
     image_size: TrainedSize = None,
     small: Annotated[bool, Option("--small", help="Distil it to under 2M parameters.")] = False,
     out: Out = Path("runs/fit"),
@@ -49,7 +48,7 @@ def fit(
 @with_flags(*_JOB)
 def adapt(
     data: Data,
-    start: Annotated[str, Option("--from", metavar="MODEL", help="What to adapt.")] = _PRETRAINED,
+    start: Annotated[str, Option("--from", metavar="MODEL", help="What to adapt.")] = PRETRAINED,
     image_size: TrainedSize = None,
     out: Out = Path("runs/adapt"),
     **flags: Any,
@@ -65,7 +64,7 @@ def adapt(
 @with_flags(*_JOB)
 def distill(
     data: Data,
-    start: Annotated[str, Option("--from", metavar="MODEL", help="The teacher.")] = _PRETRAINED,
+    start: Annotated[str, Option("--from", metavar="MODEL", help="The teacher.")] = PRETRAINED,
     student: Annotated[str, Option(metavar="NAME", help=_STUDENT)] = "vit",
     image_size: TrainedSize = None,
     out: Out = Path("runs/distill"),

@@ -37,6 +37,7 @@ class Targets:
     values: np.ndarray
     known: NDArray[np.bool_]  # [N], false for an unlabelled image
     read_masks: MaskReader | None = None
+    by_chance: NDArray[np.bool_] | None = None  # [N], where only some are a random sample
 
     @classmethod
     def from_labels(
@@ -77,9 +78,9 @@ class Targets:
 
     def subset(self, samples: NDArray[np.int64]) -> Self:
         masks = self.read_masks and partial(_masks_of_subset, self.read_masks, samples)
-        return replace(
-            self, values=self.values[samples], known=self.known[samples], read_masks=masks
-        )
+        values, known = self.values[samples], self.known[samples]
+        by_chance = None if self.by_chance is None else self.by_chance[samples]
+        return replace(self, values=values, known=known, read_masks=masks, by_chance=by_chance)
 
     def reindex(self, names: list[str]) -> Self:
         """Number the labels by other `names`. A column that those lack is dropped."""

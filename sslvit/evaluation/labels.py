@@ -147,6 +147,15 @@ def required_targets(source: Source) -> Targets:
     return targets
 
 
+def strata_of(targets: Targets) -> Ints:
+    """Return each image's stratum [N]. Images without a label are one more."""
+    strata, known = np.zeros(len(targets), np.int64), targets.known
+    if len(targets.names) > (targets.kind != "numbers"):
+        task = tasks.for_targets(targets).of(targets)
+        strata[known] = task.strata(torch.from_numpy(task.encode(targets).values[known])) + 1
+    return strata
+
+
 def check_mask_classes(train: Labelled, val: Labelled | None) -> None:
     """Refuse masks from which a model could not learn what it is scored on.
 

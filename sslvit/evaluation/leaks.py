@@ -65,16 +65,21 @@ def remove_leaks(
 
 
 def group_duplicates(source: Source, groups: Ints, extractor: Extractor) -> tuple[Ints, Leaks]:
-    """Join the `groups` [N] of duplicates, so that no split parts them. The lowest number stays."""
+    """Join the `groups` [N] of duplicates, so that no split parts them."""
     pairs = duplicates.find(source, extractor)
     if not len(pairs):
         return groups, Leaks()
     leaks = Leaks(_keys(pairs, source, source), images=len(np.unique(pairs[:, 0])))
     say(f"{leaks.images:,} duplicates in {source.name} stay with their originals.{_details(leaks)}")
+    return join_groups(groups, pairs), leaks
+
+
+def join_groups(groups: Ints, pairs: Ints) -> Ints:
+    """Join the `groups` [N] that pairs [P, 2] of samples link. The lowest number stays."""
     size = groups.max() + 1
     links = coo_array((np.ones(len(pairs)), tuple(groups[pairs].T)), (size, size))
     component = connected_components(links, directed=False)[1]
-    return np.unique(component, return_index=True)[1][component][groups], leaks
+    return np.unique(component, return_index=True)[1][component][groups]
 
 
 def _keys(pairs: Ints, first: Source, second: Source) -> list[tuple[str, str]]:

@@ -1,4 +1,4 @@
-"""The tables and arrays that `predict` and `embed` write."""
+"""The tables and arrays that commands write."""
 
 import csv
 import math
@@ -16,6 +16,8 @@ from sslvit.features.row_file import RowFile
 from sslvit.runtime import outputs
 
 _VALUES_AT_ONCE = 1 << 22
+
+Row = Iterable[str | float]
 
 
 def write_csv(
@@ -41,6 +43,22 @@ def write_csv(
             writer.writerow(cells + [f"{row[-1][t]:.6f}" if row[-1] else "" for t in titles])
             count += 1
     return count
+
+
+def write_table(path: Path, kind: str, columns: Sequence[str], rows: Iterable[Row]) -> None:
+    with (
+        outputs.new_file(path, kind) as partial,
+        partial.open("w", encoding="utf-8", newline="") as stream,
+    ):
+        print_table(columns, rows, stream)
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Row], stream: IO[str]) -> None:
+    """Write CSV in which no spreadsheet takes a name for a formula."""
+    writer = csv.writer(stream, lineterminator="\n")
+    writer.writerow(columns)
+    for row in rows:
+        writer.writerow(escape(x) if isinstance(x, str) else round(x, 4) for x in row)
 
 
 def write_npz(path: Path, arrays: dict[str, np.ndarray], patches: "Patches | None") -> None:

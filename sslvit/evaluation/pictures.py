@@ -1,26 +1,22 @@
 """Pictures of a model's mistakes, and the report of a score that shows them."""
 
-import base64
 import io
 import math
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-import torch
 from PIL import Image, ImageColor
 
 from sslvit import report, tasks
 from sslvit.backbones.base import Backbone
-from sslvit.data.images.decoder import Decoder
-from sslvit.data.images.reading import UnreadableImage
 from sslvit.data.sources.large_scenes import open_large
 from sslvit.data.sources.source import Source
 from sslvit.data.targets import IGNORED, Mask
 from sslvit.evaluation.labels import Labelled
-from sslvit.features.extraction import ample_resolution, decoder_for
+from sslvit.evaluation.viewer import Viewer
+from sslvit.features.extraction import decoder_for
 from sslvit.report.scores import ScoreSection
 from sslvit.runtime import outputs
 from sslvit.tasks.score import Score
@@ -44,20 +40,9 @@ def write_report(path: Path, title: str, section: ScoreSection) -> None:
 
 def of_mistakes(score: Score, source: Source, backbone: Backbone) -> dict[str, str]:
     """Return the images of a score's `mistakes`, in the model's bands, as URIs by key."""
-    wanted, pictures = {each["key"] for each in score.mistakes or ()}, {}
-    decoder = decoder_for(backbone, source, ample_resolution(backbone))
-    for sample, key in enumerate(source.unique_keys()):
-        if key in wanted:
-            with suppress(UnreadableImage):
-                image, stream = _as_rgb(decoder(source.read(sample))), io.BytesIO()
-                image.thumbnail((_SIDE, _SIDE))
-                image.save(stream, "webp", lossless=max(image.size) <= 96, quality=85)
-                pictures[key] = as_uri(stream.getvalue(), "webp")
-    return pictures
-
-
-def as_uri(data: bytes, kind: str) -> str:
-    return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
+    wanted, viewer = {each["key"] for each in score.mistakes or ()}, Viewer(source, backbone)
+    samples = {key: sample for sample, key in enumerate(source.unique_keys()) if key in wanted}
+    return {key: uri for key, sample in samples.items() if (uri := viewer.uri(sample, _SIDE))}
 
 
 def colours(classes: Sequence[str]) -> np.ndarray:
@@ -89,10 +74,10 @@ def of_masks(val: Labelled, predicted: dict[int, Mask], backbone: Backbone, titl
     height = 2.4 * np.clip(truths[0].shape[0] / truths[0].shape[1], 0.3, 2)
     figure = Figure((max(2.4 * len(truths), 7), 3 * height + 1.2), layout="constrained")
     axes, present = figure.subplots(3, len(truths), squeeze=False), set[int]()
-    decoder = decoder_for(backbone, val.source)
+    viewer = Viewer(val.source, backbone)
     for column, (sample, ours), truth in zip(axes.T, predicted.items(), truths, strict=True):
         present |= {*np.flatnonzero(pixels_by_class([truth, ours], IGNORED + 1).any(axis=0))}
-        image = _overview(val.source, sample, decoder)
+        image = _overview(viewer, sample)
         for cell, mask in zip(column, (None, truth, ours), strict=True):
             cell.imshow(
                 image if mask is None else image.convert("L").convert("RGB"), extent=(0, 1, 1, 0)
@@ -116,15 +101,16 @@ def of_masks(val: Labelled, predicted: dict[int, Mask], backbone: Backbone, titl
     return stream.getvalue()
 
 
-def _overview(source: Source, sample: int, decoder: Decoder) -> Image.Image:
+def _overview(viewer: Viewer, sample: int) -> Image.Image:
     """Return an image at about the size of its cell. A large scene is read a row at a time."""
-    with open_large(source, sample) as scene:
+    with open_large(viewer.source, sample) as scene:
         if not scene:
-            image = _as_rgb(decoder(source.read(sample)))
-            return image.reduce(max(max(image.size) // (2 * _CELL), 1))
+            return viewer.image(sample, 2 * _CELL)
+        decoder = decoder_for(viewer.backbone, viewer.source)
         step, whole = math.ceil(max(scene.height, scene.width) / _CELL), slice(0, scene.width)
         rows = (scene.box(slice(y, y + 1), whole) for y in range(0, scene.height, step))
-        lines = [_as_rgb(decoder.convert(row.at(slice(1), slice(0, None, step)))) for row in rows]
+        thinned = (row.at(slice(1), slice(0, None, step)) for row in rows)
+        lines = [viewer.as_rgb(decoder.convert(row)) for row in thinned]
         return Image.fromarray(np.concatenate(list(map(np.asarray, lines))))
 
 
@@ -138,10 +124,3 @@ def _painted(mask: Mask, palette: np.ndarray) -> np.ndarray:  # [h, w, 4]
         pooled = np.maximum.reduceat(np.maximum.reduceat(classes, starts[0]), starts[1], axis=1)
         shown = np.where(pooled, pooled, shown)
     return palette[shown]
-
-
-def _as_rgb(image: Image.Image | torch.Tensor) -> Image.Image:
-    if isinstance(image, Image.Image):
-        return image.convert("RGB")
-    bands = image[:3] if len(image) >= 3 else image[[0, 0, 0]]
-    return Image.fromarray(bands.clamp(0, 255).byte().movedim(0, -1).numpy())

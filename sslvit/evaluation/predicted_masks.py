@@ -25,6 +25,7 @@ from sslvit.data.transforms.crops import as_tensor
 from sslvit.errors import RunError
 from sslvit.evaluation import pictures
 from sslvit.evaluation.labels import Labelled
+from sslvit.evaluation.viewer import as_uri
 from sslvit.features import embedding, windows
 from sslvit.features.extraction import SMALLER_JOB, Extractor, Pass
 from sslvit.features.row_file import temporary_file
@@ -120,7 +121,7 @@ class Comparison(NamedTuple):
         shown = {each.sample: self.masks.whole(int(self.samples[each.sample])) for each in worst}
         if not shown:
             return None
-        return pictures.as_uri(pictures.of_masks(self.val, shown, self.masks.model, title), "png")
+        return as_uri(pictures.of_masks(self.val, shown, self.masks.model, title), "png")
 
     def section(self) -> ScoreSection:
         score = self.score()

@@ -62,6 +62,21 @@ def features(
     return _in_memory(work, source, extractor, ["features", model], columns, extractor.quiet)
 
 
+def with_middle(backbone: Backbone, source: Source, extractor: Extractor) -> Extracted:
+    """Return the mean patches of any middle blocks and of the last, then the pooled features."""
+
+    def rows(images: Tensor) -> Tensor:
+        found, output = backbone.with_middle(images)
+        if backbone.spec.pool != "cls":
+            return found
+        middle, token = found.tensor_split([-backbone.dim], dim=1)
+        return torch.cat([middle, output.patches.float().mean(dim=1), token], dim=1)
+
+    kind = ["with middle", identity_of(backbone, extractor)]
+    work = extractor.build_pass(backbone, source, rows)
+    return _in_memory(work, source, extractor, kind, slice(None), extractor.quiet)
+
+
 def patches(backbone: Backbone, source: Source, extractor: Extractor, whole: bool) -> OnDisk:
     """Return rows of the pooled features, then the patches [h, w, D]. `whole` crops nothing."""
 

@@ -75,10 +75,10 @@ def passes_per_image(spec: BackboneSpec, source: Source) -> float:
     return statistics.fmean([windows.count(spec, shape) for shape in shapes_of(source)] or [1])
 
 
-def shapes_of(source: Source) -> list[Size]:
-    """Return the height and width of a few readable images."""
+def shapes_of(source: Source, samples: list[int] | None = None) -> list[Size]:
+    """Return the height and width of those `samples` that are readable, by default of a few."""
     shapes = []
-    for data in source.iterate(source.spread(_OPENED)):
+    for data in source.iterate(samples or source.spread(_OPENED)):
         with suppress(UnreadableImage):
             width, height = open_image(data)[0].size
             shapes.append((height, width))

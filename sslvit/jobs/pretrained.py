@@ -24,6 +24,7 @@ from sslvit.runtime.console import quiet
 Bands = tuple[int, ...]  # from 1
 
 _LEAST_PATCHES = 2  # along a side
+_RESHAPED_FROM, _MOST_ASPECT = 1.2, 8
 _BAND_IMAGES, _BAND_SIDE = 256, 32  # by which bands are ranked
 
 
@@ -74,6 +75,13 @@ class Pretrained:
             own.check(own.spec_at((height, width)))
             return height, width
         return None
+
+    def aspect_for(self, images: Source) -> float | None:
+        """Return the images' width over their height, or None if its own shape is near enough."""
+        survey = images.survey(images.value_range)
+        if survey.mismatch(*self.own.image_size) < _RESHAPED_FROM:
+            return None
+        return min(max(survey.aspect, 1 / _MOST_ASPECT), _MOST_ASPECT)
 
     def band_choices(self, train: Labelled, extractor: Extractor) -> list[Bands | None]:
         """Return the bands to score it on: its own, and any that tell more about the labels.

@@ -25,7 +25,7 @@ _RUN_AT, _SCORED_AT = (1, 0.75, 0.5, 0.375, 0.25), (1, 0.75, 0.5, 0.25)
 _LARGER = 1.5  # is added to both, if the images have more pixels than the pretrained model sees
 _LEAST_SCORED = 32  # on each side, however short the budget
 _FITTED, _PREDICTED = 64, 8  # images that are timed
-_REDUCED_FROM = 4  # times the pretrained model's side. Larger images are not decoded whole.
+REDUCED_FROM = 4  # times the pretrained model's side. Larger images are not decoded whole.
 
 
 @dataclass
@@ -47,7 +47,7 @@ class Profiler:
         """The extractor for every model of the job, so that all are scored on the same pixels."""
         own = max(self.pretrained.own.image_size)
         sources = [self.data.preview(), *([self.split.train.source] if self.split else [])]
-        large = max(map(median_side, sources)) > _REDUCED_FROM * own
+        large = max(map(median_side, sources)) > REDUCED_FROM * own
         resolution = Resolution(0, math.ceil(_LARGER * own)) if large else None
         return replace(self.given, resolution=resolution, quiet=True)
 

@@ -98,6 +98,16 @@ class PoolGain:
     kept: bool
 
 
+@dataclass(frozen=True)
+class ChanceScore:
+    """The winner's score on those of the labelled images that `select` drew by chance."""
+
+    images: int
+    metric: str
+    score: float
+    interval: list[float]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
     """How the trained model compares with the best baseline."""
@@ -128,6 +138,7 @@ class JobResult(Outcome):
     minutes: float
     score: Json | None = None  # the winner's whole score, if it has a head
     pool: PoolGain | None = None
+    by_chance: ChanceScore | None = None
 
     @property
     def winner(self) -> ModelRow:
@@ -149,7 +160,7 @@ class JobResult(Outcome):
         for key in ("groups", "probed"):
             if self.test_set and not content["proof"][key]:
                 del content["proof"][key]
-        for key in ("score", "pool"):
+        for key in ("score", "pool", "by_chance"):
             if not content[key]:
                 del content[key]
         return content | {"winner": self.winner.model, "models": [m.to_json() for m in self.models]}
@@ -164,6 +175,7 @@ class JobResult(Outcome):
         values["tests"] = {method: MethodTest(**test) for method, test in stored["tests"].items()}
         values["needed"] = stored["needed"] and ImagesNeeded(**stored["needed"])
         values["pool"] = stored.get("pool") and PoolGain(**stored["pool"])
+        values["by_chance"] = stored.get("by_chance") and ChanceScore(**stored["by_chance"])
         values["models"] = list(map(ModelRow.from_json, stored["models"]))
         return cls(**values)
 

@@ -17,7 +17,8 @@ from sslvit.runtime.run_folder import RunFolder
 
 SCORE, FEATURES = "score", "file of features"
 PREDICTIONS, PICTURES = "table of predictions", "picture of masks"
-REPORT = "report"
+REPORT, ISSUES, NEIGHBOURS = "report", "table of issues", "table of neighbours"
+SHEET, COPY = "sheet to label", "viewable copy"
 PREDICTION_COLUMNS = ["key", "class", "confidence"]
 _ATTRIBUTE = "user.sslvit.output"
 

@@ -23,7 +23,10 @@ _COMPARED = 16  # pairs of images that one row names, to see whether they are on
 
 
 def with_labels(
-    sources: Sequence[Source], options: LabelOptions, expected: Sequence[str] = ()
+    sources: Sequence[Source],
+    options: LabelOptions,
+    expected: Sequence[str] = (),
+    required: bool = True,
 ) -> list[Source]:
     """Return a command's datasets with the labels that its flags name.
 
@@ -31,9 +34,10 @@ def with_labels(
 
     Args:
         expected: The titles of the label columns to take, if the table has them all.
+        required: Whether every dataset must end up with labels, once a table is given.
     """
     options = options.checked()
-    tables = _read_tables(sources, options, expected)
+    tables = _read_tables(sources, options, expected, required)
     masks = masking.targets_of(sources, options) if options.masks else [None] * len(sources)
     labelled = []
     for source, table, targets in zip(sources, tables, masks, strict=True):
@@ -41,6 +45,8 @@ def with_labels(
             targets = _targets(source, table)
         if options.task and (given := targets or source.targets()).names:
             targets = given if given.kind == KINDS[options.task] else _as_task(given, options.task)
+        if targets and table and table.kind and table.by_chance:
+            targets = replace(targets, by_chance=np.isin(range(len(source)), [*table.by_chance]))
         groups = None
         if table and table.groups:
             groups = [table.groups.get(sample, "") for sample in range(len(source))]
@@ -65,7 +71,7 @@ def with_groups(source: Source, options: LabelOptions) -> Source:
 
 
 def _read_tables(
-    sources: Sequence[Source], options: LabelOptions, expected: Sequence[str]
+    sources: Sequence[Source], options: LabelOptions, expected: Sequence[str], required: bool
 ) -> list[TableLabels | None]:
     """Return what all the tables say of each source. Refuse a table that serves none."""
     if not options.tables:
@@ -104,7 +110,7 @@ def _read_tables(
             parts[number].append(table)
     labelling.reconcile([table for each in parts for table in each])
     for number, source in enumerate(sources):
-        if not (parts[number] or options.masks or source.targets().names):
+        if required and not (parts[number] or options.masks or source.targets().names):
             raise misses[number]
     return [labelling.join(each, finder) for each, finder in zip(parts, finders, strict=True)]
 

@@ -30,7 +30,6 @@ SELF_TRAINED = Role("selftrained", "self-trained model")
 _SIZES = 1.5, 1, 0.75, 0.625, 0.5, 0.375, 0.25  # as shares of the pretrained model's own
 _AMPLE = 0.45  # such a share too
 _PATCH_WEIGHT = 0.5  # A student's head reads only the pooled features.
-_RESHAPED_FROM, _MOST_ASPECT = 1.2, 8
 _MANY_LABELS = 1000  # with fewer, training the early blocks costs time and gains nothing
 _MOST_PARAMETERS, _STUDENT_WIDTH = 2_000_000, 128
 
@@ -83,7 +82,7 @@ class FitJob(Job):
                 if result.winner.model != self.baseline.key
                 else "The probe is far enough ahead to be the better bet, so it is handed over."
             )
-        return lines + _what_the_pool_added(result) + _whose_estimate(result)
+        return lines + _what_the_pool_added(result) + _whose_estimate(result) + _by_chance(result)
 
 
 class SmallFitJob(FitJob):
@@ -112,7 +111,7 @@ class SmallFitJob(FitJob):
                 "image counts by the worse of the student and the fold's model that never saw it. "
                 "For the student's own score, give other labelled images as --val."
             )
-        return lines
+        return lines + _by_chance(result)
 
     def _student(self, profiler: Profiler) -> StudentPlanner:
         assert profiler.split
@@ -143,13 +142,12 @@ def student_recipe(recipe: RunConfig, teacher: str) -> RunConfig:
 
 def _sizes(pretrained: Pretrained, images: Source) -> tuple[list[Size], str]:
     """Return the sizes to train at, largest first, and the reason for the first."""
-    own, survey = pretrained.own.image_size, images.survey(images.value_range)
+    own, aspect = pretrained.own.image_size, pretrained.aspect_for(images)
     scale = median_side(images) / math.sqrt(math.prod(own))
     largest, why = 1.0, "as large as the pretrained model's own"
     if scale >= _SIZES[0]:
         largest, why = _SIZES[0], "above the pretrained model's own, since the images are larger"
-    aspect = min(max(survey.aspect, 1 / _MOST_ASPECT), _MOST_ASPECT)
-    for shape in (aspect, None) if survey.mismatch(*own) >= _RESHAPED_FROM else (None,):
+    for shape in (aspect, None) if aspect else (None,):
         sizes = [pretrained.scaled(share, shape) for share in _SIZES if share <= largest]
         if found := [size for size in sizes if size]:
             return found, why + (", in the images' shape" if shape else "")
@@ -199,6 +197,18 @@ def _what_the_pool_added(result: JobResult) -> list[str]:
     if not pool.kept:
         text += " That is likely harm, so the labels alone count."
     return [text]
+
+
+def _by_chance(result: JobResult) -> list[str]:
+    if not (drawn := result.by_chance):
+        return []
+    metric = tasks.by_metric(drawn.metric).metrics[0]
+    low, high = (metric.format(end, unit="") for end in drawn.interval)
+    return [
+        "Most of the scored images were chosen by sslvit select, and are no fair sample. On the "
+        f"{drawn.images:,} that it drew by chance, {metric.title} is {metric.format(drawn.score)} "
+        f"(95% interval {low} to {high}). Expect that on new images."
+    ]
 
 
 def _whose_estimate(result: JobResult) -> list[str]:

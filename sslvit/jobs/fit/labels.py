@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+from torch import Tensor
 
+from sslvit import tasks
 from sslvit.data.loading.order import Ints
 from sslvit.errors import require, some_of
 from sslvit.evaluation import leaks, splits
@@ -12,7 +14,7 @@ from sslvit.evaluation.labels import Labelled
 from sslvit.features import duplicates
 from sslvit.features.extraction import Extractor
 from sslvit.jobs.fit.plan import Folding
-from sslvit.jobs.result import TestSet
+from sslvit.jobs.result import ChanceScore, TestSet
 from sslvit.runtime.console import warn
 
 _MOST_UNLEARNED = 0.15  # of the labels. Whole groups may make a fold larger than planned.
@@ -41,6 +43,10 @@ class FoldedLabels:
         chosen = sorted(sorted(range(dealt.max() + 1), key=unfitness)[: folding.held_out])
         for number, fold in enumerate(chosen):
             fold_of[dealt == fold] = number
+        if (drawn := train.targets.by_chance) is not None:  # all are needed for `score_by_chance`
+            left = np.isin(train.groups, train.groups[drawn]) & (fold_of == splits.NEVER)
+            left &= dealt != splits.NEVER
+            fold_of[left] = dealt[left] % len(chosen)
         is_large = np.mean(fold_of != splits.NEVER) > _MOST_UNLEARNED
         return cls(train, fold_of, trains_on_all=folding.trains_on_all or bool(is_large))
 
@@ -62,6 +68,17 @@ class FoldedLabels:
         """What each fold's run learns from, and then any last run."""
         rests = [self.train.subset(np.flatnonzero(self.fold_of != fold)) for fold in self.folds]
         return rests + [self.train] * self.trains_on_all
+
+    def score_by_chance(self, predictions: Tensor) -> ChanceScore | None:
+        """Score the images that were drawn by chance. Chosen ones stand for no dataset."""
+        scored = self.scored
+        drawn = np.flatnonzero([] if (marks := scored.targets.by_chance) is None else marks)
+        if len(drawn) < 2:
+            return None
+        if scored.targets.kind == "classes":  # so few images lack the rare classes
+            scored = replace(scored, task=tasks.create(scored.targets, metric="top1"))
+        score = scored.subset(drawn).score(predictions[drawn])
+        return ChanceScore(len(drawn), score.metric.name, score.value, score.interval)
 
     def describe(self, probed: int) -> TestSet:
         """Return what became of the labels, of which the probes could afford so many."""

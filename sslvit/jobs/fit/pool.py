@@ -111,5 +111,5 @@ def training_set(train: Labelled, data: Source, pseudo: PseudoLabels) -> Source:
     drawn = np.searchsorted(ends, (np.arange(count) + 0.5) / count * ends[-1])
     drawn = np.sort(np.r_[drawn, np.setdiff1d(np.arange(labelled), drawn)])  # no label is lost
     images = Subset(Joined(train.source, Subset(data, samples)), drawn)
-    known = np.ones(len(drawn), bool)
-    return Relabelled(images, replace(train.targets, values=targets[drawn], known=known))
+    everywhere = train.targets.subset(np.zeros_like(drawn))  # all have a label
+    return Relabelled(images, replace(everywhere, values=targets[drawn]))

@@ -129,6 +129,7 @@ class FitRunner(JobRunner[FoldedLabels]):
         test_set = labels.describe(probed=len(pairs[0][0].train.labelled))
         result = self._result(plan, self.last_checkpoint(self.folder.run), outcome, rows, test_set)
         result = replace(result, score=score.to_json(), pool=gain)
+        result = replace(result, by_chance=labels.score_by_chance(predictions))
         if plan.student:
             result = replace(result, choices=result.choices | self._describe_student())
         if plan.pool and not gain:

@@ -65,10 +65,14 @@ def are_marks(cells: Iterable[str]) -> bool:
     return not seen >= {"x", "y"}
 
 
+def is_yes(cell: str) -> bool:
+    return tidy(cell).casefold() in _YES
+
+
 def one_hot(titles: list[str], columns: Sequence[Sequence[str]]) -> tuple[list[Names], bool]:
     """Return each row's marked titles, and whether those are tags."""
     values = set().union(*columns)
-    yes = {cell for cell in values if tidy(cell).casefold() in _YES}
+    yes = set(filter(is_yes, values))
     # Where zeros are written out, a row with gaps and no mark has not been labelled.
     blank = NOTHING if values - yes - NOTHING else MISSING
     marks = np.array([[cell in yes for cell in column] for column in columns]).T

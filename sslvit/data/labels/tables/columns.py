@@ -14,7 +14,10 @@ GROUP_TITLE = re.compile(
     r"(patient|slide|scene|subject|lesion|participant|specimen|study|case|video|group)"
     r"(u?id|no|nr|num|number|name|code)?"
 )
-_NO_LABEL_TITLE = re.compile(r"(image|img)?(width|height)|split|fold|(note|comment|remark)s?")
+BY_CHANCE = "by chance"  # the title of the marks in a sheet of `select`
+_NO_LABEL_TITLE = re.compile(
+    r"(image|img)?(width|height)|split|fold|(note|comment|remark)s?|copy|bychance"
+)
 
 
 def choose_columns(

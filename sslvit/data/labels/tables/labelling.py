@@ -26,6 +26,7 @@ class TableLabels:
     kind: str | None = None  # of `Targets`. None if it has only groups.
     labels: dict[int, str] = field(default_factory=dict)  # in the form that shards store
     groups: dict[int, str] = field(default_factory=dict)
+    by_chance: set[int] = field(default_factory=set)  # those that `select` drew at random
     files: dict[int, int] = field(default_factory=dict)  # the image that each line names
     others: list[str] = field(default_factory=list)  # the names in its other rows
     depth: int = 0  # see `Finder.depth`
@@ -121,6 +122,7 @@ def join(tables: list[TableLabels], finder: Finder) -> TableLabels | None:
     require(len(kinds) < 2, f"{names} hold different kinds of labels. Choose one with --task.")
     joined = TableLabels(names, kinds.pop() if kinds else None)
     for table in tables:
+        joined.by_chance |= table.by_chance
         for ours, theirs in ((joined.labels, table.labels), (joined.groups, table.groups)):
             for file, value in theirs.items():
                 if ours.setdefault(file, value) != value:
@@ -137,6 +139,9 @@ def interpret(
     """Read the chosen columns. `names` are those of the images, for messages."""
     files = {line: file for line, file in zip(table.lines, table.files, strict=True) if file >= 0}
     result = TableLabels(table.name, files=files)
+    if (title := reading.key_of(columns.BY_CHANCE)) in table.keys:
+        marks = zip(table.files, table.columns[table.keys.index(title)], strict=True)
+        result.by_chance = {file for file, cell in marks if file >= 0 and cells.is_yes(cell)}
     read = [f"file names from column {table.listed(table.taken[:1])}"] if table.taken else []
     if labels:
         if _are_numbers(table, labels, flags):
