@@ -18,8 +18,8 @@ from sslvit.features import graph, neighbours
 _EXPLORED = 0.25  # the share of a later round that goes on covering, and so finds new classes
 _NEIGHBOURS = 10  # whose distance tells how rare an image's kind is
 _COMPONENTS = 200
-_C = 1.0
-_POWER = 2
+_C = 15.0  # scikit-learn's
+_KERNEL_WIDTH = 0.7  # of the median distance
 _PAIRS_AT_ONCE = 1 << 21
 
 
@@ -32,9 +32,10 @@ def choose(rows: Tensor, dim: int, classes: Ints, is_free: Tensor, count: int) -
     """
     if not count:
         return []
-    points, is_free = project(rows, dim), is_free.clone()
-    rarity = neighbours.among(points, _NEIGHBOURS)[0].square().mean(dim=1).square() + 1e-12
-    labelled = list(range(len(classes)))
+    points, whitened = project(rows, dim), _half_whitened(rows[:, -2 * dim :])
+    # The projection tells the clusters apart, but a rare class stands out more before it.
+    rarity = _isolation(points) * _isolation(whitened).square()
+    labelled, is_free = list(range(len(classes))), is_free.clone()
     if len(np.unique(classes)) < 2:
         return cover(points, rarity, labelled, is_free, count)
 
@@ -46,7 +47,6 @@ def choose(rows: Tensor, dim: int, classes: Ints, is_free: Tensor, count: int) -
     explored = cover(points, rarity * doubt, labelled, is_free, round(_EXPLORED * count))
     is_free[explored] = False
     known = torch.from_numpy(np.searchsorted(model.classes_, classes))
-    whitened = _half_whitened(rows[:, -2 * dim :])
     matched = match_means(whitened, probabilities, known, is_free, count - len(explored))
     return interleave(matched, explored)
 
@@ -61,7 +61,7 @@ def cover(
     """
     which = draw(torch.arange(len(points)), graph.MOST_IMAGES)
     targets, weights, some = points[which], weights[which], draw(points, 1000)
-    width = max(float((1 - some @ some.T).median()), 1e-3)
+    width = max(_KERNEL_WIDTH * float((1 - some @ some.T).median()), 1e-3)
     at_once, covered = max(_PAIRS_AT_ONCE // len(targets), 1), torch.zeros(len(targets))
 
     def likeness(chosen: Tensor) -> Tensor:  # [n, targets]
@@ -94,7 +94,8 @@ def match_means(
     probabilities = torch.cat([members, probabilities[len(known) :]])
     means = F.normalize(probabilities, p=1, dim=0).T @ x  # [C, D]
     counts, sums = members.sum(dim=0), members.T @ x[: len(known)]
-    guesses = F.normalize(probabilities**_POWER * counts, p=1)
+    # An image is likelier to be of a class that has turned up more often.
+    guesses = F.normalize(probabilities.square() * counts, p=1)
     lengths, picks, is_free = x.square().sum(dim=1, keepdim=True), list[int](), is_free.clone()
     with_means, with_sums = x @ means.T, x @ sums.T  # [N, C]
     while len(picks) < count:
@@ -114,6 +115,12 @@ def interleave(first: list[int], second: list[int]) -> list[int]:
     """Merge two lists so that any beginning has each in proportion."""
     places = np.r_[*((np.arange(len(each)) + 0.5) / max(len(each), 1) for each in (first, second))]
     return np.array(first + second, np.int64)[places.argsort(kind="stable")].tolist()
+
+
+def _isolation(points: Tensor) -> Tensor:
+    """Return the mean squared distance [N] to the neighbours, as a share of that of all points."""
+    squares = neighbours.among(points, _NEIGHBOURS)[0].square().mean(dim=1) + 1e-12
+    return squares / squares.mean()
 
 
 def _half_whitened(features: Tensor) -> Tensor:

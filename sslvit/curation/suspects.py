@@ -26,7 +26,7 @@ FENCE = 1.5  # Tukey's, in interquartile ranges above the upper quartile
 _LEAST_IMAGES = 20  # for quartiles to mean something
 _BANK, _RANK = 2000, 0.025  # A foreign cluster of under this share cannot vouch for itself.
 _VOTERS, _VOTE_SHARE = 10, 0.3
-_C = 5.0
+_C = 5.0  # scikit-learn's
 _DOUBTED, _LIKELY = 0.17, 0.4  # for the probabilities of a suspect label, and of the likelier one
 _AT_ONCE = 4096  # images
 

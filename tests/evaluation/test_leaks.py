@@ -4,7 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 import sslvit
 from sslvit.data.sources.opening import open_data
@@ -104,3 +104,26 @@ def test_real_photos_are_found_however_they_were_saved_again(tmp_path):
         resized.save(tmp_path / f"{path.stem}.{('jpg', 'png')[i % 2]}", quality=75)
     pairs = found(tmp_path, shared("photos"))
     assert {(a.split(".")[0], b.split(".")[0]) for a, b in pairs} == {(p.stem,) * 2 for p in photos}
+
+
+@pytest.mark.slow
+def test_mirrored_and_lightly_cropped_photos_are_copies_and_their_parts_are_not(tmp_path):
+    rng, photos = np.random.default_rng(0), sorted(shared("photos").iterdir())[:24]
+    for i, path in enumerate(photos):
+        photo = Image.open(path).convert("RGB")
+        cuts = rng.uniform(0, 0.1, 4) * (2 * photo.size) * (i % 2)
+        copy = ImageOps.crop(photo, tuple(cuts.astype(int)))
+        (copy, ImageOps.mirror(copy), ImageOps.flip(copy))[i % 3].save(tmp_path / path.name)
+        ImageOps.crop(photo, min(photo.size) // 4).save(tmp_path / f"part of {path.name}")
+    assert found(tmp_path, shared("photos")) == {(path.name,) * 2 for path in photos}
+
+
+def test_shots_of_one_part_that_has_shifted_under_the_camera_are_not_copies(tmp_path):
+    rng = np.random.default_rng(0)
+    part = np.asarray(Image.fromarray(rng.integers(40, 200, (8, 8), np.uint8)).resize((72, 72)))
+    for i, (top, left) in enumerate(rng.integers(0, 5, (40, 2))):
+        save(
+            tmp_path / f"{i}.png",
+            part[top : top + 64, left : left + 64] + rng.normal(0, 2, (64, 64)),
+        )
+    assert not found(tmp_path)

@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -405,3 +406,26 @@ def test_a_users_own_folders_are_refused(start, images, tmp_path):
     (tmp_path / "mine/folds").mkdir(parents=True)
     with pytest.raises(sslvit.InputError, match="folds was not written by sslvit fit"):
         sslvit.fit(images, start=start, out=tmp_path / "mine")
+
+
+@pytest.mark.slow
+def test_the_images_that_were_drawn_by_chance_get_a_score_of_their_own(start, tmp_path):
+    data, classes = tmp_path / "images", np.arange(60) % 3
+    files, drawn = tinted(data, np.eye(3)[classes]), np.arange(60) % 5 == 0
+    classes[[0, 5, 10]] = (classes[[0, 5, 10]] + 1) % 3  # which no model gets right
+    columns = files, np.array(["a", "b", "c"])[classes], np.where(drawn, "Yes", "no")
+    sheets = [
+        table(tmp_path / f"{i}.csv", "file,label,By chance", *(each[i::2] for each in columns))
+        for i in range(2)
+    ]
+    result = sslvit.fit(data, labels=sheets, start=start, out=tmp_path / "out")
+    assert winner(result)["score"] == pytest.approx(95)
+    assert (result["by_chance"]["images"], result["by_chance"]["score"]) == (12, 75)
+    assert "On the 12 that it drew by chance" in text_of(result)
+
+
+def test_every_image_that_was_drawn_by_chance_is_held_out():
+    train, drawn = labels_of(np.arange(2000) % 4), np.arange(2000) % 10 == 0
+    train = replace(train, targets=replace(train.targets, by_chance=drawn))
+    labels = FoldedLabels.of(train, planning.Folding.of(2000))
+    assert labels.scored.targets.by_chance.sum() == 200 and len(labels.scored) < 1000
