@@ -7,14 +7,15 @@ from typing import Unpack
 
 import numpy as np
 
-from sslvit.api.opening import ImageSize, as_options, start_ranks, with_shared_arguments
+from sslvit.api.opening import PRETRAINED, ImageSize, as_options, start_ranks, with_shared_arguments
 from sslvit.backbones.spec import height_and_width
 from sslvit.curation import audit as auditing
 from sslvit.curation import audit_page, rounds
 from sslvit.curation.features import Embedder
 from sslvit.curation.sheet import SheetFolder
-from sslvit.data.labels.attach import with_labels
-from sslvit.data.labels.options import LabelKeywords
+from sslvit.data.labels.attach import with_groups, with_labels
+from sslvit.data.labels.options import LabelKeywords, LabelOptions
+from sslvit.data.loading.order import Ints
 from sslvit.data.sources.opening import Data, open_data
 from sslvit.data.sources.source import Source, Subset
 from sslvit.errors import require
@@ -24,11 +25,10 @@ from sslvit.evaluation.viewer import Viewer
 from sslvit.features import fitting, neighbours
 from sslvit.features.extraction import SMALLER_JOB, Extractor
 from sslvit.runtime import distributed, faults, outputs, storage
-from sslvit.runtime.console import say
+from sslvit.runtime.console import quiet, say
 from sslvit.runtime.storage import Json
 
 SEARCH_COLUMNS = "query", "rank", "key", "similarity"
-_MODEL = "facebook/dinov2-small"
 _NEAREST = 10
 
 
@@ -39,7 +39,7 @@ def audit(
     data: Data,
     val: Data | None = None,
     *,
-    model: str | Path = _MODEL,
+    model: str | Path = PRETRAINED,
     image_size: ImageSize = None,
     out: str | Path = "runs/audit",
     bands: Sequence[int] | None = None,
@@ -89,7 +89,7 @@ def select(
     count: int,
     labelled: Data | None = None,
     *,
-    model: str | Path = _MODEL,
+    model: str | Path = PRETRAINED,
     image_size: ImageSize = None,
     seed: int = 0,
     out: str | Path = "runs/select",
@@ -110,24 +110,20 @@ def select(
     require(count > 0, f"--count is how many images to choose, so 1 or more, and not {count}.")
     folder, options = SheetFolder(_folder(out)), as_options(label_options)
     with start_ranks(precision, workers) as extractor:
-        source, known = open_data(data), None
-        keys, unlabelled = source.keys(), np.arange(len(source))
+        source = open_data(data)
+        keys = source.keys()
         require(
             len(set(keys)) == len(keys),
             f"Some images in {source.name} share a key, so a sheet could not name them.",
         )
         folder.check(source)
-        if labelled is not None or options.labels or options.masks:
-            given = source if labelled is None else open_data(labelled, "--labelled")
-            (given,) = with_labels([given], options)
-            is_known = labels.required_targets(given).known
-            known = Subset(given, np.flatnonzero(is_known))
-            unlabelled = unlabelled[~is_known] if labelled is None else unlabelled
+        known, unlabelled = _labelled_so_far(source, labelled, options)
         rounds.check_count(source, count, len(source) - len(unlabelled))
         others = [known] if known and labelled is not None else []
         embedder = _open_model(model, [source, *others], image_size, bands, extractor)
     chosen = rounds.choose(source, unlabelled, known, count, seed, embedder)
-    viewer = Viewer(source, embedder.backbone)
+    with quiet():  # about tables that were reported above
+        viewer = Viewer(with_groups(source, options), embedder.backbone)
     distributed.on_main(extractor.world, lambda: folder.write(chosen, viewer), reads_data=True)
     say(
         f"Chose {count:,} images, {len(chosen.by_chance):,} of them by chance. Look at them in "
@@ -144,7 +140,7 @@ def search(
     query: Data,
     *,
     count: int | None = None,
-    model: str | Path = _MODEL,
+    model: str | Path = PRETRAINED,
     image_size: ImageSize = None,
     out: str | Path | None = None,
     bands: Sequence[int] | None = None,
@@ -186,6 +182,23 @@ def search(
             extractor.world, partial(write_table, path, outputs.NEIGHBOURS, SEARCH_COLUMNS, rows)
         )
     return [dict(zip(SEARCH_COLUMNS, row, strict=True)) for row in rows]
+
+
+def _labelled_so_far(
+    source: Source, labelled: Data | None, options: LabelOptions
+) -> tuple[Source | None, Ints]:
+    """Return any images that have a label, and the samples of `source` that have none."""
+    everything = np.arange(len(source))
+    if labelled is not None:
+        (given,) = with_labels([open_data(labelled, "--labelled")], options)
+        return Subset(given, np.flatnonzero(labels.required_targets(given).known)), everything
+    (given,) = with_labels([source], options, required=False)
+    is_known, is_named = given.targets().known, bool(options.labels or options.masks)
+    if is_known.all() and (not is_named or given.targets().digest() == source.targets().digest()):
+        say(f"All of {source.name} has labels already, such as its subfolders. They are ignored.")
+        return None, everything
+    known = Subset(given, everything[is_known]) if is_known.any() else None
+    return known, everything[~is_known]
 
 
 def _folder(out: str | Path) -> Path:

@@ -21,6 +21,7 @@ from sslvit.interchange.hints import Hints
 from sslvit.interchange.load import load_backbone
 from sslvit.runtime import distributed, faults, hardware
 
+PRETRAINED = "facebook/dinov2-small"
 ImageSize = int | str | tuple[int, int] | None  # 224, "224x320" or (224, 320)
 F = TypeVar("F", bound=Callable)
 

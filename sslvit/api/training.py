@@ -5,7 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
-from sslvit.api.opening import ImageSize, as_options, open_split, start_ranks, with_shared_arguments
+from sslvit.api.opening import (
+    PRETRAINED,
+    ImageSize,
+    as_options,
+    open_split,
+    start_ranks,
+    with_shared_arguments,
+)
 from sslvit.data.labels.attach import with_groups
 from sslvit.data.labels.options import LabelKeywords
 from sslvit.data.sources.opening import Data, open_data
@@ -56,7 +63,7 @@ def fit(
     labelled: Data | None = None,
     val: Data | None = None,
     *,
-    start: str | Path = "facebook/dinov2-small",
+    start: str | Path = PRETRAINED,
     minutes: float = 20,
     image_size: ImageSize = None,
     small: bool = False,
@@ -88,7 +95,7 @@ def adapt(
     labelled: Data | None = None,
     val: Data | None = None,
     *,
-    start: str | Path = "facebook/dinov2-small",
+    start: str | Path = PRETRAINED,
     minutes: float = 20,
     image_size: ImageSize = None,
     out: str | Path = "runs/adapt",
@@ -115,7 +122,7 @@ def distill(
     labelled: Data | None = None,
     val: Data | None = None,
     *,
-    start: str | Path = "facebook/dinov2-small",
+    start: str | Path = PRETRAINED,
     student: str | Path = "vit",
     minutes: float = 20,
     image_size: ImageSize = None,

@@ -82,7 +82,7 @@ class _Tiles:
 class _Page:
     audit: Audit
     tile: _Tiles
-    kinds = KINDS
+    kinds, most_on_map = KINDS, thumbnail_map.MOST_IMAGES
 
     @property
     def summary(self) -> str:
@@ -96,19 +96,19 @@ class _Page:
         most = _SHOWN_WITH_NEIGHBOURS if kind in ("label", "outlier") else _SHOWN
         return [issue for issue in self.audit.issues if issue.kind == kind][:most]
 
-    def reason(self, sample: int) -> str:
+    def tiles_for(self, issue: Issue) -> _Tiles:
+        return self._of_val if issue.in_val else self.tile
+
+    def reason(self, issue: Issue) -> str:
         try:
-            self.tile.viewer.image(sample)
+            self.tiles_for(issue).viewer.image(issue.sample)
         except UnreadableImage as error:
             return str(error)
         return "it changed while it was read"
 
     def pair(self, issue: Issue) -> list[Tile]:
         assert issue.other is not None
-        return [
-            (self._of_val if issue.kind == "leak" else self.tile)(issue.sample),
-            self.tile(issue.other),
-        ]
+        return [self.tiles_for(issue)(issue.sample), self.tile(issue.other)]
 
     def beside(self, issue: Issue) -> list[Tile]:
         """Return a suspect, and then its nearest images: for a label, those that have one."""
@@ -149,7 +149,7 @@ class _Page:
         )
         images = [self.tile.viewer.image(sample, 2 * side) for sample in samples]
         frames = [self._colours.get(self.tile.labels[sample]) for sample in samples]
-        return webp_uri(thumbnail_map.draw(self.audit.points[rows], images, frames))
+        return webp_uri(thumbnail_map.render(self.audit.points[rows], images, frames))
 
     @cached_property
     def _of_val(self) -> _Tiles:

@@ -30,8 +30,8 @@ def choose(rows: Tensor, dim: int, classes: Ints, is_free: Tensor, count: int) -
         rows: Features [N, F], whose last `dim` are the pooled ones.
         classes: The labels [L].
     """
-    if not count:
-        return []
+    if not count or len(rows) == 1:
+        return [0] * count
     points, whitened = project(rows, dim), _half_whitened(rows[:, -2 * dim :])
     # The projection tells the clusters apart, but a rare class stands out more before it.
     rarity = _isolation(points) * _isolation(whitened).square()

@@ -1,7 +1,9 @@
 """The folder that `select` hands to whoever labels: a sheet, viewable copies and a page."""
 
+import csv
 import io
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -10,7 +12,7 @@ from PIL import Image
 from sslvit import report
 from sslvit.curation.rounds import Round
 from sslvit.data.images.reading import is_past_8_bits, open_image
-from sslvit.data.labels.tables.columns import BY_CHANCE
+from sslvit.data.labels.tables.columns import BY_CHANCE, GROUP
 from sslvit.data.sources.folder import ImageFolder
 from sslvit.data.sources.source import Source
 from sslvit.errors import InputError, require
@@ -50,15 +52,13 @@ class SheetFolder:
             f"{self.path} lies within {data.name}, so its copies would count as your images. Give "
             "--out a folder outside.",
         )
-        kinds = {self.sheet: outputs.SHEET, self.report: outputs.REPORT}
-        for file in self._files():
-            try:
-                outputs.check(file, kinds.get(file, outputs.COPY))
-            except InputError:
-                raise InputError(
-                    f"{file} may hold someone's work, so nothing in {self.path} is replaced. Give "
-                    "--out a new folder. For the next round, give the filled sheet as --labels too."
-                ) from None
+        files, kinds = self._files(), {self.sheet: outputs.SHEET, self.report: outputs.REPORT}
+        if self.sheet in files:  # A copy that is moved or renamed may have been labelled that way.
+            self._check_untouched(self.sheet, outputs.SHEET)
+            with self.sheet.open(encoding="utf-8-sig", newline="") as stream:
+                kinds |= {self.images / row["copy"]: outputs.COPY for row in csv.DictReader(stream)}
+        for file in files:
+            self._check_untouched(file, kinds.get(file))
         storage.make_folder(self.path)
 
     def write(self, chosen: Round, viewer: Viewer) -> None:
@@ -80,11 +80,25 @@ class SheetFolder:
         with outputs.new_file(self.report, outputs.REPORT) as partial:
             title = f"sslvit select {viewer.source.name}"
             report.render("select.html", partial, name=title, round=chosen, tiles=tiles)
-        rows = [
-            (keys[sample], "", name, "yes" if sample in chosen.by_chance else "no")
-            for sample, name in zip(chosen.samples, names, strict=True)
-        ]
-        write_table(self.sheet, outputs.SHEET, ("file", "label", "copy", BY_CHANCE), rows)
+        marks = ["yes" if sample in chosen.by_chance else "no" for sample in chosen.samples]
+        columns = {
+            "file": [keys[sample] for sample in chosen.samples],
+            "label": [""] * len(names),
+            "copy": names,
+            BY_CHANCE: marks,
+        }
+        if (groups := viewer.source.groups()) and any(groups[i] for i in chosen.samples):
+            columns[GROUP] = [groups[sample] for sample in chosen.samples]
+        write_table(self.sheet, outputs.SHEET, list(columns), zip(*columns.values(), strict=True))
+
+    def _check_untouched(self, file: Path, kind: str | None) -> None:
+        with suppress(InputError):
+            if kind and file.stat().st_size:
+                return outputs.check(file, kind)
+        raise InputError(
+            f"{file} may hold someone's work, so nothing in {self.path} is replaced. Give --out a "
+            "new folder. For the next round, give the filled sheet as --labels too."
+        )
 
     def _files(self) -> list[Path]:
         files = (path for path in self.path.rglob("*") if not path.is_dir())

@@ -45,8 +45,12 @@ def blanks(source: Source, extractor: Extractor) -> Ints:
 
     def confirm(sample: int) -> bool:  # a thumbnail would hide a few stars or cells
         image = decoder(source.read(sample))
-        pixels = pil_to_tensor(image) if isinstance(image, Image.Image) else image
-        return bool(is_blank(blurred(pixels.float(), 3).flatten(1)))
+        if isinstance(image, Image.Image):
+            return bool(is_blank(blurred(pil_to_tensor(image).float(), 3).flatten(1)))
+        # Past 8 bits, a few grey levels can hold a whole picture. Unlike noise, it survives a blur.
+        above = image - image.amin(dim=(1, 2), keepdim=True)
+        is_noise = blurred(above, 3).var(dim=(1, 2)) <= above.var(dim=(1, 2)) / 2
+        return bool(is_noise.all() and is_blank(blurred(image, 3).flatten(1)))
 
     candidates = thumbnails.samples[is_blank(levels).numpy()]
     found = distributed.on_main(

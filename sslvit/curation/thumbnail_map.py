@@ -19,7 +19,7 @@ def cell_side(images: int) -> int:
     return min(_WIDTH // _grid(images)[1], _LARGEST_CELL)
 
 
-def draw(points: Tensor, images: list[Image.Image], frames: list[str | None]) -> Image.Image:
+def render(points: Tensor, images: list[Image.Image], frames: list[str | None]) -> Image.Image:
     """Place `images` by the t-SNE of their `points` [N, D], each in a frame of any given colour."""
     rows, columns = _grid(len(images))
     side, jitter = cell_side(len(images)), np.random.default_rng(0).normal(0, 1e-4, points.shape)

@@ -1,6 +1,7 @@
 """The tables and arrays that commands write."""
 
 import csv
+import io
 import math
 import tempfile
 import zipfile
@@ -46,11 +47,11 @@ def write_csv(
 
 
 def write_table(path: Path, kind: str, columns: Sequence[str], rows: Iterable[Row]) -> None:
-    with (
-        outputs.new_file(path, kind) as partial,
-        partial.open("w", encoding="utf-8", newline="") as stream,
-    ):
-        print_table(columns, rows, stream)
+    """Write CSV. Past ASCII it gets a byte order mark, without which Excel garbles the names."""
+    print_table(columns, rows, stream := io.StringIO())
+    text = stream.getvalue()
+    with outputs.new_file(path, kind) as partial:
+        partial.write_bytes(text.encode("ascii" if text.isascii() else "utf-8-sig"))
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Row], stream: IO[str]) -> None:

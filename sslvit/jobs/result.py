@@ -103,9 +103,9 @@ class ChanceScore:
     """The winner's score on those of the labelled images that `select` drew by chance."""
 
     images: int
-    metric: str
-    score: float
-    interval: list[float]
+    metric: str | None = None  # None, as are the others, if the images are too few
+    score: float | None = None
+    interval: list[float] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

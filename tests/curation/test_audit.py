@@ -104,6 +104,38 @@ def test_a_dark_frame_is_blank_unless_it_shows_a_speck(data, model, tmp_path):
     assert of_kind(tmp_path / "out", "blank") == {("cap.png",)}
 
 
+def test_a_dim_picture_in_16_bits_is_not_blank(data, model, tmp_path):
+    (tmp_path / "deep").mkdir()
+    for i in range(10):
+        pixels = np.asarray(Image.open(data / f"red/r{i}.png"))[..., 0].astype(np.uint16)
+        noise = np.random.default_rng(0).integers(0, 200, pixels.shape, np.uint16)
+        Image.fromarray([noise, pixels, 300 * pixels][min(i, 2)]).save(tmp_path / f"deep/{i}.png")
+    sslvit.audit(tmp_path / "deep", model=model, out=tmp_path / "out")
+    assert of_kind(tmp_path / "out", "blank") == {("0.png",)}
+
+
+def test_of_two_copies_the_one_with_the_right_label_is_kept(data, model, tmp_path):
+    shutil.copy(data / "red/r0.png", data / "blue/a.png")
+    sslvit.audit(data, model=model, out=tmp_path / "out")
+    assert of_kind(tmp_path / "out", "duplicate", "other", "suggestion") == {
+        ("blue/a.png", "red/r0.png", "labels differ")
+    }
+
+
+def test_vals_broken_and_blank_images_are_listed_as_such(data, model, tmp_path):
+    val, out = tmp_path / "val", tmp_path / "out"
+    val.mkdir()
+    (val / "broken.png").write_text("no image")
+    with pytest.raises(sslvit.InputError, match="can be read"):
+        sslvit.audit(data, val, model=model, out=out)
+    for path in (val / "black.png", data / "red/z.png"):
+        Image.new("RGB", (48, 48)).save(path)
+    assert sslvit.audit(data, val, model=model, out=out)["issues"]["leak"] == 0
+    assert of_kind(out, "unreadable", "suggestion") == {("broken.png", "in val")}
+    assert of_kind(out, "blank", "suggestion") == {("black.png", "in val"), ("red/z.png", "")}
+    assert "broken.png (in val)" in (out / "report.html").read_text()
+
+
 def test_labels_that_the_features_cannot_tell_are_not_all_doubted():
     generator = torch.Generator().manual_seed(0)
     points = torch.nn.functional.normalize(torch.randn(600, 96, generator=generator))

@@ -16,7 +16,7 @@ from sslvit.data.sources.opening import open_data
 
 
 def rows_of(out):
-    with (out / "labels.csv").open(newline="") as stream:
+    with (out / "labels.csv").open(newline="", encoding="utf-8-sig") as stream:
         return list(csv.DictReader(stream))
 
 
@@ -85,6 +85,76 @@ def test_only_a_folder_that_nobody_has_worked_in_is_replaced(data, model, tmp_pa
     with pytest.raises(sslvit.InputError, match="may hold someone's work"):
         sslvit.select(data, 5, model="never loaded", out=out)
     assert before == {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("name", ["red/1.png", "1-red.png", "empty"])
+def test_labels_in_the_names_of_files_are_work_too(data, model, tmp_path, name):
+    images = tmp_path / "out/images"
+    sslvit.select(data, 3, model=model, out=tmp_path / "out")
+    (images / name).parent.mkdir(exist_ok=True)
+    (images / name).touch() if name == "empty" else min(images.glob("*.png")).rename(images / name)
+    with pytest.raises(sslvit.InputError, match="may hold someone's work"):
+        sslvit.select(data, 3, model=model, out=tmp_path / "out")
+    assert (images / name).exists()
+
+
+def test_excel_is_told_the_encoding_of_names_past_ascii(data, model, tmp_path):
+    (data / "red").rename(data / "rød")
+    sslvit.select(data, 9, model=model, out=tmp_path / "out")
+    assert (tmp_path / "out/labels.csv").read_bytes().startswith(b"\xef\xbb\xbffile,")
+    assert len(sslvit.select(data, 2, model=model, out=tmp_path / "out")) == 2
+
+
+def read(data, *sheets, **flags):
+    """Writes sheets from rows of a file and its label, and returns the labelled dataset."""
+    paths = [data.parent / f"{i}.csv" for i in range(len(sheets))]
+    for path, rows in zip(paths, sheets, strict=True):
+        path.write_text("file,label,by chance\n" + "".join(f"{row},no\n" for row in rows))
+    return with_labels([open_data(data)], LabelOptions(labels=paths, **flags))[0]
+
+
+def test_an_empty_cell_in_a_sheet_of_tags_is_not_labelled_yet(data):
+    targets = read(data / "red", ["r0.png,a|b", "r1.png,None", "r2.png,", "r3.png,b"]).targets()
+    assert targets.names == ["a", "b"] and targets.known.sum() == 3
+    assert targets.values[targets.known].tolist() == [[1, 1], [0, 0], [0, 1]]
+
+
+def test_a_sheet_that_is_not_begun_or_has_lost_its_names_is_reported(data, capsys):
+    filled, empty = ["r0.png,a", "r1.png,b", "r?.png,a"], ["r2.png,", "r3.png,"]
+    assert read(data / "red", empty, filled).targets().known.sum() == 2
+    printed = "".join(capsys.readouterr())
+    assert "0.csv is not filled in yet" in printed and "not there: r?.png" in printed
+    with pytest.raises(sslvit.InputError, match="not filled in yet"):
+        read(data, empty)
+
+
+@pytest.mark.parametrize("name", ["red/metadata.csv", "patients.csv"])
+def test_patients_go_from_round_to_round_with_the_sheets(data, model, tmp_path, name):
+    (data / name).write_text("file,patient\n" + "".join(f"r{i}.png,p{i // 2}\n" for i in range(30)))
+    tables = [data / name] * (name == "patients.csv")
+    flags, sheets = {"group_column": "patient"} if tables else {}, []
+    for out in (tmp_path / "1", tmp_path / "2"):
+        sslvit.select(data / "red", 3, model=model, labels=tables + sheets, out=out, **flags)
+        sheets.append(out / "labels.csv")
+        sheets[-1].write_text(sheets[-1].read_text().replace(".png,,", ".png,a,"))
+    (source,) = with_labels([open_data(data / "red")], LabelOptions(labels=sheets))
+    known = np.flatnonzero(source.targets().known)
+    assert len(known) == 6
+    assert all(source.groups()[i] == f"p{int(source.key(i)[1:-4]) // 2}" for i in known)
+
+
+def test_a_datasets_own_labels_count_unless_every_image_has_one(data, model, tmp_path, capsys):
+    assert len(sslvit.select(data, 90, model=model, out=tmp_path / "out")) == 90
+    assert "They are ignored" in capsys.readouterr().out
+    rows = "".join(f"r{i}.png,{i % 2}\n" for i in range(1, 30))
+    (data / "red/metadata.csv").write_text(f"file_name,label\n{rows}")
+    assert sslvit.select(data / "red", 1, model=model, out=tmp_path / "out") == ["r0.png"]
+
+
+def test_the_only_picture_is_chosen(data, model, tmp_path):
+    shutil.copy(data / "red/r0.png", data / "s0.png")
+    both = [data / "red/r0.png", data / "s0.png"]
+    assert len(sslvit.select(both, 1, model=model, out=tmp_path / "out")) == 1
 
 
 def test_copies_never_land_among_the_images(data, model):

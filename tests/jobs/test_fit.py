@@ -424,6 +424,13 @@ def test_the_images_that_were_drawn_by_chance_get_a_score_of_their_own(start, tm
     assert "On the 12 that it drew by chance" in text_of(result)
 
 
+def test_too_few_images_by_chance_get_no_score():
+    train = labels_of(np.arange(40) % 2)
+    train = replace(train, targets=replace(train.targets, by_chance=np.arange(40) < 2))
+    drawn = FoldedLabels.of(train, planning.Folding.of(40)).score_by_chance(torch.zeros(40, 2))
+    assert (drawn.images, drawn.score) == (2, None)
+
+
 def test_every_image_that_was_drawn_by_chance_is_held_out():
     train, drawn = labels_of(np.arange(2000) % 4), np.arange(2000) % 10 == 0
     train = replace(train, targets=replace(train.targets, by_chance=drawn))

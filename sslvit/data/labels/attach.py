@@ -12,12 +12,13 @@ from sslvit.data.labels import masking
 from sslvit.data.labels.options import KINDS, LabelOptions
 from sslvit.data.labels.tables import labelling, numbers
 from sslvit.data.labels.tables.finder import Finder
-from sslvit.data.labels.tables.labelling import TableLabels
+from sslvit.data.labels.tables.labelling import TableLabels, UnfilledSheet
 from sslvit.data.labels.tables.layout import NamesNoImage
 from sslvit.data.sources.folder import ImageFolder
 from sslvit.data.sources.source import Relabelled, Source
 from sslvit.data.targets import UNLABELLED, Targets, sort_classes
 from sslvit.errors import InputError, require
+from sslvit.runtime.console import say
 
 _COMPARED = 16  # pairs of images that one row names, to see whether they are one picture
 
@@ -45,7 +46,7 @@ def with_labels(
             targets = _targets(source, table)
         if options.task and (given := targets or source.targets()).names:
             targets = given if given.kind == KINDS[options.task] else _as_task(given, options.task)
-        if targets and table and table.kind and table.by_chance:
+        if targets and table and table.kind and table.by_chance is not None:
             targets = replace(targets, by_chance=np.isin(range(len(source)), [*table.by_chance]))
         groups = None
         if table and table.groups:
@@ -58,11 +59,11 @@ def with_labels(
 
 
 def with_groups(source: Source, options: LabelOptions) -> Source:
-    """Return an unlabelled dataset with any groups that the tables give its images."""
+    """Return a dataset with any groups that its own table or the named ones give its images."""
     options = replace(options.checked(), label_column="none", task=None, multi_label=None)
     finder, groups = _finder(source), dict[int, str]()
     own = source.metadata if isinstance(source, ImageFolder) else None
-    for path in options.tables or filter(None, [own]):
+    for path in filter(None, [own, *options.tables]):
         with suppress(InputError):  # it names none of these images, or has no groups
             table = labelling.read(path, finder, options, subfolders=True)
             groups |= table.groups or next(iter(table.spare_groups.values()), {})
@@ -84,20 +85,23 @@ def _read_tables(
         return found
     finders = list(map(_finder, sources))
     parts: list[list[TableLabels]] = [[] for _ in sources]
-    misses: dict[int, NamesNoImage] = {}
+    misses: dict[int, InputError] = {}
+    unfilled: list[UnfilledSheet] = []
     for path in options.tables:
         served: dict[int, TableLabels] = {}
+        skipped = len(unfilled)
         for number, (source, finder) in enumerate(zip(sources, finders, strict=True)):
             try:
                 subfolders = len(source.classes) > 1
                 served[number] = table = labelling.read(path, finder, options, subfolders, expected)
-            except NamesNoImage as error:
+            except (NamesNoImage, UnfilledSheet) as error:
                 misses[number] = error
+                unfilled += [error] if isinstance(error, UnfilledSheet) else []
                 continue
             if table.kind and not options.task:  # so that every part is read alike
                 task = {"numbers": "regression", "classes": "classes or tags"}.get(table.kind)
                 options = replace(options, task=task)
-        if not served:
+        if not served and len(unfilled) == skipped:
             raise misses[0]
         for (a, one), (b, other) in itertools.permutations(list(served.items()), 2):
             shared = sorted(one.files.keys() & other.files.keys())
@@ -108,7 +112,15 @@ def _read_tables(
                 _check_same_images(path, shared, (sources[a], one), (sources[b], other))
         for number, table in served.items():
             parts[number].append(table)
-    labelling.reconcile([table for each in parts for table in each])
+    tables = [table for each in parts for table in each]
+    for sheet in unfilled:
+        require(any(table.kind for table in tables), str(sheet))
+        say(f"{sheet} It is left out.")
+    require(
+        (options.group_column or "none").lower() == "none" or any(each.groups for each in tables),
+        f"None of the tables has the column {options.group_column} that --group-column names.",
+    )
+    labelling.reconcile(tables)
     for number, source in enumerate(sources):
         if required and not (parts[number] or options.masks or source.targets().names):
             raise misses[number]

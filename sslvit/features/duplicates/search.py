@@ -74,11 +74,11 @@ class _Images:
         rows = torch.cat([each.values for each in thumbs]) if thumbs[1:] else thumbs[0].values
         self.thumbnails = rows.unflatten(1, (-1, SIDE, SIDE))  # [N, C, SIDE, SIDE]
         self.samples = np.concatenate([each.samples for each in thumbs])
-        self.side = np.repeat(np.arange(len(thumbs)), [len(each.samples) for each in thumbs])
+        self.source_of = np.repeat(np.arange(len(thumbs)), [len(each.samples) for each in thumbs])
         self.grey = functools.lru_cache(32)(lambda image: self.pixels(image).float().mean(dim=0))
 
     def pixels(self, image: int) -> Tensor:  # [C, H, W], from 0 to 255
-        data = self.sources[self.side[image]].read(int(self.samples[image]))
+        data = self.sources[self.source_of[image]].read(int(self.samples[image]))
         pixels = self.decoder(data)
         return pil_to_tensor(pixels) if isinstance(pixels, Image.Image) else pixels
 
@@ -90,8 +90,8 @@ class _Neighbour(NamedTuple):
 
 def _find_pairs(images: _Images, quiet: bool) -> Ints:
     original, within = _exact_copies(images), len(images.sources) == 1
-    queries = np.flatnonzero(images.side == 0)
-    bank = np.flatnonzero(images.side == images.side[-1])
+    queries = np.flatnonzero(images.source_of == 0)
+    bank = np.flatnonzero(images.source_of == images.source_of[-1])
     # For each picture, the first image of the bank that shows it.
     in_bank = dict(zip(original[bank[::-1]].tolist(), bank[::-1].tolist(), strict=True))
     near: dict[int, list[int]] = {}

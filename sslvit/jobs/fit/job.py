@@ -202,12 +202,14 @@ def _what_the_pool_added(result: JobResult) -> list[str]:
 def _by_chance(result: JobResult) -> list[str]:
     if not (drawn := result.by_chance):
         return []
+    chosen = "Most of the scored images were chosen by sslvit select, and are no fair sample."
+    if not (drawn.metric and drawn.interval) or drawn.score is None:
+        return [f"{chosen} Too few were drawn by chance to say what new images will score."]
     metric = tasks.by_metric(drawn.metric).metrics[0]
     low, high = (metric.format(end, unit="") for end in drawn.interval)
     return [
-        "Most of the scored images were chosen by sslvit select, and are no fair sample. On the "
-        f"{drawn.images:,} that it drew by chance, {metric.title} is {metric.format(drawn.score)} "
-        f"(95% interval {low} to {high}). Expect that on new images."
+        f"{chosen} On the {drawn.images:,} that it drew by chance, {metric.title} is "
+        f"{metric.format(drawn.score)}. On new images, expect {low} to {high} (95% interval)."
     ]
 
 

@@ -17,6 +17,7 @@ from sslvit.jobs.fit.plan import Folding
 from sslvit.jobs.result import ChanceScore, TestSet
 from sslvit.runtime.console import warn
 
+_LEAST_BY_CHANCE = 5  # images, for a score and its interval
 _MOST_UNLEARNED = 0.15  # of the labels. Whole groups may make a fold larger than planned.
 _CURE = "Label more of them, or fit a head alone with sslvit probe --val DATA --save DIR."
 
@@ -72,9 +73,10 @@ class FoldedLabels:
     def score_by_chance(self, predictions: Tensor) -> ChanceScore | None:
         """Score the images that were drawn by chance. Chosen ones stand for no dataset."""
         scored = self.scored
-        drawn = np.flatnonzero([] if (marks := scored.targets.by_chance) is None else marks)
-        if len(drawn) < 2:
+        if scored.targets.by_chance is None:
             return None
+        if len(drawn := np.flatnonzero(scored.targets.by_chance)) < _LEAST_BY_CHANCE:
+            return ChanceScore(len(drawn))
         if scored.targets.kind == "classes":  # so few images lack the rare classes
             scored = replace(scored, task=tasks.create(scored.targets, metric="top1"))
         score = scored.subset(drawn).score(predictions[drawn])

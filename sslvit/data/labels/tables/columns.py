@@ -14,10 +14,15 @@ GROUP_TITLE = re.compile(
     r"(patient|slide|scene|subject|lesion|participant|specimen|study|case|video|group)"
     r"(u?id|no|nr|num|number|name|code)?"
 )
-BY_CHANCE = "by chance"  # the title of the marks in a sheet of `select`
+BY_CHANCE, GROUP = "by chance", "group"  # titles in a sheet of `select`
 _NO_LABEL_TITLE = re.compile(
     r"(image|img)?(width|height)|split|fold|(note|comment|remark)s?|copy|bychance"
 )
+
+
+def is_sheet(table: Table) -> bool:
+    """Return whether `select` wrote the table, for someone to fill in."""
+    return key_of(BY_CHANCE) in table.keys
 
 
 def choose_columns(

@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,10 @@ from sslvit.errors import InputError, require, some_of
 from sslvit.runtime.console import say, warn
 
 
+class UnfilledSheet(InputError):
+    """Nobody has begun a sheet of `select`. Those of other rounds may still have labels."""
+
+
 @dataclass
 class TableLabels:
     """What a table says of the images, each by its place among their names."""
@@ -26,7 +31,7 @@ class TableLabels:
     kind: str | None = None  # of `Targets`. None if it has only groups.
     labels: dict[int, str] = field(default_factory=dict)  # in the form that shards store
     groups: dict[int, str] = field(default_factory=dict)
-    by_chance: set[int] = field(default_factory=set)  # those that `select` drew at random
+    by_chance: set[int] | None = None  # of a sheet: those that `select` drew at random
     files: dict[int, int] = field(default_factory=dict)  # the image that each line names
     others: list[str] = field(default_factory=list)  # the names in its other rows
     depth: int = 0  # see `Finder.depth`
@@ -49,8 +54,10 @@ def read(
         expected: The titles of the label columns to take, if it has them all.
     """
     table = _lay_out(path, finder, flags)
-    flags = _with_expected(table, flags, expected)
+    flags = _with_groups_of_sheet(table, _with_expected(table, flags, expected))
     labels, group = columns.choose_columns(table, flags, subfolders=subfolders)
+    if labels and columns.is_sheet(table):
+        table = _as_far_as_filled(table, labels)
     result = interpret(table, labels, group, flags, finder.names)
     repeats = [file for file, count in Counter(table.files).items() if file >= 0 and count > 1]
     if repeats and not flags.multi_label:
@@ -122,7 +129,8 @@ def join(tables: list[TableLabels], finder: Finder) -> TableLabels | None:
     require(len(kinds) < 2, f"{names} hold different kinds of labels. Choose one with --task.")
     joined = TableLabels(names, kinds.pop() if kinds else None)
     for table in tables:
-        joined.by_chance |= table.by_chance
+        if table.by_chance is not None:
+            joined.by_chance = table.by_chance | (joined.by_chance or set())
         for ours, theirs in ((joined.labels, table.labels), (joined.groups, table.groups)):
             for file, value in theirs.items():
                 if ours.setdefault(file, value) != value:
@@ -139,8 +147,8 @@ def interpret(
     """Read the chosen columns. `names` are those of the images, for messages."""
     files = {line: file for line, file in zip(table.lines, table.files, strict=True) if file >= 0}
     result = TableLabels(table.name, files=files)
-    if (title := reading.key_of(columns.BY_CHANCE)) in table.keys:
-        marks = zip(table.files, table.columns[table.keys.index(title)], strict=True)
+    if columns.is_sheet(table):
+        marks = zip(table.files, table.columns[table.column(columns.BY_CHANCE, "")], strict=True)
         result.by_chance = {file for file, cell in marks if file >= 0 and cells.is_yes(cell)}
     read = [f"file names from column {table.listed(table.taken[:1])}"] if table.taken else []
     if labels:
@@ -198,6 +206,34 @@ def _with_expected(table: Table, flags: LabelOptions, expected: Sequence[str]) -
     return replace(flags, label_column=",".join(str(table.titles.index(t) + 1) for t in expected))
 
 
+def _with_groups_of_sheet(table: Table, flags: LabelOptions) -> LabelOptions:
+    """Take a sheet's groups even if they never repeat, since they may in another round."""
+    if not columns.is_sheet(table):
+        return flags
+    named = flags.group_column and reading.key_of(flags.group_column)
+    if named in ("none", *table.keys) or (named or "").isdecimal():
+        return flags
+    if columns.GROUP in table.keys:
+        return replace(flags, group_column=columns.GROUP)
+    return replace(flags, group_column=None) if len(flags.tables) > 1 else flags
+
+
+def _as_far_as_filled(table: Table, labels: list[int]) -> Table:
+    """Drop a sheet's rows that have no label yet. In another table they may mean "no tags"."""
+    is_filled = list(map(any, zip(*(table.columns[i] for i in labels), strict=True)))
+    rows = list(compress(zip(table.columns[table.taken[0]], table.files, strict=True), is_filled))
+    if lost := [name for name, file in rows if file == NO_FILE]:
+        warn(f"{table.name} has labels for images that are not there: {some_of(lost)}.")
+    if len(lost) == len(rows):
+        raise UnfilledSheet(f"Column {table.listed(labels)} of {table.name} is not filled in yet.")
+    return replace(
+        table,
+        columns=[list(compress(column, is_filled)) for column in table.columns],
+        lines=list(compress(table.lines, is_filled)),
+        files=list(compress(table.files, is_filled)),
+    )
+
+
 def _are_numbers(table: Table, labels: list[int], flags: LabelOptions) -> bool:
     if flags.task or flags.multi_label is not None or table.exact:
         return flags.task == "regression"
@@ -236,6 +272,8 @@ def _classes_or_tags(
 ) -> tuple[str, dict[int, str]]:
     rows, are_tags = _labels(table, labels, flags.multi_label)
     rows = rows if table.exact else cells.in_usual_case(rows, "Labels")
+    if are_tags and columns.is_sheet(table):
+        rows = [row and tuple(tag for tag in row if tag.casefold() != "none") for row in rows]
     by_file = _by_file(table, rows, are_tags, "class", names)
     distinct = set(by_file.values())
     meant = flags.label_column or flags.task == "class" or table.exact
