@@ -11,6 +11,7 @@ import io
 import random
 import sys
 import tempfile
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -115,10 +116,10 @@ def copies(root: Path, scratch: Path) -> None:
         planted = {kind: range(i * each, (i + 1) * each) for i, kind in enumerate(COPIES)}
         for kind, numbers in planted.items():
             for i in numbers:
-                COPIES[kind](Image.open(files[i]).convert("RGB")).save(folder / f"{i:05d}.png")
+                COPIES[kind](Image.open(files[i]).convert("RGB")).save(folder / f"{i:05d}c.png")
         with start_ranks("auto", None) as extractor:
             source = open_data(folder)
-        originals = np.array([int(Path(key).stem) for key in source.keys()])
+        originals = np.array([int(key[:5]) for key in source.keys()])
         one, other = originals[duplicates.find(source, extractor)].T
         found = {kind: np.isin(numbers, one[one == other]) for kind, numbers in planted.items()}
         shares = ", ".join(f"{kind} {hits.mean():.1%}" for kind, hits in found.items())
@@ -183,6 +184,7 @@ def solar(root: Path, scratch: Path) -> None:
 
 if __name__ == "__main__":
     sys.stdout.reconfigure(line_buffering=True)
+    warnings.filterwarnings("ignore", module="sklearn")
     parts = {each.__name__: each for each in (labels, copies, outliers, eurosat, solar)}
     for part in sys.argv[2:]:
         with tempfile.TemporaryDirectory() as folder, quiet():

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sslvit.curation import suspects
-from sslvit.curation.features import Embedder, project
+from sslvit.curation.features import Embedder, principal_components, project
 from sslvit.data.loading.order import Ints
 from sslvit.data.sources.source import Source, Subset
 from sslvit.errors import require
@@ -142,7 +142,7 @@ def _judge(data: Source, found: Extracted, blank: Ints, pairs: Ints, dim: int) -
         Issue("outlier", int(samples[row]), float(scores[row] / (scores[row] + suspects.FENCE)))
         for row in (scores > suspects.FENCE).nonzero()[:, 0].tolist()
     ]
-    doubted, doubts = _doubted_labels(data, samples, points, pairs)
+    doubted, doubts = _doubted_labels(data, samples, points, rows, pairs)
     checked = int(np.isfinite(doubts).sum())
     issues += doubted + _spare_copies(data, _best_copies(data, picture, doubts), found, dim)
     return Audit(data, None, issues, samples, points, scores, checked)
@@ -181,7 +181,7 @@ def _spare_copies(data: Source, kept: Ints, found: Extracted, dim: int) -> list[
 
 
 def _doubted_labels(
-    data: Source, samples: Ints, points: Tensor, pairs: Ints
+    data: Source, samples: Ints, points: Tensor, rows: Tensor, pairs: Ints
 ) -> tuple[list[Issue], np.ndarray]:
     """Return the suspects among `samples`, and the doubt [len(data)], infinite if not judged."""
     targets, doubts = data.targets(), np.full(len(data), np.inf)
@@ -193,9 +193,11 @@ def _doubted_labels(
     if len(present) < 2:
         return [], doubts
     groups = leaks.join_groups(labels.number_groups(data, labels.shuffle_keys(data, 0)), pairs)
-    scores, likelier, is_suspect = suspects.doubt_labels(
-        points[torch.from_numpy(is_known)], classes, groups[samples]
-    )
+    # The projection keeps what sets clusters apart, and the components also finer differences.
+    views = [
+        x[torch.from_numpy(is_known)] for x in (points, F.normalize(principal_components(rows)))
+    ]
+    scores, likelier, is_suspect = suspects.doubt_labels(views, classes, groups[samples])
     doubts[samples] = scores.numpy()
     return [
         Issue("label", int(samples[i]), float(scores[i]), None, targets.names[present[likelier[i]]])

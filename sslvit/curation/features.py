@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Self
 
 import torch
+from sklearn.utils.extmath import randomized_svd
 from torch import Tensor
 
 from sslvit.backbones.base import Backbone
@@ -21,6 +22,7 @@ from sslvit.runtime.console import quiet, say
 
 MOST_WITH_MIDDLE = 100_000  # images. The middle blocks make a row eight times as wide.
 _LEAST_SIDE, _ENLARGED = 112, 1.5  # Small images gain little from being enlarged past both.
+_COMPONENTS = 200
 _ROWS_AT_ONCE = 8192
 
 
@@ -67,6 +69,16 @@ def project(rows: Tensor, dim: int) -> Tensor:
     """Return unit vectors [N, 96] of rows [N, F], in which neighbours mostly share their class."""
     projection = graph.fit_projection(draw(rows, graph.MOST_IMAGES), last=dim)
     return torch.cat([projection(part) for part in rows.split(_ROWS_AT_ONCE)])
+
+
+def principal_components(rows: Tensor, whitening: float = 0) -> Tensor:
+    """Return those [N, 200] of standardised rows [N, F], divided by their spread to that power."""
+    some = draw(rows, graph.MOST_IMAGES)
+    mean, deviation = some.mean(dim=0), some.std(dim=0) + 1e-12
+    x = ((some - mean) / deviation).numpy()
+    _, values, axes = randomized_svd(x, min(_COMPONENTS, *x.shape), n_iter=3, random_state=0)
+    matrix = torch.from_numpy(axes.T / (values + 1e-6 * values[0] + 1e-12) ** whitening)
+    return torch.cat([(part - mean) / deviation @ matrix for part in rows.split(_ROWS_AT_ONCE)])
 
 
 def draw(rows: Tensor, most: int) -> Tensor:

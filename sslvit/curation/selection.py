@@ -8,23 +8,21 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from sklearn.linear_model import LogisticRegression
-from sklearn.utils.extmath import randomized_svd
 from torch import Tensor
 
-from sslvit.curation.features import draw, project
+from sslvit.curation.features import draw, principal_components, project
 from sslvit.data.loading.order import Ints
 from sslvit.features import graph, neighbours
 
 _EXPLORED = 0.25  # the share of a later round that goes on covering, and so finds new classes
 _NEIGHBOURS = 10  # whose distance tells how rare an image's kind is
-_COMPONENTS = 200
 _C = 15.0  # scikit-learn's
 _KERNEL_WIDTH = 0.7  # of the median distance
 _PAIRS_AT_ONCE = 1 << 21
 
 
 def choose(rows: Tensor, dim: int, classes: Ints, is_free: Tensor, count: int) -> list[int]:
-    """Return `count` of the images that are free [N], best first.
+    """Return `count` of the images that are free [N], best first. The others get a label anyway.
 
     Args:
         rows: Features [N, F], whose last `dim` are the pooled ones.
@@ -32,19 +30,20 @@ def choose(rows: Tensor, dim: int, classes: Ints, is_free: Tensor, count: int) -
     """
     if not count or len(rows) == 1:
         return [0] * count
-    points, whitened = project(rows, dim), _half_whitened(rows[:, -2 * dim :])
+    points = project(rows, dim)
+    whitened = principal_components(rows[:, -2 * dim :], 0.5)  # so that no few of them decide alone
     # The projection tells the clusters apart, but a rare class stands out more before it.
     rarity = _isolation(points) * _isolation(whitened).square()
-    labelled, is_free = list(range(len(classes))), is_free.clone()
+    taken, is_free = (~is_free).nonzero()[:, 0].tolist(), is_free.clone()
     if len(np.unique(classes)) < 2:
-        return cover(points, rarity, labelled, is_free, count)
+        return cover(points, rarity, taken, is_free, count)
 
     model = LogisticRegression(C=_C, class_weight="balanced", max_iter=1000)
-    model.fit(points[labelled].numpy(), classes)
+    model.fit(points[: len(classes)].numpy(), classes)
     probabilities = torch.from_numpy(model.predict_proba(points.numpy())).float()
     first, second = probabilities.topk(2).values.T
     doubt = 1 - (first - second)
-    explored = cover(points, rarity * doubt, labelled, is_free, round(_EXPLORED * count))
+    explored = cover(points, rarity * doubt, taken, is_free, round(_EXPLORED * count))
     is_free[explored] = False
     known = torch.from_numpy(np.searchsorted(model.classes_, classes))
     matched = match_means(whitened, probabilities, known, is_free, count - len(explored))
@@ -121,10 +120,3 @@ def _isolation(points: Tensor) -> Tensor:
     """Return the mean squared distance [N] to the neighbours, as a share of that of all points."""
     squares = neighbours.among(points, _NEIGHBOURS)[0].square().mean(dim=1) + 1e-12
     return squares / squares.mean()
-
-
-def _half_whitened(features: Tensor) -> Tensor:
-    """Return principal components [N, 200], scaled so that no few of them decide alone."""
-    x = ((features - features.mean(dim=0)) / (features.std(dim=0) + 1e-12)).numpy()
-    left, values, _ = randomized_svd(x, min(_COMPONENTS, *x.shape), n_iter=3, random_state=0)
-    return torch.from_numpy(left * np.sqrt(values))

@@ -1,5 +1,6 @@
 """Scores N images for being blank, foreign or wrongly labelled. There are C classes."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -87,25 +88,29 @@ class Doubts(NamedTuple):
     is_suspect: Tensor  # [N]
 
 
-def doubt_labels(points: Tensor, labels: Ints, groups: Ints) -> Doubts:
-    """Judge each label [N] by a head that never saw its group, and by the neighbours' vote.
+def doubt_labels(views: Sequence[Tensor], labels: Ints, groups: Ints) -> Doubts:
+    """Judge each label [N] by heads that never saw its group, and by the neighbours' vote.
 
+    Each of the `views`, unit vectors [N, D], gets a head, and the first also gives the neighbours.
     A class that is seldom recognised is not blamed for it: its labels are judged by its own median.
     """
     classes, own = int(labels.max()) + 1, torch.from_numpy(labels)
-    voters = own[neighbours.among(points, _VOTERS)[1]]
+    voters = own[neighbours.among(views[0], _VOTERS)[1]]
     given, best = torch.zeros(len(own)), torch.zeros(len(own))
     likelier, fold_of = torch.zeros_like(own), torch.from_numpy(splits.folds(labels, groups))
     for fold in fold_of.unique():
         learned = draw((fold_of != fold).nonzero()[:, 0], graph.MOST_IMAGES)
-        if len(own[learned].unique()) < 2:
+        if len(seen := own[learned].unique()) < 2:
             continue
-        head = LogisticRegression(C=_C, max_iter=1000)
-        head.fit(points[learned].numpy(), own[learned].numpy())
+        heads = [
+            LogisticRegression(C=_C, max_iter=1000).fit(x[learned].numpy(), own[learned].numpy())
+            for x in views
+        ]
         for part in (fold_of == fold).nonzero()[:, 0].split(_AT_ONCE):
             chances = torch.zeros(len(part), classes)
-            by_head = torch.from_numpy(head.predict_proba(points[part].numpy())).float()
-            chances[:, head.classes_] = (1 - _VOTE_SHARE) * by_head
+            for head, x in zip(heads, views, strict=True):
+                answers = torch.from_numpy(head.predict_proba(x[part].numpy())).float()
+                chances[:, seen] += (1 - _VOTE_SHARE) / len(views) * answers
             chances.scatter_add_(
                 1, voters[part], torch.full(voters[part].shape, _VOTE_SHARE / voters.shape[1])
             )

@@ -140,7 +140,7 @@ def test_labels_that_the_features_cannot_tell_are_not_all_doubted():
     generator = torch.Generator().manual_seed(0)
     points = torch.nn.functional.normalize(torch.randn(600, 96, generator=generator))
     labels = np.random.default_rng(0).choice(3, 600, p=[0.8, 0.15, 0.05])
-    assert suspects.doubt_labels(points, labels, np.arange(600)).is_suspect.sum() < 6
+    assert suspects.doubt_labels([points], labels, np.arange(600)).is_suspect.sum() < 6
 
 
 def test_a_foreign_cluster_cannot_vouch_for_itself():

@@ -35,7 +35,7 @@ def search(fixed: Tensor, moving: Tensor) -> tuple[Tensor, Tensor]:
     whole, whole_errors = best(*align(fixed, moving, mirrors, steps=0))
     # Blurred images draw each other into place from further away.
     rough = best(*align(blurred(fixed, 3), blurred(moving, 3), mirrors, steps=3))[0]
-    cropped, errors = align(fixed, moving, rough, steps=3)
+    cropped, errors = align(fixed, moving, rough, steps=5)
     noise = (fixed.var(dim=(1, 2)) / 100).clamp_max(_ROUNDING)[:, None, None]
     gains = errors + noise < _CROP_GAIN * whole_errors
     placements = cropped.where(gains[..., None, None], whole)

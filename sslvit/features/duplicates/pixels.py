@@ -51,7 +51,9 @@ class Overlay(NamedTuple):
         """Return whether they differ nowhere by more than saving or resizing would explain."""
         # Compression and resampling err most at edges, so an edge that both have allows more.
         contrast = torch.minimum(_local_contrast(self.a), _local_contrast(self.b))
-        return bool(((self.a - self.b).abs() <= _SAME + _AT_EDGES * contrast).all())
+        excess = (self.a - self.b).abs() - _SAME - _AT_EDGES * contrast
+        # The rim is blurred over fewer pixels, so it is noisier. They also count in the next row.
+        return bool(((excess[:, 1:-1, 1:-1] if min(excess.shape[1:]) > 2 else excess) <= 0).all())
 
     def difference(self) -> float:
         """Return how much their details differ, in grey levels. The lighting does not count."""

@@ -27,7 +27,14 @@ from sslvit.runtime.console import Progress
 
 SIDE = 16  # pixels, of a thumbnail
 _UNSHIFTED = Resolution(0, 4 * FINE_SIDE)
-_PROPOSED, _LOOK_ALIKE = 10, 8  # neighbours, and the rank of the one that a copy must beat
+_NEAREST, _LOOK_ALIKE = (
+    10,
+    8,
+)  # neighbours, and the rank among them of the one that a copy must beat
+_PROPOSED, _MOST_ALIGNED = (
+    40,
+    1_000_000,
+)  # Crops may rank lower. Each image gets more, up to a total.
 _CLOSER = 0.35  # the most squared difference of a copy's thumbnail, as a share of that one's
 _FAINT = 0.3  # such a difference, which compression alone causes. Then the nearest gets a look.
 _TINT, _OTHER_COLOUR = 2.5, 64  # grey levels between such thumbnails: on average, and at most
@@ -127,7 +134,8 @@ def _candidates(
     if len(distinct) < 2:
         return
     wanted = torch.isin(distinct, torch.from_numpy(original[queries])).nonzero()[:, 0]
-    proposed = distinct[neighbours.among(describe(thumbnails)[distinct], _PROPOSED, wanted)[1]]
+    k = min(max(_MOST_ALIGNED // len(distinct), _NEAREST), _PROPOSED)
+    proposed = distinct[neighbours.among(describe(thumbnails)[distinct], k, wanted)[1]]
     chunks = zip(distinct[wanted].split(_AT_ONCE), proposed.split(_AT_ONCE), strict=True)
     with Progress("Looking for copies", len(wanted), quiet=quiet) as progress:
         for rows, others in chunks:
@@ -135,7 +143,7 @@ def _candidates(
             placements, errors = alignment.search(ours.mean(dim=1), theirs.mean(dim=2))
             alike, rivals = alignment.is_light(placements), None
             if others.shape[1] >= _LOOK_ALIKE:  # this spares most of a crowd from being decoded
-                bar, rivals = errors.kthvalue(_LOOK_ALIKE)
+                bar, rivals = errors[:, :_NEAREST].kthvalue(_LOOK_ALIKE)
                 is_close = errors <= _CLOSER * bar[:, None]
                 is_close[:, 0] |= errors[:, 0] < _FAINT
                 alike &= is_close
