@@ -114,7 +114,8 @@ def _read_tables(
             parts[number].append(table)
     tables = [table for each in parts for table in each]
     for sheet in unfilled:
-        require(any(table.kind for table in tables), str(sheet))
+        cure = "If a spreadsheet shows it as one column, split that at the commas first."
+        require(any(table.kind for table in tables), f"{sheet} {cure}")
         say(f"{sheet} It is left out.")
     require(
         (options.group_column or "none").lower() == "none" or any(each.groups for each in tables),
