@@ -44,15 +44,17 @@ def choose(
 
     Every rank must call it.
     """
+    # The candidates are the same in every round, so their features and copies are cached.
     most = max(_LEAST_CANDIDATES, _CANDIDATES_EACH * count)
-    if len(unlabelled) > most:  # The same ones in every round, so that their features are cached.
+    order = labels.shuffle_keys(data, seed).argsort()
+    candidates = np.sort(order[:most])
+    if len(data) > most:
         say(f"Choosing among {most:,} of the images, which are drawn by chance.")
-        unlabelled = np.sort(
-            unlabelled[labels.shuffle_keys(data, seed)[unlabelled].argsort()[:most]]
-        )
-    found = embedder(Subset(data, unlabelled))
-    samples = unlabelled[found.samples]
-    is_open = _is_new_picture(Subset(data, samples), known, embedder)
+    if np.isin(candidates, unlabelled).mean() < 0.5:  # then sparing the others is worth more
+        candidates = np.sort(order[np.isin(order, unlabelled)][:most])
+    found = embedder(Subset(data, candidates))
+    samples = candidates[found.samples]
+    is_open = _is_new_picture(Subset(data, samples), known, embedder) & np.isin(samples, unlabelled)
     require(
         count <= is_open.sum(),
         f"Only {is_open.sum():,} images in {data.name} are left to choose, apart from those that "
@@ -88,6 +90,6 @@ def _is_new_picture(images: Source, known: Source | None, embedder: Embedder) ->
     picture = leaks.join_groups(own, duplicates.find(images, extractor))
     is_new = picture == own
     if known:
-        is_new[picture[duplicates.find(images, extractor, among=known)[:, 0]]] = False
+        is_new[picture[duplicates.find(known, extractor, among=images)[:, 1]]] = False
     is_new[suspects.blanks(images, extractor)] = False
     return is_new

@@ -36,7 +36,10 @@ def choose(rows: Tensor, dim: int, classes: Ints, is_free: Tensor, count: int) -
     rarity = _isolation(points) * _isolation(whitened).square()
     taken, is_free = (~is_free).nonzero()[:, 0].tolist(), is_free.clone()
     if len(np.unique(classes)) < 2:
-        return cover(points, rarity, taken, is_free, count)
+        picks = torch.tensor(cover(points, rarity, taken, is_free, count))
+        # Sorted without the others, which may come late, so that any first part covers too.
+        is_picked = torch.isin(torch.arange(len(rows)), picks)
+        return cover(points, rarity, taken[: len(classes)], is_picked, count)
 
     model = LogisticRegression(C=_C, class_weight="balanced", max_iter=1000)
     model.fit(points[: len(classes)].numpy(), classes)

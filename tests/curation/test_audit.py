@@ -10,6 +10,7 @@ from PIL import Image, ImageOps
 import sslvit
 from ranks import Ranks
 from sslvit.curation import suspects
+from sslvit.features.duplicates import search
 
 
 def issues(out):
@@ -67,6 +68,18 @@ def test_clean_data_has_few_issues_and_an_edited_table_is_kept(data, model, tmp_
         stream.write("my note\n")
     with pytest.raises(sslvit.InputError, match="has changed since"):
         sslvit.audit(data, model=model, out=tmp_path / "out")
+
+
+def test_copies_are_looked_for_again_only_once_an_image_changes(data, model, tmp_path, monkeypatch):
+    def copies():
+        sslvit.audit(data / "red", model=model, out=tmp_path / "out")
+        return of_kind(tmp_path / "out", "duplicate", "other")
+
+    assert copies() == set()
+    shutil.copy(data / "red/r0.png", data / "red/r1.png")
+    assert copies() == {("r1.png", "r0.png")}
+    monkeypatch.setattr(search, "_exact_copies", None)
+    assert copies() == {("r1.png", "r0.png")}
 
 
 def test_a_shared_patient_is_a_leak_and_measurements_are_not_judged(data, model, tmp_path):

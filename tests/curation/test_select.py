@@ -186,7 +186,7 @@ def test_a_large_set_is_thinned_to_the_same_candidates_in_every_round(
     monkeypatch.setattr(rounds, "_LEAST_CANDIDATES", 60)
     sslvit.select(data, 6, model=model, out=tmp_path / "1")
     sslvit.select(data, 6, model=model, labels=fill(tmp_path / "1"), out=tmp_path / "2")
-    assert "cached features of 54 images" in capsys.readouterr().out
+    assert "cached features of 60 images" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("seed", range(3))

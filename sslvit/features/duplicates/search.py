@@ -18,7 +18,7 @@ from sslvit.data.loading.order import Ints
 from sslvit.data.sources.source import Source
 from sslvit.errors import InputError
 from sslvit.features import embedding, neighbours
-from sslvit.features.duplicates import alignment
+from sslvit.features.duplicates import alignment, pair_cache
 from sslvit.features.duplicates.descriptors import describe
 from sslvit.features.duplicates.pixels import FINE_SIDE, Overlay, Placed, stands_out
 from sslvit.features.extraction import Extracted, Extractor
@@ -53,7 +53,11 @@ def find(source: Source, extractor: Extractor, among: Source | None = None) -> I
         if among is None:
             raise
         return np.empty((0, 2), np.int64)  # one has bands that the other lacks, or is unreadable
-    search = functools.partial(_find_pairs, images, extractor.quiet)
+
+    def search() -> Ints:
+        anew = functools.partial(_find_pairs, images, extractor.quiet)
+        return pair_cache.cached(images.identity(), anew) if extractor.cached else anew()
+
     return images.samples[distributed.on_main(extractor.world, search, reads_data=True)]
 
 
@@ -83,6 +87,12 @@ class _Images:
         self.samples = np.concatenate([each.samples for each in thumbs])
         self.source_of = np.repeat(np.arange(len(thumbs)), [len(each.samples) for each in thumbs])
         self.grey = functools.lru_cache(32)(lambda image: self.pixels(image).float().mean(dim=0))
+
+    def identity(self) -> bytes:
+        """Return all that the pairs depend on."""
+        settings = repr([self.decoder, list(map(len, self.sources))]).encode()
+        ids = [source.sample_ids().tobytes() for source in self.sources]
+        return b"".join([settings, self.samples.tobytes(), *ids])
 
     def pixels(self, image: int) -> Tensor:  # [C, H, W], from 0 to 255
         data = self.sources[self.source_of[image]].read(int(self.samples[image]))
