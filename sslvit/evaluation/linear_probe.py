@@ -22,7 +22,7 @@ MAX_CLASSES = 25_000  # the fit holds some dozens of copies of the weights
 STRENGTHS = [10 ** (power / 2) for power in range(-8, 5)]  # scikit-learn's C, strongest first
 _UNTUNED = 0.1  # when no class has two images
 _PATIENCE = 3  # ever weaker regularisation stops after this many settings without a gain
-_SMALL = 5e7  # numbers. Up to here a fit runs on the host in fp64, the same for any threads.
+_SMALL = 5e7  # numbers. Up to here a fit runs on the host, and the one that is kept in fp64.
 _QUICK = 1e6  # numbers, whose fit needs no progress bar
 _ROUGH, _FINE = 3e-5, 1e-7  # changes of the loss at which a fit stops: to tune, and to keep
 
@@ -137,14 +137,17 @@ def _regularisation_path(problem: LogisticProblem, folds: Tensor, truth: Tensor)
     if not len(truth):
         yield Trial(0, 0, _UNTUNED, truth)
         return
-    task, solution, merits = problem.task, None, []
+    problem, task, merits = problem.in_fp32(), problem.task, []
+    last = start = None
     labels, known = problem.labels.cpu(), folds.cpu()[:, None] != torch.arange(int(folds.max()) + 1)
     used = torch.zeros(known.shape, dtype=torch.float64)
     for column, rows in zip(used.T, known.T, strict=True):
         column[rows] = task.weights(labels[rows])
     used, weights = used.to(problem.x), task.weights(truth.cpu())
     for c in STRENGTHS:
-        solution = problem.fit(c, used, solution, _ROUGH)
+        solution = problem.fit(c, used, start, _ROUGH)
+        # The path is nearly straight in log C, so going on along it saves two steps in three.
+        last, start = solution, solution if last is None else 2 * solution - last
         logits = problem.held_out(solution, folds)
         hits = task.hits(logits, truth)
         losses = task.loss_and_gradient(logits[:, None], truth)[0][:, 0].cpu().double()

@@ -3,16 +3,18 @@
 N samples, D features, R principal axes, C outputs, F fits side by side.
 """
 
-from typing import NamedTuple
+import copy
+from typing import NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sslvit.evaluation import lbfgs
 from sslvit.tasks.base import Task
 
 _LOGITS_AT_ONCE = 1 << 24
-_MOST_ITERATIONS = 150
+_MOST_COPIED = 5e7  # feature values
 _CURVATURE = 0.05  # about that of the cross-entropy near a good fit
 
 
@@ -29,76 +31,77 @@ def rows_at_once(task: Task) -> int:
 
 
 class LogisticProblem:
-    """Minimises the task's summed loss plus |W|² / 2c, where W acts on scaled features."""
+    """Minimises the task's summed loss plus |W|² / 2c, where W acts on scaled features.
+
+    A solution [F, C, R + 1] has the weights along the principal axes, and then the bias.
+    """
 
     def __init__(self, features: Tensor, labels: Tensor, task: Task, standardize: bool) -> None:
         self.task, self.mean, self.rows = task, features.mean(dim=0), rows_at_once(task)
         self.spectrum, self.axes = _principal_axes(
             features.split(self.rows), self.mean, standardize
         )
-        # With fewer samples than features, the samples' own coordinates are the cheaper ones.
-        self.projected = len(features) <= features.shape[1]
-        self.x = (features - self.mean) @ self.axes if self.projected else features
-        self.labels = labels
+        # Coordinates along the axes are quicker to work with, but are a second copy.
+        self.x, self.labels = features, labels
+        self.projected = features.numel() <= _MOST_COPIED
+        if self.projected:
+            self.x = F.pad((features - self.mean) @ self.axes, (0, 1), value=1)
+
+    def in_fp32(self) -> Self:
+        rough = copy.copy(self)
+        rough.x, rough.spectrum = self.x.float(), self.spectrum.float()
+        return rough if self.projected else self
 
     def fit(self, c: float, used: Tensor, start: Tensor | None, tolerance: float) -> Tensor:
-        """Return F solutions [R + 1, F, C] along the axes, each for its sample weights `used`."""
+        """Return F solutions, each for its sample weights `used` [N, F]."""
         count = used.sum(dim=0).to(self.x)
-        penalty = F.pad(torch.ones_like(self.spectrum), (0, 1))[:, None, None] / (
-            c * count[:, None]
-        )
+        shares = (used.to(self.x) / count).T.contiguous().T
+        penalty = F.pad(torch.ones_like(self.spectrum), (0, 1)) / (c * count[:, None, None])
         # L-BFGS works on whitened axes, where it needs tens of iterations rather than thousands.
-        spectrum = F.pad(self.spectrum, (0, 1), value=1)[:, None, None]
-        stretch = (_CURVATURE * spectrum + penalty).rsqrt().repeat(1, 1, len(self.task.outputs))
-        whitened, shares = (
-            torch.zeros_like(stretch) if start is None else start / stretch,
-            used.to(self.x) / count,
-        )
+        stretch = (_CURVATURE * F.pad(self.spectrum, (0, 1), value=1) + penalty).rsqrt()
+        shape = len(count), len(self.task.outputs), stretch.shape[2]
 
-        def objective() -> Tensor:
-            solution = whitened * stretch
+        def objective(whitened: Tensor) -> tuple[Tensor, Tensor]:
+            solution = whitened.view(shape) * stretch
             loss, gradient = self._loss(solution, shares)
             pull = penalty * solution
-            whitened.grad = gradient.add_(pull).mul_(stretch)
-            return loss + pull.mul_(solution).sum() / 2
+            gradient = gradient.add_(pull).mul_(stretch).flatten(1)
+            return (loss + pull.mul_(solution).sum(dim=(1, 2)) / 2)[:, None], gradient
 
-        torch.optim.LBFGS(
-            [whitened],
-            max_iter=_MOST_ITERATIONS,
-            history_size=5,
-            tolerance_change=tolerance * len(count),
-            line_search_fn="strong_wolfe",
-        ).step(objective)
-        return whitened * stretch
+        first = stretch.new_zeros(shape) if start is None else start.to(stretch) / stretch
+        return lbfgs.minimise(objective, first.flatten(1), tolerance).view(shape) * stretch
 
     def on_features(self, solution: Tensor) -> LinearHead:
-        weight = self.axes @ solution[:-1].flatten(1)
-        return LinearHead(weight, solution[-1].flatten() - self.mean @ weight)
+        weight = self.axes @ solution[..., :-1].flatten(0, 1).T
+        return LinearHead(weight, solution[..., -1].flatten() - self.mean @ weight)
 
     def held_out(self, solution: Tensor, folds: Tensor) -> Tensor:
         """Return the logits of each fold's samples in turn, by the fit that left them out."""
-        heads = enumerate(map(self._head, solution.unbind(1)))
+        heads = enumerate(map(self._head, solution.split(1)))
         return torch.cat([head.logits(self.x[folds == fold]) for fold, head in heads])
 
     def _head(self, solution: Tensor) -> LinearHead:
         if self.projected:
-            return LinearHead(solution[:-1].flatten(1), solution[-1].flatten())
+            return LinearHead(solution.flatten(0, 1).T, solution.new_zeros(1))
         return self.on_features(solution)
 
     def _loss(self, solution: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
-        head, loss, fits = self._head(solution), solution.new_zeros(()), solution.shape[1]
-        by_weight, by_bias = torch.zeros_like(head.weight), torch.zeros_like(head.bias)
+        (weight, bias), fits = self._head(solution), len(solution)
+        loss, by_weight = solution.new_zeros(fits), weight.new_zeros(weight.T.shape)
+        by_bias = weight.new_zeros(len(by_weight), 1)
         chunks = (each.split(max(1, self.rows // fits)) for each in (self.x, self.labels, shares))
         for x, labels, share in zip(*chunks, strict=True):
-            logits = head.logits(x).unflatten(1, (fits, -1))
+            # The samples lie side by side in memory, so sums over a few outputs are vectorised.
+            logits = torch.addmm(bias[:, None], weight.T, x.T).T.unflatten(1, (fits, -1))
             losses, error = self.task.loss_and_gradient(logits, labels)
             error = error.mul_(share[..., None]).flatten(1)
-            loss += losses.mul_(share).sum()
-            by_weight.addmm_(x.T, error)
-            by_bias += error.sum(dim=0)
+            loss += losses.mul_(share).sum(dim=0)
+            by_weight.addmm_(error.T, x)
+            if not self.projected:
+                by_bias += error.sum(dim=0)[:, None]
         if not self.projected:
-            by_weight = self.axes.T @ (by_weight - self.mean.outer(by_bias))
-        return loss, torch.cat([by_weight, by_bias[None]]).view_as(solution)
+            by_weight = torch.cat([(by_weight - by_bias * self.mean) @ self.axes, by_bias], dim=1)
+        return loss, by_weight.view_as(solution)
 
 
 def _principal_axes(

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 import torch.nn.functional as F
-from sklearn.metrics import roc_auc_score
+from scipy.stats import rankdata
 from torch import Tensor
 
 from sslvit.tasks import significance
@@ -17,6 +17,7 @@ TOP1, TOP5 = Metric("top1", "top-1"), Metric("top5", "top-5")
 BALANCED, AUROC = Metric("balanced", "balanced accuracy"), Metric("auroc", "AUROC")
 TOP_K = 5
 NO_CLASS = -1
+_NEGLIGIBLE = -50  # a log probability. Much smaller ones are denormal in fp32, and slow.
 MOST_FOR_AUROC = 256  # classes. Of more, the probabilities would fill the memory.
 
 
@@ -35,10 +36,13 @@ class Classification(CategoricalTask):
         return one_hot.scatter_(1, labels[:, None], 1)
 
     def loss_and_gradient(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        log_p = logits.log_softmax(dim=2)
+        # `log_softmax` would copy the logits into an order that is slow for few classes.
+        shifted = logits - logits.amax(dim=2, keepdim=True)
         truth = labels[:, None, None].expand(-1, logits.shape[1], 1)  # one-hot would be slow
-        own = log_p.gather(2, truth)
-        return -own[..., 0], log_p.exp_().scatter_(2, truth, own.expm1())
+        own = shifted.gather(2, truth)
+        total = shifted.clamp_min_(_NEGLIGIBLE).exp_().sum(dim=2, keepdim=True)
+        own -= total.log()
+        return -own[..., 0], shifted.div_(total).scatter_(2, truth, own.expm1())
 
     def hits(self, logits: Tensor, labels: Tensor) -> Tensor:
         return logits.argmax(dim=1) == labels
@@ -136,4 +140,8 @@ def _auroc(probabilities: np.ndarray, truth: np.ndarray, present: np.ndarray) ->
     """Return the mean over the classes of the AUROC of each against the rest."""
     if len(present) < 2 or not probabilities.size:
         return None
-    return 100 * float(roc_auc_score(truth[:, None] == present, probabilities[:, present]))
+    # This is Mann and Whitney's U. scikit-learn checks its input for longer than a probe fits.
+    is_member, ranks = truth[:, None] == present, rankdata(probabilities[:, present], axis=0)
+    members = is_member.sum(axis=0)
+    wins = ranks.sum(axis=0, where=is_member, dtype=np.float64) - members * (members + 1) / 2
+    return 100 * float(np.mean(wins / (members * (len(truth) - members))))
