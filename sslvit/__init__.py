@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from sslvit.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from sslvit.api import (
+    from sslvit.api.public import (
         Objective,
         adapt,
         audit,
@@ -63,5 +63,5 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Importing torch takes seconds, which `sslvit --help` must not.
     if name in __all__:
-        return getattr(importlib.import_module("sslvit.api"), name)
+        return getattr(importlib.import_module("sslvit.api.public"), name)
     raise AttributeError(f"module 'sslvit' has no attribute {name!r}")

@@ -12,7 +12,7 @@ from PIL import Image
 from sklearn.datasets import load_digits
 from sklearn.neighbors import KNeighborsClassifier
 
-from sslvit import api
+from sslvit.api import public
 from sslvit.data.images.decoder import Decoder
 from sslvit.data.packing.pack import pack
 from sslvit.data.sources.opening import open_data
@@ -57,7 +57,7 @@ def run_demo(out: Path) -> None:
     scores = {
         "raw pixels": _score_pixels(*sets),
         "before pretraining": weighted_knn.score(untrained, split, extractor).score.value,
-        "after pretraining": api.score_knn(trained, train, val, precision="fp32")["top1"],
+        "after pretraining": public.score_knn(trained, train, val, precision="fp32")["top1"],
     }
 
     say("4/4 Exporting")

@@ -162,3 +162,9 @@ def test_help_imports_nothing_heavy():
     done = execute("-X", "importtime", "-m", "sslvit", "--help")
     assert "pretrain" in done.stdout
     assert not re.search(r"\| +(torch|numpy|omegaconf|PIL)$", done.stderr, re.MULTILINE)
+
+
+def test_pack_and_embed_import_no_slow_library_that_they_do_not_need():
+    code = "import sys, sslvit.api.inference, sslvit.data.packing.pack; print(*sys.modules)"
+    slow = {"sklearn", "pandas", "matplotlib", "scipy.stats", "scipy.ndimage", "scipy.optimize"}
+    assert not slow & set(execute("-c", code).stdout.split())

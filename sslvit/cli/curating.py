@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from sslvit.cli.options import LABEL_FLAGS, PRETRAINED, Data, with_flags
+from sslvit.cli.options import LABEL_FLAGS, PRETRAINED, Data, quick_imports, with_flags
 from sslvit.runtime.console import is_main, say
 
 _FLAGS = "bands", "precision", "workers"
@@ -26,9 +26,10 @@ def audit(
     **flags: Any,
 ) -> None:
     """Find unreadable, blank, copied, leaked and odd images, and labels that are likely wrong."""
-    from sslvit import api
+    with quick_imports():
+        from sslvit.api import curating
 
-    api.audit(data, val, model=model, image_size=image_size, out=out, **flags)
+    curating.audit(data, val, model=model, image_size=image_size, out=out, **flags)
 
 
 @with_flags(*LABEL_FLAGS, *_FLAGS)
@@ -45,9 +46,10 @@ def select(
     **flags: Any,
 ) -> None:
     """Choose the images most worth labelling. With the sheets so far as --labels, the next ones."""
-    from sslvit import api
+    with quick_imports():
+        from sslvit.api import curating
 
-    api.select(
+    curating.select(
         data, count, labelled, model=model, image_size=image_size, seed=seed, out=out, **flags
     )
 
@@ -65,8 +67,9 @@ def search(
     **flags: Any,
 ) -> None:
     """Find the images that are nearest to a query."""
-    from sslvit.api import curating
-    from sslvit.evaluation.output_files import print_table
+    with quick_imports():
+        from sslvit.api import curating
+        from sslvit.evaluation.output_files import print_table
 
     with contextlib.redirect_stdout(sys.stdout if out else sys.stderr):  # so that a pipe gets CSV
         rows = curating.search(

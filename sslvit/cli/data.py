@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from sslvit.cli.options import LABEL_FLAGS, Data, with_flags
+from sslvit.cli.options import LABEL_FLAGS, Data, quick_imports, with_flags
 from sslvit.errors import some_of
 
 
@@ -26,7 +26,8 @@ def pack(
     **flags: Any,
 ) -> None:
     """Turn a folder of images into shuffled WebDataset shards."""
-    from sslvit.data.packing import pack as packing
+    with quick_imports():
+        from sslvit.data.packing import pack as packing
 
     packed = packing.pack(src, out, max_side=max_side, value_range=value_range, tile=tile, **flags)
     print(f"Packed {packed.samples:,} images into {out} (shards: {packed.shards:,}).")
@@ -54,8 +55,9 @@ def index(
     out: Annotated[Path, Argument(metavar="OUT", help="A new folder, which then serves as DATA.")],
 ) -> None:
     """Index other people's tars once, for everyone who reads them."""
-    from sslvit.data.sources import indexing, opening
-    from sslvit.runtime import storage
+    with quick_imports():
+        from sslvit.data.sources import indexing, opening
+        from sslvit.runtime import storage
 
     storage.check_unused(out.expanduser())
     source = opening.open_data(tars, "TARS")
@@ -72,6 +74,7 @@ def split(
     **flags: Any,
 ) -> None:
     """Write OUT/train and OUT/val. A patient, slide or picture stays on one side."""
-    from sslvit import api
+    with quick_imports():
+        from sslvit.api import splitting
 
-    api.split(data, out, val=val, seed=seed, **flags)
+    splitting.split(data, out, val=val, seed=seed, **flags)

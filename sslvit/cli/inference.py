@@ -13,6 +13,7 @@ from sslvit.cli.options import (
     JsonFile,
     Model,
     default_report_path,
+    quick_imports,
     with_flags,
 )
 from sslvit.errors import InputError
@@ -28,9 +29,10 @@ def embed(
     **flags: Any,
 ) -> None:
     """Write the features of every image."""
-    from sslvit.api import inference
-    from sslvit.evaluation.output_files import write_npz
-    from sslvit.runtime import outputs
+    with quick_imports():
+        from sslvit.api import inference
+        from sslvit.evaluation.output_files import write_npz
+        from sslvit.runtime import outputs
 
     outputs.check(out, outputs.FEATURES)
     result = inference.embed(model, data, patches=patches, **flags)
@@ -59,9 +61,10 @@ def predict(
     **flags: Any,
 ) -> None:
     """Give every image its class, tags, measurements or mask, and score any that have labels."""
-    from sslvit.api import inference
-    from sslvit.evaluation import mask_files, output_files, predictions
-    from sslvit.runtime import outputs, storage
+    with quick_imports():
+        from sslvit.api import inference
+        from sslvit.evaluation import mask_files, output_files, predictions
+        from sslvit.runtime import outputs, storage
 
     flags |= {"probabilities": probabilities, "json": json, "report": report}
     result = inference.predict(model, data, **flags)
@@ -112,7 +115,8 @@ def export(
     **flags: Any,
 ) -> None:
     """Write a model for another library, and check that it gives the same outputs there."""
-    from sslvit.interchange import export as exporting
+    with quick_imports():
+        from sslvit.interchange import export as exporting
 
     exporting.export(model, out, format, int8=int8, data=data, **flags)
     print(f"Exported to {out}. {out / 'README.md'} shows how to load it.")

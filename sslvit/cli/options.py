@@ -1,9 +1,11 @@
 """The arguments and flags that several commands share. Each flag is declared once."""
 
 import functools
+import gc
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -101,3 +103,14 @@ def _parse_bands(text: str | None) -> tuple[int, ...] | None:
     numbers = re.split(r"[,;\s]+", text.strip("[]() "))
     require(all(map(str.isdecimal, numbers)), f"--bands takes numbers such as 4,3,2, not {text!r}.")
     return tuple(map(int, numbers))
+
+
+@contextmanager
+def quick_imports() -> Iterator[None]:
+    """Hide what the block imports from the garbage collector, which would spend a second on it."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -14,6 +14,7 @@ from sslvit.cli.options import (
     Model,
     Train,
     default_report_path,
+    quick_imports,
     with_flags,
 )
 from sslvit.runtime.console import is_main, say
@@ -42,7 +43,8 @@ def knn(
     **flags: Any,
 ) -> None:
     """Score a backbone by a weighted nearest-neighbour vote."""
-    from sslvit.api import scoring
+    with quick_imports():
+        from sslvit.api import scoring
 
     _run_and_print(partial(scoring.score_knn, model, train, k=k, **flags), json)
 
@@ -68,7 +70,8 @@ def probe(
     **flags: Any,
 ) -> None:
     """Score a backbone by a head on its frozen features, and save the two."""
-    from sslvit.api import scoring
+    with quick_imports():
+        from sslvit.api import scoring
 
     flags |= {"head": head, "save": save, "pictures": pictures, "report": report}
     result = _run_and_print(partial(scoring.score_probe, model, train, **flags), json)
@@ -93,14 +96,16 @@ def compare(
     **flags: Any,
 ) -> None:
     """Compare models in one table, by k-NN and by linear probes with few and with all labels."""
-    from sslvit.api import scoring
+    with quick_imports():
+        from sslvit.api import scoring
 
     _run_and_print(partial(scoring.compare, models, train, **flags), json)
 
 
 def _run_and_print(score: Callable[[], Any], json: Path | None) -> Any:
     """Check the JSON file, then score, print the result and write it."""
-    from sslvit.runtime import outputs
+    with quick_imports():
+        from sslvit.runtime import outputs
 
     if json:
         json = json.expanduser()

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from sslvit.cli.options import LABEL_FLAGS, PRETRAINED, Data, with_flags
+from sslvit.cli.options import LABEL_FLAGS, PRETRAINED, Data, quick_imports, with_flags
 from sslvit.errors import require, some_of
 from sslvit.runtime.console import say
 
@@ -34,11 +34,12 @@ def fit(
     **flags: Any,
 ) -> None:
     """Get the best model that your labels and time allow, with proof. A rerun resumes it."""
-    from sslvit import api
-    from sslvit.jobs.fit.job import FitJob, SmallFitJob
-    from sslvit.jobs.fit.masks import MaskFitJob
+    with quick_imports():
+        from sslvit.api import training
+        from sslvit.jobs.fit.job import FitJob, SmallFitJob
+        from sslvit.jobs.fit.masks import MaskFitJob
 
-    result = api.fit(
+    result = training.fit(
         data, labelled, start=start, image_size=image_size, small=small, out=out, **flags
     )
     job = SmallFitJob if small else MaskFitJob if result["metric"] == "miou" else FitJob
@@ -54,10 +55,11 @@ def adapt(
     **flags: Any,
 ) -> None:
     """Adapt public weights to your images, and test the gain. The same command resumes it."""
-    from sslvit import api
-    from sslvit.jobs.adapt import AdaptJob
+    with quick_imports():
+        from sslvit.api import training
+        from sslvit.jobs.adapt import AdaptJob
 
-    result = api.adapt(data, start=start, image_size=image_size, out=out, **flags)
+    result = training.adapt(data, start=start, image_size=image_size, out=out, **flags)
     _print_summary(AdaptJob(), result, out)
 
 
@@ -71,10 +73,11 @@ def distill(
     **flags: Any,
 ) -> None:
     """Train a small model on your images, and score it beside its teacher. A rerun resumes it."""
-    from sslvit import api
-    from sslvit.jobs.distill import DistillJob
+    with quick_imports():
+        from sslvit.api import training
+        from sslvit.jobs.distill import DistillJob
 
-    result = api.distill(
+    result = training.distill(
         data, start=start, student=student, image_size=image_size, out=out, **flags
     )
     _print_summary(DistillJob(student), result, out)
@@ -90,7 +93,8 @@ def _print_summary(job: Any, result: Any, out: Path) -> None:
 
 def demo(out: Out = Path("sslvit-demo")) -> None:
     """Pack, pretrain, score and export on small built-in data."""
-    from sslvit.demo import run_demo
+    with quick_imports():
+        from sslvit.demo import run_demo
 
     run_demo(out.expanduser())
 
@@ -133,7 +137,8 @@ def report(
     run: Annotated[Path, Argument(metavar="RUN", help="A run folder, finished or live.")],
 ) -> None:
     """Write RUN/report.html: the verdict, curves, and what the model sees."""
-    from sslvit.run.report import page
-    from sslvit.runtime.run_folder import RunFolder
+    with quick_imports():
+        from sslvit.run.report import page
+        from sslvit.runtime.run_folder import RunFolder
 
     print(f"Wrote {page.write(RunFolder(run.expanduser()))}.")

@@ -3,8 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
+import scipy
 
 from sslvit.data.loading.order import Ints
 from sslvit.data.sources.source import Source
@@ -77,8 +76,8 @@ def group_duplicates(source: Source, groups: Ints, extractor: Extractor) -> tupl
 def join_groups(groups: Ints, pairs: Ints) -> Ints:
     """Join the `groups` [N] that pairs [P, 2] of samples link. The lowest number stays."""
     size = groups.max() + 1
-    links = coo_array((np.ones(len(pairs)), tuple(groups[pairs].T)), (size, size))
-    component = connected_components(links, directed=False)[1]
+    links = scipy.sparse.coo_array((np.ones(len(pairs)), tuple(groups[pairs].T)), (size, size))
+    component = scipy.sparse.csgraph.connected_components(links, directed=False)[1]
     return np.unique(component, return_index=True)[1][component][groups]
 
 

@@ -4,7 +4,6 @@ import warnings
 from fractions import Fraction
 
 import numpy as np
-from sklearn.model_selection import GroupKFold, StratifiedGroupKFold, StratifiedKFold
 
 from sslvit.data.loading.order import Ints
 from sslvit.errors import some_of
@@ -19,6 +18,8 @@ _MOST_CELLS = 20_000_000  # groups times classes, which the stratified splitter 
 
 def folds(strata: Ints, groups: Ints, count: int = FOLDS) -> Ints:
     """Return each image's fold [N], taking groups in the order of their (random) numbers."""
+    from sklearn.model_selection import GroupKFold, StratifiedGroupKFold, StratifiedKFold
+
     order, group = groups.argsort(kind="stable"), np.unique(groups, return_inverse=True)[1]
     distinct = group.max() + 1
     count, fold = min(count, distinct), np.zeros(len(groups), np.int64)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 import numpy as np
-from scipy import ndimage
+import scipy
 
 from sslvit.data.targets import Mask
 
@@ -27,5 +27,5 @@ def without_specks(strips: Iterable[Mask], least: int) -> Iterator[Mask]:
 
 
 def _cleaned(mask: Mask, least: int) -> Mask:
-    regions = ndimage.label(mask, np.ones((3, 3)))[0]
+    regions = scipy.ndimage.label(mask, np.ones((3, 3)))[0]
     return mask * (np.bincount(regions.ravel()) >= least)[regions]

@@ -8,8 +8,6 @@ import os
 from typing import Any
 
 import psutil
-from accelerate.commands.config.config_args import default_config_file, load_config_from_file
-from accelerate.commands.launch import launch_command_parser
 
 from sslvit.errors import require
 from sslvit.runtime.yaml_config import Settings
@@ -134,6 +132,9 @@ def _user_setting(name: str) -> Any:
         return None
     if (words := _launcher_arguments()) is None:
         return None
+    from accelerate.commands.config.config_args import default_config_file, load_config_from_file
+    from accelerate.commands.launch import launch_command_parser
+
     flags, _ = launch_command_parser().parse_known_args(words)
     if getattr(flags, name, None):
         return getattr(flags, name)

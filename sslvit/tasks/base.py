@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
+import scipy
 import torch
 import torch.nn.functional as F
-from scipy.optimize import minimize_scalar
 from torch import Tensor
 
 from sslvit.data.targets import Targets
@@ -223,7 +223,7 @@ class CategoricalTask(Task):
     def temperature(self, logits: Tensor, labels: Tensor) -> float:
         """Fit Guo et al.'s temperature. As in Platt's scaling, N labels prove (N + 1) / (N + 2)."""
         logits, targets = logits.float(), self.smooth(self.targets(labels), 1 / (len(labels) + 2))
-        found = minimize_scalar(
+        found = scipy.optimize.minimize_scalar(
             lambda power: self.loss(logits / math.exp(power), targets).item(),
             bounds=(-12, 6),
             options={"xatol": 0.01},

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 import numpy as np
+import scipy
 import torch
 import torch.nn.functional as F
-from scipy.stats import rankdata
 from torch import Tensor
 
 from sslvit.tasks import significance
@@ -141,7 +141,10 @@ def _auroc(probabilities: np.ndarray, truth: np.ndarray, present: np.ndarray) ->
     if len(present) < 2 or not probabilities.size:
         return None
     # This is Mann and Whitney's U. scikit-learn checks its input for longer than a probe fits.
-    is_member, ranks = truth[:, None] == present, rankdata(probabilities[:, present], axis=0)
+    is_member, ranks = (
+        truth[:, None] == present,
+        scipy.stats.rankdata(probabilities[:, present], axis=0),
+    )
     members = is_member.sum(axis=0)
     wins = ranks.sum(axis=0, where=is_member, dtype=np.float64) - members * (members + 1) / 2
     return 100 * float(np.mean(wins / (members * (len(truth) - members))))

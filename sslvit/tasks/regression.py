@@ -10,9 +10,8 @@ from dataclasses import replace
 from typing import Self
 
 import numpy as np
+import scipy
 import torch
-from scipy.stats import spearmanr
-from sklearn.metrics import cohen_kappa_score
 from torch import Tensor
 
 from sslvit.data.targets import Targets
@@ -173,13 +172,15 @@ def _root_mean(squares: np.ndarray, kept: np.ndarray) -> np.ndarray:
 
 
 def _figures(predicted: np.ndarray, true: np.ndarray) -> Figures:
+    from sklearn.metrics import cohen_kappa_score
+
     errors, varies = predicted - true, true.min() < true.max()
     figures: Figures = dict.fromkeys(("rmse", "mae", "r2", "spearman", "qwk"))
     figures |= {"rmse": float(np.sqrt(np.mean(errors**2))), "mae": float(np.abs(errors).mean())}
     if not varies:
         return figures
     with warnings.catch_warnings(action="ignore"):  # of predictions that are all the same
-        figures["spearman"] = float(np.nan_to_num(spearmanr(predicted, true).statistic))
+        figures["spearman"] = float(np.nan_to_num(scipy.stats.spearmanr(predicted, true).statistic))
     figures["r2"] = float(1 - np.mean(errors**2) / true.var())
     if not (true % 1).any() and np.ptp(true) <= _MOST_GRADES:
         grades = np.arange(int(true.min()), int(true.max()) + 1)

@@ -8,9 +8,9 @@ import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
+import scipy
 import torch
 import torch.nn.functional as F
-from scipy import ndimage
 from torch import Tensor
 
 from sslvit.backbones.spec import Size
@@ -129,7 +129,7 @@ def compare_masks(predicted: Mask, true: Mask, classes: int) -> Tensor:
 
 def regions_of(pixels: np.ndarray) -> np.ndarray:
     """Number the connected regions of [H, W] from 1. Pixels that meet at a corner are connected."""
-    return ndimage.label(pixels, np.ones((3, 3)))[0]
+    return scipy.ndimage.label(pixels, np.ones((3, 3)))[0]
 
 
 def _agreement(pixels: np.ndarray, other: np.ndarray, known: np.ndarray) -> np.ndarray:

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
-from scipy import stats
-from scipy.signal import convolve
+import scipy
 
 from sslvit.tasks.score import Metric
 
@@ -70,7 +69,7 @@ def around(centre: float, margin: float, bounds: Bounds = (0, 100)) -> list[floa
 
 
 def _t(groups: int) -> float:
-    return float(stats.t.ppf(0.975, groups - 1))
+    return float(scipy.stats.t.ppf(0.975, groups - 1))
 
 
 class GroupErrors(NamedTuple):
@@ -151,7 +150,7 @@ def paired_test(ours: GroupErrors, reference: GroupErrors) -> PairedTest:
         return PairedTest(0.0, 1.0)
     z = gain / max(jackknife_error(changes), 1e-12)
     # Blocks that all agree have no spread, yet say no more than as many coins.
-    p = max(2 * stats.t.sf(abs(z), len(changes) - 1), 2.0 ** (1 - len(changes)))
+    p = max(2 * scipy.stats.t.sf(abs(z), len(changes) - 1), 2.0 ** (1 - len(changes)))
     return PairedTest(z, float(p))
 
 
@@ -172,8 +171,8 @@ def sign_flip(gains: np.ndarray) -> PairedTest:
     chances = np.ones(1)  # of each number of images won
     for size, count in zip(sizes, counts, strict=True):
         of_size = np.zeros(size * count + 1)
-        of_size[::size] = stats.binom.pmf(np.arange(count + 1), count, 0.5)
-        chances = convolve(chances, of_size)
+        of_size[::size] = scipy.stats.binom.pmf(np.arange(count + 1), count, 0.5)
+        chances = scipy.signal.convolve(chances, of_size)
     p = np.clip(2 * chances[: min(won, lost) + 1].sum(), 0, 1)
     return PairedTest(z, float(p), won, lost)
 
@@ -199,7 +198,10 @@ def images_needed(
     variance = max(
         images * float(error) ** 2, 100 * gain
     )  # so many predictions at least must change
-    return float(variance * ((stats.norm.isf(LEVEL / tests / 2) + stats.norm.ppf(0.8)) / gain) ** 2)
+    return float(
+        variance
+        * ((scipy.stats.norm.isf(LEVEL / tests / 2) + scipy.stats.norm.ppf(0.8)) / gain) ** 2
+    )
 
 
 def has_room(reference: GroupErrors, tests: int) -> bool:

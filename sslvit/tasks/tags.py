@@ -6,7 +6,6 @@ from typing import Self
 
 import numpy as np
 import torch.nn.functional as F
-from sklearn.metrics import average_precision_score, roc_auc_score
 from torch import Tensor
 
 from sslvit.data.targets import Targets
@@ -64,6 +63,8 @@ class Tags(CategoricalTask):
 
     def measure(self, predictions: Tensor, labels: Tensor, groups: np.ndarray) -> Score:
         """Average over the tags that some image has."""
+        from sklearn.metrics import average_precision_score, roc_auc_score
+
         per_class: dict[str, Json] = {}
         columns = zip(
             self.outputs, self.targets(labels).T.numpy(), predictions.T.numpy(), strict=True

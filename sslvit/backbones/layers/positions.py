@@ -1,11 +1,10 @@
 """Position embeddings and Swin's relative biases: one row per patch or offset, row-major."""
 
 import numpy as np
+import scipy
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
-from scipy.interpolate import make_interp_spline
-from scipy.optimize import brentq
 from torch import Tensor
 
 from sslvit.backbones.spec import PositionResize, Size
@@ -49,7 +48,9 @@ def resize_bias(table: Tensor, old: Size, new: Size, rule: PositionResize) -> Te
     values = table.unflatten(0, offsets[0]).double().numpy()
     for axis, (was, now) in enumerate(zip(old, new, strict=True)):
         knots = geometric_knots(was, now)
-        spline = make_interp_spline(knots, values, k=min(3, len(knots) - 1), axis=axis)
+        spline = scipy.interpolate.make_interp_spline(
+            knots, values, k=min(3, len(knots) - 1), axis=axis
+        )
         values = spline(np.arange(1 - now, now).clip(knots[0], knots[-1]))
     return torch.from_numpy(values).flatten(0, 1).to(table.dtype)
 
@@ -66,7 +67,7 @@ def geometric_knots(old: int, new: int) -> NDArray[np.float64]:
     if new == old:
         q = 1.0
     elif overshoot(1.01) * overshoot(1.5) < 0:
-        q = brentq(overshoot, 1.01, 1.5)
+        q = scipy.optimize.brentq(overshoot, 1.01, 1.5)
     else:  # the authors' search ends at one of its bounds
         q = 1.01 if overshoot(1.01) >= 0 else 1.5
     return np.concatenate([-places(q)[::-1], [0], places(q)])

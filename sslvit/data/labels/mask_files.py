@@ -4,9 +4,9 @@ import io
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
 from PIL import Image
-from scipy import ndimage
 
 from sslvit.data.images.files import read_file
 from sslvit.data.images.formats.tiff import GDAL_NODATA
@@ -114,6 +114,6 @@ def _black_and_white(rgb: NDArray[np.uint8]) -> NDArray[np.uint8]:
     low, high = rgb.min(axis=2), rgb.max(axis=2)
     between = (high > 40) & (low < 215)
     faint = 0 < high.max() < 128  # class numbers, which compression has mixed up
-    if faint or ndimage.minimum_filter(between, _EDGE).any():
+    if faint or scipy.ndimage.minimum_filter(between, _EDGE).any():
         raise UnreadableImage("lossy, and not black and white: save the original as PNG")
     return np.where(rgb.mean(axis=2) > 127, 255, 0).astype(np.uint8)

@@ -1,7 +1,7 @@
 """Describes thumbnails by a few numbers that a mirror leaves alone, and a light crop nearly so."""
 
 import numpy as np
-import scipy.fft
+import scipy
 import torch
 from torch import Tensor
 

@@ -8,15 +8,16 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
-
-import pandas as pd
+from typing import TYPE_CHECKING, Any
 
 from sslvit.data.images.files import extension, known_extensions
 from sslvit.data.images.formats.base import import_optional
 from sslvit.data.labels.tables import label_studio
 from sslvit.data.labels.tables.finder import NO_FILE, Finder
 from sslvit.errors import InputError, require, some_of
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 Rows = dict[int, list[str]]  # by line number, without the empty ones
 _WORKBOOKS = ("xlsx", "xlsm", "xlsb", "xls", "ods")
@@ -63,6 +64,8 @@ def key_of(title: str) -> str:
 
 def read_rows(path: Path, finder: Finder) -> tuple[Rows, str | None]:
     """Return a table's rows, and the separator if it is text."""
+    import pandas as pd
+
     kind = extension(path.name)
     try:
         if kind in _WORKBOOKS:
@@ -89,6 +92,8 @@ def read_rows(path: Path, finder: Finder) -> tuple[Rows, str | None]:
 
 
 def text_of(value: Any) -> str:
+    import pandas as pd
+
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False, default=str)
@@ -102,7 +107,7 @@ def _texts(rows: Iterable[Iterable[Any]], first: int) -> Rows:
     return {line: cells for line, cells in numbered if any(cells)}
 
 
-def _records(frame: pd.DataFrame) -> Rows:
+def _records(frame: "pd.DataFrame") -> Rows:
     return _texts([frame.columns], 0) | _texts(frame.itertuples(index=False, name=None), 1)
 
 
@@ -116,6 +121,8 @@ def _json_objects(text: str) -> list[Any]:
 
 def _sheet(path: Path, finder: Finder) -> Rows:
     """Return the rows of the one sheet that names the images."""
+    import pandas as pd
+
     book = pd.read_excel(path, None, header=None, dtype=object, na_filter=False, engine="calamine")
     sheets = {name: _texts(sheet.to_numpy(), 1) for name, sheet in book.items()}
     counts = {name: _files_named(rows.values(), finder) for name, rows in sheets.items()}
