@@ -100,6 +100,8 @@ def parts(
         "tests": Part(["-m", "pytest", "tests/test_cuda.py", "-q", "--tb=line", *_side_by_side()]),
         **first_speed,
         "profile": Part(["benchmarks/step_profile.py", scratch / "photos"]),
+        "fit": Part(["benchmarks/gpu_fit.py", photos, scratch / "fit", "classes"]),
+        "segment": Part(["benchmarks/gpu_fit.py", photos, scratch / "segment", "masks"]),
         "dry-run": Part(["-m", "sslvit", "pretrain", *dry_run]),
         **speed,
     }

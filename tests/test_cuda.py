@@ -44,7 +44,7 @@ ERROR = {"fp32": 2e-3, "bf16": 0.03, "fp16": 0.01}  # of a loss, relative
 def settings(recipe, data, out, *more):
     short = ["train.steps=5", "train.checkpoint_every=3", "optim.lr=3e-4", "backbone.drop_path=0"]
     short += [f"data.val={data}", "data.keep_leaks=true"]
-    return tiny(data, out, *short, *RECIPES[recipe], *more, recipe=recipe)
+    return tiny(data, out, *short, *RECIPES.get(recipe, []), *more, recipe=recipe)
 
 
 @pytest.fixture(scope="module")
@@ -95,7 +95,8 @@ QUIET += ["train.micro_batch_size=4", "train.validate_every=99"]
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("recipe", "precision"), [*((recipe, "bf16") for recipe in RECIPES), (DINO, "fp16")]
+    ("recipe", "precision"),
+    [*((recipe, "bf16") for recipe in [*RECIPES, "finetune/few_labels"]), (DINO, "fp16")],
 )
 def test_a_step_that_logs_nothing_never_waits_for_the_gpu(
     shards, masked_shards, tmp_path, recipe, precision
