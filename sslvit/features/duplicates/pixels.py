@@ -47,13 +47,15 @@ class Overlay(NamedTuple):
             a, b = a[:, rim:-rim, rim:-rim], b[:, rim:-rim, rim:-rim]
         return cls(blurred(a, 3), blurred(b, 3))
 
-    def agrees(self) -> bool:
+    def agrees(self, cropped: bool) -> bool:
         """Return whether they differ nowhere by more than saving or resizing would explain."""
         # Compression and resampling err most at edges, so an edge that both have allows more.
         contrast = torch.minimum(_local_contrast(self.a), _local_contrast(self.b))
         excess = (self.a - self.b).abs() - _SAME - _AT_EDGES * contrast
         # The rim is blurred over fewer pixels, so it is noisier. They also count in the next row.
-        return bool(((excess[:, 1:-1, 1:-1] if min(excess.shape[1:]) > 2 else excess) <= 0).all())
+        if not cropped and min(excess.shape[1:]) > 2:  # A crop has lost a rim already.
+            excess = excess[:, 1:-1, 1:-1]
+        return bool((excess <= 0).all())
 
     def difference(self) -> float:
         """Return how much their details differ, in grey levels. The lighting does not count."""

@@ -183,4 +183,4 @@ def _are_copies(
         return Overlay.of(images.grey(query), placed)
 
     pair, cropped = overlay(other), alignment.is_cropped(other.placement)
-    return pair.agrees() and stands_out(pair, overlay(look_alike) if look_alike else None, cropped)
+    return pair.agrees(cropped) and stands_out(pair, look_alike and overlay(look_alike), cropped)
