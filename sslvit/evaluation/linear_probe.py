@@ -22,7 +22,8 @@ MAX_CLASSES = 25_000  # the fit holds some dozens of copies of the weights
 STRENGTHS = [10 ** (power / 2) for power in range(-8, 5)]  # scikit-learn's C, strongest first
 _UNTUNED = 0.1  # when no class has two images
 _PATIENCE = 3  # ever weaker regularisation stops after this many settings without a gain
-_SMALL = 5e7  # numbers. Up to here a fit runs on the host, and the one that is kept in fp64.
+_SMALL = 5e7  # numbers. Up to here a fit runs on the host.
+_COSTLY = 1e9  # products in a pass. Up to here the fit that is kept is in fp64, on the host.
 _QUICK = 1e6  # numbers, whose fit needs no progress bar
 _ROUGH, _FINE = 3e-5, 1e-7  # changes of the loss at which a fit stops: to tune, and to keep
 
@@ -36,6 +37,7 @@ class Trial(NamedTuple):
     log_likelihood: float  # which breaks ties, and alone decides for other tasks
     c: float
     logits: Tensor
+    solution: Tensor | None = None  # the mean of the folds'
 
     def merit(self) -> tuple[float, float]:
         return self.accuracy, self.log_likelihood
@@ -120,7 +122,9 @@ def fit(
     assert best
     trial, problem, pooling, standardize = best
 
-    solution = problem.fit(trial.c, task.weights(labels.cpu())[:, None].to(features), None, _FINE)
+    used = task.weights(labels.cpu())[:, None].to(features)
+    solver = problem.in_fp32() if features.numel() * len(task.outputs) > _COSTLY else problem
+    solution = solver.fit(trial.c, used, trial.solution, _FINE).to(features)
     top1 = None
     if len(truth):
         solution /= task.temperature(trial.logits, truth)
@@ -153,7 +157,7 @@ def _regularisation_path(problem: LogisticProblem, folds: Tensor, truth: Tensor)
         losses = task.loss_and_gradient(logits[:, None], truth)[0][:, 0].cpu().double()
         accuracy = 0.0 if hits is None else round(float(weights[hits.cpu()].sum()), 6)
         merits.append((accuracy, -float(weights @ losses)))
-        yield Trial(*merits[-1], c, logits)
+        yield Trial(*merits[-1], c, logits, solution.mean(dim=0, keepdim=True))
         if all(_stalled(measure) for measure in zip(*merits, strict=True)):
             return
 
