@@ -9,7 +9,9 @@ from PIL import Image, ImageOps
 
 import sslvit
 from ranks import Ranks
+from sslvit.api.opening import start_ranks
 from sslvit.curation import suspects
+from sslvit.data.sources.opening import open_data
 from sslvit.features.duplicates import search
 
 
@@ -80,6 +82,14 @@ def test_copies_are_looked_for_again_only_once_an_image_changes(data, model, tmp
     assert copies() == {("r1.png", "r0.png")}
     monkeypatch.setattr(search, "_exact_copies", None)
     assert copies() == {("r1.png", "r0.png")}
+
+
+def test_flat_colours_that_differ_are_no_copies(tmp_path):
+    for i in range(60):
+        Image.new("RGB", (16, 16), (40 + i, 210 - i // 2, 40)).save(tmp_path / f"{i}.png")
+    with start_ranks("fp32", 0) as extractor:
+        source = open_data(tmp_path)
+    assert not len(search.find(source, extractor))
 
 
 def test_a_shared_patient_is_a_leak_and_measurements_are_not_judged(data, model, tmp_path):

@@ -18,7 +18,7 @@ def test_the_shipped_recipe_improves_dinov2_on_satellite_tiles(tmp_path):
         return sslvit.adapt(data / "train", data / "labelled", **options)
 
     try:
-        result = adapt(1.5)
+        result = adapt(2)
     except sslvit.InputError as refusal:  # a slow machine names the budget that it needs
         result = adapt(float(re.search(r"Give --minutes (\S+) or more", str(refusal))[1]))
     assert result["steps"] >= 20

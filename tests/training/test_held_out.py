@@ -56,7 +56,7 @@ def test_a_classifier_that_learned_noise_is_not_sure_of_new_images(tmp_path):
         (folder / f"{i}.png").write_bytes(picture(i))
     by_heart = ["crop_area=[1,1]", "flip=false", "rand_augment=null", "label_smoothing=0"]
     by_heart += ["mixup=0", "cutmix=0", "erase_prob=0"]
-    more = [f"objective.{each}" for each in by_heart] + ["train.steps=150", "train.batch_size=20"]
+    more = [f"objective.{each}" for each in by_heart] + ["train.steps=300", "train.batch_size=20"]
     run = sslvit.train(TUNE, tuning(tmp_path / "train", tmp_path / "run", *more))
     assert last_state(run)["data_samples"] == 80
 

@@ -13,6 +13,7 @@ FINE_SIDE = 128  # pixels, at most, at which a pair is compared
 _SAME, _AT_EDGES = 4, 0.6  # what copies differ by: in grey levels, and of the local contrast
 _UNSHARED = 0.8  # of the detail that an image does not share with a look-alike
 _ALIKE = 0.98  # the correlation of smooth copies
+_ROUNDING = 1e-3  # grey levels
 _LEAST_ALIGNED = 8  # pixels on a side
 
 
@@ -63,7 +64,7 @@ class Overlay(NamedTuple):
 
     def unshared(self) -> float:
         """Return 1 minus the correlation of their details."""
-        return 1 - float(F.cosine_similarity(_detail(self.a), _detail(self.b), dim=0))
+        return 1 - _correlation(_detail(self.a), _detail(self.b))
 
 
 def stands_out(pair: Overlay, look_alike: Overlay | None, cropped: bool) -> bool:
@@ -77,7 +78,12 @@ def stands_out(pair: Overlay, look_alike: Overlay | None, cropped: bool) -> bool
         return True
     # A smooth picture has no detail to share, and some crop of it would fit many others.
     a, b = (each.flatten() - each.mean() for each in pair)
-    return not cropped and bool(F.cosine_similarity(a, b, dim=0) > _ALIKE)
+    return not cropped and _correlation(a, b) > _ALIKE
+
+
+def _correlation(a: Tensor, b: Tensor) -> float:
+    """Return that of centred grey levels [P]. Flat pictures do not correlate by their rounding."""
+    return float(F.cosine_similarity(a, b, dim=0, eps=_ROUNDING * len(a) ** 0.5))
 
 
 def _resized(image: Tensor, sides: np.ndarray) -> Tensor:  # [1, h, w]
