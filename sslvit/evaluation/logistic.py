@@ -48,14 +48,17 @@ class LogisticProblem:
             self.x = F.pad((features - self.mean) @ self.axes, (0, 1), value=1)
 
     def in_fp32(self) -> Self:
+        """Return the problem in fp32. One that is too large to copy is in that already."""
+        if not self.projected:
+            return self
         rough = copy.copy(self)
         rough.x, rough.spectrum = self.x.float(), self.spectrum.float()
-        return rough if self.projected else self
+        return rough
 
     def fit(self, c: float, used: Tensor, start: Tensor | None, tolerance: float) -> Tensor:
         """Return F solutions, each for its sample weights `used` [N, F]."""
         count = used.sum(dim=0).to(self.x)
-        shares = (used.to(self.x) / count).T.contiguous().T
+        shares = (used.to(self.x) / count).T.contiguous().T  # in the memory order of the logits
         penalty = F.pad(torch.ones_like(self.spectrum), (0, 1)) / (c * count[:, None, None])
         # L-BFGS works on whitened axes, where it needs tens of iterations rather than thousands.
         stretch = (_CURVATURE * F.pad(self.spectrum, (0, 1), value=1) + penalty).rsqrt()

@@ -12,8 +12,9 @@ from sslvit.data.labels import masking
 from sslvit.data.labels.options import KINDS, LabelOptions
 from sslvit.data.labels.tables import labelling, numbers
 from sslvit.data.labels.tables.finder import Finder
-from sslvit.data.labels.tables.labelling import TableLabels, UnfilledSheet
+from sslvit.data.labels.tables.labelling import TableLabels
 from sslvit.data.labels.tables.layout import NamesNoImage
+from sslvit.data.labels.tables.sheets import UnfilledSheet
 from sslvit.data.sources.folder import ImageFolder
 from sslvit.data.sources.source import Relabelled, Source
 from sslvit.data.targets import UNLABELLED, Targets, sort_classes

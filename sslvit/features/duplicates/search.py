@@ -27,14 +27,9 @@ from sslvit.runtime.console import Progress
 
 SIDE = 16  # pixels, of a thumbnail
 _UNSHIFTED = Resolution(0, 4 * FINE_SIDE)
-_NEAREST, _LOOK_ALIKE = (
-    10,
-    8,
-)  # neighbours, and the rank among them of the one that a copy must beat
-_PROPOSED, _MOST_ALIGNED = (
-    40,
-    1_000_000,
-)  # Crops may rank lower. Each image gets more, up to a total.
+_NEAREST, _LOOK_ALIKE = 10, 8  # neighbours, and the rank among them of the one to beat
+_PROPOSED = 40  # neighbours that are aligned, since a crop may rank below the nearest
+_MOST_ALIGNED = 1_000_000  # pairs. Past that, each image gets fewer, down to the nearest.
 _CLOSER = 0.35  # the most squared difference of a copy's thumbnail, as a share of that one's
 _FAINT = 0.3  # such a difference, which compression alone causes. Then the nearest gets a look.
 _TINT, _OTHER_COLOUR = 2.5, 64  # grey levels between such thumbnails: on average, and at most

@@ -4,23 +4,18 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import compress
 from pathlib import Path
 
 import numpy as np
 
 from sslvit.data import targets
 from sslvit.data.labels.options import LabelOptions
-from sslvit.data.labels.tables import cells, columns, layout, numbers, reading
+from sslvit.data.labels.tables import cells, columns, layout, numbers, reading, sheets
 from sslvit.data.labels.tables.cells import Names
 from sslvit.data.labels.tables.finder import NO_FILE, SEVERAL, Finder
 from sslvit.data.labels.tables.reading import Table
 from sslvit.errors import InputError, require, some_of
 from sslvit.runtime.console import say, warn
-
-
-class UnfilledSheet(InputError):
-    """Nobody has begun a sheet of `select`. Those of other rounds may still have labels."""
 
 
 @dataclass
@@ -54,10 +49,10 @@ def read(
         expected: The titles of the label columns to take, if it has them all.
     """
     table = _lay_out(path, finder, flags)
-    flags = _with_groups_of_sheet(table, _with_expected(table, flags, expected))
+    flags = sheets.with_own_groups(table, _with_expected(table, flags, expected))
     labels, group = columns.choose_columns(table, flags, subfolders=subfolders)
     if labels and columns.is_sheet(table):
-        table = _as_far_as_filled(table, labels)
+        table = sheets.filled_rows(table, labels)
     result = interpret(table, labels, group, flags, finder.names)
     repeats = [file for file, count in Counter(table.files).items() if file >= 0 and count > 1]
     if repeats and not flags.multi_label:
@@ -204,34 +199,6 @@ def _with_expected(table: Table, flags: LabelOptions, expected: Sequence[str]) -
     if flags.label_column or not expected or not set(expected) <= set(table.titles):
         return flags
     return replace(flags, label_column=",".join(str(table.titles.index(t) + 1) for t in expected))
-
-
-def _with_groups_of_sheet(table: Table, flags: LabelOptions) -> LabelOptions:
-    """Take a sheet's groups even if they never repeat, since they may in another round."""
-    if not columns.is_sheet(table):
-        return flags
-    named = flags.group_column and reading.key_of(flags.group_column)
-    if named in ("none", *table.keys) or (named or "").isdecimal():
-        return flags
-    if columns.GROUP in table.keys:
-        return replace(flags, group_column=columns.GROUP)
-    return replace(flags, group_column=None) if len(flags.tables) > 1 else flags
-
-
-def _as_far_as_filled(table: Table, labels: list[int]) -> Table:
-    """Drop a sheet's rows that have no label yet. In another table they may mean "no tags"."""
-    is_filled = list(map(any, zip(*(table.columns[i] for i in labels), strict=True)))
-    rows = list(compress(zip(table.columns[table.taken[0]], table.files, strict=True), is_filled))
-    if lost := [name for name, file in rows if file == NO_FILE]:
-        warn(f"{table.name} has labels for images that are not there: {some_of(lost)}.")
-    if len(lost) == len(rows):
-        raise UnfilledSheet(f"Column {table.listed(labels)} of {table.name} is not filled in yet.")
-    return replace(
-        table,
-        columns=[list(compress(column, is_filled)) for column in table.columns],
-        lines=list(compress(table.lines, is_filled)),
-        files=list(compress(table.files, is_filled)),
-    )
 
 
 def _are_numbers(table: Table, labels: list[int], flags: LabelOptions) -> bool:

@@ -64,18 +64,20 @@ def key_of(title: str) -> str:
 
 def read_rows(path: Path, finder: Finder) -> tuple[Rows, str | None]:
     """Return a table's rows, and the separator if it is text."""
-    import pandas as pd
-
     kind = extension(path.name)
     try:
         if kind in _WORKBOOKS:
             return _sheet(path, finder), None
         if kind in ("parquet", "pq"):
+            import pandas as pd
+
             import_optional("pyarrow", "pyarrow", "Parquet")
             frame = pd.read_parquet(path)
             return _records(frame.reset_index() if frame.index.name else frame), None
         text = path.read_bytes().decode("utf-8-sig").replace("\0", " ")
         if kind in ("json", "jsonl", "ndjson"):
+            import pandas as pd
+
             rows = [
                 label_studio.flatten_task(row) if isinstance(row, dict) else row
                 for row in _json_objects(text)
