@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+import threading
 import zlib
 from dataclasses import replace
 from pathlib import Path
@@ -328,6 +329,9 @@ def train_until(step, recipe, overrides):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
         patch.setattr(Trainer, "step", broken)
         sslvit.train(recipe, overrides)
+    for thread in threading.enumerate():  # a real kill ends them, and the folder is then still
+        if thread.name == "prefetch":
+            thread.join(timeout=30)
 
 
 class Numbered:
