@@ -38,7 +38,7 @@ MAE_SMALL = {
 }
 
 
-def mae_model(attention: str, **shape: int) -> Any:
+def mae_model(attention: str, **shape: float) -> Any:
     from transformers import ViTMAEConfig, ViTMAEForPreTraining
 
     config = ViTMAEConfig(norm_pix_loss=True, attn_implementation=attention, **shape)
@@ -133,8 +133,8 @@ def neighbours(bank: Tensor, labels: Tensor, queries: Tensor) -> Tensor:
     return torch.from_numpy(vote.fit(bank, labels.numpy()).predict(queries))
 
 
-def mae_view(size: int = 224) -> Callable:
-    return _view(size, 0.2, T.InterpolationMode.BICUBIC)
+def mae_view(size: int = 224, least_area: float = 0.2) -> Callable:
+    return _view(size, least_area, T.InterpolationMode.BICUBIC)
 
 
 def dino_views() -> Callable:

@@ -6,9 +6,7 @@ With several learning rates, runs of a quarter of the time choose one on other t
 and their time is not counted. `label_draws.py` describes ROOT and the draws.
 """
 
-import math
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -21,8 +19,14 @@ from sklearn.metrics import accuracy_score, balanced_accuracy_score, root_mean_s
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torchvision import transforms
 from transformers import AutoModelForImageClassification
+from work import warm_cosine
 
-BATCH, WARMUP, HEAD_LR_SCALE = 32, 0.1, 10
+from sslvit.runtime import hardware
+
+BATCH, HEAD_LR_SCALE = 32, 10
+CPU = torch.device("cpu")
+PRECISION = hardware.choose_precision("auto", CPU)
+WITHOUT_AN_UP = ("eurosat", "ucmerced", "tags")  # which are turned too
 
 
 class Images:
@@ -49,13 +53,11 @@ def fine_tune(train: Images, outputs: int, lr: float, seconds: float) -> torch.n
         torch.nn.init.constant_(model.classifier.bias, train.labels.mean())
     else:  # classes are drawn evenly, as balanced accuracy asks
         weights /= train.labels.bincount()[train.labels]
-    began = time.perf_counter()
-    while (progress := (time.perf_counter() - began) / seconds) < 1:
-        cosine = (1 + math.cos(math.pi * (progress - WARMUP) / (1 - WARMUP))) / 2
+    for share in warm_cosine(seconds):
         for group in optimizer.param_groups:
-            group["lr"] = group["peak"] * (progress / WARMUP if progress < WARMUP else cosine)
+            group["lr"] = group["peak"] * share
         samples = weights.multinomial(BATCH)
-        with torch.autocast("cpu", torch.bfloat16):
+        with hardware.autocast(CPU, PRECISION):
             logits = model(train.batch(samples)).logits.float()
         criterion = F.mse_loss if outputs == 1 else F.cross_entropy
         criterion(logits.squeeze(1), train.labels[samples]).backward()
@@ -68,7 +70,7 @@ def fine_tune(train: Images, outputs: int, lr: float, seconds: float) -> torch.n
 @torch.no_grad()
 def merit(model: torch.nn.Module, images: Images, labels: Draw) -> float:
     """Return the accuracy in percent, or minus the RMSE."""
-    with torch.autocast("cpu", torch.bfloat16):
+    with hardware.autocast(CPU, PRECISION):
         batches = torch.arange(len(images.labels)).split(BATCH)
         logits = torch.cat([model(images.batch(each)).logits.float() for each in batches])
     if labels.task == "regression":
@@ -86,7 +88,10 @@ def main(root: str, out: str, name: str, seed: str, minutes: str, size: str, *ra
     bicubic, aspect = transforms.InterpolationMode.BICUBIC, width / height
     ratios = 3 / 4 * aspect, 4 / 3 * aspect
     crop = transforms.RandomResizedCrop((height, width), (0.6, 1), ratios, bicubic)
-    train = Images(labels.labelled, classes, [crop, transforms.RandomHorizontalFlip()])
+    view = [crop, transforms.RandomHorizontalFlip()]
+    if name.startswith(WITHOUT_AN_UP):
+        view.append(lambda image: image.rotate(90 * int(torch.randint(4, ()))))
+    train = Images(labels.labelled, classes, view)
     whole = [transforms.Resize((height, width), bicubic)]
 
     def trial(lr: str, seconds: float, scored: Path) -> float:

@@ -1,6 +1,7 @@
 """Times sslvit beside its peers, on the same photos, model, batch and precision.
 
-Training is timed from the bytes of the files to the end of the optimizer step.
+Training is timed from the bytes of the files to the end of the optimizer step. Ratios are to the
+peer's fastest setting.
 """
 
 import argparse
@@ -88,7 +89,7 @@ def training(
         for who, work in (("peer", peer), ("sslvit", partial(ours.training, recipe)))
         for compiled in ([False] if args.no_compile else [False, True])
     }
-    if not ON_GPU and precision == "bf16":  # where sslvit does without the fused kernel too
+    if not ON_GPU and precision == "bf16":  # where the fused kernel is slow
         contenders["peer, plain attention"] = partial(peer, task, False, "eager")
     results = contest.run(contenders, task, args.rounds, counted="sslvit")
     operations = results["sslvit"].operations
@@ -140,8 +141,10 @@ def neighbours(rounds: int) -> Results:
 
 def show(title: str, results: Results) -> Results:
     print(f"\n{title}\n{'':22}{'images/s (range)':>24}{'ratio (range)':>20}{'peak GB':>9}")
+    peers_rates = [each.rates for who, each in results.items() if "peer" in who and each.rates]
+    fastest = max(peers_rates, key=statistics.median, default=[])
     for who, result in results.items():
-        ratios = [a / b for a, b in zip(result.rates, results["peer"].rates, strict=False)]
+        ratios = [a / b for a, b in zip(result.rates, fastest, strict=False)]
         memory = f"{result.gigabytes:.2f}" if result.gigabytes else ""
         columns = f"{contest.spread(result.rates):>24}{contest.spread(ratios):>20}{memory:>9}"
         print(f"{who:22}{columns}  {result.note}", flush=True)

@@ -24,6 +24,7 @@ _UNTUNED = 0.1  # when no class has two images
 _PATIENCE = 3  # ever weaker regularisation stops after this many settings without a gain
 _SMALL = 5e7  # numbers. Up to here a fit runs on the host.
 _COSTLY = 1e9  # products in a pass. Up to here the fit that is kept is in fp64, on the host.
+_HELD_OUT, _FEWER_HELD_OUT = 5000, 2000  # rows that tuning scores, and if passes are costly
 _QUICK = 1e6  # numbers, whose fit needs no progress bar
 _ROUGH, _FINE = 3e-5, 1e-7  # changes of the loss at which a fit stops: to tune, and to keep
 
@@ -103,7 +104,9 @@ def fit(
     features, labels, images = train.rows(most_values)
     task, quiet = train.labelled.task, features.numel() < _QUICK
     features = features.double() if features.numel() <= _SMALL else features.to(device)
-    by_image = splits.for_tuning(train.labelled, len(features) / len(train.labelled))
+    costly = features.numel() * len(task.outputs) > _COSTLY
+    enough = _FEWER_HELD_OUT if costly else _HELD_OUT
+    by_image = splits.for_tuning(train.labelled, enough, len(features) / len(train.labelled))
     labels, folds = (
         labels.to(features.device),
         torch.from_numpy(by_image)[images].to(features.device),
@@ -123,7 +126,7 @@ def fit(
     trial, problem, pooling, standardize = best
 
     used = task.weights(labels.cpu())[:, None].to(features)
-    solver = problem.in_fp32() if features.numel() * len(task.outputs) > _COSTLY else problem
+    solver = problem.in_fp32() if costly else problem
     solution = solver.fit(trial.c, used, trial.solution, _FINE).to(features)
     top1 = None
     if len(truth):

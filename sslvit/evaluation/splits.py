@@ -41,7 +41,7 @@ def folds(strata: Ints, groups: Ints, count: int = FOLDS) -> Ints:
     return np.unique(fold, return_inverse=True)[1]
 
 
-def for_tuning(train: Labelled, rows_per_image: float = 1, enough: int = 5000) -> Ints:
+def for_tuning(train: Labelled, enough: int, rows_per_image: float = 1) -> Ints:
     """Return as many folds as hold out `enough` rows. No fold holds a whole class."""
     strata = train.strata
     fold = folds(strata, train.groups)

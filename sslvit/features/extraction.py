@@ -2,12 +2,10 @@
 
 import itertools
 import math
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -28,6 +26,7 @@ from sslvit.data.sources.source import Source, Subset
 from sslvit.errors import RunError, require, some_of
 from sslvit.runtime import distributed, faults, hardware
 from sslvit.runtime.console import Progress, is_main, say, warn
+from sslvit.runtime.threads import side_by_side
 
 SMALLER_JOB = "Use a smaller image size, half precision or fewer images."
 _MAX_PARALLEL_BATCHES = 8  # each has activations of its own
@@ -36,8 +35,6 @@ _TOKEN_WIDTH = 768  # ViT-B's
 _OVERFLOW_IMAGES = 8  # tried, to see whether a model overflows
 _BYTES_PER_DOWNLOAD = 64 << 20  # each one makes the host wait for the device
 
-T = TypeVar("T")
-R = TypeVar("R")
 Compute = Callable[[Tensor], Tensor]  # from a batch of images to its outputs
 Sink = Callable[[slice, Tensor], None]  # takes samples' rows, of NaN where they are unreadable
 
@@ -219,6 +216,8 @@ class ForwardPass:
         """Yield how many batches may run at once. Afterwards the backbone can go on training."""
         # For other models we know neither what must stay in fp32 nor whether a pass has state.
         known = self.backbone.pretrains
+        if self.device.type == "cpu":
+            hardware.keep_freed_memory()
         with ExitStack() as stack:
             stack.enter_context(_uncompiled())  # or one thread's pass would end it for the others
             if known and self.precision != "fp32":
@@ -226,38 +225,6 @@ class ForwardPass:
                 dtype = hardware.DTYPES[self.precision]
                 stack.enter_context(linear_layers_in(dtype, self.backbone.blocks()))
             yield _MAX_PARALLEL_BATCHES if known and self.device.type == "cpu" else 1
-
-
-@contextmanager
-def side_by_side(
-    function: Callable[[T], R], batches: Iterable[T], most: int
-) -> Iterator[Iterator[R]]:
-    """Yield the results in order, of up to `most` batches at once, and read one more ahead.
-
-    Each batch gets its own share of the CPU's threads, because threads that share a batch wait for
-    the slowest after every operation, and for each decoded image.
-    """
-    threads = torch.get_num_threads()
-    share = math.ceil(threads / max(most, 1))
-    if (at_once := threads // share) == 1:
-        yield map(function, batches)
-        return
-    pool = ThreadPoolExecutor(at_once, initializer=torch.set_num_threads, initargs=(share,))
-
-    def results() -> Iterator[R]:
-        pending = deque[Future[R]]()
-        for batch in batches:
-            pending.append(pool.submit(function, batch))
-            if len(pending) > at_once:
-                yield pending.popleft().result()
-        yield from (future.result() for future in pending)
-
-    torch.set_num_threads(share)
-    try:
-        yield results()
-    finally:
-        pool.shutdown(cancel_futures=True)
-        torch.set_num_threads(threads)
 
 
 def _uncompiled() -> AbstractContextManager:

@@ -132,6 +132,7 @@ class Objective(nn.Module, ABC):
     couples_images = False  # whether an image's loss depends on the rest of its micro-batch
     default_loss_batch_size: int | None = 256  # if it couples images. None is the whole batch.
     mixes_images = False  # whether it blends the images of a micro-batch, as Mixup does
+    thread_safe = False  # whether `forward` changes no state, and draws only by `seeds.rand`
     gathers: ClassVar[bool] = False  # whether it compares across ranks, through `loss_batch`
     loss_batch = ON_EVERY_RANK  # set by the trainer
     blank_label: object = 0  # any one image's `labels`, for a trial step

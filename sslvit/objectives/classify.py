@@ -81,6 +81,7 @@ class Classify(Supervised):
         self.visible = Visible.of(backbone, ratio and 1 - kept_share(backbone.num_patches, ratio))
         self.starts_from_probe = config.head == "probe"
         self.mixes_images = bool(config.mixup or config.cutmix)
+        self.thread_safe = not (self.mixes_images or config.erase_prob)
         mixes = float(self.mixes_images)
         self.mixup = timm.data.Mixup(config.mixup, config.cutmix, prob=mixes, label_smoothing=0)
 
@@ -140,6 +141,8 @@ class Classify(Supervised):
 
     def _erase_and_mix(self, batch: Batch) -> tuple[Tensor, Tensor]:
         images, labels = self.backbone.normalize(batch["images"]), batch["labels"]
+        if self.thread_safe:  # timm would draw from the global generators even so
+            return images, self.task.targets(labels)
         count = len(labels)
         images = RandomErasing(self.config.erase_prob, mode="pixel", device=images.device)(images)
         if count % 2:  # timm mixes pairs from both ends, so the odd one gets itself as partner

@@ -29,6 +29,7 @@ class DINOConfig(SelfDistillationConfig):
 class DINO(SelfDistillation):
     Config = DINOConfig
     config: DINOConfig
+    thread_safe = True
 
     def __init__(self, config: DINOConfig, backbone: Backbone) -> None:
         if not backbone.pretrained:

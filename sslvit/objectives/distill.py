@@ -60,7 +60,7 @@ class Distill(Objective):
     config: DistillConfig
     frozen_models = ("teacher",)
     reads_labels = False
-    takes_tensors = True
+    takes_tensors = thread_safe = True
     initial_images = 64
     was_cached: Tensor
 

@@ -45,7 +45,7 @@ class MAE(Objective):
     config: MAEConfig
     decoder_positions: Tensor
     decoder_settings = ("decoder_heads", "normalize_pixels")
-    pretrains = True
+    pretrains = thread_safe = True
     reads_labels = False
     takes_tensors = takes_uint8 = True
 

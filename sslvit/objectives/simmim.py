@@ -37,7 +37,7 @@ class SimMIM(Objective):
     Config = SimMIMConfig
     config: SimMIMConfig
     decoder_settings = ("norm_window",)
-    pretrains = True
+    pretrains = thread_safe = True
     reads_labels = knn_should_rise = False
     takes_tensors = takes_uint8 = True
 

@@ -77,10 +77,12 @@ def use_threads(threads: int | None = None) -> None:
 def keep_freed_memory(most: int = -1) -> None:
     """Make glibc keep `most` freed bytes (-1 for all), rather than page them in again."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4  # from malloc.h
+        trim_threshold, top_pad, mmap_max = -1, -2, -4  # from malloc.h
         libc = ctypes.CDLL(None)
         libc.mallopt(trim_threshold, most)
         libc.mallopt(mmap_max, 0)
+        if most < 0:  # other threads have heaps of this size, which only such a pad keeps
+            libc.mallopt(top_pad, 64 << 20)
 
 
 def default_workers(device: torch.device) -> int:
@@ -134,6 +136,6 @@ def cpu_has_bf16() -> bool:
     return bool(features.get("avx512_bf16") or features.get("amx_bf16"))
 
 
-def autocast(device: torch.device, precision: str) -> torch.autocast:
+def autocast(device: torch.device, precision: str, cache: bool = True) -> torch.autocast:
     enabled = precision != "fp32"
-    return torch.autocast(device.type, DTYPES[precision] if enabled else None, enabled)
+    return torch.autocast(device.type, DTYPES[precision] if enabled else None, enabled, cache)

@@ -35,6 +35,8 @@ _WORTH_COMPILING = {"cpu": 3e12, "cuda": 5e13}
 _MINUTES_WORTH_COMPILING = {"cpu": 180, "cuda": 10}  # under a time budget
 _WORTH_TIMING = 3e10  # bytes of activations: a minute or two on a CPU
 _EVEN_SPLIT = 0.85  # equal micro-batches may be this much of the largest that fit
+_FEWEST_SIDE_BY_SIDE = 4  # images in each of two micro-batches that run at once
+_WAITING_GRADIENTS = 12  # bytes per trained parameter: theirs, and those of the one before
 _IMAGES_PER_GPU = 32  # for BatchNorm in Goyal et al. (2017), and for Mixup in MAE's fine-tuning
 _GRAPHS = 256  # a Swin needs one per stage, shift, view size and micro-batch size, and the teacher
 _NEEDS = "On a CPU it needs g++ and Python's headers; on a GPU, gcc, those headers and Triton."
@@ -48,6 +50,7 @@ class Plan:
     compile: bool
     sharded: bool
     gradient_checkpointing: bool
+    at_once: int  # micro-batches that run side by side
     passes: float  # the work of training on an image, in forward passes of the encoder
     images_per_second: float | None  # over all ranks, by a trial. No choice depends on it.
 
@@ -58,6 +61,7 @@ class Plan:
         where += ", gradient checkpointing" if self.gradient_checkpointing else ""
         if device.type == "cpu":
             where += f", threads: {torch.get_num_threads()}"
+        where += f", {self.at_once} micro-batches at once" if self.at_once > 1 else ""
         return (
             f"{self.steps:,} steps of {split.batch_size:,} images (processes: {split.ranks}, "
             f"accumulation: {split.accumulation}, micro-batch: {split.micro_batch_size}) on {where}"
@@ -105,15 +109,22 @@ def prepare(
     first = world.process_index - world.local_process_index
     node = range(first, first + hardware.processes_here())
     split = Split(config.batch_size, world.process_index, ranks, node=node)
-    checkpointing = config.gradient_checkpointing
+    checkpointing, at_once = config.gradient_checkpointing, 1
     if config.loss_batch_size and _needs_loss_batches(objective):
         split, loss_batch = _split_into_loss_batches(objective, config, split)
         checkpointing |= _fit_loss_batch(objective, config, split, device, precision, per_image)
     else:
         room = _activation_budget(objective, device, ranks if sharded else 1)
+        half = (room - _WAITING_GRADIENTS * _trained_parameters(objective)) / 2
+        if (
+            _may_run_side_by_side(objective, config, world)
+            and half >= _FEWEST_SIDE_BY_SIDE * per_image
+        ):
+            at_once, room = 2, half
         room = min(room, _useful_budget(objective, device))
         fitting = _images_that_fit(room, per_image, checkpointing)
         accumulation = _accumulation(config, ranks, config.micro_batch_size or fitting)
+        accumulation = at_once * math.ceil(accumulation / at_once)
         split, loss_batch = replace(split, accumulation=accumulation), ON_EVERY_RANK
 
     share = config.share_of_pixels()
@@ -124,9 +135,31 @@ def prepare(
     pays = work > _WORTH_COMPILING.get(device.type, math.inf)
     if config.minutes:  # its steps follow from this choice
         pays = config.minutes >= _MINUTES_WORTH_COMPILING.get(device.type, math.inf)
-    compiled = pays if config.compile == "auto" else config.compile
+    compiled = pays and at_once == 1 if config.compile == "auto" else config.compile
     objective.loss_batch = loss_batch
-    return Plan(steps, split, precision, compiled, sharded, checkpointing, share * passes, speed)
+    return Plan(
+        steps, split, precision, compiled, sharded, checkpointing, at_once, share * passes, speed
+    )
+
+
+def _may_run_side_by_side(objective: Objective, config: TrainConfig, world: PartialState) -> bool:
+    """Return whether two micro-batches at once, on half of the threads each, train the same."""
+    backbone = objective.backbone
+    drops_out = any(isinstance(layer, nn.Dropout) and layer.p for layer in backbone.modules())
+    return (
+        objective.thread_safe
+        and backbone.pretrains  # another model's layers may have state, or draw for themselves
+        and not drops_out
+        and (world.device.type, world.num_processes) == ("cpu", 1)
+        and torch.get_num_threads() % 2 == 0
+        and config.batch_size >= 2 * _FEWEST_SIDE_BY_SIDE
+        and config.compile is not True
+        and not (config.micro_batch_size or config.gradient_checkpointing)  # which limit memory
+    )
+
+
+def _trained_parameters(objective: Objective) -> int:
+    return sum(p.numel() for p in objective.parameters() if p.requires_grad)
 
 
 def _needs_loss_batches(objective: Objective) -> bool:
@@ -208,8 +241,8 @@ def _useful_budget(objective: Objective, device: torch.device) -> float:
         return math.inf
     if objective.couples_images or batch_norms.running_stats(objective.backbone):
         return _CPU_BOUNDS[1]  # as runs that began without a `train.loss_batch_size` had it
-    trained = sum(p.numel() for p in objective.parameters() if p.requires_grad)
-    return min(max(_CPU_ACTIVATIONS * trained, _CPU_BOUNDS[0]), _CPU_BOUNDS[1])
+    useful = _CPU_ACTIVATIONS * _trained_parameters(objective)
+    return min(max(useful, _CPU_BOUNDS[0]), _CPU_BOUNDS[1])
 
 
 def _images_that_fit(room: float, per_image: int, checkpointing: bool) -> int:

@@ -16,6 +16,7 @@ from sslvit.objectives.base import Objective
 from sslvit.runtime import clock, distributed, hardware, seeds, torch_internals
 from sslvit.runtime.console import Progress
 from sslvit.runtime.schedules import Step
+from sslvit.runtime.threads import side_by_side
 from sslvit.tasks.score import Score
 from sslvit.training import batch_norms, plan, sharding
 from sslvit.training.checkpoint import Checkpoints
@@ -34,6 +35,13 @@ class Outcome(NamedTuple):
     applied: Tensor  # false if the step was skipped
     overflowed: Tensor  # true if that was only because fp16's loss scale was too high
     unreadable: Tensor  # images in the global batch
+
+
+class _Pass(NamedTuple):
+    """What one micro-batch adds to a step."""
+
+    means: dict[str, Tensor]
+    gradients: dict[Tensor, Tensor]  # by parameter, unless they are in its `grad` already
 
 
 class Span(NamedTuple):
@@ -190,22 +198,48 @@ class Trainer:
 
     def _gradients(self, batches: Iterable[Batch], step: Step, tick: Tick) -> dict[str, Tensor]:
         """Accumulate gradients, and return this rank's part of the means of `forward`'s outputs."""
-        split, ddp = self.plan.split, self.model is not self.objective
         sums: dict[str, Tensor] = {}
-        for micro, batch in enumerate(batches):
-            seeds.seed_all(self.seed, "step", step.index, *split.seed(micro))
-            # Micro-batches may differ in size, and gradients are averaged over the ranks.
-            fraction = split.counts(micro) * len(batch["labels"]) / split.batch_size
-            # FSDP reduces every time, because unreduced gradients are not sharded.
-            with self.model.no_sync() if ddp and micro < split.accumulation - 1 else nullcontext():
-                with hardware.autocast(self.world.device, self.plan.precision):
-                    outputs = self.model(batch, step)
-                self.optimizer.scaler.scale(outputs["loss"] * fraction * split.ranks).backward()
-            outputs = outputs | {"unreadable": batch["unreadable"].float().mean()}
-            for name, value in outputs.items():
-                sums[name] = sums.get(name, 0) + value.detach().float() * fraction
-            tick()
+        at_once = self.plan.at_once
+        run = self._backward if at_once == 1 else self._backward_in_thread
+        with side_by_side(lambda each: run(*each, step), enumerate(batches), at_once) as passes:
+            for means, gradients in passes:
+                if gradients:  # added up in the micro-batches' order, so that a run repeats exactly
+                    torch.autograd.backward(list(gradients), list(gradients.values()))
+                    gradients.clear()
+                for name, value in means.items():
+                    sums[name] = sums.get(name, 0) + value
+                tick()
         return sums
+
+    def _backward(self, micro: int, batch: Batch, step: Step) -> _Pass:
+        split, ddp = self.plan.split, self.model is not self.objective
+        seeds.seed_all(self.seed, "step", step.index, *split.seed(micro))
+        # FSDP reduces every time, because unreduced gradients are not sharded.
+        with self.model.no_sync() if ddp and micro < split.accumulation - 1 else nullcontext():
+            loss, means = self._forward(micro, batch, step)
+            loss.backward()
+        return _Pass(means, {})
+
+    def _backward_in_thread(self, micro: int, batch: Batch, step: Step) -> _Pass:
+        with seeds.own_generator(self.seed, "step", step.index, *self.plan.split.seed(micro)):
+            loss, means = self._forward(micro, batch, step)
+        parameters = list(self.optimizer.parameters.values())
+        found = zip(
+            parameters, torch.autograd.grad(loss, parameters, allow_unused=True), strict=True
+        )
+        return _Pass(means, {parameter: grad for parameter, grad in found if grad is not None})
+
+    def _forward(self, micro: int, batch: Batch, step: Step) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return a micro-batch's part of the scaled loss, and of the outputs' means."""
+        split = self.plan.split
+        # Micro-batches may differ in size, and gradients are averaged over the ranks.
+        fraction = split.counts(micro) * len(batch["labels"]) / split.batch_size
+        # Threads would share autocast's cache, and each empties it when it is done.
+        with hardware.autocast(self.world.device, self.plan.precision, self.plan.at_once == 1):
+            outputs = self.model(batch, step)
+        loss = self.optimizer.scaler.scale(outputs["loss"] * fraction * split.ranks)
+        outputs = outputs | {"unreadable": batch["unreadable"].float().mean()}
+        return loss, {name: value.detach().float() * fraction for name, value in outputs.items()}
 
     def _step(self, micro_batches: Iterable[Batch], step: Step, tick: Tick) -> Outcome:
         statistics = batch_norms.Snapshot(self.objective.backbone)

@@ -10,8 +10,9 @@ from sslvit.backbones.preprocessing import evaluation_view
 from sslvit.data.images.decoder import Decoder
 from sslvit.data.sources.opening import open_data
 from sslvit.features import extraction
-from sslvit.features.extraction import Extractor, side_by_side
+from sslvit.features.extraction import Extractor
 from sslvit.runtime import distributed, hardware
+from sslvit.runtime.threads import side_by_side
 from support import build, on_cpu_only, randomised
 
 

@@ -118,7 +118,7 @@ def test_no_fold_or_split_cuts_a_group_or_takes_a_whole_class(seed):
     for sides in (splits.folds(strata, groups), val):
         assert all(len(set(sides[groups == group])) == 1 for group in groups)
     assert set(strata[~val]) == set(strata)
-    tuning = splits.for_tuning(labelled(strata, groups))
+    tuning = splits.for_tuning(labelled(strata, groups), enough=5000)
     assert all(set(strata[tuning != fold]) == set(strata) for fold in range(tuning.max() + 1))
 
 

@@ -13,6 +13,7 @@ from sslvit.backbones.families.vit import ViT
 from sslvit.backbones.layers.block import Lean, Positions, fused_qkv
 from sslvit.backbones.spec import BackboneSpec, Pool, Size
 from sslvit.errors import require
+from sslvit.runtime import seeds
 
 RESCALE = 2.0  # DINOv3's, which timm leaves off
 
@@ -82,7 +83,7 @@ class RotaryViT(ViT):
             return [(angles,)] * len(net.blocks)
         # Each block scales the coordinates by its own log-uniform factor. It is drawn out here,
         # so a block that is compiled or recomputed sees the same one.
-        powers = 2 * torch.rand(len(net.blocks), device=images.device) - 1
+        powers = 2 * seeds.rand(len(net.blocks), device=images.device) - 1
         return [(angles * factor,) for factor in rescale_of(self.spec) ** powers]
 
 

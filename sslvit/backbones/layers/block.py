@@ -9,6 +9,8 @@ from timm.models import checkpoint
 from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 
+from sslvit.runtime import seeds
+
 ALL = slice(None)
 Positions = list[tuple[Tensor, ...]]  # for each block, its extra inputs, such as rotary angles
 
@@ -41,7 +43,7 @@ class Lean(nn.Module):
         if not (self.training and self.dropped_share):
             return residual + branch(x) if scale is None else residual.addcmul(branch(x), scale)
         count = max(1, int(len(x) * (1 - self.dropped_share)))
-        kept = torch.rand(len(x), device=x.device).argsort()[:count]
+        kept = seeds.rand(len(x), device=x.device).argsort()[:count]
         update = branch(x.index_select(0, kept))
         update = update if scale is None else update * scale
         return residual.index_add(0, kept, update.to(residual.dtype), alpha=len(x) / count)
@@ -107,7 +109,7 @@ class DropPath(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if not self.training:
             return x
-        draw = torch.rand(len(x), *[1] * (x.ndim - 1), device=x.device)
+        draw = seeds.rand(len(x), *[1] * (x.ndim - 1), device=x.device)
         return x * ((draw < self.survival) / self.survival).to(x.dtype)
 
 

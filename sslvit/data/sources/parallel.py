@@ -69,7 +69,9 @@ class Prefetcher:
         ours = [running for running in list(self._running) if running[0] == job[0]]
         if job not in ours and len(ours) < _MAX_FETCHES:
             self._running.add(job)
-            threading.Thread(name="prefetch", target=self._run, args=(job, fetch), daemon=True).start()
+            threading.Thread(
+                name="prefetch", target=self._run, args=(job, fetch), daemon=True
+            ).start()
 
     def _run(self, job: tuple[int, int], fetch: Callable[[], object]) -> None:
         with suppress(InputError, RunError):  # the read will fail too, and report it
