@@ -1,8 +1,8 @@
 """Plots linear probe accuracy against minutes of pretraining, for transformers' MAE and for ours.
 
-Both train the backbone of recipes/mae.yaml on CIFAR-10, and `sslvit probe` scores both. The peer
-first gets ten trials on training images, as our recipe did, and their time is not counted. Each
-point is a whole run, with its own schedule. A point that was measured is not measured again.
+Both train the backbone of recipes/mae.yaml on CIFAR-10, and `sslvit probe` scores both. The peer is
+first tuned on training images, and that time is not counted. Each point is a whole run, with its
+own schedule. A point that was measured is not measured again.
 """
 
 import argparse
@@ -38,28 +38,18 @@ Point = dict[str, float]  # minutes and probe
 
 @dataclass(frozen=True)
 class Settings:
-    """The peer's. They start as those of recipes/mae.yaml."""
+    """The peer's. They start from what our own recipe's ten trials found."""
 
-    batch_size: int = 256
+    batch_size: int = 128
     lr: float = 1.5e-3  # at a batch of 256, and by the root of any other
-    least_area: float = 0.2
+    least_area: float = 0.5
     mask_ratio: float = 0.75
-    decoder_width: int = 128
+    decoder_width: int = 64
     decoder_depth: int = 2
 
 
 # Each is tried on top of those that gained.
-CHANGES = [
-    {"batch_size": 128},
-    {"batch_size": 64},
-    {"least_area": 0.5},
-    {"decoder_width": 64},
-    {"decoder_depth": 1},
-    {"lr": 3e-3},
-    {"lr": 7.5e-4},
-    {"mask_ratio": 0.6},
-    {"batch_size": 32},
-]
+CHANGES = [{"batch_size": 64}, {"lr": 7.5e-4}, {"decoder_width": 128}, {"batch_size": 32}]
 
 
 def peer(settings: Settings, train: Path, minutes: float, out: Path) -> None:
@@ -169,7 +159,7 @@ def main() -> None:
     parser.add_argument("labelled", type=Path, help="those of them that a probe learns from")
     parser.add_argument("tuning", type=Path, help="others of them, which score the peer's trials")
     parser.add_argument("test", type=Path)
-    parser.add_argument("--trial", type=float, default=2, help="minutes")
+    parser.add_argument("--trial", type=float, default=5, help="minutes")
     parser.add_argument("--peer-minutes", nargs="+", type=float, default=[18])
     parser.add_argument("--minutes", nargs="*", type=float, default=[6])
     parser.add_argument("--out", type=Path, default=Path("runs/time_to_accuracy"))

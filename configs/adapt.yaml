@@ -1,5 +1,5 @@
 # What `sslvit adapt` trains where `adapt_neighbours` cannot serve: with new bands, on a stream, or
-# on a backbone that is no ViT. The recipe is ours: see docs/adapting.md. By hand:
+# on a backbone that is no ViT. The recipe is ours: see docs/guides/adapting.md. By hand:
 #
 #   sslvit pretrain --config adapt data.train=DATA
 

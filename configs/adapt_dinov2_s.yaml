@@ -1,4 +1,4 @@
-# Continues the public DINOv2 ViT-S/14 with its own objective. See docs/continued-pretraining.md.
+# Continues the public DINOv2 ViT-S/14 with its own objective. See docs/guides/adapting.md.
 #
 #   accelerate launch -m sslvit.pretrain --config configs/adapt_dinov2_s.yaml data.train=DATA
 

@@ -1,5 +1,5 @@
 # What `sslvit adapt` trains a ViT with. It fits the size, bank, turns, flips, batch and learning
-# rate to your images and budget. The recipe is ours: see docs/adapting.md. By hand:
+# rate to your images and budget. The recipe is ours: see docs/guides/adapting.md. By hand:
 #
 #   sslvit pretrain --config adapt_neighbours data.train=DATA
 

@@ -244,7 +244,7 @@ def test_eurosats_thirteen_bands_reach_timm_and_onnx_as_the_manual_shows(
     export(run, tmp_path / "onnx", "onnx")
     (tmp_path / "tile.tif").symlink_to(tile)
     manual = {}
-    page = (ROOT / "docs" / "domain-images.md").read_text()
+    page = (ROOT / "docs/guides/domain-images.md").read_text()
     exec(re.search(r"```python\n(.*?)```", page, re.S)[1], manual)
     np.testing.assert_allclose(manual["features"].detach(), expected, atol=1e-4)
 

@@ -1,4 +1,4 @@
-# DINO on a small ViT for 32 px images, sized for a CPU. Measured in docs/results.md.
+# DINO on a small ViT for 32 px images, sized for a CPU. Measured in docs/how-it-works/results.md.
 #
 #   sslvit pretrain --config cifar/dino_vit data.train=DATA
 

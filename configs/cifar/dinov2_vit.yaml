@@ -1,4 +1,4 @@
-# DINOv2 on a small ViT for 32 px images, sized for a CPU. Measured in docs/results.md.
+# DINOv2 on a small ViT for 32 px images, sized for a CPU. Measured in docs/how-it-works/results.md.
 #
 #   sslvit pretrain --config cifar/dinov2_vit data.train=DATA
 

@@ -1,5 +1,5 @@
 # MAE in a hurry: CrossMAE's decoder, growing views, Muon and a small batch.
-# Measured on CIFAR-10 alone, in docs/speed.md.
+# Measured on CIFAR-10 alone, in docs/how-it-works/speed.md.
 #
 #   sslvit pretrain --config cifar/fast_mae_vit data.train=DATA
 

@@ -1,4 +1,4 @@
-# LeJEPA on a small ViT for 32 px images, sized for a CPU. Measured in docs/results.md.
+# LeJEPA on a small ViT for 32 px images, sized for a CPU. Measured in docs/how-it-works/results.md.
 #
 #   sslvit pretrain --config cifar/lejepa_vit data.train=DATA
 

@@ -1,4 +1,4 @@
-# MAE on a small ViT for 32 px images, sized for a CPU. Measured in docs/results.md.
+# MAE on a small ViT for 32 px images, sized for a CPU. Measured in docs/how-it-works/results.md.
 #
 #   sslvit pretrain --config cifar/mae_vit data.train=DATA
 

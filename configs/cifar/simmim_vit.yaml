@@ -1,4 +1,4 @@
-# SimMIM on a small ViT for 32 px images, sized for a CPU. Measured in docs/results.md.
+# SimMIM on a small ViT for 32 px images, sized for a CPU. Measured in docs/how-it-works/results.md.
 # It is made for fine-tuning: its frozen features are poor.
 #
 #   sslvit pretrain --config cifar/simmim_vit data.train=DATA

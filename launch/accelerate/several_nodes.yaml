@@ -1,5 +1,5 @@
 # Several machines. num_processes counts all their GPUs, and each has its own machine_rank.
-# Without mixed_precision or dynamo_config, sslvit chooses them: see docs/accelerate.md.
+# Without mixed_precision or dynamo_config, sslvit chooses them: see docs/reference/accelerate.md.
 compute_environment: LOCAL_MACHINE
 distributed_type: MULTI_GPU
 num_machines: 2

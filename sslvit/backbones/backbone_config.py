@@ -34,6 +34,39 @@ BlackAndWhite = Annotated[
 
 @dataclass
 class BackboneConfig:
+    """The network. A key that is `null` keeps the model's own value.
+
+    Attributes:
+        name: One of timm's models, with random weights.
+        weights: A MODEL to start from. It replaces `name`, and the keys from `channels` on.
+        image_size: One side, or `[height, width]`. Position embeddings are resized to match.
+        pool: `cls` is the class token, and `mean` the mean patch. `mean_norm` adds a new norm after
+            that mean, as in MAE's fine-tuning.
+        position_resize: How position embeddings are interpolated: `bicubic`, `offset`, `antialias`
+            or `geometric`.
+        window: A Swin's window, which otherwise grows with the image.
+        drop_path: Stochastic depth: the last block's probability of being dropped.
+        drop_path_rule: `linear` rises from 0 in the first block, and `uniform` is constant.
+            `fixed_count` drops exactly that share of the images, and skips their work.
+        trained_blocks: Train only the last so many blocks of `weights`.
+        mean: The input's mean for each channel, from 0 to 1.
+        std: Its standard deviation.
+        crop_pct: The share of the short side that evaluation's centre crop keeps.
+        value_range: `[black, white]` of images past 8 bits, in place of measured values.
+        stretch: Stretch whole images to the model's shape. By default for long images, and for
+            training on labels without a `crop_pct`.
+        whitened_stem: Start the patch embedding from the principal components of 64 images. Use it
+            with `optim.stem_lr_scale=0.1`.
+        sincos_positions: Start a new ViT's position embeddings from MAE's table. They still learn.
+        channels: 3, or one for each band. RGB weights are widened to it.
+        patch_size: In pixels. Each later stage of a Swin doubles it.
+        width: Each later stage of a Swin doubles it.
+        depth: Blocks. A Swin takes a list, with a number for each stage.
+        heads: Attention heads, likewise.
+        layer_scale: A ViT's initial LayerScale.
+        registers: A ViT's register tokens.
+    """
+
     name: str = "vit_base_patch16_224"
     weights: str | None = None
     image_size: ImageSize = None
@@ -50,7 +83,6 @@ class BackboneConfig:
     stretch: bool | None = None
     whitened_stem: bool = False
     sincos_positions: bool = False
-    # The shape of a fresh backbone. Pretrained weights bring their own.
     channels: Count[int | None] = None
     patch_size: Count[int | None] = None
     width: Count[int | None] = None

@@ -31,6 +31,18 @@ _FEWEST_PATCHES = 64  # With fewer, a step is hardly faster.
 
 @dataclass
 class ClassifyConfig(ObjectiveConfig):
+    """The settings of fine-tuning.
+
+    Attributes:
+        rand_augment: timm's RandAugment setting, or `null`.
+        erase_prob: The probability of random erasing.
+        mixup: Mixup's alpha, or 0 for none.
+        cutmix: CutMix's alpha, likewise.
+        label_smoothing: The share of a label that goes to all classes.
+        head: `probe` starts from a linear probe, and `kept` from the head of `backbone.weights`.
+        head_std: The standard deviation of a `fresh` head's weights.
+    """
+
     crop_area: FractionInterval = field(default_factory=lambda: [0.08, 1.0])
     flip: bool = True
     turns: bool = False

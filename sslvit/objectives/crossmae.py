@@ -18,6 +18,13 @@ from sslvit.runtime.ranges import Count
 
 @dataclass
 class CrossMAEConfig(MAEConfig):
+    """The settings of CrossMAE.
+
+    Attributes:
+        predict_ratio: The share of all patches that is predicted.
+        mix_layers: Each decoder block reads its own mix of the encoder's blocks, not only the last.
+    """
+
     decoder_depth: Count[int] = 12
     predict_ratio: float = 0.25
     mix_layers: bool = True

@@ -23,6 +23,12 @@ from sslvit.runtime.schedules import Step
 
 @dataclass
 class DINOConfig(SelfDistillationConfig):
+    """The settings of DINO.
+
+    Attributes:
+        region_loss: Add EsViT's region loss.
+    """
+
     region_loss: bool = False
 
 

@@ -31,6 +31,16 @@ from sslvit.runtime.schedules import Step
 
 @dataclass
 class DINOv2Config(SelfDistillationConfig):
+    """The settings of DINOv2.
+
+    Attributes:
+        targets: Balance the teacher's targets by `centring` or `sinkhorn`.
+        shared_head: Use one head for the DINO and iBOT losses.
+        mask_shape: Mask rectangular `blocks`, or single `cells`.
+        patch_weight: The weight of iBOT's loss.
+        koleo_weight: The weight of the KoLeo loss.
+    """
+
     train_gain: bool = True
     targets: Literal["centring", "sinkhorn"] = "centring"
     shared_head: bool = True

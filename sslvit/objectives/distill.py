@@ -42,6 +42,15 @@ _WORTH_CACHING = 2, 100
 
 @dataclass
 class DistillConfig(ObjectiveConfig):
+    """The settings of distillation.
+
+    Attributes:
+        teacher: Any MODEL.
+        teacher_size: The image size that it sees, if not its own.
+        targets: Whether its features are `cached` or `live`.
+        patch_weight: The weight of the patch features, beside 1 for the pooled ones.
+    """
+
     teacher: str | None = None
     teacher_size: ImageSize = None
     targets: Literal["auto", "cached", "live"] = "auto"

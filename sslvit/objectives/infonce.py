@@ -25,6 +25,12 @@ from sslvit.runtime.schedules import Step
 
 @dataclass
 class InfoNCEConfig(ObjectiveConfig):
+    """The settings of InfoNCE.
+
+    Attributes:
+        temperature: Divides the cosines. A higher one makes coarser clusters.
+    """
+
     temperature: Positive[float] = 0.15
     mask_ratio: BelowOne[float] = 0.5
     crop_area: FractionInterval = field(default_factory=lambda: [0.5, 1.0])

@@ -21,6 +21,13 @@ _KNOTS, _LAST_KNOT = 17, 3.0  # the values of t at which characteristic function
 
 @dataclass
 class LeJEPAConfig(MultiCropConfig, ObjectiveConfig):
+    """The settings of LeJEPA.
+
+    Attributes:
+        sigreg_weight: SIGReg's share of the loss: the paper's λ.
+        directions: The random directions that it tests in a step.
+    """
+
     sigreg_weight: ProperFraction[float] = 0.05
     directions: Count[int] = 1024
     head_width: Count[int] = 2048

@@ -23,6 +23,15 @@ _MOMENTUM = 0.1
 
 @dataclass
 class LinearConfig(ObjectiveConfig):
+    """The settings of the papers' linear probes.
+
+    Attributes:
+        last_blocks: Join the pooled outputs of the last so many blocks.
+        mean_patch: Add the last block's mean patch.
+        batch_norm: Apply BatchNorm to the features.
+        resampling: Resize crops by `bicubic` or `bilinear` interpolation.
+    """
+
     last_blocks: int = 1
     mean_patch: bool = False
     batch_norm: bool = False

@@ -24,6 +24,19 @@ from sslvit.runtime.schedules import Step
 
 @dataclass
 class MAEConfig(ObjectiveConfig):
+    """The settings of MAE.
+
+    Attributes:
+        mask_ratio: The share of the patches that the encoder does not see.
+        normalize_pixels: Standardise each target patch: MAE's `norm_pix_loss`.
+        decoder_width: The decoder's width.
+        decoder_depth: Its blocks.
+        decoder_heads: Its attention heads.
+        crop_area: The least and greatest share of the image in a random resized crop.
+        flip: Mirror half of the crops.
+        turns: Add random quarter turns.
+    """
+
     mask_ratio: ProperFraction[float] = 0.75
     normalize_pixels: bool = True
     decoder_width: Count[int] = 512

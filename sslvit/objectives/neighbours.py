@@ -39,6 +39,15 @@ _LEAST_IMAGES = 4
 
 @dataclass
 class NeighboursConfig(ObjectiveConfig):
+    """The settings of learning from neighbours.
+
+    Attributes:
+        bank_size: The most images among which neighbours are found.
+        anchor_weight: The weight of an image's former features in its target, beside 1 for its
+            neighbours.
+        patch_weight: The weight of holding the patch features to the former ones.
+    """
+
     bank_size: Count[int] = 4096
     anchor_weight: NonNegative[float] = 0.25
     patch_weight: NonNegative[float] = 1.0

@@ -29,6 +29,21 @@ Factor = Annotated[float, Form("from 1 to 4", lambda factor: 1 <= factor <= 4)]
 
 @dataclass
 class SegmentConfig(ObjectiveConfig):
+    """The settings of segmentation.
+
+    Attributes:
+        zoom: The factor by which images are enlarged, in training and in use: 1, or the model's.
+        min_region: A predicted region of fewer pixels gets the first class.
+        scale_jitter: Half of the crops are enlarged or shrunk by up to this factor.
+        light_jitter: The largest change of brightness and of contrast.
+        by_class: The share of the crops that are cut around a class, rare ones more often.
+        pastes: How often a crop has an even chance to get another's regions pasted in.
+        prior_correction: In training, logits lose this times the log of their class's share. More
+            finds fewer regions, true and false.
+        class_weight_power: In the cross-entropy, a class counts by its share to minus this power.
+        dice_weight: The weight of the Dice loss, beside 1 for the cross-entropy.
+    """
+
     zoom: Zoom = None
     min_region: Count[int | None] = None
     scale_jitter: Factor = 1.35

@@ -25,6 +25,13 @@ _ODD = Range("an odd number of pixels, at least 3", lambda side: side > 1 and si
 
 @dataclass
 class SimMIMConfig(ObjectiveConfig):
+    """The settings of SimMIM.
+
+    Attributes:
+        mask_size: The side of a masked square, in pixels.
+        norm_window: Standardise each target pixel within a window of this side. SwinV2 uses 47.
+    """
+
     mask_ratio: ProperFraction[float] = 0.6
     mask_size: Count[int] = 32
     norm_window: Annotated[int | None, _ODD] = None

@@ -21,6 +21,24 @@ from sslvit.training.train_config import OptimConfig, TrainConfig
 
 @dataclass
 class DataConfig(LabelOptions):
+    """The datasets of a run.
+
+    Attributes:
+        train: The training DATA. It may move, if its content stays.
+        val: Labelled DATA. Fine-tuning validates on it, and pretraining ends with a k-NN score on
+            it.
+        labelled: Labelled DATA for pretraining's checks. From scratch, `data.train` stands in.
+        bands: The bands to use, in order, counted from 1.
+        workers: Loader processes for each rank: on a GPU its cores but one, on a CPU one in eight.
+        lanes: The shards that are read at once: 128, or as many as the cache allows.
+        max_unreadable: The run stops if a larger share of its images cannot be read.
+        label_fraction: The share of each class whose labels are used.
+        metric: `top1` or `balanced`. By default the class sizes decide.
+        keep_leaks: Score the images of `data.val` that leak from training too.
+        calibration_fraction: The share that fine-tuning holds out to calibrate on: 0.2 without
+            `data.val`, and else 0.
+    """
+
     train: str = "data/train"
     val: str | None = None
     labelled: str | None = None
@@ -36,6 +54,13 @@ class DataConfig(LabelOptions):
 
 @dataclass
 class RunConfig:
+    """The settings of one run.
+
+    Attributes:
+        output_dir: The run folder. A config without one gets `runs/` and its file's name.
+        seed: Seeds the weights, the order of samples, augmentations and masks.
+    """
+
     output_dir: str = "runs/default"
     seed: int = 0
     data: DataConfig = field(default_factory=DataConfig)

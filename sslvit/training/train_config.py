@@ -28,6 +28,29 @@ Sides = Annotated[
 
 @dataclass
 class OptimConfig:
+    """The optimizer. Its learning rate warms up linearly, and then follows a cosine.
+
+    Attributes:
+        name: `adamw`, `muon`, `sgd` or `lars`. Muon takes the blocks' matrices, and AdamW the rest.
+        lr: The base learning rate. The peak is `lr` * `train.batch_size` / `lr_batch_size`.
+        lr_batch_size: With `null`, `lr` is the peak itself.
+        lr_scaling: With `sqrt`, the peak follows the root of that ratio.
+        min_lr: The last learning rate, which is not scaled.
+        warmup: Its share of the run.
+        warmup_from: Its first learning rate, as a share of the peak.
+        lr_drops: In place of the cosine, divide by 10 at these shares of the run.
+        layer_decay: Each block gets this factor times the next one's learning rate.
+        stem_lr_scale: A further factor for the patch embedding.
+        head_lr_scale: The factor for heads and decoders.
+        freeze_backbone: The share of the run in which only heads train: 0.1 when pretraining from
+            weights with fresh heads, and else 0.
+        weight_decay: Biases and norms are exempt, and whatever else the paper exempts.
+        final_weight_decay: The weight decay moves to this value, on a cosine.
+        betas: AdamW's. The first is the momentum of SGD and LARS.
+        clip_norm: The largest norm of the gradient.
+        clip_over: Clip `all` parameters together, each `network` or each `tensor`.
+    """
+
     name: Literal["adamw", "muon", "sgd", "lars"] = "adamw"
     lr: Positive[float] = 1.5e-4
     lr_batch_size: Count[int | None] = 256
@@ -53,6 +76,33 @@ class OptimConfig:
 
 @dataclass
 class TrainConfig:
+    """The length of a run, its batches and its records.
+
+    Attributes:
+        epochs: Rounded up to whole steps.
+        steps: Overrides `epochs`.
+        minutes: A time budget, which overrides both.
+        batch_size: The global batch, over all processes and gradient accumulation.
+        loss_batch_size: The most images that a loss, BatchNorm or Mixup sees together.
+        resolutions: The views' sides for equal shares of the steps, such as `[96,160,224]`.
+        precision: `bf16`, `fp16` (on a GPU) or `fp32`. `auto` follows Accelerate, or else the
+            hardware.
+        micro_batch_size: The most images in a forward pass. By default, as many as fit.
+        compile: Whether to use `torch.compile`. With `auto`, if the run is long enough to repay it.
+        gradient_checkpointing: Recompute activations, to save memory.
+        fsdp: Shard the model over the processes.
+        threads: CPU threads for each process. By default, its share of the cores.
+        checkpoint_every: In steps. The last step is always saved.
+        keep_checkpoints: How many recent ones stay.
+        log_every: In steps.
+        validate_every: In steps. By default an epoch, or a twentieth of the run if that is longer.
+        monitor_every: The steps between checks. By default, checks get 3% of the work.
+        monitor_images: The images in a check, or 0 for no checks. A run that keeps a best
+            checkpoint by them cannot change it.
+        report: Keep sample images, and write `report.html`.
+        trackers: Any of Accelerate's. `wandb`, `mlflow` and `trackio` are extras.
+    """
+
     # What is computed.
     epochs: Positive[float] = 100
     steps: Count[int | None] = None

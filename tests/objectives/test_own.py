@@ -16,7 +16,7 @@ from support import ROOT, build, metrics, saved_tensors, tiny
 @pytest.fixture
 def project(tmp_path, monkeypatch):
     """A folder with the files of the manual's example, as the current one."""
-    page = (ROOT / "docs" / "own-objective.md").read_text()
+    page = (ROOT / "docs/guides/own-objective.md").read_text()
     for name, text in re.findall(r"`(rotation\.\w+)`:\n\n```\w+\n(.*?)```", page, re.DOTALL):
         (tmp_path / name).write_text(text)
     monkeypatch.chdir(tmp_path)

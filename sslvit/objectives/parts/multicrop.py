@@ -39,6 +39,20 @@ PerView = Annotated[Fraction[list[float]], length(3, "[first global view, second
 
 @dataclass
 class MultiCropConfig:
+    """The augmentations of two global crops and some local ones.
+
+    Attributes:
+        local_crops: How many small crops go with the two global ones.
+        local_size: Their side, in pixels.
+        local_area: Their least and greatest share of the image.
+        jitter: Colour jitter: brightness, contrast, saturation and hue.
+        jitter_prob: Its probability.
+        grey_prob: The probability of greyscale.
+        blur_sigma: The range of Gaussian blur, in pixels.
+        blur_prob: Its probability for the first global crop, the second, and the local ones.
+        solarize_prob: That of solarisation, likewise.
+    """
+
     crop_area: FractionInterval = field(default_factory=lambda: [0.4, 1.0])
     local_crops: NonNegative[int] = 8
     local_size: Count[int] = 96

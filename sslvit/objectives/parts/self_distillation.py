@@ -128,6 +128,22 @@ def sinkhorn(
 
 @dataclass
 class SelfDistillationConfig(MultiCropConfig, ObjectiveConfig):
+    """The settings of the projection head and the EMA teacher.
+
+    Attributes:
+        prototypes: The outputs of the projection head.
+        head_width: Its hidden width.
+        bottleneck: The narrow width after that.
+        train_gain: Train the prototypes' norms: the opposite of the authors' `norm_last_layer`.
+        freeze_last_layer: The share of the run in which the prototypes stay as they are.
+        student_temp: The student's softmax temperature.
+        teacher_temp: The teacher's first and last temperature.
+        temp_warmup: The share of the run that takes it from one to the other.
+        temp_stairs: The levels of that warm-up, if it is not to change at every step.
+        momentum: The EMA teacher's first and last momentum, on a cosine.
+        centre_momentum: That of the centre of the teacher's logits.
+    """
+
     prototypes: Annotated[int, _SEVERAL] = 65536
     head_width: Count[int] = 2048
     bottleneck: Count[int] = 256
