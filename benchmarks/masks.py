@@ -20,7 +20,7 @@ import torch
 from PIL import Image
 
 from sslvit.data.targets import IGNORED
-from sslvit.features.specks import without_specks
+from sslvit.evaluation.specks import without_specks
 from sslvit.tasks.score import Score
 from sslvit.tasks.segmentation import Segmentation, compare_masks
 

@@ -1,4 +1,4 @@
-"""Measures the tables of docs/how-it-works/results.md on CIFAR-10. A finished run is not trained again."""
+"""Measures the small recipes on CIFAR-10. A finished run is not trained again."""
 
 import argparse
 from collections.abc import Iterator, Sequence

@@ -66,7 +66,7 @@ def train_with_gradients(recipe, overrides, factors):
 
 
 def probe_on_the_device(model, train, val):
-    with mock.patch.multiple(linear_probe, _SMALL=0, STRENGTHS=[0.1, 1.0]):
+    with mock.patch.multiple(linear_probe, MOST_COPIED=0, STRENGTHS=[0.1, 1.0]):
         return sslvit.score_probe(model, train, val, precision="fp32", workers=0)
 
 

@@ -113,7 +113,9 @@ def test_an_export_is_fine_tuned_without_sslvit(trained, images, tmp_path, monke
     monkeypatch.chdir(tmp_path)
     export(trained, tmp_path / "my-backbone", library)
     (tmp_path / "labelled").symlink_to(images)
-    examples = re.findall(r"```python\n(.*?)```", (DOCS / "guides/export.md").read_text(), re.DOTALL)
+    examples = re.findall(
+        r"```python\n(.*?)```", (DOCS / "guides/export.md").read_text(), re.DOTALL
+    )
     (setup,) = (
         each for each in examples if f"import {library}" in each or f"from {library}" in each
     )

@@ -1,4 +1,4 @@
-"""Each row of docs/reference/accelerate.md. Accelerate's own code turns a config into an environment."""
+"""The manual's table of settings. Accelerate's own code turns a config into an environment."""
 
 import dataclasses
 import inspect
@@ -147,7 +147,9 @@ def names_in(config):
 
 def test_the_table_has_every_setting_and_a_test_for_each():
     status = {}
-    for row in re.findall(r"^\| `.*", (ROOT / "docs/reference/accelerate.md").read_text(), re.MULTILINE):
+    for row in re.findall(
+        r"^\| `.*", (ROOT / "docs/reference/accelerate.md").read_text(), re.MULTILINE
+    ):
         names, word = row.split("|")[1:3]
         status |= dict.fromkeys(re.findall(r"`(\w+)`", names), word.strip())
     asked = re.findall(

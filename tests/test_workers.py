@@ -68,7 +68,7 @@ def test_an_error_that_cannot_be_unpickled_keeps_its_words(start_method):
 
 
 def test_a_worker_that_dies_is_named(start_method):
-    jobs = [(lambda: os.kill(os.getpid(), signal.SIGKILL), (), {})] * 3
+    jobs = [lambda: os.kill(os.getpid(), signal.SIGKILL)] * 3
     with pytest.raises(RunError, match="process died"), parallel.in_processes(jobs, 2) as results:
         list(results)
 

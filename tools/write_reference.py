@@ -5,7 +5,6 @@ import inspect
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +23,9 @@ PAPERS = ["mae", "crossmae", "simmim", "dino", "dinov2"]  # first, since they ex
 
 def commands() -> list[str]:
     found = typer.main.get_command(cli.app).commands
-    rows = {name: {each.name: _flag(each, found[name]) for each in found[name].params} for name in found}
+    rows = {
+        name: {each.name: _flag(each, found[name]) for each in found[name].params} for name in found
+    }
     uses = Counter(row for each in rows.values() for row in each.values())
     variants = {}  # of each flag, its commonest wording
     for row, _ in uses.most_common():

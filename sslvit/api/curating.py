@@ -104,7 +104,7 @@ def select(
         count: How many to choose.
         labelled: The images that have a label so far, if those are not named by `labels`.
         image_size: Pixels, as 224, "224x320" or (224, 320). By default the images decide.
-        seed: Decides which images are drawn by chance.
+        seed: Decides which images are drawn at random.
         out: The folder for `labels.csv`, `images/` and `report.html`.
     """
     require(count > 0, f"--count is how many images to choose, so 1 or more, and not {count}.")
@@ -126,7 +126,7 @@ def select(
         viewer = Viewer(with_groups(source, options), embedder.backbone)
     distributed.on_main(extractor.world, lambda: folder.write(chosen, viewer), reads_data=True)
     say(
-        f"Chose {count:,} images, {len(chosen.by_chance):,} of them by chance. Look at them in "
+        f"Chose {count:,} images, {len(chosen.by_chance):,} of them at random. Look at them in "
         f"{folder.report} or {folder.images}, and fill in the labels of {folder.sheet}."
     )
     return [keys[sample] for sample in chosen.samples]

@@ -1,6 +1,6 @@
 """Scoring models. Without `val`, each function cross-validates on `train`.
 
-The functions return typed results, which `api/__init__.py` turns into JSON for users.
+The functions return typed results, which `public` turns into JSON for users.
 """
 
 import re
@@ -29,10 +29,10 @@ from sslvit.evaluation import (
 from sslvit.evaluation import pictures as drawing
 from sslvit.evaluation.comparison_result import ComparisonResult
 from sslvit.evaluation.eval_split import EvalSplit
-from sslvit.evaluation.viewer import as_uri
 from sslvit.features import fitting
 from sslvit.interchange import check_images, saving
 from sslvit.interchange.provenance import provenance_of
+from sslvit.report import as_uri
 from sslvit.report.scores import ScoreSection
 from sslvit.runtime import outputs
 from sslvit.runtime.console import is_main

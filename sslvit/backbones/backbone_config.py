@@ -38,7 +38,7 @@ class BackboneConfig:
 
     Attributes:
         name: One of timm's models, with random weights.
-        weights: A MODEL to start from. It replaces `name`, and the keys from `channels` on.
+        weights: A MODEL to start from. It replaces `name`, and the keys from `patch_size` on.
         image_size: One side, or `[height, width]`. Position embeddings are resized to match.
         pool: `cls` is the class token, and `mean` the mean patch. `mean_norm` adds a new norm after
             that mean, as in MAE's fine-tuning.

@@ -88,7 +88,7 @@ def main(command: str | None = None) -> None:
 
 def _refuse_expanded_patterns(words: list[str]) -> None:
     """Refuse `key=a{0..9}.tar` that a shell made into ten words: only the last would count."""
-    keys = Counter(match[1] for word in words if (match := re.match(r"([\w.-]+)=.*\.tar", word)))
+    keys = Counter(match[1] for word in words if (match := re.match(r"([\w.-]+)=.*\.tar\b", word)))
     for key, count in keys.items():
         require(
             count == 1,

@@ -12,7 +12,7 @@ from sslvit.runtime.console import is_main, say
 
 _FLAGS = "bands", "precision", "workers"
 Model = Annotated[str, Option("--model", metavar="MODEL", help="Whose features to look through.")]
-Size = Annotated[str | None, Option(metavar="N|HxW", help="Its input.  [default: by the images]")]
+Size = Annotated[str | None, Option(metavar="N|HxW", help="The model's.  [default: by the images]")]
 Out = Annotated[Path, Option(metavar="DIR", help="Gets the table and the report.")]
 
 
@@ -41,7 +41,7 @@ def select(
     ] = None,
     model: Model = PRETRAINED,
     image_size: Size = None,
-    seed: Annotated[int, Option(metavar="N", help="Decides which are drawn by chance.")] = 0,
+    seed: Annotated[int, Option(metavar="N", help="Decides which are drawn at random.")] = 0,
     out: Out = Path("runs/select"),
     **flags: Any,
 ) -> None:

@@ -34,6 +34,7 @@ def embed(
         from sslvit.evaluation.output_files import write_npz
         from sslvit.runtime import outputs
 
+    out = out.expanduser()
     outputs.check(out, outputs.FEATURES)
     result = inference.embed(model, data, patches=patches, **flags)
     if is_main():
@@ -66,6 +67,7 @@ def predict(
         from sslvit.evaluation import mask_files, output_files, predictions
         from sslvit.runtime import outputs, storage
 
+    out = out.expanduser()
     flags |= {"probabilities": probabilities, "json": json, "report": report}
     result = inference.predict(model, data, **flags)
     predictor, task = result.predictor, result.predictor.task

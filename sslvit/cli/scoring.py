@@ -19,16 +19,7 @@ from sslvit.cli.options import (
 )
 from sslvit.runtime.console import is_main, say
 
-_SCORING = (
-    "val",
-    *LABEL_FLAGS,
-    "metric",
-    "keep_leaks",
-    "seed",
-    "crop",
-    "pool",
-    *MODEL_FLAGS,
-)  # see `options`
+_SCORING = "val", *LABEL_FLAGS, "metric", "keep_leaks", "seed", "crop", "pool", *MODEL_FLAGS
 
 
 @with_flags(*_SCORING, "label_fraction")

@@ -14,7 +14,9 @@ TrainedSize = Annotated[
     str | None, Option(metavar="N|HxW", help="The training size.  [default: by images and budget]")
 ]
 Out = Annotated[Path, Option(metavar="DIR", help="Where to work.")]
-Config = Annotated[str, Option(help="A YAML file, or a shipped recipe such as mae_vit_b.")]
+Config = Annotated[
+    str, Option(help="A YAML file, or a shipped recipe such as mae_vit_b or finetune/few_labels.")
+]
 Overrides = Annotated[
     list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as data.train=shards.")
 ]

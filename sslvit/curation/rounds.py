@@ -15,7 +15,7 @@ from sslvit.features import duplicates
 from sslvit.runtime import distributed, seeds
 from sslvit.runtime.console import say
 
-BY_CHANCE = 0.1  # the share that is drawn by chance
+BY_CHANCE = 0.1  # the share that is drawn at random
 _LEAST_CANDIDATES, _CANDIDATES_EACH = 50_000, 10  # in all, and for each that is asked for
 
 
@@ -49,7 +49,7 @@ def choose(
     order = labels.shuffle_keys(data, seed).argsort()
     candidates = np.sort(order[:most])
     if len(data) > most:
-        say(f"Choosing among {most:,} of the images, which are drawn by chance.")
+        say(f"Choosing among {most:,} of the images, which are drawn at random.")
     if np.isin(candidates, unlabelled).mean() < 0.5:  # then sparing the others is worth more
         candidates = np.sort(order[np.isin(order, unlabelled)][:most])
     found = embedder(Subset(data, candidates))

@@ -21,7 +21,7 @@ from sslvit.evaluation.viewer import Viewer
 from sslvit.runtime import outputs, partials, storage
 
 _COPIED = {"JPEG": ".jpg", "PNG": ".png"}  # formats that every viewer shows
-_LITTER = ".DS_Store", "Thumbs.db"  # that looking at a folder leaves in it
+_SYSTEM_FILES = ".DS_Store", "Thumbs.db"  # that looking at a folder leaves in it
 _MOST_SHOWN, _SIDE = 1000, 192  # pictures on the page, and their pixels
 _LONGEST_STEM = 40
 
@@ -102,7 +102,9 @@ class SheetFolder:
 
     def _files(self) -> list[Path]:
         files = (path for path in self.path.rglob("*") if not path.is_dir())
-        return sorted(path for path in files if not path.name.endswith((*_LITTER, partials.SUFFIX)))
+        return sorted(
+            path for path in files if not path.name.endswith((*_SYSTEM_FILES, partials.SUFFIX))
+        )
 
 
 def _viewable(viewer: Viewer, sample: int) -> tuple[bytes, str]:

@@ -151,3 +151,9 @@ def decode_tags(name: str) -> list[str] | None:
 def tags_in(classes: Iterable[str]) -> list[str]:
     """Return all the tags that stored class names stand for, in order."""
     return sorted({tag for name in classes for tag in decode_tags(name) or ()})
+
+
+def commonest_class(histogram: Sequence[int]) -> int:
+    """Return a mask's label, from the counts of its values."""
+    counts = histogram[:IGNORED]
+    return int(np.argmax(counts)) if any(counts) else UNLABELLED

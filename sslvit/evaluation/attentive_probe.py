@@ -25,7 +25,7 @@ _LEAST_STEPS, _EPOCHS = 300, 20
 _MOST_EPOCHS = 90  # by which a few images have long been learned by heart
 _STOPS = 10  # lengths that are tried
 _ENOUGH_HELD_OUT = 200  # images
-_AVERAGED = 0.9  # the momentum of the weights' running mean, which is what gets scored
+_EMA_DECAY = 0.9  # the momentum of the weights' running mean, which is what gets scored
 
 
 class _Head(nn.Module):
@@ -122,7 +122,7 @@ def _training(train: PatchExamples, stride: int, device: torch.device) -> Iterat
         optimizer.step()
         optimizer.zero_grad()
         for mean, now in zip(average.parameters(), head.parameters(), strict=True):
-            mean.data.lerp_(now.data, 1 - _AVERAGED)
+            mean.data.lerp_(now.data, 1 - _EMA_DECAY)
         if step % stride == 0:
             yield average
 

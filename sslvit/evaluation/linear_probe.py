@@ -12,7 +12,7 @@ from sslvit.backbones.build import with_head
 from sslvit.errors import require
 from sslvit.evaluation import splits
 from sslvit.evaluation.examples import MOST_VALUES, Examples
-from sslvit.evaluation.logistic import LinearHead, LogisticProblem, rows_at_once
+from sslvit.evaluation.logistic import MOST_COPIED, LinearHead, LogisticProblem, rows_at_once
 from sslvit.runtime.console import Progress
 from sslvit.runtime.storage import Json
 from sslvit.tasks.base import Task
@@ -22,7 +22,6 @@ MAX_CLASSES = 25_000  # the fit holds some dozens of copies of the weights
 STRENGTHS = [10 ** (power / 2) for power in range(-8, 5)]  # scikit-learn's C, strongest first
 _UNTUNED = 0.1  # when no class has two images
 _PATIENCE = 3  # ever weaker regularisation stops after this many settings without a gain
-_SMALL = 5e7  # numbers. Up to here a fit runs on the host.
 _COSTLY = 1e9  # products in a pass. Up to here the fit that is kept is in fp64, on the host.
 _HELD_OUT, _FEWER_HELD_OUT = 5000, 2000  # rows that tuning scores, and if passes are costly
 _QUICK = 1e6  # numbers, whose fit needs no progress bar
@@ -103,7 +102,7 @@ def fit(
     """Choose the pooling, scaling and C by cross-validation, then fit to all and calibrate."""
     features, labels, images = train.rows(most_values)
     task, quiet = train.labelled.task, features.numel() < _QUICK
-    features = features.double() if features.numel() <= _SMALL else features.to(device)
+    features = features.double() if features.numel() <= MOST_COPIED else features.to(device)
     costly = features.numel() * len(task.outputs) > _COSTLY
     enough = _FEWER_HELD_OUT if costly else _HELD_OUT
     by_image = splits.for_tuning(train.labelled, enough, len(features) / len(train.labelled))

@@ -14,7 +14,7 @@ from sslvit.evaluation import lbfgs
 from sslvit.tasks.base import Task
 
 _LOGITS_AT_ONCE = 1 << 24
-_MOST_COPIED = 5e7  # feature values
+MOST_COPIED = 5e7  # feature values. Up to here a fit runs on the host, on a copy.
 _CURVATURE = 0.05  # about that of the cross-entropy near a good fit
 
 
@@ -43,7 +43,7 @@ class LogisticProblem:
         )
         # Coordinates along the axes are quicker to work with, but are a second copy.
         self.x, self.labels = features, labels
-        self.projected = features.numel() <= _MOST_COPIED
+        self.projected = features.numel() <= MOST_COPIED
         if self.projected:
             self.x = F.pad((features - self.mean) @ self.axes, (0, 1), value=1)
 

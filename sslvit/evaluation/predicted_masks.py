@@ -25,11 +25,11 @@ from sslvit.data.transforms.crops import as_tensor
 from sslvit.errors import RunError
 from sslvit.evaluation import pictures
 from sslvit.evaluation.labels import Labelled
-from sslvit.evaluation.viewer import as_uri
+from sslvit.evaluation.specks import without_specks
 from sslvit.features import embedding, windows
 from sslvit.features.extraction import SMALLER_JOB, Extractor, Pass
 from sslvit.features.row_file import temporary_file
-from sslvit.features.specks import without_specks
+from sslvit.report import as_uri
 from sslvit.report.scores import ScoreSection
 from sslvit.runtime import distributed, faults
 from sslvit.runtime.console import Progress
@@ -142,7 +142,7 @@ def _by_patches(
     found = embedding.on_disk(work, source, extractor)
     for row, sample in enumerate(found.samples.tolist()):
         logits = found.values[np.array([row])].read().view(*model.grid, -1)
-        shape = size_of(work.decoder(source.read(sample)))[::-1]
+        shape = size_of(replace(work.decoder, resolution=None)(source.read(sample)))[::-1]
         confidence = float(logits.softmax(dim=2).amax(dim=2).mean())
         yield sample, PackedMask(shape, confidence, PackedMask.pack([mask_of(logits, shape)]))
 
@@ -151,8 +151,8 @@ def _by_windows(
     model: Backbone, source: Source, extractor: Extractor
 ) -> Iterator[tuple[int, PackedMask]]:
     """Yield a decoder's masks on every rank. The ranks take the images in turn."""
-    world, undiminished = extractor.world, replace(extractor, resolution=None)
-    work = undiminished.build_pass(model, Excerpts(source), model.logits)
+    world, full_size = extractor.world, replace(extractor, resolution=None)
+    work = full_size.build_pass(model, Excerpts(source), model.logits)
     at_once = _IMAGES_PER_TURN * world.num_processes
     prepared = nullcontext() if work.in_fp32 else work.prepared()  # which keeps no fp32 weights
     with prepared, Progress("Segmenting", len(source), quiet=extractor.quiet) as progress:

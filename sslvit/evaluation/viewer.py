@@ -1,6 +1,5 @@
 """Shows any dataset's images to people: in 8 bits, with a model's bands and scale."""
 
-import base64
 import io
 from dataclasses import dataclass
 
@@ -14,6 +13,7 @@ from sslvit.data.images.formats.base import Resolution
 from sslvit.data.images.reading import UnreadableImage
 from sslvit.data.sources.source import Source
 from sslvit.features.extraction import decoder_for
+from sslvit.report import as_uri
 
 _LOSSLESS_UP_TO = 96  # pixels on a side
 
@@ -56,7 +56,3 @@ def webp_uri(image: Image.Image) -> str:
     stream = io.BytesIO()
     image.save(stream, "webp", lossless=max(image.size) <= _LOSSLESS_UP_TO, quality=85)
     return as_uri(stream.getvalue(), "webp")
-
-
-def as_uri(data: bytes, kind: str) -> str:
-    return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"

@@ -23,7 +23,7 @@ _SHARES_OF_LAST = 0.15, 0.6, 1.0  # of the variance, in the blends that are trie
 _TRIED_ON = 1500  # images
 _COMPONENTS, _FIRST_COMPONENTS = 384, 128  # principal ones: that are searched, and linked by first
 _RIDGE = 0.05
-_CLUSTERS = 24  # whose clearness is measured
+_CLUSTERS = 24  # whose separation is measured
 _ROUNDS = 40  # of spreading
 
 Graph: TypeAlias = sparse.csr_array  # [N, N] of symmetric weights
@@ -51,12 +51,12 @@ def fit_projection(features: Tensor, last: int) -> Projection:
 
     some = features[torch.linspace(0, len(features) - 1, min(len(features), _TRIED_ON)).long()]
 
-    def clearness(weights: Tensor) -> float:
+    def separation(weights: Tensor) -> float:
         # A graph has an eigenvalue near 1 for each cluster that few links leave.
         graph = _normalised(link(_locality_preserving(some, weights)(some)))
         return float(torch.linalg.eigvalsh(torch.from_numpy(graph.toarray()))[-_CLUSTERS:].mean())
 
-    return _locality_preserving(features, max(map(blend, _SHARES_OF_LAST), key=clearness))
+    return _locality_preserving(features, max(map(blend, _SHARES_OF_LAST), key=separation))
 
 
 def _locality_preserving(features: Tensor, weights: Tensor) -> Projection:

@@ -113,10 +113,10 @@ def checksum_of(model: str | Path) -> str:
     files = files or list(path.glob("*.onnx*"))
     if not files:
         return ""
-    return digest_of(sorted([*files, *path.glob("*config.json")])).hex()
+    return digest_of_files(sorted([*files, *path.glob("*config.json")])).hex()
 
 
-def digest_of(files: Iterable[Path]) -> bytes:
+def digest_of_files(files: Iterable[Path]) -> bytes:
     digest = hashlib.sha256()
     for file in files:
         with file.open("rb") as stream:

@@ -14,7 +14,7 @@ from sslvit.backbones.base import Backbone, Features
 from sslvit.backbones.spec import SCALE_FIELDS, BackboneSpec, Size
 from sslvit.errors import InputError, require, require_packages
 from sslvit.interchange import timm_folder
-from sslvit.interchange.locate import digest_of
+from sslvit.interchange.locate import digest_of_files
 from sslvit.interchange.onnx_out import PATCHES
 from sslvit.runtime import storage
 
@@ -41,7 +41,7 @@ class OnnxBackbone(Backbone):
         self.spec = spec = _read_spec(self.session.get_modelmeta().custom_metadata_map, path)
         self.pretrained, self.attentive, self.decoder = True, None, None
         self.register_normalization()
-        digest = digest_of(filter(Path.is_file, (path, path.with_name(f"{path.name}.data"))))
+        digest = digest_of_files(filter(Path.is_file, (path, path.with_name(f"{path.name}.data"))))
         # It stands for the weights, which no tensor holds.
         self.register_buffer("digest", torch.tensor(list(digest), dtype=torch.uint8))
         blank = self.run(torch.zeros(1, *spec.input_size))

@@ -6,14 +6,16 @@ from pathlib import Path
 from sslvit.interchange import hints, locate
 from sslvit.interchange.timm_folder import CONFIG
 from sslvit.runtime import storage
-from sslvit.runtime.run_folder import CHECKPOINT, CHECKPOINT_STATE
+from sslvit.runtime.run_folder import CHECKPOINT, CHECKPOINT_STATE, RunFolder
 
 UNTRAINED = "Began untrained."
 
 
 def provenance_of(model: str | Path) -> list[str]:
     """Return one sentence for each stage of a model's training, the earliest first."""
-    if not Path(model).expanduser().exists():
+    given = Path(model).expanduser()
+    # A copied run may lack the links `best` and `last`.
+    if not (given.exists() or RunFolder(given.parent.parent).marker.is_file()):
         name = locate.hub_name(model)
         revision = name and locate.revision_of(name)
         return [_began_as(model) + (f" Hub revision: {revision}." if revision else "")]

@@ -30,8 +30,6 @@ def write(backbone: Backbone, folder: Path) -> None:
     spec, weights = backbone.spec, dict(backbone.net.state_dict())
     name = spec.architecture if spec.pool == "own" else backbone.family
     _expressible(backbone.family in _CONFIGS, f"no {name} that sslvit can write")
-    plain_head = not spec.attentive and not spec.predicts_masks
-    _expressible(plain_head, "no attentive head, nor one for masks")
     _expressible(
         spec.pool != "mean_norm",
         "no ViT with its norm after the mean (backbone.pool=mean or cls would fit)",

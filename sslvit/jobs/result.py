@@ -100,7 +100,7 @@ class PoolGain:
 
 @dataclass(frozen=True)
 class ChanceScore:
-    """The winner's score on those of the labelled images that `select` drew by chance."""
+    """The winner's score on those of the labelled images that `select` drew at random."""
 
     images: int
     metric: str | None = None  # None, as are the others, if the images are too few

@@ -113,13 +113,15 @@ class Objective(nn.Module, ABC):
     """
 
     Config: ClassVar[type[ObjectiveConfig]] = ObjectiveConfig
-    supervised: ClassVar[bool] = False  # true for the subclasses of `parts.supervised.Supervised`
+    supervised: ClassVar[bool] = False  # true for the subclasses of `Supervised`
     dense: ClassVar[bool] = False  # whether it learns masks, and so gets a backbone with a decoder
     reads_labels: ClassVar[bool] = True  # then remote tars are all indexed before the first step
     takes_tensors: ClassVar[bool] = False  # whether `transform` takes more than 8-bit PIL images
     takes_uint8: ClassVar[bool] = False  # whether it also takes a photo as a uint8 tensor
     loss_should_fall: ClassVar[bool] = True  # false if its targets move, as an EMA teacher's do
-    knn_should_rise: ClassVar[bool] = True  # false if its last block is trained to draw pixels
+    knn_should_rise: ClassVar[bool] = (
+        True  # false if its last block is trained to reconstruct pixels
+    )
     pretrains: ClassVar[bool] = False  # whether it masks patches, or crops to other sizes
     shardable: ClassVar[bool] = True  # whether FSDP can shard it
     # Config keys that name a MODEL. Each reaches the constructor by that name, as a `Frozen`.

@@ -141,11 +141,11 @@ def losses(logits: Tensor, masks: Tensor, class_weights: Tensor) -> dict[str, Te
         sums = values.new_zeros(log_p.shape[:2])  # for each image first, which fp32 can still count
         return sums.scatter_add(1, labels.flatten(1), (values * known).flatten(1)).sum(dim=0)
 
-    surprise = F.nll_loss(log_p, labels, reduction="none")
-    true, both = by_class(torch.ones_like(surprise)), by_class((-surprise).exp())
+    nll = F.nll_loss(log_p, labels, reduction="none")
+    true, both = by_class(torch.ones_like(nll)), by_class((-nll).exp())
     predicted = (log_p.exp() * known[:, None]).sum(dim=(0, 2, 3))
     dice, present = 2 * both / (predicted + true + 1), true > 0
-    weighted = (class_weights * by_class(surprise)).sum()
+    weighted = (class_weights * by_class(nll)).sum()
     return {
         "cross_entropy": weighted / (class_weights * true).sum().clamp_min(1),
         "dice_loss": ((1 - dice) * present).sum() / present.sum().clamp_min(1),

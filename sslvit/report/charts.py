@@ -1,12 +1,13 @@
 """Small charts as data URIs. Import it only to draw, since matplotlib is slow to import."""
 
-import base64
 import io
 from typing import NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullLocator
+
+from sslvit.report import as_uri
 
 _MOST_POINTS = 400
 _GREY, _BLUE = "#5b6472", "#2563eb"
@@ -87,4 +88,4 @@ def _as_uri(figure: Figure) -> str:
     axes.spines[:].set_visible(False)
     stream = io.BytesIO()
     figure.savefig(stream, format="svg", metadata={"Date": None, "Creator": None})
-    return "data:image/svg+xml;base64," + base64.b64encode(stream.getvalue()).decode()
+    return as_uri(stream.getvalue(), "svg+xml")

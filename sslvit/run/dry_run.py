@@ -36,7 +36,7 @@ def dry_run(config: RunConfig) -> None:
     del real  # and with it the objective, which takes memory on the device
 
     scratch = small.folder.path
-    say("The dry run takes two steps, of one micro-batch each.")
+    say("The dry run takes two short steps.")
     try:
         for step in (1, 2):
             runner.run(small, data, until=step)
@@ -70,9 +70,9 @@ def _short_config(real: Run) -> RunConfig:
         steps=max(steps * planned.split.accumulation, 2),  # as much work, so `auto` compiles
         minutes=None,
         resolutions=None,  # the largest views are those that may not fit
-        batch_size=size * world.num_processes,
+        batch_size=size * planned.at_once * world.num_processes,
         loss_batch_size=size * (world.num_processes if spread else 1),
-        micro_batch_size=size,
+        micro_batch_size=size if planned.at_once == 1 else None,
         gradient_checkpointing=planned.gradient_checkpointing,
         compile=config.train.compile if planned.compile else False,
         monitor_images=0 if config.train.monitor_images == 0 else _SCORED_IMAGES,

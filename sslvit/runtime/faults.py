@@ -81,7 +81,7 @@ def explained_paths() -> Iterator[None]:
 def write_error(path: object, error: OSError) -> RunError:
     if error.errno in OUT_OF_FILES:
         return _out_of_files()
-    advice = "Free some space" if error.errno in _DISK_FULL else "Mend that"
+    advice = "Free some space" if error.errno in _DISK_FULL else "Fix that"
     return RunError(f"Could not write {path}: {error.strerror or error}. {advice} and run again.")
 
 

@@ -98,25 +98,25 @@ class Regression(Task):
         return means.where(~means.isnan(), self.scale_for(means)[0]).float()
 
     def measure(self, predictions: Tensor, labels: Tensor, groups: np.ndarray) -> Score:
-        kept = np.vstack([np.ones(len(groups), bool), significance.blocks(groups)])
-        per_target, replicates = {}, []
-        for name, predicted, true, known in self._columns(predictions, labels):
-            per_target[name] = _figures(predicted, true) | {"samples": len(true)}
-            replicates.append(_root_mean((predicted - true) ** 2, kept[:, known])[1:])
+        per_target = {
+            name: _figures(predicted, true) | {"samples": len(true)}
+            for name, predicted, true, _ in self._columns(predictions, labels)
+        }
+        replicates = np.array(self.group_errors(predictions, labels, groups).replicates)
         figures: Figures = {}
         for metric in self.metrics:
             values = [x for each in per_target.values() if (x := each[metric.name]) is not None]
             figures[metric.name] = float(np.mean(values)) if values else None
         rmse = figures["rmse"] or 0.0
         # One group shows no spread, and JSON has no infinity.
-        interval = significance.jackknife(rmse, np.mean(replicates, axis=0), (0, 1e300))
+        interval = significance.jackknife(rmse, replicates, (0, 1e300))
         chance = self.chance(predictions, labels)
         return Score(
             self.metrics, figures, {"rmse": interval}, chance=chance, per_target=per_target
         )
 
     def group_errors(self, predictions: Tensor, labels: Tensor, groups: np.ndarray) -> GroupErrors:
-        kept = np.vstack([np.ones(len(groups), bool), significance.blocks(groups)])
+        kept = significance.blocks(groups)
         by_target = [
             _root_mean((predicted - true) ** 2, kept[:, known])
             for _, predicted, true, known in self._columns(predictions, labels)

@@ -140,7 +140,9 @@ class Score:
         if not self.regions:
             return []
         count, false = self.regions["regions"], self.regions["false_per_image"]
-        found = f"{self.regions['found']:.0f}% of {count:,} regions" if count else "No regions"
+        if not count:
+            return [f"The masks have no regions to find. False ones per image: {false:.2f}."]
+        found = f"{self.regions['found']:.0f}% of {count:,} regions"
         return [f"{found} were found, with {false:.2f} false ones per image."]
 
     def weakest_first(self) -> list[str]:

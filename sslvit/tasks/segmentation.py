@@ -62,7 +62,7 @@ class Segmentation(CategoricalTask):
         )
 
     def group_errors(self, predictions: Tensor, labels: Tensor, groups: np.ndarray) -> GroupErrors:
-        kept = np.vstack([np.ones(len(groups)), significance.blocks(groups)])
+        kept = significance.blocks(groups)
         both, predicted, true = _totals(predictions, kept)[:3]
         union = predicted + true - both
         ious = both / union.clip(min=1)

@@ -48,9 +48,9 @@ def wilson(rate: float, count: float) -> list[float]:
 
 
 def blocks(groups: np.ndarray) -> np.ndarray:
-    """Return [K, N], false where the jackknife leaves an image out. A block is whole groups."""
+    """Return a mask [1 + K, N] of all images, then of all but each of K blocks of whole groups."""
     numbers = np.unique(groups, return_inverse=True)[1]
-    return np.arange(min(_BLOCKS, numbers.max() + 1))[:, None] != numbers % _BLOCKS
+    return np.arange(-1, min(_BLOCKS, numbers.max() + 1))[:, None] != numbers % _BLOCKS
 
 
 def jackknife_error(replicates: np.ndarray) -> float:

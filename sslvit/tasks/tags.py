@@ -88,7 +88,7 @@ class Tags(CategoricalTask):
         return Score(self.metrics, figures, {"map": interval}, per_class, chance)
 
     def group_errors(self, predictions: Tensor, labels: Tensor, groups: np.ndarray) -> GroupErrors:
-        kept = np.vstack([np.ones(len(groups), bool), significance.blocks(groups)])
+        kept = significance.blocks(groups)
         columns = zip(self.targets(labels).T.numpy(), predictions.T.numpy(), strict=True)
         by_tag = [_precisions(truth, scores, kept) for truth, scores in columns if truth.any()]
         score, *replicates = (100 * np.mean(by_tag or [np.zeros(len(kept))], axis=0)).tolist()

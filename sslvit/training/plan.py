@@ -148,7 +148,9 @@ def _may_run_side_by_side(objective: Objective, config: TrainConfig, world: Part
     drops_out = any(isinstance(layer, nn.Dropout) and layer.p for layer in backbone.modules())
     return (
         objective.thread_safe
-        and backbone.pretrains  # another model's layers may have state, or draw for themselves
+        and type(objective).__module__.startswith("sslvit.")  # a user's subclass inherits that flag
+        # Another model's layers may have state, or draw for themselves.
+        and all(model.pretrains for model in (backbone, *objective.frozen_backbones()))
         and not drops_out
         and (world.device.type, world.num_processes) == ("cpu", 1)
         and torch.get_num_threads() % 2 == 0
@@ -277,7 +279,7 @@ def compile_in_place(modules: Iterable[nn.Module], device: torch.device, require
     fault = compile_error(device)
     if distributed.any_rank(fault is not None):
         why = f"torch.compile fails here ({fault or 'on another machine of the run'}). {_NEEDS}"
-        require(not required, f"{why} Mend that, or set train.compile=false.")
+        require(not required, f"{why} Fix that, or set train.compile=false.")
         warn(f"{why} Training goes on uncompiled.")
         return False
     torch_internals.allow_graphs(_GRAPHS)
@@ -290,12 +292,12 @@ def compile_in_place(modules: Iterable[nn.Module], device: torch.device, require
 def compile_error(device: torch.device) -> str | None:
     """Return why a tiny function fails to compile on the device, or None if it compiles."""
 
-    def trial(x: Tensor) -> Tensor:
+    def tiny(x: Tensor) -> Tensor:
         return (x.sin() * x).sum()
 
     try:
         x = torch.ones(64, device=device, requires_grad=True)
-        torch.compile(trial, **launcher.compile_options())(x).backward()
+        torch.compile(tiny, **launcher.compile_options())(x).backward()
     except Exception as error:  # each stage of the compiler has errors of its own
         return " ".join(str(error).strip().splitlines()[:2])[:300] or type(error).__name__
     return None

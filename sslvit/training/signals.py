@@ -37,6 +37,11 @@ class StopRequests:
             self._waiting = False
             raise Interrupted(number)
 
+    def check(self) -> None:
+        """Raise if this process has been told to stop. Any thread may call it."""
+        if self._received:
+            raise Stopped(signal.Signals(self._received))
+
     def guard(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         """Yield the batches, until a signal or a data error stops every rank at the same one."""
         while True:

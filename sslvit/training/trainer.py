@@ -95,7 +95,7 @@ class Trainer:
         precision: str,
     ) -> None:
         self.objective, self.world = objective, world
-        self.config, self.seed = config, seed
+        self.config, self.seed, self._requests = config, seed, StopRequests()
         self.plan = plan.prepare(objective, config, steps, world, precision)
         self.model: Any = objective
         if self.plan.sharded:
@@ -134,7 +134,7 @@ class Trainer:
         done, accumulation = span.start, self.plan.split.accumulation
         checkpoints.saved_step = done
         with (
-            StopRequests() as requests,
+            self._requests as requests,
             Progress("Training", span.stop(done) * accumulation, done * accumulation) as progress,
         ):
             batches = monitor.timed(requests.guard(batches))
@@ -221,6 +221,7 @@ class Trainer:
         return _Pass(means, {})
 
     def _backward_in_thread(self, micro: int, batch: Batch, step: Step) -> _Pass:
+        self._requests.check()  # it may have been queued before the signal
         with seeds.own_generator(self.seed, "step", step.index, *self.plan.split.seed(micro)):
             loss, means = self._forward(micro, batch, step)
         parameters = list(self.optimizer.parameters.values())

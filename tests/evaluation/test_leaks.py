@@ -4,11 +4,13 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image, ImageOps
 
 import sslvit
 from sslvit.data.sources.opening import open_data
 from sslvit.features import duplicates
+from sslvit.features.duplicates.descriptors import describe
 from sslvit.features.extraction import Extractor
 from sslvit.runtime import distributed
 from support import shared, write_images
@@ -127,3 +129,8 @@ def test_shots_of_one_part_that_has_shifted_under_the_camera_are_not_copies(tmp_
             part[top : top + 64, left : left + 64] + rng.normal(0, 2, (64, 64)),
         )
     assert not found(tmp_path)
+
+
+def test_the_order_of_the_images_does_not_change_who_is_proposed_as_a_copy():
+    thumbnails = 255 * torch.rand(60, 3, 16, 16, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(describe(thumbnails.flip(0)), describe(thumbnails).flip(0))

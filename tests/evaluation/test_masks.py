@@ -10,7 +10,12 @@ from sklearn.metrics import accuracy_score, jaccard_score
 import sslvit
 from ranks import Ranks
 from sslvit.api import scoring
+from sslvit.data.images.formats.base import Resolution
+from sslvit.data.sources.opening import open_data
+from sslvit.evaluation.predicted_masks import PredictedMasks
+from sslvit.features.extraction import Extractor
 from sslvit.interchange.load import load_backbone
+from sslvit.runtime import distributed
 from sslvit.tasks import segmentation
 from support import checks, tiny
 
@@ -124,3 +129,11 @@ def test_shares_and_enlarging_follow_their_plain_formulas(monkeypatch):
     scores = torch.randn(3, 5, 7)
     whole = F.interpolate(scores.movedim(-1, 0)[None], (12, 20), mode="bilinear")[0].argmax(dim=0)
     np.testing.assert_array_equal(segmentation.mask_of(scores, (12, 20)), whole)
+
+
+def test_a_probes_mask_has_the_size_of_a_jpeg_that_was_decoded_smaller(trained, scenes, tmp_path):
+    sslvit.score_probe(trained, scenes / "train", scenes / "val", save=tmp_path / "probe")
+    Image.open(scenes / "val-images/0.png").resize((640, 480)).save(tmp_path / "large.jpg")
+    extractor = Extractor(distributed.start(), "fp32", 0, resolution=Resolution(0, 32))
+    model, images = load_backbone(tmp_path / "probe"), open_data(tmp_path / "large.jpg")
+    assert PredictedMasks(model, images, extractor).whole(0).shape == (480, 640)

@@ -30,7 +30,7 @@ def fitted(x, y, heads=None):
 )
 @pytest.mark.parametrize("most_copied", [0, 1e9])
 def test_the_fit_is_scikit_learns(monkeypatch, c, dtype, samples, most_copied):
-    monkeypatch.setattr(logistic, "_MOST_COPIED", most_copied)
+    monkeypatch.setattr(logistic, "MOST_COPIED", most_copied)
     monkeypatch.setattr(logistic, "_LOGITS_AT_ONCE", 700 * 1024)
     x, y = (each[:samples] for each in load_digits(return_X_y=True))  # some pixels are constant
     features, standard = torch.tensor(x, dtype=dtype), StandardScaler().fit_transform(x)

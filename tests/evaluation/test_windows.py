@@ -5,8 +5,8 @@ from scipy import ndimage
 
 from sslvit.backbones.spec import BackboneSpec
 from sslvit.evaluation.predicted_masks import PackedMask
+from sslvit.evaluation.specks import without_specks
 from sslvit.features import windows
-from sslvit.features.specks import without_specks
 
 
 def logits(image, run, zoom=1.0, asked=None):

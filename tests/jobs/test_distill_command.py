@@ -288,7 +288,9 @@ def test_the_manuals_walk_ends_in_a_small_int8_classifier(tmp_path, monkeypatch,
             pixels = rng.uniform(60, 140, 3) + 60 * ink + rng.normal(0, 3, (32, 32, 3))
             Image.fromarray(pixels.astype("u1")).save(folder / f"{i}.png")
     monkeypatch.chdir(tmp_path)
-    walk = re.search(r"```sh\n(.*?)```", (ROOT / "docs/guides/distilling.md").read_text(), re.DOTALL)[1]
+    walk = re.search(
+        r"```sh\n(.*?)```", (ROOT / "docs/guides/distilling.md").read_text(), re.DOTALL
+    )[1]
     for line in walk.splitlines():
         _, *words = shlex.split(line, comments=True)
         cli.app(

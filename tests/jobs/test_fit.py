@@ -421,7 +421,7 @@ def test_the_images_that_were_drawn_by_chance_get_a_score_of_their_own(start, tm
     result = sslvit.fit(data, labels=sheets, start=start, out=tmp_path / "out")
     assert winner(result)["score"] == pytest.approx(95)
     assert (result["by_chance"]["images"], result["by_chance"]["score"]) == (12, 75)
-    assert "On the 12 that it drew by chance" in text_of(result)
+    assert "On the 12 that it drew at random" in text_of(result)
 
 
 def test_too_few_images_by_chance_get_no_score():

@@ -12,6 +12,7 @@ from sslvit import InputError
 from sslvit.evaluation import predictions
 from sslvit.interchange.export import export
 from sslvit.interchange.locate import locate
+from sslvit.interchange.provenance import provenance_of
 from sslvit.run.report import page
 from sslvit.runtime.run_folder import RunFolder
 from support import hub, tiny, train_until, with_value, write_images
@@ -50,6 +51,7 @@ def test_a_run_means_its_best_checkpoint_whatever_became_of_the_links(
     run.last.unlink()
     run.best.unlink()
     assert [locate(model) for model in (run.path, run.best, run.last)] == [best, best, last]
+    assert provenance_of(run.last) == provenance_of(last)
     run.best.symlink_to(last.name)
     assert locate(run.best) == best
     sslvit.train(RECIPE, overrides)

@@ -97,7 +97,7 @@ def test_a_sound_run_is_silent(capsys, digits, tmp_path, recipe):
 )
 def test_a_broken_recipe_gets_one_warning(capsys, digits, tmp_path, recipe, fault, words, setting):
     found = warnings_of(capsys, recipe, digits, tmp_path, *fault)
-    (warning,) = (each for each in found if "has sunk" not in each)  # which may follow any fault
+    (warning,) = (each for each in found if "has fallen" not in each)  # which may follow any fault
     assert words in warning
     assert setting in warning
 
@@ -209,7 +209,7 @@ def test_weights_that_only_get_worse_are_kept_as_they_were(capsys, digits, good,
         "train.monitor_every=20",
     ]
     found = warnings_of(capsys, MAE, digits, tmp_path, *more, "train.checkpoint_every=10")
-    assert sum("has sunk" in warning for warning in found) == 1
+    assert sum("has fallen" in warning for warning in found) == 1
     assert sum("a longer optim.freeze_backbone" in warning for warning in found) == 1
     kept, start = (sslvit.load(each)[0].state_dict() for each in (RunFolder(tmp_path).best, good))
     torch.testing.assert_close(kept, start, rtol=0, atol=0)

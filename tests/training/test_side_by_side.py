@@ -1,9 +1,14 @@
 """Two micro-batches at once on a CPU train exactly as the same two in turn."""
 
+import os
+import signal
+
 import pytest
 import torch
 
 import sslvit
+from sslvit.errors import Stopped
+from sslvit.objectives.mae import MAE
 from sslvit.run.config import load_config
 from sslvit.runtime import distributed
 from sslvit.training import plan
@@ -82,3 +87,29 @@ def test_only_where_it_changes_nothing_and_memory_is_not_limited(recipe, setting
     planned = plan.prepare(build(recipe, *settings), config.train, 1, world, "fp32")
     assert planned.at_once == at_once
     assert planned.split.accumulation % at_once == 0
+
+
+def test_a_users_subclass_does_not_inherit_the_promise():
+    world, objective = distributed.start(), build("mae_vit_b")
+    torch.set_num_threads(2)
+    objective.__class__ = type("Own", (type(objective),), {"__module__": "own"})
+    config = load_config("mae_vit_b", ["train.batch_size=16"])
+    assert plan.prepare(objective, config.train, 1, world, "fp32").at_once == 1
+
+
+@pytest.mark.slow
+def test_a_signal_saves_the_step_before(shards, tmp_path, six_micro_batches, monkeypatch):
+    def settings(name):
+        return tiny(shards, tmp_path / name, *six_micro_batches, "train.threads=2")
+
+    def interrupting(self, batch, step, forward=MAE.forward):
+        if step.index == 3:
+            os.kill(os.getpid(), signal.SIGUSR1)
+        return forward(self, batch, step)
+
+    with monkeypatch.context() as patch, pytest.raises(Stopped, match="Step 3 is saved"):
+        patch.setattr(MAE, "forward", interrupting)
+        sslvit.train("cifar/mae_vit", settings("stopped"))
+    assert torch.get_num_threads() == 2
+    resumed = sslvit.train("cifar/mae_vit", settings("stopped"))
+    assert losses(resumed) == losses(sslvit.train("cifar/mae_vit", settings("whole")))

@@ -79,10 +79,8 @@ def _read_tables(
     if not options.tables:
         found = [_read_metadata(source, options, expected) for source in sources]
         labelling.reconcile([table for table in found if table])
-        require(
-            any(found) or not (options.group_column or options.label_column not in (None, "none")),
-            "--label-column and --group-column need --labels FILE.",
-        )
+        if not any(found):
+            options.refuse_column_flags()
         return found
     finders = list(map(_finder, sources))
     parts: list[list[TableLabels]] = [[] for _ in sources]

@@ -20,7 +20,7 @@ from sslvit.data.labels.options import LabelOptions
 from sslvit.data.sources import parallel
 from sslvit.data.sources.folder import ImageFolder
 from sslvit.data.sources.source import Source, Subset
-from sslvit.data.targets import IGNORED, UNLABELLED, Mask, Targets
+from sslvit.data.targets import UNLABELLED, Mask, Targets, commonest_class
 from sslvit.errors import InputError, RunError, require, some_of
 from sslvit.runtime import hardware
 from sslvit.runtime.console import Progress
@@ -62,8 +62,7 @@ class Reader:
         return mask if turn is None else mask.transpose(turn)
 
     def commonest_class(self, image: int) -> int:
-        counts = self._at_image_size(image).histogram()[:IGNORED]
-        return int(np.argmax(counts)) if any(counts) else UNLABELLED
+        return commonest_class(self._at_image_size(image).histogram())
 
     def _at_image_size(self, image: int) -> Image.Image:
         return self.upright(image).resize(self.placed[image][1].size, Image.Resampling.NEAREST)

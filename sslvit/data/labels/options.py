@@ -103,6 +103,12 @@ class LabelOptions:
         )
         return replace(self, task=task, label_column="none")
 
+    def refuse_column_flags(self) -> None:
+        require(
+            not self.group_column and self.label_column in (None, "none"),
+            "--label-column and --group-column need --labels FILE.",
+        )
+
     def refuse_mask_flags(self) -> None:
         require(self.ignore_label is None, "--ignore-label needs --masks DIR.")
         require(not self.mask_orientation, "--mask-orientation needs --masks DIR.")

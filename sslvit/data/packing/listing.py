@@ -23,9 +23,7 @@ class Entry(NamedTuple):
     staged: str | None = None  # where its bytes lie, if not under its name: a tile, say
     origin: Json | None = None  # where a staged image came from, for its JSON in the shard
     group: str | None = None  # its patient, slide or scene
-    mask: str | None = (
-        None  # a PNG of class numbers in the scratch folder, or at first in `raw_masks`
-    )
+    mask: str | None = None  # a PNG of class numbers in `scratch`, or at first in `raw_masks`
 
 
 class Listing:
@@ -38,7 +36,7 @@ class Listing:
         self.db.executescript(
             "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;"
             "CREATE TABLE files (name BLOB, size INT, draw INT, class BLOB, staged BLOB, origin,"
-            " patient BLOB, mask BLOB);"  # GROUP is a word of SQL
+            " group_name BLOB, mask BLOB);"
             "CREATE TABLE hashes (hash BLOB, name BLOB);"
         )
 
@@ -112,7 +110,7 @@ class Listing:
         return {place: unblob(mask) for place, mask in rows}
 
     def fill(self, column: str, values: dict[int, str]) -> None:
-        """Replace every file's class, patient or mask with `values`, keyed as `in_order`."""
+        """Replace every file's class, group_name or mask with `values`, keyed as `in_order`."""
         self.db.execute(f"UPDATE files SET {column} = NULL")
         rows = ((blob(value), place + 1) for place, value in sorted(values.items()))
         self.db.executemany(f"UPDATE files SET {column} = ? WHERE rowid = ?", rows)
@@ -125,7 +123,7 @@ class Listing:
             yield list(itertools.islice(entries, size))
 
     def entries(self, limit: int = -1) -> Iterator[Entry]:
-        query = "SELECT name, class, staged, patient, mask, origin FROM files"
+        query = "SELECT name, class, staged, group_name, mask, origin FROM files"
         for *texts, origin in self.db.execute(f"{query} ORDER BY draw, name LIMIT ?", [limit]):
             name, label, staged, group, mask = (text and unblob(text) for text in texts)
             yield Entry(name, label, staged, origin and json.loads(origin), group, mask)

@@ -46,7 +46,7 @@ def pack(
     label_column: str | None = None,
     group_column: str | None = None,
     multi_label: bool | None = None,
-    masks: str | Path | None = None,
+    masks: str | Path | list[str | Path] | None = None,
     ignore_label: int | str | None = None,
     mask_orientation: str | None = None,
     max_side: int | None = None,
@@ -102,8 +102,8 @@ def pack(
         table = _list_images(listing, src, flags, notes)
         has_masks = bool(masks or listing.masks())
         if table and table.groups:
-            listing.fill("patient", table.groups)
-            notes.files("ungrouped", listing.without("patient"), "Images without a group")
+            listing.fill("group_name", table.groups)
+            notes.files("ungrouped", listing.without("group_name"), "Images without a group")
         if has_masks:
             classes, measured = add_masks(listing, flags, notes), list[str]()
         else:
@@ -177,10 +177,8 @@ def _list_images(
         return labelling.join(tables, finder)
     if metadata and not (parquets or flags.masks):
         return labelling.read_metadata(metadata, Finder(listing.in_order(), listing.root), flags)
-    require(
-        parquets or not (flags.group_column or flags.label_column not in (None, "none")),
-        "--label-column and --group-column need --labels FILE.",
-    )
+    if not parquets:
+        flags.refuse_column_flags()
     return table
 
 

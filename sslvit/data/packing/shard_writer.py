@@ -1,6 +1,5 @@
 """Writes one shard of a packed dataset, in one of `pack`'s workers."""
 
-import hashlib
 import json
 import os
 import re
@@ -25,8 +24,9 @@ from sslvit.data.packing.encoding import encode, shrink
 from sslvit.data.packing.listing import Entry
 from sslvit.data.packing.tiles import group_of_frame
 from sslvit.data.sources import index
+from sslvit.data.sources.hashes import content_id
 from sslvit.data.sources.tars import MASK
-from sslvit.data.targets import IGNORED
+from sslvit.data.targets import UNLABELLED, commonest_class
 from sslvit.runtime import faults
 from sslvit.runtime.storage import Json
 
@@ -55,9 +55,7 @@ class ShardWriter:
     bands: int  # that most images have
     max_side: int | None = None
     several_files: bool = False  # then a stack is one group, and otherwise each run of its frames
-    verbatim: bool = (
-        False  # a file keeps its bytes, if they are one whole image and name no patient
-    )
+    verbatim: bool = False  # a file keeps its bytes, if it is one image and names no patient
     has_numbers: bool = False  # then an entry's label is `encode_numbers` of its measurements
 
     def __call__(self, tar: Path, first: int, files: list[Entry]) -> tuple[index.Shard, ShardStats]:
@@ -73,7 +71,7 @@ class ShardWriter:
                     if len(samples) > 1:
                         key, name = f"{key}-{frame}", f"{name}#frame={frame}"
                         run = group_of_frame(entry.name, frame, len(samples))
-                        group = group or (entry.name if self._has_several_files else run)
+                        group = group or (entry.name if self.several_files else run)
                     members = {"__key__": key, sample.suffix: sample.data}
                     extra: Json = {"group": group} if group else {}
                     if entry.mask:
@@ -89,23 +87,19 @@ class ShardWriter:
         with tar.open("rb") as packed:
             return index.scan(packed, str(tar), tar.with_suffix(".npz"))[0], stats
 
-    @property
-    def _has_several_files(self) -> bool:
-        return self.several_files or self.verbatim
-
     def _mask(self, path: Path, size: tuple[int, int]) -> tuple[bytes, str | None]:
         """Return a mask's PNG, at the image's `size` unless verbatim, and its commonest class."""
         with Image.open(path) as stored:
             size = stored.size if self.verbatim else size
             mask = stored.resize(size, Image.Resampling.NEAREST)
             data = path.read_bytes() if stored.size == size else encode(mask)[1]
-        counts = mask.histogram()[:IGNORED]
-        return data, self.classes[np.argmax(counts)] if any(counts) else None
+        label = commonest_class(mask.histogram())
+        return data, None if label == UNLABELLED else self.classes[label]
 
     def _read(self, entry: Entry, stats: ShardStats) -> list[_Frame]:
         try:
             data = read_entry(self.root, entry)
-            if self._has_several_files and tiff_files.is_further_part(data):
+            if self.several_files and tiff_files.is_further_part(data):
                 return []
             with unreadable_on_error():
                 samples = self._frames(entry.name, data)
@@ -116,7 +110,7 @@ class ShardWriter:
             return []
         if entry.staged:
             Path(entry.staged).unlink()  # so that the disk need not hold everything twice
-        stats.hashes.append((hashlib.sha256(data).digest()[:16], entry.name))
+        stats.hashes.append((content_id(data), entry.name))
         image = samples[0].image
         if isinstance(image, Image.Image):
             stats.photos += 1

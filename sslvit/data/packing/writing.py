@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from joblib import delayed
 from PIL import Image
 
 from sslvit.data import contrast, targets
@@ -87,7 +87,7 @@ def _write_shards(
     unreadable, other_bands = dict[str, str](), dict[str, str]()
     (folder / index.TABLES).mkdir()
     jobs = (
-        delayed(writer)(listing.scratch / f"{i}.tar", count * i // parts, files)
+        partial(writer, listing.scratch / f"{i}.tar", count * i // parts, files)
         for i, files in enumerate(listing.shuffled(parts))
     )
     with (
@@ -130,6 +130,7 @@ def copy_samples(
             listing.root,
             source.classes,
             summary.bands,
+            several_files=True,
             verbatim=True,
             has_numbers=source.has_numbers,
         )

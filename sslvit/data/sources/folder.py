@@ -209,7 +209,9 @@ def walk(
                 else:
                     yield prefix + entry.name, entry
     except OSError as error:
-        raise InputError(f"Cannot list {folder}: {error.strerror}. Check its rights.") from None
+        raise InputError(
+            f"Cannot list {folder}: {error.strerror}. Check its permissions."
+        ) from None
 
 
 def metadata_in(root: Path, files: Iterable[str]) -> Path | None:

@@ -9,11 +9,11 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import IO
 
 import numpy as np
-from joblib import delayed
 
 from sslvit.data.sources import cache, index, parallel, remote
 from sslvit.data.sources.folder import warn_if_several_splits
@@ -146,7 +146,7 @@ def _index_all(files: list[cache.File], opened: float) -> list[Scan]:
     # Ranks that share a cache start at different tars, and so share the work.
     first = len(new) * int(os.environ.get("RANK", "0")) // int(os.environ.get("WORLD_SIZE", "1"))
     new = new[first:] + new[:first]
-    jobs = (delayed(index_tar)(file, opened) for file in new)
+    jobs = (partial(index_tar, file, opened) for file in new)
     workers = hardware.cores() if sum(file.room for file in new) > _SCAN_ALONE else 1
     workers = min(workers, max(len(new), 1))
     with parallel.in_processes(jobs, workers) as scans, Progress("Indexing", len(new)) as progress:

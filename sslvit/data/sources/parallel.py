@@ -1,19 +1,19 @@
 """Threads and worker processes that do not outlast an error or a signal."""
 
+import operator
 import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from sslvit.errors import InputError, RunError
 from sslvit.runtime import faults, workers
 
 T = TypeVar("T")
 R = TypeVar("R")
-Job = tuple[Callable[..., R], tuple[Any, ...], dict[str, Any]]  # as joblib's `delayed` makes it
 _MAX_FETCHES = 4  # at once, in each process
 
 
@@ -44,13 +44,13 @@ def in_threads(function: Callable[[T], R], items: Iterable[T], threads: int = 16
 
 
 @contextmanager
-def in_processes(jobs: Iterable[Job[R]], count: int) -> Iterator[Iterator[R]]:
+def in_processes(jobs: Iterable[Callable[[], R]], count: int) -> Iterator[Iterator[R]]:
     """Yield the jobs' results in order. With a `count` of 1, this process runs them itself."""
     if count <= 1:
-        yield map(_run_job, jobs)
+        yield map(operator.call, jobs)
         return
     try:
-        with workers.pool(_run_job, count) as pool:
+        with workers.pool(operator.call, count) as pool:
             yield pool.map(jobs, ahead=2)
     except faults.WorkerDied:
         raise RunError(
@@ -77,8 +77,3 @@ class Prefetcher:
         with suppress(InputError, RunError):  # the read will fail too, and report it
             fetch()
         self._running.discard(job)
-
-
-def _run_job(job: Job[R]) -> R:
-    function, arguments, keywords = job
-    return function(*arguments, **keywords)

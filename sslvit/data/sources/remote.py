@@ -172,7 +172,7 @@ def _attempt(url: str, action: Callable[[Any], T]) -> T:
             ) from None
         raise RunError(
             f"Could not fetch {redact(url)} in {ATTEMPTS} attempts: {_cause(error)}. "
-            "Run the command again once that is mended."
+            "Run the command again once that is fixed."
         ) from None
 
 

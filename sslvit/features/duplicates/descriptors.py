@@ -1,5 +1,7 @@
 """Describes thumbnails by a few numbers that a mirror leaves alone, and a light crop nearly so."""
 
+import zlib
+
 import numpy as np
 import scipy
 import torch
@@ -20,7 +22,9 @@ def describe(thumbnails: Tensor) -> Tensor:
     They are the discriminant directions of Fisher (1936), with each image's crops as one class.
     """
     generator = torch.Generator().manual_seed(0)
-    some = thumbnails[torch.randint(len(thumbnails), (_TRIALS,), generator=generator)]
+    # By content, or a dataset would have other duplicates once it is packed or split.
+    order = torch.tensor([zlib.crc32(each.tobytes()) for each in thumbnails.numpy()]).argsort()
+    some = thumbnails[order[torch.randint(len(order), (_TRIALS,), generator=generator)]]
     cuts = _MOST_CUT * torch.rand(_TRIALS, 2, 2, 2, generator=generator)  # crop, end, axis
     crops = torch.stack([1 - cuts.sum(dim=2), cuts[:, :, 0] - cuts[:, :, 1]], dim=2)
     seen = placed(some, crops, (some.shape[2], some.shape[3]), "bicubic")

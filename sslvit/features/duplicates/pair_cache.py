@@ -9,7 +9,7 @@ import numpy as np
 from sslvit.data.loading.order import Ints
 from sslvit.data.sources.record_cache import KEY, Keys, RecordCache
 
-_VERSION = 1  # Raise it when the same images would give other pairs.
+_VERSION = 2  # Raise it when the same images would give other pairs.
 _PAIRS = RecordCache(f"pairs of copies {_VERSION}", 16, ".hashes")
 
 

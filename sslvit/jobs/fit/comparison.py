@@ -36,13 +36,13 @@ def of_student(
     if labels.val:
         return Answers(role, cost, task.predict(logits))
 
-    def badness(outputs: Tensor) -> Tensor:  # [N]
+    def error(outputs: Tensor) -> Tensor:  # [N]
         if (hits := task.hits(outputs, truth)) is not None:
             return 1 - hits.float()
         mean, std = task.scale_for(outputs)
         return task.loss_and_gradient(((outputs - mean) / std)[:, None], truth)[0][:, 0]
 
-    cautious = of_folds.where((badness(of_folds) > badness(logits))[:, None], logits)
+    cautious = of_folds.where((error(of_folds) > error(logits))[:, None], logits)
     return Answers(role, cost, task.predict(cautious), at_best=task.predict(logits))
 
 

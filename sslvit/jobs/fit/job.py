@@ -78,7 +78,7 @@ class FitJob(Job):
         lines = []
         if result.verdict == "cannot tell":
             lines.append(
-                f"The {self.title_of(result.winner.model)} is handed over: it is better on average."
+                f"The {self.title_of(result.winner.model)} is handed over: it is usually better."
                 if result.winner.model != self.baseline.key
                 else "The probe is far enough ahead to be the better bet, so it is handed over."
             )
@@ -204,11 +204,11 @@ def _by_chance(result: JobResult) -> list[str]:
         return []
     chosen = "Most of the scored images were chosen by sslvit select, and are no fair sample."
     if not (drawn.metric and drawn.interval) or drawn.score is None:
-        return [f"{chosen} Too few were drawn by chance to say what new images will score."]
+        return [f"{chosen} Too few were drawn at random to say what new images will score."]
     metric = tasks.by_metric(drawn.metric).metrics[0]
     low, high = (metric.format(end, unit="") for end in drawn.interval)
     return [
-        f"{chosen} On the {drawn.images:,} that it drew by chance, {metric.title} is "
+        f"{chosen} On the {drawn.images:,} that it drew at random, {metric.title} is "
         f"{metric.format(drawn.score)}. On new images, expect {low} to {high} (95% interval)."
     ]
 

@@ -71,7 +71,7 @@ class FoldedLabels:
         return rests + [self.train] * self.trains_on_all
 
     def score_by_chance(self, predictions: Tensor) -> ChanceScore | None:
-        """Score the images that were drawn by chance. Chosen ones stand for no dataset."""
+        """Score the images that were drawn at random. Chosen ones stand for no dataset."""
         scored = self.scored
         if scored.targets.by_chance is None:
             return None

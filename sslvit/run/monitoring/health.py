@@ -118,7 +118,7 @@ class Health:
         if significance.judge([each.against(start) for each in later])[-1] != "worse":
             return None
         step = f"{line['step']:,}"
-        return f"k-NN has sunk from {start} to {later[-1]} by step {step}. {self._advice()}"
+        return f"k-NN has fallen from {start} to {later[-1]} by step {step}. {self._advice()}"
 
     def _advice(self) -> str:
         if self.pretrained:

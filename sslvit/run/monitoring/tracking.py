@@ -76,7 +76,7 @@ class Tracker:
         except OSError as error:
             raise RunError(
                 f"A tracker could not write its log of {self.run.path}: {error.strerror or error}. "
-                "Mend that, or set train.trackers=[], and run again."
+                "Fix that, or set train.trackers=[], and run again."
             ) from None
 
     def _on_thread_error(self, failure: threading.ExceptHookArgs) -> None:

@@ -1,6 +1,5 @@
 """The report's panels of images: what a model is shown, and the features that it computes."""
 
-import base64
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,6 +16,7 @@ from sslvit.data.images.decoder import Pixels
 from sslvit.data.images.raster import Raster
 from sslvit.data.loading.loader import collate
 from sslvit.objectives.base import Objective
+from sslvit.report import as_uri
 from sslvit.run.report.gallery import Item, encode
 from sslvit.runtime import hardware, seeds
 
@@ -122,4 +122,4 @@ def _tiles(images: Tensor, items: list[Item]) -> list[Tile]:
 def _uri(image: Tensor) -> str:
     """Return the first three channels of an image [C, H, W] as a data URI."""
     shown = image[[0, 1, 1] if len(image) == 2 else slice(3)].float().clamp(0, 255).round().byte()
-    return "data:image/webp;base64," + base64.b64encode(encode(to_pil_image(shown.cpu()))).decode()
+    return as_uri(encode(to_pil_image(shown.cpu())), "webp")

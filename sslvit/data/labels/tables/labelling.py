@@ -86,9 +86,7 @@ def read_metadata(
 def reconcile(tables: Sequence[TableLabels]) -> None:
     """Give a command's tables the same column of groups, and one letter case for each name."""
     titles = [table.group_title for table in tables if table.groups]
-    spellings: dict[
-        tuple[str | None, str], str
-    ] = {}  # by kind and folded name, from earlier tables
+    spellings: dict[tuple[str | None, str], str] = {}  # earlier ones, by kind and folded name
     for table in tables if len(tables) > 1 else ():
         if titles and not table.groups:  # its patients may have one image each, and still leak
             table.groups = table.spare_groups.get(titles[0], {})

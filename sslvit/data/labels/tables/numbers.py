@@ -89,7 +89,7 @@ def parse_column(
             others = f"are in {unit}" if unit else "are plain numbers"
             fault = f"and other rows {others}. Write all in one way"
         elif each and re.fullmatch(rf"[+-]?[1-9]\d{{0,2}}[{unclear or ' '}]\d{{3}}", each[0]):
-            fault = "whose mark may part decimals or thousands. Write numbers as 1250 or 1.25"
+            fault = "whose mark may divide decimals or thousands. Write numbers as 1250 or 1.25"
         if fault:
             line = f"Line {lines[column.index(cell)]} of " if lines else "One of "
             raise InputError(f"{line}{where} has {cell[:50]!r}, {fault}.")

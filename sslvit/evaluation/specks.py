@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator
 
 import numpy as np
-import scipy
 
 from sslvit.data.targets import Mask
+from sslvit.tasks.segmentation import regions_of
 
 
 def without_specks(strips: Iterable[Mask], least: int) -> Iterator[Mask]:
@@ -27,5 +27,5 @@ def without_specks(strips: Iterable[Mask], least: int) -> Iterator[Mask]:
 
 
 def _cleaned(mask: Mask, least: int) -> Mask:
-    regions = scipy.ndimage.label(mask, np.ones((3, 3)))[0]
+    regions = regions_of(mask)
     return mask * (np.bincount(regions.ravel()) >= least)[regions]
