@@ -158,6 +158,17 @@ def test_a_folder_of_models_is_told_from_a_model(command, images, tmp_path):
     assert "step-00000001" in command("export", runs / "a" / "checkpoints", out, status=2).err
 
 
+def test_frozen_imports_are_released_at_exit_or_triton_would_report_leaks():
+    script = """
+import atexit, gc, sys
+atexit.register(lambda: print(gc.get_freeze_count()))
+from sslvit.cli.options import quick_imports
+with quick_imports():
+    sys.modules["triton"] = sys
+"""
+    assert execute("-c", script).stdout == "0\n"
+
+
 def test_help_imports_nothing_heavy():
     done = execute("-X", "importtime", "-m", "sslvit", "--help")
     assert "pretrain" in done.stdout

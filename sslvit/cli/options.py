@@ -1,9 +1,11 @@
 """The arguments and flags that several commands share. Each flag is declared once."""
 
+import atexit
 import functools
 import gc
 import inspect
 import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -114,3 +116,10 @@ def quick_imports() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+
+
+@atexit.register
+def _let_triton_be_collected() -> None:
+    """Its bindings would otherwise print a page of leaks as the process ends."""
+    if "triton" in sys.modules:
+        gc.unfreeze()

@@ -33,7 +33,7 @@ def verdict_of(health: Health, best: Best | None = None) -> Verdict:
         verdict = _from_scratch(health.scores)
         if verdict.mood == "good" or health.objective.knn_should_rise:
             return verdict
-        why = "Its last block draws pixels, so k-NN may sink in a sound run."
+        why = "Its last block reconstructs pixels, so k-NN may fall in a healthy run."
         return Verdict("unclear", "Judge it by fine-tuning.", f"{verdict.detail} {why}")
     if health.first_loss is None:
         return Verdict("unclear", "Too early to tell.", "No step has been logged yet.")
