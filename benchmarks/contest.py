@@ -120,7 +120,7 @@ def _peak_bytes() -> int:
 
 
 def _operations() -> int:
-    torch.set_num_threads(1)  # the counter sees no other thread
+    _work.in_one_thread()
     onednn = {torch.ops.mkldnn._linear_pointwise: lambda x, w, *_, **__: 2 * x[0] * w[0] * w[1]}
     with FlopCounterMode(display=False, custom_mapping=onednn) as counter:
         _work.step()

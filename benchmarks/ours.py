@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -51,7 +52,10 @@ def training(recipe: str, task: Task, compiled: bool) -> Work:
         waited, seconds = map(sum, zip(*last_turn, strict=True))
         return f"micro-batch {split.micro_batch_size}, {waited / seconds:.0%} waiting for data"
 
-    return Work(step, note)
+    def in_one_thread() -> None:
+        trainer.plan = replace(trainer.plan, at_once=1)
+
+    return Work(step, note, in_one_thread)
 
 
 def loading(recipe: str, task: Task) -> Work:

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import contest
 import ours
-import torch
 from torch.profiler import profile
 from work import DEVICE, Task
 
@@ -19,11 +18,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("packed", type=Path, help="a packed set of photos")
     packed, precision = parser.parse_args().packed, hardware.choose_precision("auto", DEVICE)
-    if not ON_GPU:
-        torch.set_num_threads(1)  # the profiler would not see micro-batches in other threads
     for recipe, batch_size in {"mae_vit_b": 256, "dino_vit_s": 128, "simmim_swin_b": 128}.items():
         size, workers = batch_size if ON_GPU else batch_size // 32, hardware.default_workers(DEVICE)
         work = ours.training(recipe, Task(packed, size, precision, workers, _STEPS), ON_GPU)
+        work.in_one_thread()
         contest.timed(work.step, _STEPS)
         with profile() as profiled:
             seconds = contest.timed(work.step, _STEPS)

@@ -37,3 +37,4 @@ class Task:
 class Work:
     step: Callable[[], object]  # one batch
     note: Callable[[], str] = str  # asked after the last turn
+    in_one_thread: Callable[[], object] = str  # before a step is watched, as only one thread can be

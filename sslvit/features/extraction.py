@@ -216,8 +216,6 @@ class ForwardPass:
         """Yield how many batches may run at once. Afterwards the backbone can go on training."""
         # For other models we know neither what must stay in fp32 nor whether a pass has state.
         known = self.backbone.pretrains
-        if self.device.type == "cpu":
-            hardware.keep_freed_memory()
         with ExitStack() as stack:
             stack.enter_context(_uncompiled())  # or one thread's pass would end it for the others
             if known and self.precision != "fp32":
