@@ -203,9 +203,13 @@ class Trainer:
         run = self._backward if at_once == 1 else self._backward_in_thread
         with side_by_side(lambda each: run(*each, step), enumerate(batches), at_once) as passes:
             for means, gradients in passes:
-                if gradients:  # added up in the micro-batches' order, so that a run repeats exactly
-                    torch.autograd.backward(list(gradients), list(gradients.values()))
-                    gradients.clear()
+                # In order, so that a run repeats exactly. Autograd would hang beside the threads.
+                while gradients:
+                    parameter, gradient = gradients.popitem()
+                    if parameter.grad is None:
+                        parameter.grad = torch.empty_like(parameter).copy_(gradient)
+                    else:
+                        parameter.grad.add_(gradient)
                 for name, value in means.items():
                     sums[name] = sums.get(name, 0) + value
                 tick()
